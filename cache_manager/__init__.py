@@ -1,0 +1,1 @@
+"""The cache manager: the one owner of a role's KV memory."""

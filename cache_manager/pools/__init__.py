@@ -1,0 +1,1 @@
+"""KV memory, by kind of device."""

@@ -1,0 +1,1 @@
+"""What Paddock's processes share: messages, channels and memory."""

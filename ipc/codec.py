@@ -1,0 +1,38 @@
+"""Typed messages in msgpack. Only classes marked with `@message` can be sent, or built from received bytes."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
+
+import msgpack
+
+T = TypeVar("T")
+_MESSAGE = 1  # msgpack's extension code
+_classes: dict[str, type] = {}
+
+
+@dataclass_transform(frozen_default=True)
+def message(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that can cross processes. Its sequences must be lists, its map keys strings."""
+    assert cls.__name__ not in _classes, f"two messages are named {cls.__name__}"
+    _classes[cls.__name__] = dataclass(frozen=True)(cls)
+    return cls
+
+
+def _pack(value: object) -> object:
+    name = type(value).__name__
+    if _classes.get(name) is not type(value):
+        raise TypeError(f"{name} is not a message")
+    return msgpack.ExtType(_MESSAGE, encode([name, *vars(value).values()]))
+
+
+def _unpack(_code: int, data: bytes) -> object:
+    name, *fields = decode(data)
+    return _classes[name](*fields)
+
+
+def encode(value: object) -> bytes:
+    return bytes(msgpack.packb(value, default=_pack))
+
+
+def decode(data: bytes) -> Any:
+    return msgpack.unpackb(data, ext_hook=_unpack)

@@ -1,0 +1,1 @@
+"""Which processes run, and what happens when one fails."""

@@ -1,0 +1,1 @@
+"""The worker: one process per device, holding nothing that cannot be thrown away."""
