@@ -20,7 +20,7 @@ DTYPES = ("BF16", "F16", "F32")
 
 
 def refuse_paddle_checkpoint(name: str, config: Config) -> None:
-    """Refuse ERNIE's `-Paddle` checkpoints, whose tensors are renamed and transposed. `name` is as the user typed it."""
+    """Refuse ERNIE's `-Paddle` checkpoints, whose tensors are renamed and transposed. `name` is what was typed."""
     stem = Path(name).name
     is_ernie = "ernie" in f"{stem} {config.get('model_type')}".lower()
     saved_by_paddle = "paddleformers_version" in config or "paddlenlp_version" in config

@@ -1,0 +1,64 @@
+"""One rank's forward pass, for every architecture in spec.py and over either op set."""
+
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from worker.models.spec import DecoderSpec
+from worker.models.weights import Weights
+from worker.ops.interface import LayerCache, Linear, Ops, Rows
+from worker.runner import Group
+
+
+class Decoder:
+    def __init__(
+        self, spec: DecoderSpec, weights: Weights, ops: Ops, group: Group, progress: Callable[[], None]
+    ) -> None:
+        self._weights = weights
+        self._ops = ops
+        self._group = group
+        self._progress = progress
+        self._first_token = spec.shard(group.rank, group.size).vocab.start
+        self._rope_frequencies = np.array(spec.rope_frequencies, np.float32)
+
+    def forward(
+        self, tokens: NDArray[np.int32], rows: Rows, logit_rows: NDArray[np.int32], caches: list[LayerCache]
+    ) -> Tensor | None:
+        """Write the rows' KV. Return the logits of this rank's part of the vocabulary, if any rows want them."""
+        ops, weights = self._ops, self._weights
+        rotation = self._rotation(rows.positions)
+        hidden = self._sum_over_ranks(ops.embed(weights.embedding, tokens - self._first_token))
+        for layer, cache in zip(weights.layers, caches, strict=True):
+            qkv = ops.project(hidden, layer.attention_norm, layer.qkv)
+            queries = ops.store_kv(qkv, layer.head_norms, rotation, rows, cache)
+            if layer is weights.layers[-1] and len(logit_rows) < len(tokens):
+                # All the KV is written, so the rest of the work serves only the logits.
+                if not len(logit_rows):
+                    return None
+                wanted = paddle.to_tensor(logit_rows)
+                hidden, queries = paddle.gather(hidden, wanted), paddle.gather(queries, wanted)
+                rows = rows.select(logit_rows)
+            self._progress()
+            hidden = self._add_residual(hidden, ops.attend(queries, rows, cache), layer.output)
+            self._progress()
+            activated = ops.project_gated(hidden, layer.mlp_norm, layer.gate, layer.up)
+            self._progress()
+            hidden = self._add_residual(hidden, activated, layer.down)
+        self._progress()
+        return ops.project(hidden, weights.final_norm, weights.lm_head)
+
+    def _rotation(self, positions: NDArray[np.int32]) -> Tensor:
+        angles = positions.astype(np.float32)[:, None] * self._rope_frequencies  # rounded as in training
+        return paddle.from_dlpack(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
+
+    def _add_residual(self, hidden: Tensor, x: Tensor, linear: Linear) -> Tensor:
+        # Only rank 0 keeps the residual in its share, so that the sum holds it once.
+        return self._sum_over_ranks(self._ops.project_into(x, linear, hidden, self._group.rank == 0))
+
+    def _sum_over_ranks(self, share: Tensor) -> Tensor:
+        if self._group.size > 1:
+            self._group.all_reduce(np.asarray(np.from_dlpack(share), np.float32))
+        return share

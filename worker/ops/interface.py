@@ -1,0 +1,86 @@
+"""What the decoder asks of an op set. Activations are contiguous float32 tensors, one row per token."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The constants of one rank that its weights' shapes do not give."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    norm_epsilon: float
+
+
+@dataclass(frozen=True)
+class Linear:
+    outputs: int
+    inputs: int
+    weight: Tensor  # in the op set's own format
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer of the pool: `[blocks, kv_heads, block_size * head_dim]` bfloat16 bits, as int16. See layout.py."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Sequence `i` owns rows `starts[i]:starts[i + 1]`, perhaps none, whose positions ascend. Arrays are contiguous."""
+
+    positions: NDArray[np.int32]
+    starts: NDArray[np.int32]
+    block_tables: NDArray[np.int32]
+
+    def select(self, rows: NDArray[np.int32]) -> "Rows":
+        return Rows(self.positions[rows], np.searchsorted(rows, self.starts).astype(np.int32), self.block_tables)
+
+
+class Ops(Protocol):
+    """An op may reuse the memory of its result the next time that it is called."""
+
+    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        """The size of a matrix in this op set's format."""
+
+    def write_matrix(self, values: NDArray[Any], memory: NDArray[np.uint8]) -> None:
+        """Put `[outputs, inputs]` floats in that format."""
+
+    def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
+        """Wrap what `write_matrix` wrote, copying nothing."""
+
+    def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
+        """The most memory that an op needs beside its arguments and result, which are at most `widest` wide."""
+
+    def embed(self, table: Linear, ids: NDArray[np.int32]) -> Tensor:
+        """The table's rows. An id outside the table gives zeros."""
+
+    def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
+        """`linear(rms_norm(x))`."""
+
+    def project_gated(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear) -> Tensor:
+        """`silu(gate(rms_norm(x))) * up(rms_norm(x))`."""
+
+    def project_into(self, x: Tensor, linear: Linear, target: Tensor, add: bool) -> Tensor:
+        """`linear(x)`, plus `target` if `add`. The result may take the target's memory."""
+
+    def store_kv(
+        self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, rows: Rows, cache: LayerCache
+    ) -> Tensor:
+        """Normalise and rotate the query and key heads, write the keys and values, and return the queries.
+
+        `head_norms` is the queries' weights, then the keys'. A row of `rotation` is its cosines, then its sines.
+        """
+
+    def attend(self, queries: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
+        """Causal attention. `store_kv` has just written each of these sequences' last position."""

@@ -1,0 +1,60 @@
+"""The built-in runner: the models of worker/models, on Paddle."""
+
+# ruff: noqa: E402
+import warnings
+
+warnings.filterwarnings("ignore", "No ccache found")  # Importing Paddle warns of a tool that only its JIT builds use.
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from worker.models.decoder import Decoder
+from worker.models.spec import describe, split
+from worker.models.weights import load_weights
+from worker.ops.choice import choose_ops, warm_up
+from worker.ops.interface import Geometry, LayerCache, Rows
+from worker.runner import Batch, RunnerContext
+
+warm_up()  # A spare process imports this module and waits, so a restart does not pay for first calls.
+
+
+class PaddleRunner:
+    def __init__(self, context: RunnerContext) -> None:
+        spec, group = describe(context.config), context.group
+        shard = spec.shard(group.rank, group.size)
+        query_heads, kv_heads = len(shard.query_heads), len(shard.kv_heads)
+        geometry = Geometry(query_heads, kv_heads, spec.head_dim, context.block_size, spec.norm_epsilon)
+        ops, self.description = choose_ops(geometry, context.threads)
+        self.kv_shape = spec.kv_shape(group.rank, group.size)
+
+        rows = context.max_num_batched_tokens
+        widths = [spec.hidden_size, (query_heads + 2 * kv_heads) * spec.head_dim, len(shard.intermediate)]
+        activations = 2 * rows * sum(widths)
+        logits = context.max_num_seqs * spec.vocab_size * (1 if group.size == 1 else 3)  # shares, gathered, joined
+        self.working_bytes = 4 * (activations + logits) + ops.scratch_bytes(rows, max(widths), context.max_model_len)
+
+        self._group = group
+        self._vocab_shares = [len(share) for share in split(range(spec.vocab_size), group.size)]
+        self._decoder = Decoder(spec, load_weights(spec, ops, context), ops, group, context.progress)
+        self._caches: list[LayerCache] = []
+
+    def attach(self, pool: NDArray[np.uint8]) -> None:
+        self._caches = [
+            LayerCache(paddle.from_dlpack(keys), paddle.from_dlpack(values)) for keys, values in pool.view(np.int16)
+        ]
+
+    def forward(self, batch: Batch) -> NDArray[np.float32]:
+        rows = Rows(*(np.ascontiguousarray(a, np.int32) for a in (batch.positions, batch.starts, batch.block_tables)))
+        share = self._decoder.forward(batch.tokens, rows, batch.logit_rows, self._caches)
+        if share is None:
+            return np.empty((0, sum(self._vocab_shares)), np.float32)
+        logits = np.asarray(np.from_dlpack(share), np.float32)
+        return logits if self._group.size == 1 else self._join_shares(logits)
+
+    def _join_shares(self, share: NDArray[np.float32]) -> NDArray[np.float32]:
+        missing = self._vocab_shares[0] - share.shape[1]
+        shares = self._group.gather(np.pad(share, ((0, 0), (0, missing))) if missing else share)
+        if self._group.rank > 0:
+            return share
+        return np.concatenate([s[:, :width] for s, width in zip(shares, self._vocab_shares, strict=True)], axis=1)
