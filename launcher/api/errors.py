@@ -1,0 +1,28 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_QUOTED_CHARACTERS = 100
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
+    return ApiError(400, f"Invalid '{param}': {problem}.", param=param, code=code)
+
+
+def printable(text: str, limit: int = _QUOTED_CHARACTERS) -> str:
+    """A client's text, made short and safe to repeat in a message."""
+    escaped = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text[:limit])
+    return escaped + "..." if len(text) > limit else escaped

@@ -1,0 +1,70 @@
+"""Reading and preparing request bodies, so that a big or slow one delays no other."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import Request
+from starlette.types import Scope
+
+from launcher.api.errors import ApiError
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 4 << 20  # parsing JSON holds the GIL, so this also bounds the pause that one body can cause
+BODY_DEADLINE_S = 60.0
+_SMALL_BYTES = 4 << 10  # quicker to prepare than to hand to a thread
+_MEDIUM_BYTES = 128 << 10
+_MAX_HELD_BYTES = 256 << 20
+
+
+def body_was_read(scope: Scope) -> bool:
+    return "body_was_read" in scope["state"]
+
+
+class Intake:
+    """Small bodies are prepared at once. Medium and large ones have a thread each, and wait only for their own kind."""
+
+    def __init__(self) -> None:
+        self._medium = ThreadPoolExecutor(1, "prepare-medium")
+        self._large = ThreadPoolExecutor(1, "prepare-large")
+        self._held_bytes = 0
+
+    async def take(self, request: Request, prepare: Callable[[bytes], T]) -> T:
+        _check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        try:
+            await self._read_into(body, request)
+            if len(body) <= _SMALL_BYTES:
+                return prepare(bytes(body))
+            thread = self._medium if len(body) <= _MEDIUM_BYTES else self._large
+            return await asyncio.get_running_loop().run_in_executor(thread, prepare, bytes(body))
+        finally:
+            self._held_bytes -= len(body)
+
+    def close(self) -> None:
+        self._medium.shutdown(wait=False, cancel_futures=True)
+        self._large.shutdown(wait=False, cancel_futures=True)
+
+    async def _read_into(self, body: bytearray, request: Request) -> None:
+        try:
+            async with asyncio.timeout(BODY_DEADLINE_S):
+                while not body_was_read(request.scope):
+                    message = await request.receive()
+                    if message["type"] == "http.disconnect":
+                        raise ApiError(400, "The client went away.")
+                    if not message["more_body"]:
+                        request.state.body_was_read = True
+                    body += message["body"]
+                    self._held_bytes += len(message["body"])
+                    _check_size(len(body))
+                    if len(body) > _MEDIUM_BYTES and self._held_bytes > _MAX_HELD_BYTES:
+                        raise ApiError(429, "Too many large requests are waiting; try again soon.", code="queue_full")
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive within {BODY_DEADLINE_S:.0f} seconds.") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes.", code="request_too_large")

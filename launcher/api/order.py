@@ -1,0 +1,135 @@
+"""From a request's body to the jobs that answer it. Nothing that a worker could choke on gets past this file."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ipc.sampling import Sampling
+from launcher.api.errors import ApiError, invalid, printable
+from launcher.api.model import ServedModel
+from launcher.api.schema import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody, parse
+from launcher.service import Job
+
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+_GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
+
+
+@dataclass(frozen=True)
+class Order:
+    jobs: list[Job]  # by choice index: the `n` choices of the first prompt, then those of the next
+    n: int
+    stops: list[str]
+    stream: bool
+    include_usage: bool
+    return_token_ids: bool
+
+
+def order_completion(model: ServedModel, data: bytes) -> Order:
+    body = parse(CompletionBody, data)
+    check_model_name(model, body.model)
+    if len(body.prompt) * body.n > MAX_CHOICES:
+        raise invalid("n", f"the number of prompts times n must not pass {MAX_CHOICES}")
+    prompts = [
+        _tokenize(model, prompt, "prompt", add_special_tokens=True)
+        if isinstance(prompt, str)
+        else _checked_ids(model, prompt, "prompt")
+        for prompt in body.prompt
+    ]
+    return _order(model, body, prompts, "prompt", body.logprobs, _COMPLETION_MAX_TOKENS)
+
+
+def order_chat(model: ServedModel, data: bytes) -> Order:
+    body = parse(ChatBody, data)
+    check_model_name(model, body.model)
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "it needs 'logprobs' to be true")
+    if model.template is None:
+        advice = "This model has no chat template: use /v1/completions, or serve it with --chat-template."
+        raise ApiError(400, advice, param="messages", code="no_chat_template")
+    text = model.template.render([message.for_template() for message in body.messages], body.chat_template_kwargs)
+    prompt = _tokenize(model, text, "messages", add_special_tokens=False)  # the template writes them itself
+    return _order(model, body, [prompt], "messages", body.top_logprobs if body.logprobs else None, model.max_model_len)
+
+
+def check_model_name(model: ServedModel, name: str | None) -> None:
+    if name and name != model.name:
+        message = f"The model '{printable(name)}' does not exist. This server has '{model.name}'."
+        raise ApiError(404, message, param="model", code="model_not_found")
+
+
+def _too_long(model: ServedModel, param: str, demand: str) -> ApiError:
+    message = f"This model's maximum context length is {model.max_model_len} tokens. However, {demand}."
+    return ApiError(400, message, param=param, code="context_length_exceeded")
+
+
+def _check_length(model: ServedModel, length: int, param: str, qualifier: str = "") -> None:
+    if length >= model.max_model_len:
+        raise _too_long(model, param, f"'{param}' takes {qualifier}{length} tokens, which leaves none for an answer")
+
+
+def _tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
+    _check_length(model, model.vocabulary.fewest_tokens(text), param, "at least ")
+    encoding = model.vocabulary.encode(text, add_special_tokens=add_special_tokens)
+    _check_length(model, len(encoding), param)  # before a Python object is made of each id
+    return _checked_ids(model, encoding.ids, param)
+
+
+def _checked_ids(model: ServedModel, token_ids: list[Any], param: str) -> list[int]:
+    _check_length(model, len(token_ids), param)
+    if not token_ids:
+        raise invalid(param, "it makes no tokens")
+    if set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= model.vocab_size:
+        raise invalid(param, f"each token id must be an integer from 0 to {model.vocab_size - 1}")
+    return token_ids
+
+
+def _order(
+    model: ServedModel,
+    body: GenerationBody,
+    prompts: list[list[int]],
+    param: str,
+    logprobs: int | None,
+    default_max_tokens: int,
+) -> Order:
+    sampling = _sampling(model, body, logprobs)
+    end_tokens = [] if body.ignore_eos else model.end_tokens
+    asked = body.max_completion_tokens or body.max_tokens
+    jobs = []
+    for prompt in prompts:
+        room = model.max_model_len - len(prompt)
+        if asked and asked > room:
+            limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+            demand = f"you requested {len(prompt) + asked} tokens ({len(prompt)} in '{param}' and {asked} in '{limit}')"
+            raise _too_long(model, param, demand)
+        max_tokens = asked or min(default_max_tokens, room)
+        seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
+        for choice in range(body.n):
+            jobs.append(
+                Job(prompt, replace(sampling, seed=seed, choice=choice), max_tokens, end_tokens, body.cache_salt)
+            )
+    include_usage = body.stream_options is not None and body.stream_options.include_usage
+    return Order(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids)
+
+
+def _sampling(model: ServedModel, body: GenerationBody, logprobs: int | None) -> Sampling:
+    fields = {
+        name: getattr(body, name) if name in body.model_fields_set else default
+        for name, default in model.sampling_defaults.items()
+    }
+    if fields["temperature"] < _GREEDY_BELOW or fields["top_p"] == 0:
+        fields |= {"temperature": 0.0, "top_p": 1.0}
+    if not 0 < fields["top_k"] < model.vocab_size:
+        fields["top_k"] = 0
+    bias = _logit_bias(model, body.logit_bias)
+    return Sampling(**fields, bias_tokens=list(bias), bias_values=list(bias.values()), logprobs=logprobs)
+
+
+def _logit_bias(model: ServedModel, given: dict[str, Any]) -> dict[int, float]:
+    bias = {}
+    for key, value in given.items():
+        if not (key.isascii() and key.isdigit() and len(key) <= 10 and int(key) < model.vocab_size):
+            raise invalid("logit_bias", f"'{printable(key)}' is not a token id from 0 to {model.vocab_size - 1}")
+        if type(value) not in (int, float) or not -100 <= value <= 100:
+            raise invalid("logit_bias", f"the bias of token {key} must be a number from -100 to 100")
+        bias[int(key)] = float(value)
+    return bias

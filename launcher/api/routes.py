@@ -1,0 +1,145 @@
+"""The routes, and who may call each."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from ipc.errors import Refused
+from launcher.api.access import Access
+from launcher.api.errors import ApiError, printable
+from launcher.api.generation import Generation
+from launcher.api.intake import Intake
+from launcher.api.model import ServedModel
+from launcher.api.order import Order, check_model_name, order_chat, order_completion
+from launcher.api.responses import AnswerResponse, ErrorResponse, json_response
+from launcher.api.schema import RestartBody, ScaleBody, parse
+from launcher.api.shapes import ChatShape, CompletionShape, Json, Shape
+from launcher.service import QueueFull, Service, Unavailable
+
+Handler = Callable[[Request], Awaitable[Response]]
+Check = Callable[[Mapping[str, str], str], None]
+
+
+class Routes:
+    def __init__(self, service: Service, access: Access, current_model: Callable[[], ServedModel | None]) -> None:
+        self._service = service
+        self._current_model = current_model
+        self._created = int(time.time())
+        self._intake = Intake()
+        self._open_generations: set[Generation] = set()
+
+        table: list[tuple[str, str, Check | None, Handler]] = [
+            ("POST", "/v1/chat/completions", access.check_use, partial(self._generate, order_chat, ChatShape)),
+            ("POST", "/v1/completions", access.check_use, partial(self._generate, order_completion, CompletionShape)),
+            ("GET", "/ping", None, self._ping),
+            ("GET", "/health", None, self._health),
+            ("GET", "/v1/models", access.check_use, self._list_models),
+            ("GET", "/v1/models/{name:path}", access.check_use, self._get_model),
+            ("GET", "/v1/cluster", access.check_use, self._cluster),
+            ("POST", "/v1/cluster/stop", access.check_control, self._stop),
+            ("POST", "/v1/cluster/restart", access.check_control, self._restart),
+            ("POST", "/v1/cluster/scale", access.check_control, self._scale),
+        ]
+        self.app = FastAPI(openapi_url=None, redirect_slashes=False)
+        self.app.add_exception_handler(HTTPException, _no_such_route)
+        self.app.add_exception_handler(Exception, _internal_error)
+        for method, path, check, handler in table:
+            self.app.add_route(path, _endpoint(check, handler), [method])
+
+    def close(self) -> None:
+        for generation in self._open_generations:
+            generation.fail(ApiError(503, "The server is stopping."))
+        self._intake.close()
+
+    def _model(self) -> ServedModel:
+        model = self._current_model()
+        if model is None:
+            raise Unavailable(self._service.unready_reason() or "The model is not loaded yet.")
+        return model
+
+    async def _generate(
+        self,
+        make_order: Callable[[ServedModel, bytes], Order],
+        make_shape: Callable[[ServedModel, Order], Shape],
+        request: Request,
+    ) -> Response:
+        model = self._model()
+        order = await self._intake.take(request, partial(make_order, model))
+        shape = make_shape(model, order)
+        return AnswerResponse(Generation(self._service, order, model.vocabulary), shape, self._open_generations)
+
+    async def _ping(self, request: Request) -> Response:
+        return json_response({})
+
+    async def _health(self, request: Request) -> Response:
+        self._model()
+        if reason := self._service.unready_reason():
+            raise Unavailable(reason)
+        return json_response({})
+
+    async def _list_models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
+
+    async def _get_model(self, request: Request) -> Response:
+        check_model_name(self._model(), request.path_params["name"])
+        return json_response(self._model_card())
+
+    def _model_card(self) -> Json:
+        model = self._model()
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "paddock",
+            "max_model_len": model.max_model_len,
+        }
+
+    async def _cluster(self, request: Request) -> Response:
+        return json_response(self._service.snapshot())
+
+    async def _stop(self, request: Request) -> Response:
+        self._service.stop()
+        return json_response({})
+
+    async def _restart(self, request: Request) -> Response:
+        body = await self._intake.take(request, lambda data: parse(RestartBody, data or b"{}"))
+        await self._service.restart(body.name)
+        return json_response(self._service.snapshot())
+
+    async def _scale(self, request: Request) -> Response:
+        body = await self._intake.take(request, partial(parse, ScaleBody))
+        await self._service.scale(body.data_parallel_size, body.prefill, body.decode)
+        return json_response(self._service.snapshot())
+
+
+def _endpoint(check: Check | None, handler: Handler) -> Handler:
+    async def endpoint(request: Request) -> Response:
+        try:
+            if check:
+                check(request.headers, request.client.host if request.client else "")
+            return await handler(request)
+        except ApiError as error:
+            return ErrorResponse(error)
+        except Refused as error:
+            return ErrorResponse(ApiError(400, str(error)))
+        except QueueFull as error:
+            return ErrorResponse(ApiError(429, str(error) or "The queue is full; try again soon.", code="queue_full"))
+        except Unavailable as error:
+            return ErrorResponse(ApiError(503, str(error), code="unavailable"))
+
+    return endpoint
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}: {request.method} {printable(request.scope['path'])}"
+    response = ErrorResponse(ApiError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _internal_error(request: Request, error: Exception) -> Response:
+    return ErrorResponse(ApiError(500, "The server failed on this request; its log has the cause."))

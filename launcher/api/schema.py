@@ -1,0 +1,242 @@
+"""What a request's body may hold, whatever the model."""
+
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from launcher.api.errors import ApiError, invalid, printable
+
+MAX_N = 128
+MAX_CHOICES = 1024  # prompts times n
+MAX_MESSAGES = 4096
+MAX_CONTENT_PARTS = 256
+MAX_STOP_STRINGS = 16
+MAX_STOP_CHARACTERS = 256
+MAX_TOP_LOGPROBS = 20
+MAX_BIASED_TOKENS = 1024
+MAX_SALT_CHARACTERS = 1024
+_INT32_END = 2**31
+
+# These never change an answer.
+_IGNORED = {
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+# These are not implemented, and are accepted only with a value that asks for nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    "add_generation_prompt": [True],
+    "best_of": [1],
+    "continue_final_message": [False],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "include_stop_str_in_output": [False],
+    "min_p": [0],
+    "min_tokens": [0],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+    "skip_special_tokens": [True],
+    "stop_token_ids": [[]],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "use_beam_search": [False],
+}
+
+
+def _well_formed(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("it holds a lone surrogate, which is not Unicode text") from None
+    return text
+
+
+def _plain_json(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (ValueError, RecursionError):
+        raise ValueError("it holds a number that is not finite, or is nested too deeply") from None
+    _well_formed(text)
+    return value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": _well_formed(content)}] if isinstance(content, str) else content
+
+
+def _as_prompts(prompt: object) -> list[Any]:
+    """Tell the four forms of `prompt` apart. Token ids are checked later, once their number is known to be sane."""
+    if not isinstance(prompt, str | list):
+        raise ValueError("it must be a string, a list of token ids, or a list of either")
+    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+    if len(prompts) > MAX_CHOICES:
+        raise ValueError(f"a request may hold at most {MAX_CHOICES} prompts")
+    for each in prompts:
+        if not isinstance(each, str | list):
+            raise ValueError("each of several prompts must be a string or a list of token ids")
+        if not each:
+            raise ValueError("a prompt must not be empty")
+        if isinstance(each, str):
+            _well_formed(each)
+    return prompts
+
+
+Text = Annotated[str, AfterValidator(_well_formed)]
+TokenCount = Annotated[int, Field(ge=1, lt=_INT32_END)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+
+class _Object(BaseModel):
+    """A JSON object, in which null means the same as a field left out."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            raise ValueError("it must be an object")
+        return {name: value[name] for name in cls.model_fields if value.get(name) is not None}
+
+
+class SamplingFields(_Object):
+    """The fields that a model's generation_config.json may give defaults for."""
+
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=_INT32_END)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+
+
+class GenerationBody(SamplingFields):
+    model: Text | None = None
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    n: int = Field(1, ge=1, le=MAX_N)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_listed)] = []
+    logit_bias: dict[str, Any] = Field({}, max_length=MAX_BIASED_TOKENS)
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    ignore_eos: bool = False
+    cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
+    return_token_ids: bool = False
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
+    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda value: None if value is False else value)] = None
+
+
+class TextPart(_Object):
+    type: Literal["text"]
+    text: Text
+
+
+class Message(_Object):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[TextPart], Field(max_length=MAX_CONTENT_PARTS, fail_fast=True), BeforeValidator(_as_parts)
+    ] = []
+    name: Text | None = None
+    reasoning_content: Text | None = None
+    tool_call_id: Text | None = None
+    tool_calls: Any = None
+    function_call: Any = None
+    audio: Any = None
+
+    @model_validator(mode="after")
+    def _is_text(self) -> Self:
+        for name in ("tool_calls", "function_call", "audio"):
+            if getattr(self, name):
+                raise ValueError(f"'{name}' is not supported")
+        if not self.content and self.role != "assistant":
+            raise ValueError("'content' is required")
+        return self
+
+    def for_template(self) -> dict[str, str]:
+        optional = {"name": self.name, "reasoning_content": self.reasoning_content, "tool_call_id": self.tool_call_id}
+        given = {name: value for name, value in optional.items() if value is not None}
+        return {"role": self.role, "content": "".join(part.text for part in self.content), **given}
+
+
+class ChatBody(GenerationBody):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_plain_json)] = {}
+
+
+class RestartBody(_Object):
+    name: str | None = Field(None, max_length=256)
+
+
+class ScaleBody(_Object):
+    data_parallel_size: int | None = Field(None, ge=0, lt=_INT32_END)
+    prefill: int | None = Field(None, ge=0, lt=_INT32_END)
+    decode: int | None = Field(None, ge=0, lt=_INT32_END)
+
+
+Body = TypeVar("Body", bound=_Object)
+
+
+def parse(kind: type[Body], data: bytes) -> Body:
+    fields = _load_object(data)
+    for name, value in fields.items():
+        if value is None or name in kind.model_fields or name in _IGNORED or value in _NEUTRAL.get(name, ()):
+            continue
+        param = printable(name)
+        raise ApiError(400, f"The parameter '{param}' is not supported.", param=param, code="unsupported_parameter")
+    return validate(kind, fields)
+
+
+def validate(kind: type[Body], fields: dict[str, Any]) -> Body:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as failure:
+        error = failure.errors(include_input=False, include_url=False)[0]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
+    problem = error["msg"].removeprefix("Value error, ")
+    raise invalid(printable(path.removeprefix(".")), problem[0].lower() + problem[1:])
+
+
+def _load_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = _load_json(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    return value
+
+
+def _load_json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        # Python will not read an integer of thousands of digits. Cut short it is still outside every field's range,
+        # so the refusal can name the field.
+        return json.loads(text, parse_int=lambda digits: int(digits[:40]))

@@ -1,0 +1,88 @@
+"""The HTTP server, as a guest on the launcher's event loop.
+
+It drives uvicorn's connections directly: `uvicorn.Server` would take over the signals and wake ten times a second.
+"""
+
+import asyncio
+import logging
+import socket
+from contextlib import ExitStack
+
+from uvicorn.config import Config
+from uvicorn.server import ServerState
+
+from launcher.api.access import Access
+from launcher.api.connection import HEAD_DEADLINE_S, Connection
+from launcher.api.model import ServedModel
+from launcher.api.owner import hand_over, listen_for_owner
+from launcher.api.routes import Routes
+from launcher.service import MAX_OPEN_JOBS, Service
+
+log = logging.getLogger(__name__)
+
+_FLUSH_S = 0.8
+_UNWIND_S = 0.2
+_POLL_S = 0.01
+
+
+class ApiServer:
+    def __init__(
+        self, service: Service, listener: socket.socket, *, api_key: str | None, admin_key: str | None
+    ) -> None:
+        self.model: ServedModel | None = None  # the model's routes answer 503 until it is set
+        self._listener = listener
+        self._access = Access(api_key, admin_key)
+        self._routes = Routes(service, self._access, lambda: self.model)
+        self._state = ServerState()
+        self._listening = ExitStack()
+
+    async def start(self) -> None:
+        config = Config(
+            self._routes.app,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,  # a header must not make a peer look like loopback
+            timeout_keep_alive=HEAD_DEADLINE_S,
+        )
+        config.load()
+        self._offer_owner_token()
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Connection(config, self._state, {}), sock=self._listener, backlog=MAX_OPEN_JOBS
+        )
+        self._listening.callback(server.close)
+
+    async def close(self) -> None:
+        """Stop listening, end each open answer with an error, and give the clients a moment to read what is left."""
+        self._listening.close()
+        self._routes.close()
+        for connection in list(self._state.connections):
+            connection.shutdown()
+        await self._settle(_FLUSH_S)
+        for connection in list(self._state.connections):
+            connection.transport.abort()
+        await self._settle(_UNWIND_S)
+        # What is left waits on the cluster. uvicorn would log each cancellation as a crash.
+        logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)
+        for task in self._state.tasks:
+            task.cancel()
+        await self._settle(_UNWIND_S)
+
+    async def _settle(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
+        while (self._state.connections or self._state.tasks) and loop.time() < deadline:
+            await asyncio.sleep(_POLL_S)
+
+    def _offer_owner_token(self) -> None:
+        try:
+            listener = self._listening.enter_context(listen_for_owner(self._listener.getsockname()[1]))
+        except OSError as error:
+            log.warning("Commands on this host will need a key: the owner's socket failed (%s).", error.strerror)
+            return
+        loop = asyncio.get_running_loop()
+        loop.add_reader(listener, hand_over, listener, self._access.owner_token)
+        self._listening.callback(loop.remove_reader, listener)

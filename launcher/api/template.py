@@ -1,0 +1,56 @@
+"""Chat templates: Jinja in a sandbox, with what templates published for transformers expect to find."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from launcher.api.errors import invalid, printable
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        """Raises `jinja2.TemplateSyntaxError`."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _tojson
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        self._template = environment.from_string(source)
+        self._variables = {**special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
+        self._developer_role = "developer" if "developer" in source else "system"
+
+    def render(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+        if "messages" in variables:
+            raise invalid("chat_template_kwargs", "it must not set 'messages'")
+        messages = [
+            {**each, "role": self._developer_role} if each["role"] == "developer" else each for each in messages
+        ]
+        try:
+            return self._template.render({**self._variables, **variables, "messages": messages})
+        except Exception as error:  # a template is a program, and can fail in any way on input it did not expect
+            raise invalid("messages", f"the chat template failed: {printable(str(error), 500).rstrip('.')}") from None

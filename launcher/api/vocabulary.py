@@ -1,0 +1,65 @@
+"""Text to token ids, and each token id to the bytes that it stands for."""
+
+import re
+from functools import cache
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_json: str) -> None:
+        tokenizers.set_max_threads(1)  # the other cores belong to the workers
+        tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+        tokenizer.padding = None
+        tokenizer.truncation = None
+        self._tokenizer = tokenizer.compile()
+        self.special_ids = frozenset(id for id, token in self._tokenizer.added_tokens.items() if token.special)
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        self._lead_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
+        self._lead_length = len(self._tokenizer.decode(self._lead_ids, skip_special_tokens=False))
+        self.bytes_of = cache(self._bytes_of)
+        self.label_of = cache(self._label_of)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
+        """Releases the GIL while it works."""
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def fewest_tokens(self, text: str) -> int:
+        """A lower bound on the length of `text` in tokens, at no cost."""
+        return len(text) // self._longest_token
+
+    def id_of(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+    def _bytes_of(self, token_id: int) -> bytes:
+        spelling = self._tokenizer.id_to_token(token_id)
+        if spelling is None:  # a model's vocabulary may be padded past its tokenizer's
+            return b""
+        # SentencePiece decoders drop the space that starts a text, so the token is decoded behind another.
+        text = self._tokenizer.decode([*self._lead_ids, token_id], skip_special_tokens=False)[self._lead_length :]
+        if "\ufffd" in text:  # part of a character, whose bytes only the spelling tells
+            if byte := _BYTE_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(byte[1])
+            if all(letter in _BYTE_OF_LETTER for letter in spelling):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        return text.encode()
+
+    def _label_of(self, token_id: int) -> str:
+        """A token's name among log-probabilities. Tokens that are not text by themselves still get distinct ones."""
+        data = self.bytes_of(token_id)
+        try:
+            return data.decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
