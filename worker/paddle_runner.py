@@ -35,6 +35,7 @@ class PaddleRunner:
         self.working_bytes = 4 * (activations + logits) + ops.scratch_bytes(rows, max(widths), context.max_model_len)
 
         self._group = group
+        self._block_size = context.block_size
         self._vocab_shares = [len(share) for share in split(range(spec.vocab_size), group.size)]
         self._decoder = Decoder(spec, load_weights(spec, ops, context), ops, group, context.progress)
         self._caches: list[LayerCache] = []
@@ -46,6 +47,7 @@ class PaddleRunner:
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         rows = Rows(*(np.ascontiguousarray(a, np.int32) for a in (batch.positions, batch.starts, batch.block_tables)))
+        rows.check(self._block_size, blocks=self._caches[0].keys.shape[0])
         share = self._decoder.forward(batch.tokens, rows, batch.logit_rows, self._caches)
         if share is None:
             return np.empty((0, sum(self._vocab_shares)), np.float32)

@@ -1,14 +1,91 @@
-"""Which op set a worker runs."""
+"""Which op set a worker runs: the fastest that works on this machine, unless PADDOCK_KERNELS names one."""
 
-from worker.ops.interface import Geometry, Ops
+import os
+from functools import cache
+from importlib.util import find_spec
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from ipc.errors import Refused
+from worker.ops.interface import Geometry, LayerCache, Linear, Ops, Rows
 from worker.ops.portable import PortableOps
 
+PADDLE = "paddle"
+NOT_BUILT = "the native kernels were not built: install a C compiler, then install Paddock again"
 
-def warm_up() -> None:
-    """Make Paddle's first calls, which are slow."""
-    PortableOps(Geometry(1, 1, 16, 16, 1e-6), threads=1)
+_is_built = find_spec("worker.ops.native._kernels") is not None
+if _is_built:
+    from worker.ops.native._kernels import runnable_versions
+    from worker.ops.native.ops import NativeOps
+
+
+def runnable() -> list[str]:
+    """The op sets that this machine can run, by name, in order of preference."""
+    return [*runnable_versions(), PADDLE] if _is_built else [PADDLE]
+
+
+def make_ops(name: str, geometry: Geometry, threads: int) -> Ops:
+    return PortableOps(geometry, threads) if name == PADDLE else NativeOps(geometry, threads, name)
 
 
 def choose_ops(geometry: Geometry, threads: int) -> tuple[Ops, str]:
     """The op set, and a few words on it for the start-up log."""
-    return PortableOps(geometry, threads), "Paddle's own ops"
+    forced, names = os.environ.get("PADDOCK_KERNELS"), runnable()
+    if forced and forced not in names:
+        why = f"this machine runs only {', '.join(names)}" if _is_built else NOT_BUILT
+        raise Refused(f"PADDOCK_KERNELS={forced} is impossible, as {why}.")
+    if forced and not _agrees_with_plain_c(forced):
+        raise Refused(f"PADDOCK_KERNELS={forced} names kernels that gave wrong results on this machine: unset it.")
+    name = forced or _fastest()
+
+    description = "Paddle's own ops (slow)" if name == PADDLE else f"native {name} kernels"
+    if forced:
+        description += ", as PADDOCK_KERNELS asks"
+    elif not _is_built:
+        description += f", as {NOT_BUILT}"
+    elif name != names[0]:
+        description += f", as the {names[0]} kernels gave wrong results in the start-up check"
+    return make_ops(name, geometry, threads), description
+
+
+def warm_up() -> None:
+    """Do now what the first `choose_ops` and the first calls of Paddle would do slowly."""
+    paddle.gather(paddle.from_dlpack(_small_layer(_fastest())), paddle.to_tensor(np.zeros(1, np.int32)))
+
+
+def _fastest() -> str:
+    return next(name for name in runnable() if _agrees_with_plain_c(name))
+
+
+@cache
+def _agrees_with_plain_c(name: str) -> bool:
+    if name == PADDLE:
+        return True
+    expected = _small_layer("plain")
+    # The margin is for the versions that round activations to bfloat16.
+    return bool(np.abs(_small_layer(name) - expected).max() < 0.02 * np.abs(expected).max())
+
+
+def _small_layer(name: str) -> NDArray[np.float32]:
+    """A made-up decoder layer's output, which passes through every op."""
+    count, width, head_dim, block_size = 23, 64, 32, 32
+    ops = make_ops(name, Geometry(2, 1, head_dim, block_size, 1e-6), threads=1)
+    random = np.random.default_rng(0)
+
+    def linear(outputs: int, inputs: int) -> Linear:
+        memory = np.empty(ops.matrix_bytes(outputs, inputs), np.uint8)
+        ops.write_matrix(random.standard_normal((outputs, inputs), np.float32) * inputs**-0.5, memory)
+        return Linear(outputs, inputs, ops.map_matrix(outputs, inputs, memory), None)
+
+    positions = np.arange(count, dtype=np.int32)
+    rows = Rows(positions, np.array([0, count], np.int32), np.zeros((1, 1), np.int32))
+    layer_cache = LayerCache(*map(paddle.from_dlpack, np.zeros((2, 1, 1, block_size * head_dim), np.int16)))
+    norm = paddle.from_dlpack(np.ones(width, np.float32))
+    rotation = paddle.from_dlpack(random.random((count, head_dim), np.float32))
+
+    hidden = ops.embed(linear(count, width), positions)
+    queries = ops.store_kv(ops.project(hidden, norm, linear(2 * width, width)), None, rotation, rows, layer_cache)
+    hidden = ops.project_into(ops.attend(queries, rows, layer_cache), linear(width, width), hidden, True)
+    return np.array(ops.project_gated(hidden, norm, linear(width, width), linear(width, width)), np.float32)

@@ -43,6 +43,19 @@ class Rows:
     starts: NDArray[np.int32]
     block_tables: NDArray[np.int32]
 
+    def check(self, block_size: int, blocks: int) -> None:
+        """Ops trust these indices, and a wrong one would write over another request's KV."""
+        positions, starts, tables = self.positions, self.starts, self.block_tables
+        if len(starts) != len(tables) + 1 or starts[0] or starts[-1] != len(positions) or (np.diff(starts) < 0).any():
+            raise ValueError("a batch's starts must divide its rows among its block tables")
+        jumps = np.flatnonzero(np.diff(positions) != 1) + 1
+        if (starts[np.searchsorted(starts, jumps)] != jumps).any():
+            raise ValueError("a sequence's positions must be consecutive")
+        if positions.min() < 0 or positions.max() >= tables.shape[1] * block_size:
+            raise ValueError("a position lies outside its block table")
+        if tables.min() < 0 or tables.max() >= blocks:
+            raise ValueError("a block lies outside the pool")
+
     def select(self, rows: NDArray[np.int32]) -> "Rows":
         return Rows(self.positions[rows], np.searchsorted(rows, self.starts).astype(np.int32), self.block_tables)
 

@@ -1,0 +1,45 @@
+"""The C extension. kernels.h says what the arguments mean. An absent tensor's address is 0."""
+
+from typing import TypeAlias
+
+Address: TypeAlias = int
+# query heads, KV heads, head_dim, block size, sequences, table width, positions, starts, block tables
+Paging: TypeAlias = tuple[int, int, int, int, int, int, Address, Address, Address]
+
+def runnable_versions() -> list[str]:
+    """The versions that this CPU can run, fastest first."""
+
+class Kernels:
+    """One version and its threads. Only one thread may call it at a time."""
+
+    def __new__(cls, version: str, threads: int, /) -> Kernels: ...
+    def linear(
+        self,
+        rows: int,
+        inputs: int,
+        outputs: int,
+        x: Address,
+        norm: Address,
+        epsilon: float,
+        weight: Address,
+        bias: Address,
+        gate_weight: Address,
+        gate_bias: Address,
+        add: bool,
+        out: Address,
+        /,
+    ) -> None: ...
+    def store_kv(
+        self,
+        paging: Paging,
+        keys: Address,
+        values: Address,
+        qkv: Address,
+        rotation: Address,
+        head_norms: Address,
+        epsilon: float,
+        queries: Address,
+        /,
+    ) -> None: ...
+    def attend(self, paging: Paging, keys: Address, values: Address, queries: Address, out: Address, /) -> None: ...
+    def embed(self, table: Address, outputs: int, inputs: int, ids: Address, rows: int, out: Address, /) -> None: ...

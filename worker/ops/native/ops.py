@@ -1,0 +1,131 @@
+"""The op set made of the C kernels, which work on the tensors' memory."""
+
+import math
+import mmap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from worker.ops import layout
+from worker.ops.interface import Geometry, LayerCache, Linear, Rows
+from worker.ops.native._kernels import Kernels
+
+if TYPE_CHECKING:
+    from worker.ops.native._kernels import Paging
+
+
+class Result:
+    """The memory of one op's results. Allocating it for each call would cost more than a small step's kernel."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.float32)
+        self._shape = (0, 0)
+        self._tensor: Tensor
+
+    def shaped(self, rows: int, width: int) -> Tensor:
+        if (rows, width) != self._shape:
+            if rows * width > len(self._memory):
+                self._memory = np.frombuffer(mmap.mmap(-1, 4 * rows * width, mmap.MAP_PRIVATE), np.float32)
+            self._shape = (rows, width)
+            self._tensor = paddle.from_dlpack(self._memory[: rows * width].reshape(rows, width))
+        return self._tensor
+
+
+class NativeOps:
+    def __init__(self, geometry: Geometry, threads: int, version: str) -> None:
+        self._kernels = Kernels(version, threads)
+        self._geometry = geometry
+        self._embedded, self._projected, self._gated, self._queries, self._attended = (Result() for _ in range(5))
+        self._latest: tuple[Rows, Paging] | None = None
+
+    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        return 2 * math.prod(_padded(outputs, inputs))
+
+    def write_matrix(self, values: NDArray[Any], memory: NDArray[np.uint8]) -> None:
+        outputs, inputs = values.shape
+        padded = np.zeros(_padded(outputs, inputs), bfloat16)
+        padded[:outputs, :inputs] = values
+        pairs = layout.pack(padded).view(np.uint32)  # Moving whole pairs is several times faster.
+        memory.view(np.uint32).reshape(pairs.shape)[:] = pairs
+
+    def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
+        return paddle.from_dlpack(memory)
+
+    def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
+        return 4 * rows * (widest + layout.PANEL)
+
+    def embed(self, table: Linear, ids: NDArray[np.int32]) -> Tensor:
+        ids = np.ascontiguousarray(ids, np.int32)
+        out = self._embedded.shaped(len(ids), table.inputs)
+        weight = table.weight.data_ptr()
+        self._kernels.embed(weight, table.outputs, table.inputs, ids.ctypes.data, len(ids), out.data_ptr())
+        return out
+
+    def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
+        return self._linear(x, norm, linear, None, False, self._projected.shaped(x.shape[0], linear.outputs))
+
+    def project_gated(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear) -> Tensor:
+        return self._linear(x, norm, up, gate, False, self._gated.shaped(x.shape[0], up.outputs))
+
+    def project_into(self, x: Tensor, linear: Linear, target: Tensor, add: bool) -> Tensor:
+        return self._linear(x, None, linear, None, add, target)
+
+    def store_kv(
+        self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, rows: Rows, cache: LayerCache
+    ) -> Tensor:
+        geometry = self._geometry
+        queries = self._queries.shaped(len(rows.positions), geometry.query_heads * geometry.head_dim)
+        self._kernels.store_kv(
+            self._paging(rows),
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
+            qkv.data_ptr(),
+            rotation.data_ptr(),
+            0 if head_norms is None else head_norms.data_ptr(),
+            geometry.norm_epsilon,
+            queries.data_ptr(),
+        )
+        return queries
+
+    def attend(self, queries: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
+        out = self._attended.shaped(len(rows.positions), self._geometry.query_heads * self._geometry.head_dim)
+        keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
+        self._kernels.attend(self._paging(rows), keys, values, queries.data_ptr(), out.data_ptr())
+        return out
+
+    def _linear(
+        self, x: Tensor, norm: Tensor | None, linear: Linear, gate: Linear | None, add: bool, out: Tensor
+    ) -> Tensor:
+        self._kernels.linear(
+            x.shape[0],
+            linear.inputs,
+            linear.outputs,
+            x.data_ptr(),
+            0 if norm is None else norm.data_ptr(),
+            self._geometry.norm_epsilon,
+            linear.weight.data_ptr(),
+            0 if linear.bias is None else linear.bias.data_ptr(),
+            0 if gate is None else gate.weight.data_ptr(),
+            0 if gate is None or gate.bias is None else gate.bias.data_ptr(),
+            add,
+            out.data_ptr(),
+        )
+        return out
+
+    def _paging(self, rows: Rows) -> "Paging":
+        """Worked out once for all the layers of a step."""
+        if self._latest is None or self._latest[0] is not rows:
+            g = self._geometry
+            sequences, table_width = rows.block_tables.shape
+            positions, starts, tables = (a.ctypes.data for a in (rows.positions, rows.starts, rows.block_tables))
+            shape = (g.query_heads, g.kv_heads, g.head_dim, g.block_size, sequences, table_width)
+            self._latest = (rows, (*shape, positions, starts, tables))
+        return self._latest[1]
+
+
+def _padded(outputs: int, inputs: int) -> tuple[int, int]:
+    return outputs + -outputs % (2 * layout.PANEL), inputs + inputs % 2
