@@ -1,0 +1,2 @@
+class AttentionStoreSDKError(Exception):
+    pass
