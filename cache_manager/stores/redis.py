@@ -48,6 +48,7 @@ class RedisStore:
 def _make_pool(url: str, client_name: str) -> redis.BlockingConnectionPool:
     """A pool of one: threads take turns on a single connection, which is made again after it breaks."""
     defaults = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "timeout": _TIMEOUT_S}
+    defaults["socket_read_size"] = 2**21  # Blocks arrive in half the time that redis-py's 64 KiB takes.
     fixed = {"max_connections": 1, "client_name": client_name, "decode_responses": False}
     return redis.BlockingConnectionPool(**defaults | redis.connection.parse_url(url) | fixed)
 
