@@ -1,6 +1,7 @@
 """Reading and preparing request bodies, so that a big or slow one delays no other."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -38,8 +39,10 @@ class Intake:
             await self._read_into(body, request)
             if len(body) <= _SMALL_BYTES:
                 return prepare(bytes(body))
-            thread = self._medium if len(body) <= _MEDIUM_BYTES else self._large
-            return await asyncio.get_running_loop().run_in_executor(thread, prepare, bytes(body))
+            loop = asyncio.get_running_loop()
+            if len(body) <= _MEDIUM_BYTES:
+                return await loop.run_in_executor(self._medium, prepare, bytes(body))
+            return await loop.run_in_executor(self._large, _without_collecting, prepare, bytes(body))
         finally:
             self._held_bytes -= len(body)
 
@@ -68,3 +71,12 @@ class Intake:
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes.", code="request_too_large")
+
+
+def _without_collecting(prepare: Callable[[bytes], T], data: bytes) -> T:
+    """A million tiny lists would set off the garbage collector again and again, for a second, under the GIL."""
+    gc.disable()
+    try:
+        return prepare(data)
+    finally:
+        gc.enable()

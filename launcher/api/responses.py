@@ -85,7 +85,7 @@ class AnswerResponse(Response):
             await _next_turn(generation)
         if generation.error:
             return ErrorResponse(generation.error)
-        return Response(self._shape.envelope(",".join(choices), generation.usage()), media_type="application/json")
+        return Response(self._shape.whole(choices, generation.usage()), media_type="application/json")
 
 
 class _Stream:
@@ -94,6 +94,7 @@ class _Stream:
     def __init__(self, generation: Generation, shape: Shape) -> None:
         self._generation = generation
         self._shape = shape
+        self._opening_chunks = shape.opening_chunks()  # sent with the first token: clients time the first chunk
         self._wrote_since_tick = False
         self._comment_due = False
         self._timer = asyncio.get_running_loop().call_later(COMMENT_INTERVAL_S, self._tick)
@@ -123,18 +124,20 @@ class _Stream:
     def _next_events(self) -> str:
         events = ": keep-alive\n\n" if self._comment_due else ""
         self._comment_due = False
-        pieces, shape = self._generation.pieces, self._shape
-        for _ in range(min(len(pieces), _PIECES_PER_WRITE)):
-            events += f"data: {shape.envelope(shape.choice(pieces.popleft()), None)}\n\n"
-            self._wrote_since_tick = True
-        return events
+        pieces = self._generation.pieces
+        if not pieces:
+            return events
+        chunks, self._opening_chunks = self._opening_chunks, []
+        chunks += [self._shape.chunk(pieces.popleft()) for _ in range(min(len(pieces), _PIECES_PER_WRITE))]
+        self._wrote_since_tick = True
+        return events + "".join([f"data: {chunk}\n\n" for chunk in chunks])
 
     def _last_events(self) -> str:
         generation = self._generation
         if generation.error:
             return f"data: {to_json(generation.error.body())}\n\n"
         if generation.order.include_usage:
-            return f"data: {self._shape.envelope('', generation.usage())}\n\ndata: [DONE]\n\n"
+            return f"data: {self._shape.usage_chunk(generation.usage())}\n\ndata: [DONE]\n\n"
         return "data: [DONE]\n\n"
 
 

@@ -27,6 +27,11 @@ def _alternatives(token: Token) -> list[tuple[int, float | None]]:
     return list(zip(token.top_ids, token.top_logprobs, strict=True))
 
 
+def _tail(fields: Json) -> str:
+    """`fields` as further members of an object."""
+    return "," + to_json(fields)[1:-1] if fields else ""
+
+
 class Shape(ABC):
     """One reply's JSON. A chunk and a whole reply are both an envelope around choices, each made from a piece."""
 
@@ -35,17 +40,20 @@ class Shape(ABC):
         self._order = order
         head = {"id": id_prefix + secrets.token_hex(16), "object": kind, "created": int(time.time())}
         self._head = to_json({**head, "model": model.name}).removesuffix("}")
-        self._first_envelope_only: Json = {}
+        self._chunk_tail = ',"usage":null' if order.include_usage else ""
 
-    def envelope(self, choices: str, usage: Json | None) -> str:
-        """`choices` are results of `choice`, joined by commas."""
-        rest = ',"usage":null' if self._order.include_usage else ""
-        if usage:
-            rest = f',"usage":{to_json(usage)}'
-        if self._first_envelope_only:
-            rest += "," + to_json(self._first_envelope_only)[1:-1]
-            self._first_envelope_only = {}
-        return f'{self._head},"choices":[{choices}]{rest}}}'
+    def whole(self, choices: list[str], usage: Json) -> str:
+        """`choices` are results of `choice`."""
+        return self._envelope(",".join(choices), _tail({"usage": usage, **self._once()}))
+
+    def opening_chunks(self) -> list[str]:
+        return []
+
+    def chunk(self, piece: Piece) -> str:
+        return self._envelope(self.choice(piece), self._chunk_tail)
+
+    def usage_chunk(self, usage: Json) -> str:
+        return self._envelope("", _tail({"usage": usage}))
 
     def choice(self, piece: Piece) -> str:
         choice = {"index": piece.index, **self._content(piece), "logprobs": None, "finish_reason": piece.finish_reason}
@@ -54,6 +62,13 @@ class Shape(ABC):
         if self._order.return_token_ids:
             choice["token_ids"] = [token.id for token in piece.tokens]
         return to_json(choice)
+
+    def _envelope(self, choices: str, tail: str) -> str:
+        return f'{self._head},"choices":[{choices}]{tail}}}'
+
+    def _once(self) -> Json:
+        """Fields of the whole reply, which a stream sends in its first chunk."""
+        return {}
 
     @abstractmethod
     def _content(self, piece: Piece) -> Json: ...
@@ -90,12 +105,23 @@ class CompletionShape(Shape):
 class ChatShape(Shape):
     def __init__(self, model: ServedModel, order: Order) -> None:
         super().__init__(model, order, "chatcmpl-", "chat.completion.chunk" if order.stream else "chat.completion")
-        if order.return_token_ids:
-            self._first_envelope_only = {"prompt_token_ids": order.jobs[0].prompt}
+
+    def opening_chunks(self) -> list[str]:
+        """Each choice's role, in order: OpenAI's stream helper numbers the choices as it first meets them."""
+        chunks = []
+        for index in range(self._order.n):
+            delta = {"role": "assistant", "content": ""}
+            choice = to_json({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
+            chunks.append(self._envelope(choice, self._chunk_tail + (_tail(self._once()) if index == 0 else "")))
+        return chunks
+
+    def _once(self) -> Json:
+        return {"prompt_token_ids": self._order.jobs[0].prompt} if self._order.return_token_ids else {}
 
     def _content(self, piece: Piece) -> Json:
-        message = {"role": "assistant", "content": piece.text} if piece.is_first else {"content": piece.text}
-        return {"delta": message} if self._order.stream else {"message": {**message, "refusal": None}}
+        if self._order.stream:
+            return {"delta": {"content": piece.text}}
+        return {"message": {"role": "assistant", "content": piece.text, "refusal": None}}
 
     def _logprobs(self, piece: Piece) -> Json:
         content = [

@@ -1,0 +1,60 @@
+"""Who may use the model and who may control the cluster, for peers that a test on one host cannot be."""
+
+import pytest
+
+from launcher.api.access import Access
+from launcher.api.errors import ApiError
+
+REMOTE = "192.0.2.7"
+
+
+def status(check, key=None, peer="127.0.0.1", **headers):
+    bearer = {"authorization": f"Bearer {key}"} if key else {}
+    try:
+        check({"host": "127.0.0.1:8000", **bearer, **headers}, peer)
+    except ApiError as error:
+        return error.status
+    return 200
+
+
+@pytest.mark.parametrize(
+    ("api_key", "admin_key", "use", "control"),
+    [  # for no key, a wrong key, "chat" and "admin"
+        (None, None, [200, 200, 200, 200], [200, 200, 200, 200]),
+        ("chat", None, [401, 401, 200, 401], [403, 403, 403, 403]),
+        (None, "admin", [200, 200, 200, 200], [401, 401, 401, 200]),
+        ("chat", "admin", [401, 401, 200, 200], [401, 401, 403, 200]),
+        ("chat", "chat", [401, 401, 200, 401], [403, 403, 403, 403]),
+    ],
+)
+def test_keys(api_key, admin_key, use, control):
+    access = Access(api_key, admin_key)
+    keys = [None, "wröng", "chat", "admin"]
+    assert [status(access.check_use, key) for key in keys] == use
+    assert [status(access.check_control, key) for key in keys] == control
+    assert status(access.check_use, access.owner_token) == status(access.check_control, access.owner_token) == 200
+
+
+def test_the_admin_key_works_from_anywhere():
+    assert status(Access(None, "admin").check_control, "admin", REMOTE, host="paddock.example") == 200
+
+
+@pytest.mark.parametrize(
+    ("request_fields", "expected"),
+    [
+        ({"peer": "::1", "host": "[::1]:8000"}, 200),
+        ({"peer": "::ffff:127.0.0.1", "host": "localhost:8000"}, 200),
+        ({"origin": "http://127.0.0.1:8000"}, 200),
+        ({"peer": REMOTE}, 403),
+        ({"peer": ""}, 403),
+        ({"origin": "http://127.0.0.1:3000"}, 403),
+        ({"origin": "https://page.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "page.example:8000", "origin": "http://page.example:8000"}, 403),
+        ({"host": "localhost.page.example"}, 403),
+        ({"host": "["}, 403),
+        ({"host": ""}, 403),
+    ],
+)
+def test_without_keys_control_is_for_this_host_and_no_foreign_page(request_fields, expected):
+    assert status(Access(None, None).check_control, **request_fields) == expected

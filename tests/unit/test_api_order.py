@@ -1,0 +1,218 @@
+"""From a body to jobs: what is accepted, what it means, and that every refusal names its field."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from ipc.codec import decode, encode
+from launcher.api.errors import ApiError
+from launcher.api.model import ServedModel
+from launcher.api.order import order_chat, order_completion
+from launcher.api.schema import ChatBody, CompletionBody
+
+TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
+MODEL = ServedModel.load(TINY, name="tiny", vocab_size=384, max_model_len=64, config={}, chat_template=None)
+NAN, INFINITY, SURROGATE = float("nan"), float("inf"), "\ud83d"
+
+
+def completion(**fields):
+    return order_completion(MODEL, json.dumps({"prompt": [7, 8], **fields}).encode())
+
+
+def chat(content="hi", **fields):
+    return order_chat(MODEL, json.dumps({"messages": [{"role": "user", "content": content}], **fields}).encode())
+
+
+def refusal(ask, *arguments, **fields):
+    with pytest.raises(ApiError) as raised:
+        ask(*arguments, **fields)
+    return raised.value
+
+
+def test_the_four_forms_of_prompt():
+    [ids] = [job.prompt for job in completion(prompt="Shipment 1:").jobs]
+    assert [job.prompt for job in completion(prompt=ids).jobs] == [ids]
+    assert [job.prompt for job in completion(prompt=["Shipment 1:"] * 2).jobs] == [ids, ids]
+    assert [job.prompt for job in completion(prompt=[ids, [5]]).jobs] == [ids, [5]]
+
+
+def test_each_choice_of_each_prompt_is_a_job():
+    jobs = completion(prompt=[[5], [6]], n=2, seed=9).jobs
+    expected = [([5], 9, 0), ([5], 9, 1), ([6], 9, 0), ([6], 9, 1)]
+    assert [(job.prompt, job.sampling.seed, job.sampling.choice) for job in jobs] == expected
+
+
+def test_seeds():
+    assert completion(seed=0).jobs[0].sampling.seed == 0
+    assert completion(seed=-1).jobs[0].sampling.seed == 2**64 - 1
+    unseeded = completion(prompt=[[5], [5]]).jobs + completion(prompt=[5]).jobs
+    assert len({job.sampling.seed for job in unseeded}) == 3
+
+
+def test_max_tokens():
+    assert completion().jobs[0].max_tokens == 16
+    assert completion(prompt=[5] * 63).jobs[0].max_tokens == 1
+    assert completion(max_tokens=62).jobs[0].max_tokens == 62
+    assert chat(max_tokens=3, max_completion_tokens=4).jobs[0].max_tokens == 4
+    [job] = chat().jobs
+    assert len(job.prompt) + job.max_tokens == 64
+
+
+def test_fields_reach_the_job():
+    [job] = completion(logit_bias={"5": -100, "0": 1.5}, logprobs=0, cache_salt="team", presence_penalty=1).jobs
+    assert (job.sampling.bias_tokens, job.sampling.bias_values) == ([5, 0], [-100.0, 1.5])
+    assert (job.sampling.logprobs, job.sampling.presence_penalty, job.cache_salt, job.end_tokens) == (0, 1, "team", [2])
+    assert completion(ignore_eos=True).jobs[0].end_tokens == []
+    assert [chat(**fields).jobs[0].sampling.logprobs for fields in ({}, {"logprobs": True})] == [None, 0]
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 1e-300}, {"top_p": 0}])
+def test_the_limit_of_sampling_is_greedy(fields):
+    assert completion(**fields).jobs[0].sampling.temperature == 0
+
+
+def test_content_parts_are_joined():
+    parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
+    assert chat(parts, seed=1) == chat("hi", seed=1)
+
+
+def test_nulls_and_harmless_fields_change_nothing():
+    nulls = dict.fromkeys(ChatBody.model_fields.keys() - {"messages", "seed"} | {"audio", "unheard_of"})
+    harmless = {"user": "u", "metadata": {"a": "b"}, "tools": [], "tool_choice": "none", "store": False}
+    assert chat(seed=1, response_format={"type": "text"}, **nulls, **harmless) == chat(seed=1)
+
+
+def test_a_reply_can_be_sent_back_as_a_message():
+    reply = {"role": "assistant", "content": None, "refusal": None, "annotations": [], "tool_calls": []}
+    assert chat(messages=[reply]).jobs[0].prompt == chat(messages=[{"role": "assistant", "content": ""}]).jobs[0].prompt
+
+
+BAD_FOR_BOTH = {
+    "model": [5, SURROGATE],
+    "temperature": [NAN, INFINITY, -0.1, 2.1, "1", True, 10**400],
+    "top_p": [NAN, -0.1, 1.1],
+    "top_k": [-2, 1.5, 2**64],
+    "presence_penalty": [NAN, 2.1],
+    "frequency_penalty": [-INFINITY, -2.1],
+    "repetition_penalty": [NAN, 0, 1e-300, 1e300],
+    "max_tokens": [0, -1, 1.5, True, "5", 2**64],
+    "max_completion_tokens": [0, 2**64],
+    "n": [0, 129, 2**64],
+    "seed": [2**64, -(2**63) - 1, 0.5, NAN],
+    "stop": [5, [5], [""], SURROGATE, ["a"] * 17, "a" * 257],
+    "logit_bias": [
+        [],
+        {"384": 1},
+        {"-1": 1},
+        {"x": 1},
+        {"²": 1},
+        {SURROGATE: 1},
+        {"9" * 5000: 1},
+        {"5": NAN},
+        {"5": 101},
+    ],
+    "stream": ["yes"],
+    "stream_options": [True, {"include_usage": 3}],
+    "cache_salt": [5, SURROGATE, "a" * 1025],
+    "tools": [[{"type": "function"}]],
+    "tool_choice": ["required"],
+    "response_format": [{"type": "json_object"}],
+    "echo": [True],
+    "suffix": ["x"],
+    "best_of": [2],
+    "min_p": [0.1],
+    "temprature": [0],
+}
+BAD_FOR_COMPLETIONS = {
+    "prompt": [
+        *[None, "", [], [[]], [""], 5, {}, [5, "a"], ["a", 5], [[[5]]], ["a"] * 1025],
+        *[[384], [-1], [2**64], [1.0], [NAN], [True], SURROGATE, ["a", SURROGATE]],
+    ],
+    "logprobs": [-1, 21, True],
+}
+BAD_FOR_CHATS = {
+    "messages": [None, [], "hi", ["hi"], [{}], [{"role": "king", "content": "hi"}], [{"role": "user"}]]
+    + [[{"role": "user", "content": content}] for content in (5, [], ["hi"], SURROGATE, [{"type": "image_url"}])]
+    + [[{"role": "user", "content": "hi", "name": SURROGATE}], [{"role": "assistant", "tool_calls": [{"id": "a"}]}]],
+    "logprobs": [5],
+    "top_logprobs": [-1, 21, 2],
+    "chat_template_kwargs": [[], {"messages": []}, {"a": [SURROGATE]}, {"a": NAN}],
+}
+
+
+@pytest.mark.parametrize(
+    ("ask", "field", "values"),
+    [(completion, *item) for item in (BAD_FOR_BOTH | BAD_FOR_COMPLETIONS).items()]
+    + [(chat, *item) for item in (BAD_FOR_BOTH | BAD_FOR_CHATS).items()],
+)
+def test_a_bad_value_is_a_400_that_names_its_field(ask, field, values):
+    for value in values:
+        error = refusal(ask, **{field: value})
+        assert error.status == 400, value
+        assert error.param.startswith(field) and field in str(error), value
+        assert str(error).isprintable() and len(str(error)) < 300, value
+
+
+def test_too_many_choices():
+    assert len(completion(prompt=[[5]] * 8, n=128).jobs) == 1024
+    assert refusal(completion, prompt=[[5]] * 9, n=128).param == "n"
+
+
+def test_an_integer_too_long_for_python_still_names_its_field():
+    assert refusal(order_completion, MODEL, b'{"prompt": "a", "seed": %s}' % (b"9" * 5000)).param == "seed"
+
+
+@pytest.mark.parametrize("data", [b"", b"{", b"[]", b'"a"', b'{"prompt": "\xff"}', b"[" * 100_000], ids=range(6))
+def test_a_body_that_is_no_json_object(data):
+    assert refusal(order_completion, MODEL, data).code == "invalid_json"
+
+
+def test_another_models_name_is_a_404():
+    error = refusal(chat, model="other\n")
+    assert (error.status, error.code) == (404, "model_not_found")
+    assert "other\\n" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("ask", "fields"),
+    [
+        (completion, {"prompt": [5] * 64}),
+        (completion, {"prompt": [[5], [5] * 60], "max_tokens": 5}),
+        (completion, {"prompt": "7 " * 100}),
+        (completion, {"prompt": "word " * 100_000}),
+        (chat, {"content": "7 " * 100}),
+        (chat, {"max_completion_tokens": 64}),
+    ],
+)
+def test_past_the_context(ask, fields):
+    error = refusal(ask, **fields)
+    assert (error.status, error.code) == (400, "context_length_exceeded")
+    assert "maximum context length is 64 tokens" in str(error)
+
+
+def random_json(rng, depth=2):
+    atoms = [None, True, False, 0, 1, -1, 5, 383, 384, 2**63, 2**64, 0.5, 1e308, NAN, "", "a", "5", "user", SURROGATE]
+    kind = rng.randrange(4) if depth else 0
+    if kind < 2:
+        return rng.choice(atoms)
+    items = [random_json(rng, depth - 1) for _ in range(rng.randrange(3))]
+    return items if kind == 2 else {rng.choice(["role", "content", "type", "5", SURROGATE]): item for item in items}
+
+
+@pytest.mark.parametrize(("ask", "kind"), [(completion, CompletionBody), (chat, ChatBody)])
+def test_any_body_is_refused_or_can_be_sent_to_a_worker(ask, kind):
+    accepted = 0
+    for seed in range(4000):
+        rng = random.Random(seed)
+        try:
+            jobs = ask(**{field: random_json(rng) for field in rng.sample(list(kind.model_fields), 2)}).jobs
+        except ApiError as error:
+            assert 400 <= error.status < 500 and error.param, seed
+            continue
+        accepted += 1
+        sent = [jobs[0].prompt, jobs[0].sampling, jobs[0].max_tokens, jobs[0].cache_salt]
+        assert decode(encode(sent)) == sent, seed
+        assert jobs[0].max_tokens >= 1 and len(jobs[0].prompt) + jobs[0].max_tokens <= 64, seed
+    assert accepted > 50
