@@ -1,6 +1,7 @@
 """One rank's forward pass, for every architecture in spec.py and over either op set."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import paddle
@@ -11,6 +12,8 @@ from worker.models.spec import DecoderSpec
 from worker.models.weights import Weights
 from worker.ops.interface import LayerCache, Linear, Ops, Rows
 from worker.runner import Group
+
+LARGE_STEP_ROWS = 16  # Such a step reports progress between a layer's matmuls too.
 
 
 class Decoder:
@@ -29,26 +32,31 @@ class Decoder:
     ) -> Tensor | None:
         """Write the rows' KV. Return the logits of this rank's part of the vocabulary, if any rows want them."""
         ops, weights = self._ops, self._weights
+        is_large = len(tokens) >= LARGE_STEP_ROWS
         rotation = self._rotation(rows.positions)
         hidden = self._sum_over_ranks(ops.embed(weights.embedding, tokens - self._first_token))
         for layer, cache in zip(weights.layers, caches, strict=True):
             qkv = ops.project(hidden, layer.attention_norm, layer.qkv)
             queries = ops.store_kv(qkv, layer.head_norms, rotation, rows, cache)
+            ops.then(self._progress)
             if layer is weights.layers[-1] and len(logit_rows) < len(tokens):
                 # All the KV is written, so the rest of the work serves only the logits.
+                ops.wait()
                 if not len(logit_rows):
                     return None
                 wanted = paddle.to_tensor(logit_rows)
                 hidden, queries = paddle.gather(hidden, wanted), paddle.gather(queries, wanted)
                 rows = rows.select(logit_rows)
-            self._progress()
             hidden = self._add_residual(hidden, ops.attend(queries, rows, cache), layer.output)
-            self._progress()
+            if is_large:
+                ops.then(self._progress)
             activated = ops.project_gated(hidden, layer.mlp_norm, layer.gate, layer.up)
-            self._progress()
+            if is_large:
+                ops.then(self._progress)
             hidden = self._add_residual(hidden, activated, layer.down)
-        self._progress()
-        return ops.project(hidden, weights.final_norm, weights.lm_head)
+        logits = ops.project(hidden, weights.final_norm, weights.lm_head)
+        ops.wait()
+        return logits
 
     def _rotation(self, positions: NDArray[np.int32]) -> Tensor:
         angles = positions.astype(np.float32)[:, None] * self._rope_frequencies  # rounded as in training
@@ -60,5 +68,5 @@ class Decoder:
 
     def _sum_over_ranks(self, share: Tensor) -> Tensor:
         if self._group.size > 1:
-            self._group.all_reduce(np.asarray(np.from_dlpack(share), np.float32))
+            self._ops.then(partial(self._group.all_reduce, np.asarray(np.from_dlpack(share), np.float32)))
         return share

@@ -88,4 +88,6 @@ def _small_layer(name: str) -> NDArray[np.float32]:
     hidden = ops.embed(linear(count, width), positions)
     queries = ops.store_kv(ops.project(hidden, norm, linear(2 * width, width)), None, rotation, rows, layer_cache)
     hidden = ops.project_into(ops.attend(queries, rows, layer_cache), linear(width, width), hidden, True)
-    return np.array(ops.project_gated(hidden, norm, linear(width, width), linear(width, width)), np.float32)
+    activated = ops.project_gated(hidden, norm, linear(width, width), linear(width, width))
+    ops.wait()
+    return np.array(activated, np.float32)

@@ -1,5 +1,6 @@
 """What the decoder asks of an op set. Activations are contiguous float32 tensors, one row per token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -61,7 +62,7 @@ class Rows:
 
 
 class Ops(Protocol):
-    """An op may reuse the memory of its result the next time that it is called."""
+    """Ops take effect in order, but perhaps only in `wait`. An op may reuse its result's memory on its next call."""
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         """The size of a matrix in this op set's format."""
@@ -97,3 +98,9 @@ class Ops(Protocol):
 
     def attend(self, queries: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
         """Causal attention. `store_kv` has just written each of these sequences' last position."""
+
+    def then(self, callback: Callable[[], None]) -> None:
+        """Call this after the ops so far, and before the next. It may read and change their results."""
+
+    def wait(self) -> None:
+        """Finish the ops so far, so that their results can be read."""

@@ -1,5 +1,6 @@
 """The op set made of Paddle's own ops, in float32. It needs no compiler, and is the oracle for the native kernels."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -78,6 +79,12 @@ class PortableOps:
                 slab = slice(first, min(first + QUERY_SLAB, stop))
                 results.append(self._attend_slab(queries[slab], rows.positions[slab], keys, values))
         return paddle.concat(results)
+
+    def then(self, callback: Callable[[], None]) -> None:
+        callback()
+
+    def wait(self) -> None:
+        pass  # Each op has finished when it returns.
 
     def _attend_slab(self, queries: Tensor, positions: NDArray[np.int32], keys: Tensor, values: Tensor) -> Tensor:
         kv_heads, length, head_dim = keys.shape

@@ -1,5 +1,6 @@
 """The C extension. kernels.h says what the arguments mean. An absent tensor's address is 0."""
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 Address: TypeAlias = int
@@ -10,7 +11,10 @@ def runnable_versions() -> list[str]:
     """The versions that this CPU can run, fastest first."""
 
 class Kernels:
-    """One version and its threads. Only one thread may call it at a time."""
+    """One version and its threads, for one caller at a time.
+
+    Every method but `run` only queues its work. The caller keeps the arguments' memory and the callbacks alive.
+    """
 
     def __new__(cls, version: str, threads: int, /) -> Kernels: ...
     def linear(
@@ -42,4 +46,7 @@ class Kernels:
         /,
     ) -> None: ...
     def attend(self, paging: Paging, keys: Address, values: Address, queries: Address, out: Address, /) -> None: ...
-    def embed(self, table: Address, outputs: int, inputs: int, ids: Address, rows: int, out: Address, /) -> None: ...
+    def embed(self, rows: int, inputs: int, outputs: int, ids: Address, table: Address, out: Address, /) -> None: ...
+    def call(self, callback: Callable[[], object], /) -> None: ...
+    def run(self) -> None:
+        """Empty the queue, in order. An exception from a callback drops the rest."""

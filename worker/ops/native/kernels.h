@@ -32,6 +32,13 @@ struct linear {
     float *out;
 };
 
+struct embedding {
+    int rows, inputs, outputs;
+    const int32_t *ids;
+    const bfloat16 *table;
+    float *out;
+};
+
 /* Where a step's rows have their KV, in one layer. */
 struct paging {
     int query_heads, kv_heads, head_dim, block_size;
@@ -66,7 +73,7 @@ extern const struct version avx512_bf16, avx512, avx2, plain, plain_bf16;
 
 /* These only move data, so they have one version. */
 void store_kv(struct threads *threads, const struct store_kv *store);
-void embed(const bfloat16 *table, int outputs, int inputs, const int32_t *ids, int rows, float *out);
+void embed(const struct embedding *embedding);
 
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }

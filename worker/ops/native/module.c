@@ -10,10 +10,23 @@ static const struct version *const versions[] = {
     &plain, &plain_bf16, NULL,
 };
 
+struct call {
+    enum { EMBED, LINEAR, STORE_KV, ATTEND, CALLBACK } kind;
+    union {
+        struct embedding embedding;
+        struct linear linear;
+        struct store_kv store;
+        struct attention attention;
+        PyObject *callback; /* borrowed, as the tensors are */
+    };
+};
+
 typedef struct {
     PyObject_HEAD
     const struct version *version;
     struct threads *threads;
+    struct call *queue;
+    size_t queued, capacity;
 } Kernels;
 
 static int to_address(PyObject *number, void *field) {
@@ -31,18 +44,35 @@ static int to_paging(PyObject *tuple, void *field) {
                             ADDRESS(p->block_tables));
 }
 
+static PyObject *enqueue(Kernels *self, struct call call) {
+    if (self->queued == self->capacity) {
+        size_t capacity = 2 * self->capacity + 64;
+        struct call *queue = PyMem_Realloc(self->queue, capacity * sizeof call);
+        if (!queue) return PyErr_NoMemory();
+        self->queue = queue;
+        self->capacity = capacity;
+    }
+    self->queue[self->queued++] = call;
+    Py_RETURN_NONE;
+}
+
+static PyObject *kernels_embed(Kernels *self, PyObject *arguments) {
+    struct embedding e;
+    if (!PyArg_ParseTuple(arguments, "iiiO&O&O&", &e.rows, &e.inputs, &e.outputs, ADDRESS(e.ids), ADDRESS(e.table),
+                          ADDRESS(e.out)))
+        return NULL;
+    return enqueue(self, (struct call){EMBED, .embedding = e});
+}
+
 static PyObject *kernels_linear(Kernels *self, PyObject *arguments) {
     struct linear l;
-    int add, done;
+    int add;
     if (!PyArg_ParseTuple(arguments, "iiiO&O&fO&O&O&O&pO&", &l.rows, &l.inputs, &l.outputs, ADDRESS(l.x),
                           ADDRESS(l.norm), &l.epsilon, ADDRESS(l.matrix.weight), ADDRESS(l.matrix.bias),
                           ADDRESS(l.gate.weight), ADDRESS(l.gate.bias), &add, ADDRESS(l.out)))
         return NULL;
     l.add = add;
-    Py_BEGIN_ALLOW_THREADS
-    done = self->version->linear(self->threads, &l);
-    Py_END_ALLOW_THREADS
-    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return enqueue(self, (struct call){LINEAR, .linear = l});
 }
 
 static PyObject *kernels_store_kv(Kernels *self, PyObject *arguments) {
@@ -51,35 +81,44 @@ static PyObject *kernels_store_kv(Kernels *self, PyObject *arguments) {
                           ADDRESS(s.paging.values), ADDRESS(s.qkv), ADDRESS(s.rotation), ADDRESS(s.head_norms),
                           &s.epsilon, ADDRESS(s.queries)))
         return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    store_kv(self->threads, &s);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return enqueue(self, (struct call){STORE_KV, .store = s});
 }
 
 static PyObject *kernels_attend(Kernels *self, PyObject *arguments) {
     struct attention a;
-    int done;
     if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&", to_paging, &a.paging, ADDRESS(a.paging.keys),
                           ADDRESS(a.paging.values), ADDRESS(a.queries), ADDRESS(a.out)))
         return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    done = self->version->attend(self->threads, &a);
-    Py_END_ALLOW_THREADS
-    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return enqueue(self, (struct call){ATTEND, .attention = a});
 }
 
-static PyObject *kernels_embed(Kernels *self, PyObject *arguments) {
-    const bfloat16 *table;
-    const int32_t *ids;
-    float *out;
-    int outputs, inputs, rows;
-    if (!PyArg_ParseTuple(arguments, "O&iiO&iO&", ADDRESS(table), &outputs, &inputs, ADDRESS(ids), &rows, ADDRESS(out)))
-        return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    embed(table, outputs, inputs, ids, rows, out);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+static PyObject *kernels_call(Kernels *self, PyObject *callback) {
+    return enqueue(self, (struct call){CALLBACK, .callback = callback});
+}
+
+/* Runs without the GIL. Returns false with an exception set. */
+static bool run_call(Kernels *self, const struct call *call, PyThreadState *python) {
+    switch (call->kind) {
+        case EMBED: embed(&call->embedding); return true;
+        case STORE_KV: store_kv(self->threads, &call->store); return true;
+        case LINEAR: if (self->version->linear(self->threads, &call->linear)) return true; break;
+        case ATTEND: if (self->version->attend(self->threads, &call->attention)) return true; break;
+        case CALLBACK: break;
+    }
+    PyEval_RestoreThread(python);
+    PyObject *result = call->kind == CALLBACK ? PyObject_CallNoArgs(call->callback) : PyErr_NoMemory();
+    Py_XDECREF(result);
+    PyEval_SaveThread();
+    return result != NULL;
+}
+
+static PyObject *kernels_run(Kernels *self, PyObject *unused) {
+    bool succeeded = true;
+    PyThreadState *python = PyEval_SaveThread();
+    for (size_t i = 0; succeeded && i < self->queued; i++) succeeded = run_call(self, &self->queue[i], python);
+    PyEval_RestoreThread(python);
+    self->queued = 0;
+    return succeeded ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *kernels_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -104,6 +143,7 @@ static PyObject *kernels_new(PyTypeObject *type, PyObject *arguments, PyObject *
 
 static void kernels_free(Kernels *self) {
     if (self->threads) threads_stop(self->threads);
+    PyMem_Free(self->queue);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -118,6 +158,8 @@ static PyTypeObject kernels_type = {
         {"store_kv", (PyCFunction)kernels_store_kv, METH_VARARGS},
         {"attend", (PyCFunction)kernels_attend, METH_VARARGS},
         {"embed", (PyCFunction)kernels_embed, METH_VARARGS},
+        {"call", (PyCFunction)kernels_call, METH_O},
+        {"run", (PyCFunction)kernels_run, METH_NOARGS},
         {NULL},
     },
 };

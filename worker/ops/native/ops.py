@@ -1,7 +1,12 @@
-"""The op set made of the C kernels, which work on the tensors' memory."""
+"""The op set made of the C kernels, which work on the tensors' memory.
+
+Ops are queued, and run together in `wait`. A matmul streams enough weights to push the interpreter out of the core's
+caches, so Python between the kernels would take several times as long as the same Python in one go.
+"""
 
 import math
 import mmap
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,6 +45,7 @@ class NativeOps:
         self._kernels = Kernels(version, threads)
         self._geometry = geometry
         self._embedded, self._projected, self._gated, self._queries, self._attended = (Result() for _ in range(5))
+        self._queued_arguments: list[object] = []  # kept alive, since the queue holds only addresses
         self._latest: tuple[Rows, Paging] | None = None
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
@@ -61,8 +67,9 @@ class NativeOps:
     def embed(self, table: Linear, ids: NDArray[np.int32]) -> Tensor:
         ids = np.ascontiguousarray(ids, np.int32)
         out = self._embedded.shaped(len(ids), table.inputs)
+        self._queued_arguments += (table, ids, out)
         weight = table.weight.data_ptr()
-        self._kernels.embed(weight, table.outputs, table.inputs, ids.ctypes.data, len(ids), out.data_ptr())
+        self._kernels.embed(len(ids), table.inputs, table.outputs, ids.ctypes.data, weight, out.data_ptr())
         return out
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
@@ -79,6 +86,7 @@ class NativeOps:
     ) -> Tensor:
         geometry = self._geometry
         queries = self._queries.shaped(len(rows.positions), geometry.query_heads * geometry.head_dim)
+        self._queued_arguments += (qkv, head_norms, rotation, rows, cache, queries)
         self._kernels.store_kv(
             self._paging(rows),
             cache.keys.data_ptr(),
@@ -93,13 +101,23 @@ class NativeOps:
 
     def attend(self, queries: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
         out = self._attended.shaped(len(rows.positions), self._geometry.query_heads * self._geometry.head_dim)
+        self._queued_arguments += (queries, rows, cache, out)
         keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
         self._kernels.attend(self._paging(rows), keys, values, queries.data_ptr(), out.data_ptr())
         return out
 
+    def then(self, callback: Callable[[], None]) -> None:
+        self._queued_arguments.append(callback)
+        self._kernels.call(callback)
+
+    def wait(self) -> None:
+        self._kernels.run()
+        self._queued_arguments.clear()
+
     def _linear(
         self, x: Tensor, norm: Tensor | None, linear: Linear, gate: Linear | None, add: bool, out: Tensor
     ) -> Tensor:
+        self._queued_arguments += (x, norm, linear, gate, out)
         self._kernels.linear(
             x.shape[0],
             linear.inputs,
