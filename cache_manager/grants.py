@@ -1,0 +1,26 @@
+"""Who may map each device pool."""
+
+from ipc.messages import Claim, ClaimRefused, Grant, Pools
+
+
+class Grants:
+    """A pool has one holder at a time, known by its incarnation."""
+
+    def __init__(self) -> None:
+        self._pools: dict[str, Pools] = {}
+        self._holders: dict[str, dict[int, int]] = {}
+
+    def offer(self, pools: Pools) -> None:
+        """Open a replica's pools to new claims. Whoever held them has been reaped."""
+        self._pools[pools.replica], self._holders[pools.replica] = pools, {}
+
+    def claim(self, incarnation: int, claim: Claim) -> Grant | ClaimRefused:
+        pools = self._pools.get(claim.replica)
+        if pools is None or not 0 <= claim.rank < len(pools.handles):
+            return ClaimRefused(f"there is no pool for rank {claim.rank} of {claim.replica}")
+        if self._holders[claim.replica].setdefault(claim.rank, incarnation) != incarnation:
+            return ClaimRefused(f"a live worker holds the pool of rank {claim.rank} of {claim.replica}")
+        return Grant(pools.handles[claim.rank])
+
+    def leader(self, replica: str) -> int | None:
+        return self._holders[replica].get(0)

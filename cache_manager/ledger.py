@@ -1,0 +1,343 @@
+"""The ledger: which lease holds which block, and where a new lease's KV comes from. It does no I/O.
+
+A block is held by every lease that has it and every transfer that touches it, and is reused only when all have let
+go. Leases are served in order of priority, growth before admission; when growth finds no block, the last in that
+order is preempted. So the first always finishes.
+"""
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cache_manager.block_index import BlockIndex
+from cache_manager.keys import chain
+from cache_manager.stores.protocol import BlockRun
+from cache_manager.transfer import HOST, Location, StoreRun, Transfer
+from ipc.leases import Advance, End, Feed, Filled, Grow, Grown, Open, Preempt, Source, blocks_wanted
+
+TRANSFER_DEADLINE_S = 10.0
+
+
+@dataclass(eq=False)
+class Lease:
+    opened: Open
+    pool: "Pool"
+    tokens: list[int]
+    keys: list[bytes]  # of the full blocks of `tokens`
+    blocks: list[int] = field(default_factory=list)  # empty until it is admitted
+    filled: int = 0  # tokens whose KV it was given
+    published: int = 0  # blocks
+    promised: set[bytes] = field(default_factory=set)
+    preempted: bool = False
+
+    @property
+    def id(self) -> int:
+        return self.opened.lease
+
+
+@dataclass(eq=False)
+class Pool:
+    index: BlockIndex
+    waiting: list[Lease] = field(default_factory=list)  # by priority
+    admitted: set[Lease] = field(default_factory=set)
+    growing: dict[Lease, int] = field(default_factory=dict)
+    promised: Counter[bytes] = field(default_factory=Counter)  # keys that admitted leases are about to compute
+
+
+@dataclass(eq=False)
+class Move:
+    """A transfer, and what the ledger does when it ends."""
+
+    lease: Lease
+    then: Callable[[bool, int], None] | None = None  # gets `finish`'s results, if the lease still exists
+    transfer: Transfer = field(default_factory=Transfer)
+    held: list[tuple[BlockIndex, int]] = field(default_factory=list)
+    spills: dict[bytes, int] = field(default_factory=dict)  # evicted keys, and their blocks in the host pool
+    deadline: float = 0.0
+    stuck: bool = False
+
+
+class Ledger:
+    def __init__(self, block_size: int, host_blocks: int, has_store: bool) -> None:
+        self.block_size = block_size
+        self.host = BlockIndex(HOST, host_blocks)
+        self.pools: dict[str, Pool] = {}
+        self.leases: dict[int, Lease] = {}
+        self.moves: dict[Transfer, Move] = {}
+        self._has_store = has_store
+        self._now = 0.0
+        # What comes out. The caller empties these.
+        self.to_launcher: list[Filled | Preempt] = []
+        self.to_workers: list[tuple[str, Grown]] = []
+        self.to_copier: list[Transfer] = []
+
+    def add_pool(self, replica: str, blocks: int) -> None:
+        self.pools[replica] = Pool(BlockIndex(replica, blocks))
+
+    def handle(self, message: Open | Feed | Advance | End | Grow) -> None:
+        match message:
+            case Open():
+                self._open(message)
+            case Feed():
+                self._feed(self.leases[message.lease], message.source)
+            case Advance():
+                self._advance(self.leases[message.lease], message)
+            case End():
+                self._end(self.leases.pop(message.lease), message.keep)
+            case Grow():
+                for lease_id, total in zip(message.leases, message.totals, strict=True):
+                    if lease := self.leases.get(lease_id):
+                        lease.pool.growing[lease] = total
+
+    def finish(self, transfer: Transfer, copied: bool, blocks_read: int) -> None:
+        move = self.moves.pop(transfer)
+        if copied:
+            for key, block in move.spills.items():
+                self.host.publish(block, key)
+        if move.then and not move.stuck and move.lease.id in self.leases:
+            move.then(copied, blocks_read)
+        for index, block in move.held:
+            index.release(block)
+
+    def settle(self, now: float) -> None:
+        """Hand out what can be handed out. Call it after each round of events, and now and then."""
+        self._now = now
+        for move in self.moves.values():
+            if not move.stuck and now > move.deadline:
+                # Its blocks stay held, since it may yet write to them. The request starts again on others.
+                move.stuck = True
+                if move.then:
+                    self._preempt(move.lease)
+        for pool in self.pools.values():
+            if self._grow_all(pool):
+                self._admit_all(pool)
+
+    # Admission
+
+    def _open(self, message: Open) -> None:
+        keys = list(chain(message.root, message.tokens, self.block_size))
+        lease = self.leases[message.lease] = Lease(message, self.pools[message.replica], list(message.tokens), keys)
+        source = message.source
+        if source and source.replica == message.replica:
+            # Taking over needs no new block, so it never waits for room that its own source holds.
+            for block in self.leases[source.lease].blocks:
+                lease.pool.index.hold(block)
+                lease.blocks.append(block)
+            self._enrol(lease)
+            self._report_filled(lease, source.count)
+        else:
+            insort(lease.pool.waiting, lease, key=lambda waiting: waiting.opened.priority)
+
+    def _admit_all(self, pool: Pool) -> None:
+        for lease in list(pool.waiting):
+            origins, count = self._find(lease)
+            if self._is_coming(lease, len(origins)):
+                continue
+            own = [place.block for place in origins if place.pool == pool.index.name]
+            # A findable block is never written again, so one that the lease would write into is copied.
+            shared = {i for i, place in enumerate(origins[: count // self.block_size]) if place.pool == pool.index.name}
+            total = blocks_wanted(len(lease.tokens), lease.opened.max_len, self.block_size)
+            needed = total - len(shared) + sum(block not in pool.index.holds for block in own)
+            if needed > pool.index.available and len(own) > len(shared):
+                # No room for both that block and its copy: compute it instead.
+                needed -= origins.pop().block not in pool.index.holds
+                count = len(origins) * self.block_size
+            if needed > pool.index.available:
+                return
+            pool.waiting.remove(lease)
+            self._admit(lease, origins, shared, count, total)
+
+    def _find(self, lease: Lease) -> tuple[list[Location], int]:
+        """The nearest copy of each leading block, and how many tokens they cover: at most all but one."""
+        size, limit = self.block_size, len(lease.tokens) - 1
+        source = None if self._jammed else lease.opened.source
+        others = [pool.index for pool in self.pools.values() if pool is not lease.pool]
+        tiers = [lease.pool.index] if self._jammed else [lease.pool.index, *others, self.host]
+        origins: list[Location] = []
+        count = 0
+        while count < limit and count % size == 0:
+            i = len(origins)
+            tier = next((tier for tier in tiers if i < len(lease.keys) and lease.keys[i] in tier.block_of), None)
+            if tier and not (self._jammed and count + size > limit):
+                origins.append(Location(tier.name, tier.block_of[lease.keys[i]]))
+                count = min(count + size, limit)
+            elif source and source.count > count:
+                origins.append(Location(source.replica, source.blocks[i]))
+                count = min(count + size, source.count)
+            else:
+                break
+        return origins, count
+
+    def _is_coming(self, lease: Lease, block: int) -> bool:
+        """Whether the first missing block is worth waiting for: it is being computed here, or moved to the host pool.
+
+        A lease with a source never waits for a promise, since promises may in turn be waiting for sources.
+        """
+        if block >= len(lease.keys):
+            return False
+        key = lease.keys[block]
+        if lease.opened.source is None and key in lease.pool.promised:
+            return True
+        return any(key in move.spills and not move.stuck for move in self.moves.values())
+
+    def _admit(self, lease: Lease, origins: list[Location], shared: set[int], count: int, total: int) -> None:
+        size, index = self.block_size, lease.pool.index
+        move = Move(lease)
+        for place in origins:  # first, so that taking blocks evicts none of these
+            self._hold(move, place)
+        for i in range(total):
+            if i in shared:
+                index.hold(origins[i].block)
+            lease.blocks.append(origins[i].block if i in shared else self._take(move))
+        fills = [i for i in range(len(origins)) if i not in shared]
+        move.transfer.copies += [(origins[i], self._place(move, i)) for i in fills]
+        if self._has_store and not self._jammed and count % size == 0 and len(origins) < len(lease.keys):
+            move.transfer.read = self._store_run(move, len(origins), len(lease.keys))
+
+        def report(copied: bool, blocks_read: int) -> None:
+            found = min(count + blocks_read * size, len(lease.tokens) - 1)
+            # After a failure, only the leading shared blocks count; a shared block further on must not be rewritten.
+            if copied or not fills:
+                self._report_filled(lease, found)
+            elif any(i > fills[0] for i in shared):
+                self._preempt(lease)
+            else:
+                self._report_filled(lease, fills[0] * size)
+
+        self._enrol(lease)
+        self._start(move, report)
+
+    def _enrol(self, lease: Lease) -> None:
+        lease.pool.admitted.add(lease)
+        lease.promised = set(lease.keys)
+        lease.pool.promised.update(lease.promised)
+
+    def _feed(self, lease: Lease, source: Source) -> None:
+        move = Move(lease)
+        wanted = range(lease.filled // self.block_size, -(-source.count // self.block_size))
+        if not self._jammed:
+            move.transfer.copies = [(Location(source.replica, source.blocks[i]), self._place(move, i)) for i in wanted]
+        fed = source.count if move.transfer.copies else lease.filled
+        intact = wanted.start * self.block_size  # A failed copy may have spoilt the partly filled block.
+        self._start(move, lambda copied, _: self._report_filled(lease, fed if copied else intact))
+
+    def _report_filled(self, lease: Lease, count: int) -> None:
+        lease.filled = count
+        self.to_launcher.append(Filled(lease.id, list(lease.blocks), count))
+
+    # Growth and preemption
+
+    def _grow_all(self, pool: Pool) -> bool:
+        for lease in sorted(pool.growing, key=lambda growing: growing.opened.priority):
+            missing = pool.growing[lease] - len(lease.blocks)
+            if missing > pool.index.available:
+                self._make_room(pool)
+                return False
+            del pool.growing[lease]
+            self._grow(lease, missing)
+        return True
+
+    def _grow(self, lease: Lease, missing: int) -> None:
+        move = Move(lease)
+        blocks = [self._take(move) for _ in range(missing)]
+        move.held += [(lease.pool.index, block) for block in blocks]  # They join the lease once they have been spilled.
+
+        def grant(_copied: bool, _blocks_read: int) -> None:
+            for block in blocks:
+                lease.pool.index.hold(block)
+            lease.blocks += blocks
+            self.to_workers.append((lease.opened.replica, Grown(lease.id, blocks)))
+
+        self._start(move, grant)
+
+    def _make_room(self, pool: Pool) -> None:
+        moving = any(index is pool.index for move in self.moves.values() if not move.stuck for index, _ in move.held)
+        if not moving and not any(lease.preempted for lease in pool.admitted):
+            self._preempt(max(pool.admitted, key=lambda lease: (lease.opened.priority, lease.id)))
+
+    def _preempt(self, lease: Lease) -> None:
+        lease.preempted = True
+        self.to_launcher.append(Preempt(lease.id))
+
+    # Publishing and ending
+
+    def _advance(self, lease: Lease, message: Advance) -> None:
+        size = self.block_size
+        lease.tokens += message.new_tokens
+        parent = lease.keys[-1] if lease.keys else lease.opened.root
+        lease.keys += chain(parent, lease.tokens[len(lease.keys) * size :], size)
+        first, lease.published = lease.published, message.count // size
+        for i in range(first, lease.published):
+            lease.pool.index.publish(lease.blocks[i], lease.keys[i])
+        self._withdraw_promises(lease, lease.promised.intersection(lease.keys[first : lease.published]))
+        first_computed = max(first, lease.filled // size)
+        if self._has_store and not self._jammed and first_computed < lease.published:
+            move = Move(lease)
+            move.transfer.write = self._store_run(move, first_computed, lease.published)
+            self._start(move, None)
+
+    def _end(self, lease: Lease, keep: bool) -> None:
+        pool = lease.pool
+        if not lease.blocks:
+            pool.waiting.remove(lease)
+        pool.admitted.discard(lease)
+        pool.growing.pop(lease, None)
+        self._withdraw_promises(lease, set(lease.promised))
+        for block in reversed(lease.blocks):  # A prefix outlasts its continuations.
+            pool.index.release(block)
+        if not keep:
+            for index in [self.host, *(each.index for each in self.pools.values())]:
+                for key in lease.keys:
+                    index.forget(key)
+
+    def _withdraw_promises(self, lease: Lease, keys: set[bytes]) -> None:
+        lease.promised -= keys
+        for key in keys:
+            lease.pool.promised[key] -= 1
+            if not lease.pool.promised[key]:
+                del lease.pool.promised[key]
+
+    # Moves
+
+    @property
+    def _jammed(self) -> bool:
+        """While a transfer is stuck, no other is planned: whatever needs a copy is a miss."""
+        return any(move.stuck for move in self.moves.values())
+
+    def _take(self, move: Move) -> int:
+        """Take a block of the lease's pool. What it held goes to the host pool first."""
+        index = move.lease.pool.index
+        block, evicted = index.take()
+        if evicted and evicted not in self.host.block_of and self.host.available and not self._jammed:
+            move.spills[evicted], _ = self.host.take()
+            move.held.append((self.host, move.spills[evicted]))
+            self._hold(move, Location(index.name, block))
+            move.transfer.copies.append((Location(index.name, block), Location(HOST, move.spills[evicted])))
+        return block
+
+    def _hold(self, move: Move, place: Location) -> None:
+        """Hold a block that the move touches. One in another manager's pool is a source's, which the launcher keeps."""
+        pool = self.pools.get(place.pool)
+        if index := self.host if place.pool == HOST else pool and pool.index:
+            index.hold(place.block)
+            move.held.append((index, place.block))
+
+    def _place(self, move: Move, i: int) -> Location:
+        place = Location(move.lease.pool.index.name, move.lease.blocks[i])
+        self._hold(move, place)
+        return place
+
+    def _store_run(self, move: Move, first: int, end: int) -> StoreRun:
+        lease = move.lease
+        run = BlockRun(lease.keys[first:end], lease.tokens[: end * self.block_size], first, lease.opened.salted)
+        return StoreRun(run, [self._place(move, i) for i in range(first, end)])
+
+    def _start(self, move: Move, then: Callable[[bool, int], None] | None) -> None:
+        transfer = move.transfer
+        move.then, move.deadline = then, self._now + TRANSFER_DEADLINE_S
+        self.moves[transfer] = move
+        if transfer.copies or transfer.read or transfer.write:
+            self.to_copier.append(transfer)
+        else:
+            self.finish(transfer, True, 0)

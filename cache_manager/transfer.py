@@ -1,0 +1,27 @@
+"""What the ledger asks to be moved between tiers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cache_manager.stores.protocol import BlockRun
+
+HOST = "host"  # the host pool's name; every other pool is named after its replica
+
+
+class Location(NamedTuple):
+    pool: str
+    block: int
+
+
+class StoreRun(NamedTuple):
+    run: BlockRun
+    places: list[Location]  # one for each key
+
+
+@dataclass(eq=False)
+class Transfer:
+    """Done in this order, off the message loop: the copies, the read from the store, the write to it."""
+
+    copies: list[tuple[Location, Location]] = field(default_factory=list)  # from, to
+    read: StoreRun | None = None
+    write: StoreRun | None = None

@@ -1,0 +1,67 @@
+"""ZMQ channels: a `Hub` that many processes call, and a `Line` from one of them.
+
+Sending never blocks or drops. The protocol bounds what is in flight instead of a high-water mark: all traffic
+concerns a bounded number of leases, and a peer that stops reading is killed as hung.
+"""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import zmq
+
+from ipc.codec import decode, encode
+
+
+def _socket(kind: int) -> zmq.Socket[bytes]:
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    socket.linger = socket.sndhwm = socket.rcvhwm = 0
+    return socket
+
+
+def _frames(socket: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
+    while socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        yield socket.recv_multipart()
+
+
+class Hub:
+    """Peers are known by their incarnation, a number that the launcher gives to one process only."""
+
+    def __init__(self) -> None:
+        # An abstract socket has no path to be too long, to collide or to be left behind; the filter makes it private.
+        self.address = f"ipc://@paddock-{secrets.token_hex(12)}"
+        self.socket = _socket(zmq.ROUTER)
+        self.socket.router_mandatory = True
+        self.socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+        self.socket.bind(self.address)
+
+    def send(self, incarnation: int, message: object) -> None:
+        try:
+            self.socket.send_multipart([b"%d" % incarnation, encode(message)], zmq.DONTWAIT)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:  # The peer has died, and the launcher will act on that.
+                raise
+
+    def receive(self) -> Iterator[tuple[int, Any]]:
+        """Yield what has arrived, without waiting."""
+        for identity, data in _frames(self.socket):
+            yield int(identity), decode(data)
+
+
+class Line:
+    def __init__(self, address: str, incarnation: int) -> None:
+        self.socket = _socket(zmq.DEALER)
+        self.socket.identity = b"%d" % incarnation
+        self.socket.reconnect_ivl = -1  # A hub that has gone never comes back, and its address must get nothing more.
+        self.socket.connect(address)
+
+    def send(self, message: object) -> None:
+        with suppress(zmq.Again):  # The hub has died, and this process is about to be killed.
+            self.socket.send(encode(message), zmq.DONTWAIT)
+
+    def receive(self) -> Iterator[Any]:
+        """Yield what has arrived, without waiting."""
+        for (data,) in _frames(self.socket):
+            yield decode(data)

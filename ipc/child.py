@@ -1,0 +1,76 @@
+"""What every child of the launcher does first and last."""
+
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from setproctitle import setproctitle
+
+from ipc.channel import Line
+from ipc.libc import libc
+from ipc.memory import Handle
+from ipc.messages import Hello
+from ipc.pulse import Pulse
+
+T = TypeVar("T")
+IDLE_POLL_MS = 100
+STACK_SIGNAL = signal.SIGUSR1  # The child prints its Python stack and dies.
+FATAL_PREFIX = "fatal: "  # opens a child's last line, if an exception ended it
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent_pid: int) -> None:
+    """Run between fork and exec, so that no moment is unguarded. The forking *thread* must outlast the child."""
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:
+        os._exit(1)
+
+
+class Child:
+    """A child's ties to the launcher, from its arguments: address, incarnation, pulse descriptor and inode."""
+
+    def __init__(self) -> None:
+        address, incarnation, fd, inode, *self.arguments = sys.argv[1:]
+        self.incarnation = int(incarnation)
+        self.pulse = Pulse(Handle(os.getppid(), int(fd), int(inode)))
+        self.launcher = Line(address, self.incarnation)
+
+    def expect(self, kind: type[T], line: Line | None = None) -> T:
+        """Wait for one message. The launcher keeps the deadline."""
+        line = line or self.launcher
+        while not line.socket.poll(IDLE_POLL_MS):
+            self.pulse.note_work()
+        received = next(line.receive())
+        if not isinstance(received, kind):
+            raise RuntimeError(f"expected {kind.__name__}, got {received}")
+        return received
+
+    def await_task(self, kind: type[T]) -> T:
+        self.launcher.send(Hello())
+        return self.expect(kind)
+
+
+def set_title(title: str) -> None:
+    setproctitle(f"paddock: {title}")
+
+
+def run_child(title: str, main: Callable[[Child], None]) -> NoReturn:
+    status = 0
+    try:
+        faulthandler.enable()
+        faulthandler.register(STACK_SIGNAL, chain=True)
+        logging.basicConfig(level=logging.INFO, format="%(message)s")
+        sys.path.append(os.getcwd())  # A user's runner or store is found there, but can shadow nothing.
+        child = Child()
+        set_title(title)
+        main(child)
+    except BaseException as error:
+        traceback.print_exc()
+        print(f"{FATAL_PREFIX}{type(error).__name__}: {' '.join(str(error).split())}", file=sys.stderr)
+        status = 1
+    os._exit(status)  # No thread of a runner or a store may keep a finished process alive.

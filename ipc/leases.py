@@ -1,0 +1,146 @@
+"""Messages that place a request on a replica. A placement and its lease share one id, which is never reused.
+
+    launcher --Open--> manager --Filled--> launcher --Place--> worker --Report--> launcher --Advance, End--> manager
+
+Each message is caused by the one before it, so none can overtake another: a message about an unknown lease is
+stale, never early. Only `Advance` makes blocks findable, so the cache never knows more than the journal does.
+"""
+
+from ipc.codec import message
+from ipc.sampling import Sampling, Token
+
+_LOOKAHEAD_TOKENS = 8
+
+
+def blocks_wanted(num_tokens: int, max_len: int, block_size: int) -> int:
+    """Blocks to hold now, a little ahead of need. The last token of all is never computed, so it needs no room."""
+    return -(-min(num_tokens + _LOOKAHEAD_TOKENS, max_len - 1) // block_size)
+
+
+@message
+class Source:
+    """The first `count` tokens of another lease. The launcher keeps that lease until the copy is answered."""
+
+    lease: int
+    replica: str
+    blocks: list[int]
+    count: int
+
+
+@message
+class Open:
+    """Launcher to cache manager. A source on the same replica is taken over whole, and must have no writer."""
+
+    lease: int
+    replica: str
+    priority: int  # Lower is served first and preempted last.
+    root: bytes
+    salted: bool
+    tokens: list[int]
+    max_len: int
+    source: Source | None
+
+
+@message
+class Feed:
+    """Launcher to cache manager: copy more into a lease that no worker has yet."""
+
+    lease: int
+    source: Source
+
+
+@message
+class Filled:
+    """Cache manager to launcher, in answer to `Open` or `Feed`: the KV of `count` tokens is in these blocks."""
+
+    lease: int
+    blocks: list[int]
+    count: int
+
+
+@message
+class Place:
+    """Launcher to a replica's rank 0."""
+
+    lease: int
+    tokens: list[int]
+    prompt_len: int
+    max_len: int  # Let go once there are this many tokens.
+    end_tokens: list[int]
+    sampling: Sampling
+    blocks: list[int]
+    computed: int
+    suspect: bool  # It may be what killed a worker: it runs in steps of its own until it has a token.
+
+
+@message
+class Withdraw:
+    """Launcher to a replica's rank 0: let go of a lease."""
+
+    lease: int
+
+
+@message
+class Progress:
+    lease: int
+    computed: int
+    new_blocks: list[int]
+    token: Token | None  # the one at position `computed`
+    let_go: bool
+    error: str | None = None
+
+
+@message
+class Report:
+    """Rank 0 to launcher, when every rank has finished a step."""
+
+    progress: list[Progress]
+
+
+@message
+class Grow:
+    """Rank 0 to cache manager: each of these leases wants this many blocks in all."""
+
+    leases: list[int]
+    totals: list[int]
+
+
+@message
+class Grown:
+    """Cache manager to rank 0."""
+
+    lease: int
+    new_blocks: list[int]
+
+
+@message
+class Preempt:
+    """Cache manager to launcher: this lease must end, so that others can go on."""
+
+    lease: int
+
+
+@message
+class Advance:
+    """Launcher to cache manager: the KV of `count` tokens is final."""
+
+    lease: int
+    count: int
+    new_tokens: list[int]
+
+
+@message
+class End:
+    """Launcher to cache manager, once no worker can write to the lease."""
+
+    lease: int
+    keep: bool  # whether its blocks stay findable
+
+
+@message
+class KeyChanges:
+    """Cache manager to launcher: a hint for routing."""
+
+    replica: str
+    gained: list[bytes]
+    lost: list[bytes]

@@ -1,0 +1,147 @@
+"""Messages that start and stop processes. Those about requests are in `ipc.leases`."""
+
+from typing import Any
+
+from ipc.codec import message
+from ipc.kv import KVShape
+from ipc.memory import Handle
+
+
+@message
+class Hello:
+    """Child to launcher: the imports are done."""
+
+
+@message
+class WorkerSettings:
+    model_path: str
+    config: dict[str, Any]
+    fingerprint: dict[str, list[int]]  # of the checkpoint's files when the cluster started
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@message
+class Assign:
+    """Launcher to a spare: become this worker."""
+
+    name: str
+    replica: str
+    rank: int
+    ranks: int
+    device: str
+    cores: list[int]
+    weights: Handle
+    group: Handle
+    settings: WorkerSettings
+
+
+@message
+class Loaded:
+    """Worker to launcher."""
+
+    shape: KVShape
+    working_bytes: int
+    description: str
+
+
+@message
+class Manage:
+    """Launcher to a cache manager, once the workers' KV shape is known."""
+
+    role: str
+    block_size: int
+    shapes: list[KVShape]  # one for each rank
+    device_blocks: int  # that can be leased, in each pool
+    host_blocks: int
+    store_backend: str | None
+    store_url: str
+    model_identity: bytes
+
+
+@message
+class Listening:
+    """Cache manager to launcher."""
+
+    address: str
+
+
+@message
+class OpenPools:
+    """Launcher to cache manager: create a replica's pools unless they exist. Their last holders have been reaped."""
+
+    replica: str
+    devices: list[str]
+
+
+@message
+class Pools:
+    """Cache manager to launcher, in answer. The launcher passes it to other roles' managers, which map the pools."""
+
+    replica: str
+    shapes: list[KVShape]
+    handles: list[Handle]
+
+
+@message
+class ClosePools:
+    """Launcher to cache manager: drop a replica's pools, or the mapping of a peer's."""
+
+    replica: str
+
+
+@message
+class Attach:
+    """Launcher to worker: claim your pool there."""
+
+    address: str
+
+
+@message
+class Claim:
+    """Worker to cache manager."""
+
+    replica: str
+    rank: int
+
+
+@message
+class Grant:
+    """Cache manager to worker."""
+
+    handle: Handle
+
+
+@message
+class ClaimRefused:
+    reason: str
+
+
+@message
+class Ready:
+    """Worker to launcher."""
+
+
+@message
+class PoolUsage:
+    tier: str
+    device: str
+    blocks: int
+    bytes: int
+    used_blocks: int
+    cached_blocks: int
+
+
+@message
+class Usage:
+    """Cache manager to launcher, whenever it changes."""
+
+    pools: list[PoolUsage]
+    store_state: str | None
+
+
+@message
+class Stop:
+    """Launcher to cache manager: flush the store's queue and exit."""

@@ -1,0 +1,47 @@
+"""A child's signs of life, in shared memory. The thread that does the work writes them, so they stop when it does."""
+
+from ipc.memory import Handle, Memfd, map_handle
+
+_WORK, _WAITS, _WATCHED, _SUSPECT = range(4)
+
+
+def create_pulse() -> Memfd:
+    return Memfd("pulse", 4 * 8)
+
+
+class Pulse:
+    def __init__(self, handle: Handle) -> None:
+        self._words = map_handle(handle).data.cast("B").cast("Q")
+
+    def note_work(self) -> None:
+        """A layer was computed, or an idle poll made."""
+        self._words[_WORK] += 1
+
+    def note_wait(self) -> None:
+        """Alive, but waiting for another rank."""
+        self._words[_WAITS] += 1
+
+    def begin_watch(self) -> None:
+        """Loading, which may take any time, is over."""
+        self._words[_WATCHED] = 1
+
+    @property
+    def work(self) -> int:
+        return self._words[_WORK]
+
+    @property
+    def waits(self) -> int:
+        return self._words[_WAITS]
+
+    @property
+    def watched(self) -> bool:
+        return bool(self._words[_WATCHED])
+
+    @property
+    def suspect(self) -> int:
+        """The lease of the suspect request that has the current step to itself, or 0. It is read after a death."""
+        return self._words[_SUSPECT]
+
+    @suspect.setter
+    def suspect(self, lease: int) -> None:
+        self._words[_SUSPECT] = lease

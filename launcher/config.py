@@ -1,0 +1,143 @@
+"""The settings of `paddock serve`. The flags, the config file's keys and `Cluster`'s keywords are all these fields."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ipc.errors import Refused
+
+MAX_NUM_SEQS = 512  # on every device
+MAX_WORKERS = 1024
+CONFIG_VERSION = 1
+BUILT_IN_RUNNER = "worker.paddle_runner:PaddleRunner"
+
+
+def _id_list(value: object) -> object:
+    return str(value).split(",") if isinstance(value, str | int) else value
+
+
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) and ":" not in value else value
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Int = Annotated[int, BeforeValidator(_not_a_switch)]
+Float = Annotated[float, BeforeValidator(_not_a_switch)]
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Config(BaseModel):
+    """None means that the plan chooses."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    model: str = Field(min_length=1)
+    host: str = _setting("127.0.0.1", "Address to listen on.", min_length=1)
+    port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
+    api_key: str | None = _setting(None, "Key that clients must send. PADDOCK_API_KEY stands in for it.", min_length=1)
+    served_model_name: str | None = _setting(None, "The model's name in the API. Default: MODEL.", min_length=1)
+    revision: str | None = _setting(None, "Branch, tag or commit of a hub model.")
+    chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
+
+    device: Annotated[Literal["auto", "cpu", "gpu", "xpu"], BeforeValidator(_lower_case)] = _setting(
+        "auto", "Kind of device. This release runs on cpu."
+    )
+    device_ids: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_id_list)] = _setting(
+        None, "Devices that workers may take, such as 0,1."
+    )
+    data_parallel_size: Int | None = _setting(None, "Replicas in the mixed role. Default: 1.", ge=1, le=MAX_WORKERS)
+    tensor_parallel_size: Int = _setting(1, "Workers in each replica.", ge=1, le=MAX_WORKERS)
+    prefill: Int | None = _setting(None, "Replicas in the prefill role; needs --decode.", ge=1, le=MAX_WORKERS)
+    decode: Int | None = _setting(None, "Replicas in the decode role; needs --prefill.", ge=1, le=MAX_WORKERS)
+    prefill_tp: Int | None = _setting(None, "Workers in each prefill replica, if it differs.", ge=1, le=MAX_WORKERS)
+    decode_tp: Int | None = _setting(None, "Workers in each decode replica, if it differs.", ge=1, le=MAX_WORKERS)
+    min_remote_prefill_tokens: Int = _setting(
+        32, "A prompt with fewer uncached tokens goes straight to decode.", ge=0, lt=2**31
+    )
+
+    max_num_seqs: Int = _setting(64, "Requests that a replica runs at once.", ge=1, le=MAX_NUM_SEQS)
+    max_model_len: Int | None = _setting(None, "Longest prompt plus answer. Default: the model's.", ge=2, lt=2**31)
+    max_num_batched_tokens: Int | None = _setting(None, "Tokens that one step computes. Default: 512.", ge=1, le=2**20)
+
+    block_size: Int = _setting(64, "Tokens in a KV block.", ge=16, le=4096, multiple_of=16)
+    gpu_memory_utilization: Float | None = _setting(
+        None, "Share of the free memory that the device pools may take. Default: 0.4.", gt=0, le=1
+    )
+    num_gpu_blocks_override: Int | None = _setting(None, "Blocks in each device pool, on any device.", ge=1, lt=2**31)
+    enable_prefix_caching: bool = _setting(True, "Reuse the KV of earlier requests.")
+    swap_space: Float | None = _setting(None, "GiB of each role's host pool. Default: none.", ge=0, le=2**20)
+    num_cpu_blocks: Int | None = _setting(None, "The host pool's size in blocks instead.", ge=0, lt=2**31)
+    kvcache_storage_backend: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
+        None, "Attention store: file, redis, mooncake, attention_store or module:Class."
+    )
+    kvcache_storage_url: str = _setting("", "Where the store is; a folder for file.")
+
+    hang_timeout: Float = _setting(10.0, "Seconds without progress after which a process is hung.", ge=1)
+    startup_timeout: Float = _setting(600.0, "Seconds that a start or a restart may take.", gt=0)
+    drain_timeout: Float = _setting(30.0, "Seconds that open requests get to finish at a stop.", ge=0)
+    max_restarts: Int = _setting(5, "Restarts within two minutes before a replica is given up.", ge=0)
+    spares: bool = _setting(True, "Keep spare processes, for fast restarts.")
+
+    runner: str = _setting(BUILT_IN_RUNNER, "A model runner, as module:Class.")
+    log_dir: str | None = _setting(None, "Folder that gets a copy of the log, as paddock.log.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def make_config(settings: dict[str, Any]) -> Config:
+    for name in settings:
+        if name not in Config.model_fields:
+            close = difflib.get_close_matches(name, Config.model_fields, n=1)
+            advice = f"did you mean {close[0]!r}?" if close else "`paddock serve --help` lists them."
+            raise Refused(f"There is no setting {name!r}: {advice}")
+    if "model" not in settings:
+        raise Refused("Name a model: `paddock serve MODEL` takes a hub name or a folder.")
+    try:
+        return Config(**settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name, rule = str(first["loc"][0]), first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        shown = "that" if name in ("api_key", "kvcache_storage_url") else repr(first["input"])
+        raise Refused(f"{'MODEL' if name == 'model' else flag(name)} cannot be {shown}: {rule}.") from None
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Keys may have hyphens or underscores, in either case. A null leaves the default."""
+    try:
+        data = path.read_bytes()
+        document, content = yaml.compose(data, yaml.SafeLoader), yaml.safe_load(data)
+    except OSError as error:
+        raise Refused(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise Refused(f"The config file {path} is not valid YAML{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise Refused(f"The config file {path} is not YAML in UTF-8: {' '.join(str(error).split())}.") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise Refused(f"The config file {path} must hold one `name: value` on each line.")
+    names = [_field_name(key.value) for key, _ in document.value]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise Refused(f"The config file {path} sets {twice} twice: keep one.")
+    settings = {_field_name(key): value for key, value in content.items() if value is not None}
+    if (version := settings.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise Refused(f"The config file {path} has version {version!r}, but this Paddock reads {CONFIG_VERSION}.")
+    return settings
+
+
+def _field_name(key: object) -> str:
+    return str(key).lower().removeprefix("--").replace("-", "_")

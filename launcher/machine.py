@@ -1,0 +1,47 @@
+"""The cores and memory that this process may really use, a container's limits included."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def allowed_cores(root: Path = Path("/")) -> list[int]:
+    """In order of NUMA node, so that neighbours in the list share memory."""
+
+    def node(core: int) -> list[int]:
+        return [int(path.name[4:]) for path in (root / f"sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")]
+
+    cores = sorted(os.sched_getaffinity(0), key=lambda core: (node(core), core))
+    for folder in _cgroups(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                if quota > 0:
+                    cores = cores[: max(1, quota // period)]
+    return cores
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    free = int(psutil.virtual_memory().available)
+    for folder in _cgroups(root, "memory"):
+        for limit, usage, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                page_cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                free = min(free, int((folder / limit).read_text()) - int((folder / usage).read_text()) + page_cache)
+    return max(free, 0)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and its ancestors, each of which may set a limit."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / each for each in (path, *path.parents))

@@ -1,0 +1,9 @@
+"""What the children are called, in messages, logs and the status."""
+
+
+def worker_name(replica: str, rank: int) -> str:
+    return f"{replica}.{rank}"
+
+
+def manager_name(role: str) -> str:
+    return f"cache-{role}"

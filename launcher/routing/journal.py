@@ -1,0 +1,91 @@
+"""The router's records: all that is needed to go on with a request anywhere."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from ipc.leases import Source
+from launcher.service import Failure, Job, Output
+
+
+@dataclass(eq=False)
+class ReplicaView:
+    """A replica as the router sees it."""
+
+    name: str
+    role: str
+    ready: bool = False
+    leases: dict[int, "Lease"] = field(default_factory=dict)
+    keys: set[bytes] = field(default_factory=set)  # a hint of what its pool holds
+    last_lease: int = 0
+    computed_prompt_tokens: int = 0
+    generated_tokens: int = 0
+
+    @property
+    def running(self) -> int:
+        return sum(lease.has_writer for lease in self.leases.values())
+
+
+class LeaseState(Enum):
+    FILLING = auto()  # The manager owes an answer to `Open` or `Feed`.
+    FILLED = auto()  # No worker has had it.
+    RUNNING = auto()
+    LEAVING = auto()  # `Withdraw` was sent.
+    SEALED = auto()  # Its worker let go or was reaped. It will never be written again.
+
+
+@dataclass(eq=False)
+class Lease:
+    id: int
+    journal: "Journal"
+    replica: ReplicaView
+    tokens_told: int  # how many of the journal's tokens its manager knows
+    state: LeaseState = LeaseState.FILLING
+    blocks: list[int] = field(default_factory=list)  # empty until the manager admits it
+    count: int = 0  # tokens whose KV it holds
+    offered: int = 0  # the most of those that were fed to another lease
+    blocks_published: int = 0
+
+    @property
+    def has_writer(self) -> bool:
+        return self.state in (LeaseState.RUNNING, LeaseState.LEAVING)
+
+    def as_source(self, count: int) -> Source:
+        return Source(self.id, self.replica.name, list(self.blocks), count)
+
+
+@dataclass(eq=False)
+class Journal:
+    """A request has at most two leases. It will finish on `home`, and `donor` holds KV that `home` lacks.
+
+    A donor is the home that it had before a crash or a drain, or a lease on a prefill replica that computes its prompt.
+    """
+
+    id: int
+    job: Job
+    deliver: Callable[[Output | Failure], None]
+    root: bytes
+    tokens: list[int]
+    home: Lease | None = None
+    donor: Lease | None = None
+    queued: bool = False
+    ended: bool = False  # Its client has had all that it will get.
+    releasing: bool = False  # Its leases are to end: it has ended, or starts again from its tokens.
+    keep_blocks: bool = True
+    cached_tokens: int = 0
+    has_progress: bool = False
+    strikes: int = 0  # deaths of its worker since its last token
+    convictions: int = 0  # deaths in a step that it had to itself, since its last progress
+    refunds: list[Callable[[], None]] = field(default_factory=list)  # of the restarts that those deaths spent
+
+    @property
+    def leases(self) -> list[Lease]:
+        return [lease for lease in (self.home, self.donor) if lease]
+
+    @property
+    def max_len(self) -> int:
+        return len(self.job.prompt) + self.job.max_tokens
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > len(self.job.prompt)

@@ -1,0 +1,150 @@
+"""`paddock serve`, from opening the port to the exit status."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import resource
+import shlex
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ipc.child import set_title
+from ipc.errors import Refused
+from launcher.config import Config
+from launcher.console import open_log, stage
+from launcher.engine import Engine
+from launcher.model_files import content_digest, prepare_model
+
+log = logging.getLogger(__name__)
+
+
+class Failed(Exception):
+    """The cluster could not go on. `paddock serve` exits with status 1."""
+
+
+def serve(config: Config, owner_fd: int | None) -> None:
+    """Run until asked to stop. `owner_fd` is a `Cluster`'s socket: it gets the URL, and its closing is a stop."""
+    set_title(f"launcher {config.model}")  # which also takes any key or password out of `ps`
+    open_log(config.log_dir)
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    # The cores belong to the workers' kernels, not to idle thread pools.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Not `asyncio.run`, which would wait for a download that a signal has made needless.
+    asyncio.new_event_loop().run_until_complete(_run(config, _listen(config), owner_fd))
+
+
+def _listen(config: Config) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=4096)
+    except (OSError, UnicodeError) as error:
+        cause = str(error).partition(" (while")[0].rpartition("] ")[2]
+        raise Refused(
+            f"Cannot listen on {config.host} port {config.port} ({cause}): choose another --port or --host."
+        ) from None
+
+
+async def _run(config: Config, listener: socket.socket, owner_fd: int | None) -> None:
+    loop = asyncio.get_running_loop()
+    engine = Engine(config)
+    crash: asyncio.Future[str | None] = loop.create_future()
+
+    def on_error(_loop: object, context: dict[str, Any]) -> None:
+        """An exception in a callback leaves the records in doubt, so it ends the cluster. A socket's error does not."""
+        error = context.get("exception")
+        if error is None or "transport" in context or "socket" in context or "future" in context or crash.done():
+            loop.default_exception_handler(context)
+        else:
+            crash.set_exception(error)
+
+    loop.set_exception_handler(on_error)
+    _stop_on_signals(engine, owner_fd)
+    from launcher.api.server import ApiServer  # Imported only now, beside the workers' own imports.
+
+    api = ApiServer(engine, listener, api_key=config.api_key, admin_key=os.environ.get("PADDOCK_ADMIN_KEY") or None)
+    failure: str | None = "The launcher failed."
+    try:
+        await api.start()
+
+        async def load() -> None:
+            from launcher.api.model import ServedModel
+
+            stage("download", config.model)
+            files = await asyncio.to_thread(prepare_model, config)
+            api.model = await asyncio.to_thread(
+                ServedModel.load,
+                files.folder,
+                name=config.served_model_name or config.model,
+                vocab_size=files.vocab_size,
+                max_model_len=files.max_model_len,
+                config=files.config,
+                chat_template=config.chat_template,
+            )
+            engine.start(
+                files, await asyncio.to_thread(content_digest, files) if config.kvcache_storage_backend else b""
+            )
+            gc.freeze()
+            await crash
+
+        supervising = loop.create_task(engine.supervise(_announcer(config, listener, owner_fd)))
+        loading = loop.create_task(load())
+        done, _ = await asyncio.wait([supervising, loading], return_when=asyncio.FIRST_COMPLETED)
+        supervising.cancel()
+        loading.cancel()
+        failure = done.pop().result()
+    finally:
+        await engine.close(failure)
+        await api.close()
+    if failure:
+        raise Failed(failure)
+    log.info("stopped")
+
+
+def _stop_on_signals(engine: Engine, owner_fd: int | None) -> None:
+    """The first signal drains, and the second stops at once."""
+    loop, signalled = asyncio.get_running_loop(), False
+
+    def on_signal() -> None:
+        nonlocal signalled
+        engine.stop(at_once=signalled)
+        signalled = True
+
+    def on_owner_gone(fd: int) -> None:
+        loop.remove_reader(fd)
+        engine.stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, on_signal)
+    if owner_fd is not None:
+        loop.add_reader(owner_fd, on_owner_gone, owner_fd)
+
+
+def _announcer(config: Config, listener: socket.socket, owner_fd: int | None) -> Callable[[], None]:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def announce() -> None:
+        stage("ready", url)
+        if owner_fd is not None:
+            with suppress(OSError):
+                os.write(owner_fd, json.dumps({"url": url}).encode() + b"\n")
+            return
+        body = json.dumps({"model": config.served_model_name, "messages": [{"role": "user", "content": "Hello!"}]})
+        key = ' -H "Authorization: Bearer $PADDOCK_API_KEY"' if config.api_key else ""
+        request = (
+            f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}"
+        )
+        print(f"\nPaddock is serving at {url}. Try:\n\n  {request}\n", flush=True)
+
+    return announce

@@ -1,0 +1,273 @@
+"""Compares the processes that are wanted with those that run, and corrects. It does no I/O and reads no clock."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready, Usage
+from launcher.config import Config
+from launcher.names import manager_name, worker_name
+from launcher.plan import ReplicaPlan
+from launcher.routing.journal import ReplicaView
+from launcher.routing.router import Router
+from launcher.supervision.budget import WINDOW_S, RestartBudget
+from launcher.supervision.units import STARTING, Death, Manager, Phase, Replica, Unit
+
+log = logging.getLogger(__name__)
+KILL_DEADLINE_S = 10.0
+_DRAIN_DEADLINE_S = 60.0  # A replica lets go within one step, unless it is hung.
+
+# Sizes the pools, from what each role's ranks reported, and gives each role's cache manager its task.
+Sizer = Callable[[dict[str, list[Loaded]]], dict[str, Manage]]
+
+
+class Processes(Protocol):
+    def start_replica(self, plan: ReplicaPlan) -> None: ...
+    def start_manager(self, name: str) -> None: ...
+    def send(self, name: str, message: object) -> None: ...
+    def kill(self, name: str) -> None: ...
+
+
+class Supervisor:
+    def __init__(self, config: Config, processes: Processes, router: Router, sizer: Sizer) -> None:
+        self._config, self._processes, self._router, self._sizer = config, processes, router, sizer
+        self.managers: dict[str, Manager] = {}  # by role
+        self.replicas: dict[str, Replica] = {}
+        self.has_served = False
+        self.fatal: str | None = None  # why the cluster cannot go on
+        self._tasks: dict[str, Manage] = {}
+        self._unit_of: dict[str, Manager | Replica] = {}  # by process name
+        self._first_cause: str | None = None  # since the cluster was last whole
+
+    @property
+    def units(self) -> list[Unit]:
+        return [*self.managers.values(), *self.replicas.values()]
+
+    @property
+    def all_ready(self) -> bool:
+        return bool(self.replicas) and all(unit.phase is Phase.READY for unit in self.units)
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether a replica has yet to start, be replaced or leave."""
+        return any(
+            replica.wanted is None or replica.stale or replica.phase not in (Phase.READY, Phase.GIVEN_UP)
+            for replica in self.replicas.values()
+        )
+
+    # What is wanted
+
+    def set_plan(self, plans: list[ReplicaPlan]) -> None:
+        for replica in self.replicas.values():
+            replica.wanted = None
+        for plan in plans:
+            name, role = plan.name, plan.role
+            if role not in self.managers:
+                self.managers[role] = Manager(name=manager_name(role), role=role, budget=self._new_budget())
+            if name not in self.replicas:
+                self.replicas[name] = Replica(name=name, role=role, budget=self._new_budget(), plan=plan, wanted=plan)
+                self._router.replicas[name] = ReplicaView(name, role)
+            replica = self.replicas[name]
+            replica.wanted = plan
+            replica.stale |= plan != replica.plan and replica.phase is not Phase.GIVEN_UP
+
+    def replace(self, name: str) -> None:
+        """Restart a replica when its turn comes, also one that was given up."""
+        replica = self.replicas[name]
+        for unit in (self.managers[replica.role], replica):
+            if unit.phase is Phase.GIVEN_UP and not unit.alive:
+                unit.phase, unit.due = Phase.DOWN, 0.0
+                unit.budget.reset()
+        replica.stale = replica.phase is not Phase.GIVEN_UP
+
+    def _new_budget(self) -> RestartBudget:
+        return RestartBudget(self._config.max_restarts)
+
+    # What has happened
+
+    def handle(self, name: str, message: Any, now: float) -> None:
+        unit = self._unit_of[name]
+        if unit.phase in (Phase.DOWN, Phase.GIVEN_UP):
+            return
+        match unit, message:
+            case Replica(), Loaded():
+                unit.loaded[name] = message
+            case Replica(), Ready():
+                unit.attached.add(name)
+            case Manager(), Listening():
+                if unit.phase is Phase.OPENING:
+                    self._manager_listens(unit, message.address)
+            case Manager(), Pools():
+                self._pools_opened(unit, message)
+            case Manager(), Usage():
+                unit.usage = message
+                return
+            case _:
+                self._router.handle(message)
+                return
+        self.reconcile(now)
+
+    def _manager_listens(self, manager: Manager, address: str) -> None:
+        manager.phase, manager.address = Phase.READY, address
+        for peer in self._peers(manager):
+            for pools in peer.pools.values():
+                self._processes.send(manager.name, pools)
+
+    def _pools_opened(self, manager: Manager, pools: Pools) -> None:
+        replica = self.replicas.get(pools.replica)
+        if not replica or replica.phase is not Phase.OPENING:
+            return
+        if manager.pools.setdefault(pools.replica, pools) is pools:
+            for peer in self._peers(manager):
+                self._processes.send(peer.name, pools)
+        replica.phase = Phase.ATTACHING
+        for name in sorted(replica.alive):
+            self._processes.send(name, Attach(manager.address))
+
+    def on_death(self, death: Death, now: float) -> None:
+        unit = self._unit_of[death.name]
+        unit.alive.discard(death.name)
+        who = f"the cache manager of the {unit.role} role"
+        if isinstance(unit, Replica):
+            rank = _names(unit.plan).index(death.name)
+            who = f"worker {death.name} (rank {rank} on {unit.plan.devices[rank]})"
+            unit.suspect = unit.suspect or death.suspect
+        if unit.phase not in (Phase.STOPPING, Phase.GIVEN_UP):  # So the rank that failed first is the one named.
+            self._fail(unit, f"{who} {death.cause}", now, death.last_lines)
+        self.reconcile(now)
+
+    # Correcting
+
+    def reconcile(self, now: float) -> None:
+        """Call it after changing what is wanted, and now and then."""
+        if self.fatal:
+            return
+        for unit in self.units:
+            if unit.phase in STARTING and now > unit.due:
+                timeout = self._config.startup_timeout
+                self._fail(unit, f"{unit.name} was not ready within --startup-timeout ({timeout:g} s)", now, [])
+            if unit.phase is Phase.STOPPING and (not unit.alive or now > unit.due):
+                self._stopped(unit, now)
+        if self.fatal:
+            return
+        if not self._tasks and all(len(r.loaded) == len(r.plan.devices) for r in self.replicas.values()):
+            self._tasks = self._sizer({r.role: [r.loaded[n] for n in _names(r.plan)] for r in self.replicas.values()})
+        for manager in self.managers.values():
+            self._correct_manager(manager, now)
+        for replica in list(self.replicas.values()):
+            self._correct_replica(replica, now)
+        if self.all_ready:
+            self.has_served, self._first_cause = True, None
+        elif all(replica.phase is Phase.GIVEN_UP for replica in self.replicas.values()):
+            self.fatal = f"No replica is left to serve. The first cause: {self._first_cause}."
+
+    def _correct_manager(self, manager: Manager, now: float) -> None:
+        if manager.phase is Phase.DOWN and now >= manager.due:
+            self._begin(manager, [manager.name], now)
+            self._processes.start_manager(manager.name)
+        if manager.phase is Phase.LOADING and self._tasks:
+            manager.phase = Phase.OPENING
+            self._processes.send(manager.name, self._tasks[manager.role])
+
+    def _correct_replica(self, replica: Replica, now: float) -> None:
+        manager, view = self.managers[replica.role], self._router.replicas[replica.name]
+        ranks = len(replica.plan.devices)
+        if replica.phase is Phase.READY and (replica.wanted is None or (replica.stale and self._may_replace())):
+            replica.phase, replica.due = Phase.DRAINING, now + _DRAIN_DEADLINE_S
+            log.info("%s is moving its requests away", replica.name)
+            self._router.set_ready(replica.name, False)
+        if replica.phase is Phase.DRAINING and (not view.running or now > replica.due):
+            self._stop(replica, now)
+        if replica.phase in (Phase.DOWN, Phase.GIVEN_UP) and replica.wanted is None:
+            if not view.leases:  # Until then its pool is the source of requests that are moving.
+                self._remove(replica)
+        elif replica.phase is Phase.DOWN and manager.phase is Phase.GIVEN_UP:
+            replica.phase, replica.stale, replica.failure = Phase.GIVEN_UP, False, manager.failure
+        elif replica.phase is Phase.DOWN and replica.wanted and now >= replica.due and self._has_devices(replica):
+            replica.plan, replica.stale = replica.wanted, False
+            replica.loaded, replica.attached, replica.suspect = {}, set(), 0
+            self._begin(replica, _names(replica.plan), now)
+            self._processes.start_replica(replica.plan)
+        elif replica.phase is Phase.LOADING and len(replica.loaded) == ranks and manager.phase is Phase.READY:
+            replica.phase = Phase.OPENING
+            self._processes.send(manager.name, OpenPools(replica.name, replica.plan.devices))
+        elif replica.phase is Phase.ATTACHING and len(replica.attached) == ranks:
+            replica.phase = Phase.READY
+            if self.has_served:
+                log.info("%s is ready", replica.name)
+            self._router.set_ready(replica.name, True)
+
+    def _may_replace(self) -> bool:
+        """One replica at a time."""
+        return all(replica.phase in (Phase.READY, Phase.GIVEN_UP) for replica in self.replicas.values())
+
+    def _has_devices(self, replica: Replica) -> bool:
+        held = {device for other in self.replicas.values() if other.alive for device in other.plan.devices}
+        return replica.wanted is not None and held.isdisjoint(replica.wanted.devices)
+
+    def _begin(self, unit: Manager | Replica, names: list[str], now: float) -> None:
+        unit.phase, unit.due, unit.failure = Phase.LOADING, now + self._config.startup_timeout, None
+        unit.alive = set(names)
+        unit.starts += 1
+        self._unit_of |= dict.fromkeys(names, unit)
+
+    def _fail(self, unit: Unit, cause: str, now: float, last_lines: list[str]) -> None:
+        log.error("%s%s", cause, "".join(f"\n    | {line}" for line in last_lines))
+        unit.failure, self._first_cause = cause, self._first_cause or cause
+        if not self.has_served:
+            self.fatal = self.fatal or f"Start-up failed: {cause}."
+        self._stop(unit, now)
+
+    def _stop(self, unit: Unit, now: float) -> None:
+        unit.phase, unit.due = Phase.STOPPING, now + KILL_DEADLINE_S
+        for name in sorted(unit.alive):
+            self._processes.kill(name)
+        if isinstance(unit, Manager):
+            self._router.lose(unit.role)
+            for name in list(unit.pools):
+                self._close_pools(unit, name)
+            unit.usage = Usage([], "down" if unit.usage.store_state else None)
+            for replica in self.replicas.values():
+                if replica.role == unit.role and replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
+                    self._stop(replica, now)
+        else:
+            self._router.set_ready(unit.name, False)
+
+    def _stopped(self, unit: Unit, now: float) -> None:
+        """Every process has been reaped, or SIGKILL has had its time: either way, none runs our code again."""
+        delay: float | None = 0.0
+        if unit.failure:
+            # A request that is struck again either makes progress or is failed, so such deaths cannot go on for ever.
+            refund = partial(unit.budget.refund, now)
+            is_free = isinstance(unit, Replica) and self._router.blame(unit.name, unit.suspect, unit.failure, refund)
+            delay = 0.0 if is_free else unit.budget.spend(now)
+        if unit.alive or delay is None:
+            spent = f"it has spent --max-restarts ({self._config.max_restarts}) within {WINDOW_S:g} s"
+            reason = f"SIGKILL did not end it within {KILL_DEADLINE_S:g} s" if unit.alive else spent
+            log.error("%s is given up: %s; `paddock restart` tries again", unit.name, reason)
+            unit.phase, unit.failure = Phase.GIVEN_UP, unit.failure or reason
+            self._first_cause = self._first_cause or f"{unit.name}: {reason}"
+        else:
+            unit.phase, unit.due = Phase.DOWN, now + delay
+        if isinstance(unit, Replica):
+            unit.stale &= unit.phase is Phase.DOWN
+            self._router.seal(unit.name)
+
+    def _remove(self, replica: Replica) -> None:
+        self._close_pools(self.managers[replica.role], replica.name)
+        del self.replicas[replica.name], self._router.replicas[replica.name]
+        log.info("%s has left", replica.name)
+
+    def _close_pools(self, owner: Manager, replica: str) -> None:
+        owner.pools.pop(replica, None)
+        for manager in self.managers.values():
+            if manager.phase is Phase.READY:
+                self._processes.send(manager.name, ClosePools(replica))
+
+    def _peers(self, manager: Manager) -> list[Manager]:
+        return [peer for peer in self.managers.values() if peer is not manager and peer.phase is Phase.READY]
+
+
+def _names(plan: ReplicaPlan) -> list[str]:
+    return [worker_name(plan.name, rank) for rank in range(len(plan.devices))]

@@ -1,0 +1,59 @@
+"""The supervisor's records. A unit starts and stops as one: a replica's ranks, or a cache manager."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from ipc.messages import Loaded, Pools, Usage
+from launcher.plan import ReplicaPlan
+from launcher.supervision.budget import RestartBudget
+
+
+class Phase(Enum):
+    DOWN = auto()  # No process; it starts at `due`.
+    LOADING = auto()
+    OPENING = auto()  # Its pools have been asked for.
+    ATTACHING = auto()
+    READY = auto()
+    DRAINING = auto()  # Its requests are moving away.
+    STOPPING = auto()  # Killed, but not yet reaped.
+    GIVEN_UP = auto()
+
+
+STARTING = (Phase.LOADING, Phase.OPENING, Phase.ATTACHING)
+
+
+@dataclass(frozen=True)
+class Death:
+    name: str
+    cause: str  # such as "was killed by SIGKILL"
+    last_lines: list[str] = field(default_factory=list)
+    suspect: int = 0  # see `Pulse.suspect`
+
+
+@dataclass(eq=False, kw_only=True)
+class Unit:
+    name: str
+    role: str
+    budget: RestartBudget
+    phase: Phase = Phase.DOWN
+    due: float = 0.0  # when the phase's wait ends
+    alive: set[str] = field(default_factory=set)  # its processes that have not been reaped
+    starts: int = 0
+    failure: str | None = None  # why this incarnation is stopping, if it was not asked to
+
+
+@dataclass(eq=False, kw_only=True)
+class Manager(Unit):
+    address: str = ""
+    usage: Usage = field(default_factory=lambda: Usage([], None))
+    pools: dict[str, Pools] = field(default_factory=dict)
+
+
+@dataclass(eq=False, kw_only=True)
+class Replica(Unit):
+    plan: ReplicaPlan  # as it was last started
+    wanted: ReplicaPlan | None  # None once it is to leave
+    stale: bool = False  # It is to be replaced when its turn comes.
+    loaded: dict[str, Loaded] = field(default_factory=dict)
+    attached: set[str] = field(default_factory=set)
+    suspect: int = 0

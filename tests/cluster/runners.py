@@ -1,0 +1,111 @@
+"""Runners that a test can stop at an exact place, or make fail. `Server.gate` and `Server.set` steer them."""
+
+import ctypes
+import hashlib
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from worker.runner import KVShape
+
+CRASH_TOKEN, RAISE_TOKEN, NAN_TOKEN = 383, 382, 381
+HEADS = 4
+
+
+def control(name):
+    return Path(os.environ["PADDOCK_TEST_CONTROL"]) / name
+
+
+def read_control(name):
+    try:
+        return json.loads(control(name).read_text())
+    except FileNotFoundError:
+        return None
+
+
+def wait_at_gate(context, place, position=0):
+    """A gate holds the first process that reaches it, until the test opens it or ends the process."""
+    gate = read_control("gate")
+    if not gate or gate["place"] != place or position < gate["position"] or gate["rank"] != context.group.rank:
+        return
+    try:
+        os.symlink(str(os.getpid()), control("held"))
+    except FileExistsError:
+        return
+    if gate["manner"] == "spinning":
+        while True:
+            pass
+    if gate["manner"] == "deadlocked":
+        ctypes.PyDLL(None).pause()  # with the GIL held
+    while control("gate").exists():
+        context.progress()
+        time.sleep(0.005)
+
+
+class Gated:
+    def __init__(self, context):
+        self.gated_context = context
+        wait_at_gate(context, "load")
+        if error := read_control("load_error"):
+            raise MemoryError(error)
+        super().__init__(context)
+
+    def forward(self, batch):
+        logits = super().forward(batch)
+        wait_at_gate(self.gated_context, "step", int(batch.positions.max()))  # written, but not reported
+        if len(batch.block_tables) > (read_control("widest_step") or 0):
+            write_control("widest_step", len(batch.block_tables))
+        return logits
+
+
+def write_control(name, value):
+    draft = control(f"{name}.{os.getpid()}")
+    draft.write_text(json.dumps(value))
+    draft.replace(control(name))
+
+
+class Hash:
+    """A model with no Paddle, whose logits depend on every byte of a sequence's KV, at any tensor-parallel size."""
+
+    description = "a hash of the KV"
+    working_bytes = 1 << 20
+
+    def __init__(self, context):
+        self.context, group = context, context.group
+        first, end = (HEADS * rank // group.size for rank in (group.rank, group.rank + 1))
+        self.kv_shape = KVShape(2, HEADS, first, end - first, 4, "test")
+        self.salts = (np.arange(4 * HEADS).reshape(2, 2, HEADS)[:, :, first:end, None] + 1) * 1_000_003
+
+    def attach(self, pool):
+        self.pool = pool.view(np.int32)
+
+    def forward(self, batch):
+        size, checks, poisoned = self.context.block_size, [], []
+        for table, start, end in zip(batch.block_tables, batch.starts, batch.starts[1:], strict=False):
+            tokens, positions = batch.tokens[start:end], batch.positions[start:end]
+            if CRASH_TOKEN in tokens:
+                ctypes.string_at(0)
+            if RAISE_TOKEN in tokens:
+                raise ValueError("a token that this model cannot bear")
+            values = self.salts + tokens + 1000 * positions
+            self.pool[:, :, table[positions // size], :, positions % size] = np.moveaxis(values, -1, 0)
+            if end - 1 in batch.logit_rows:
+                every = np.arange(positions[-1] + 1)
+                kv = self.pool[:, :, table[every // size], :, every % size].astype(np.int64)
+                checks.append(int((kv * kv % 65_521).sum()) % 65_521)
+                poisoned.append(NAN_TOKEN in tokens)
+            self.context.progress()
+        totals = np.array(checks, np.float32)
+        self.context.group.all_reduce(totals)
+        logits = np.full((len(checks), self.context.config["vocab_size"]), -1e4, np.float32)
+        for row, total, is_poisoned in zip(logits, totals, poisoned, strict=True):
+            noise = hashlib.shake_128(b"%d" % (int(total) % 65_521)).digest(370)
+            row[10:380] = np.nan if is_poisoned else np.frombuffer(noise, np.uint8) / 32
+        return logits
+
+
+class HashRunner(Gated, Hash):
+    pass

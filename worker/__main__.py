@@ -1,0 +1,70 @@
+"""A worker's process. It starts as a spare, which has done its imports, and learns its device by message."""
+
+import gc
+import os
+import pkgutil
+from contextlib import suppress
+from pathlib import Path
+
+from cache_manager.client import claim_pool
+from ipc.channel import Line
+from ipc.child import Child, run_child, set_title
+from ipc.group import SharedGroup
+from ipc.messages import Assign, Attach, Loaded, Ready
+from worker.loop import follow, lead
+from worker.runner import Runner, RunnerContext
+from worker.scheduler import Scheduler
+from worker.weights import SharedWeights
+
+
+def pin(cores: list[int]) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
+
+
+def load(runner_class: type[Runner], child: Child, task: Assign, group: SharedGroup) -> Runner:
+    settings = task.settings
+    weights = SharedWeights(task.weights, settings)
+    context = RunnerContext(
+        model_path=Path(settings.model_path),
+        config=settings.config,
+        device=task.device,
+        threads=len(task.cores),
+        group=group,
+        block_size=settings.block_size,
+        max_model_len=settings.max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        progress=child.pulse.note_work,
+        shared_weights=weights.map,
+    )
+    runner = runner_class(context)
+    weights.check_source()
+    return runner
+
+
+def main(child: Child) -> None:
+    (runner_name,) = child.arguments
+    runner_class = pkgutil.resolve_name(runner_name)
+    gc.freeze()  # A full collection over all that was imported would pause a step.
+    task = child.await_task(Assign)
+    set_title(f"worker {task.name} on {task.device}")
+    pin(task.cores)
+    group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
+    runner = load(runner_class, child, task, group)
+    child.launcher.send(Loaded(runner.kv_shape, runner.working_bytes, runner.description))
+
+    manager = Line(child.expect(Attach).address, child.incarnation)
+    runner.attach(claim_pool(child, manager, task, runner.kv_shape))
+    child.pulse.begin_watch()
+    child.launcher.send(Ready())
+    if task.rank:
+        follow(runner, group)
+    settings = task.settings
+    scheduler = Scheduler(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
+    lead(child, manager, scheduler, runner, group)
+
+
+if __name__ == "__main__":
+    run_child("spare worker", main)
