@@ -3,7 +3,7 @@
 import asyncio
 import socket
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 HEAD_DEADLINE_S = 60  # from the connection's start, or from the end of its last reply
 READ_DEADLINE_S = 120  # for a client to take any of what has been sent to it
@@ -13,6 +13,7 @@ MAX_HEAD_BYTES = 64 << 10
 class Connection(HttpToolsProtocol):
     _head_timer: asyncio.TimerHandle | None = None  # set while a request's head is awaited
     _head_bytes = 0
+    _answering: RequestResponseCycle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -31,14 +32,21 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._stop_awaiting_head()
         super().on_headers_complete()
+        if not self.pipeline:
+            self._answering = self.cycle
 
     def on_response_complete(self) -> None:
-        if not self.pipeline and not self.transport.is_closing():
+        if self.pipeline:
+            self._answering, _ = self.pipeline[-1]
+        elif not self.transport.is_closing():
             self._await_head()
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_awaiting_head()
+        if self._answering:  # Of several pipelined requests, uvicorn tells only the last that its client has gone.
+            self._answering.disconnected = True
+            self._answering.message_event.set()
         super().connection_lost(exc)
 
     def _await_head(self) -> None:
