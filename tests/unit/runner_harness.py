@@ -40,7 +40,9 @@ class ThreadGroup:
 
 
 def page_aligned(size):
-    return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    # Not an mmap: closing one drops the GIL inside a lock of Paddle's, which deadlocks ranks that are threads.
+    memory = np.empty(size + mmap.PAGESIZE, np.uint8)
+    return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
 
 
 class Replica:
@@ -51,7 +53,7 @@ class Replica:
         self.weights = weights or {}
         self.progress_calls = 0
         config = config or json.loads((folder / "config.json").read_text())
-        slots, barrier = [None] * size, threading.Barrier(size, timeout=60)
+        slots, barrier = [None] * size, threading.Barrier(size, timeout=10)
         self.runners = [
             PaddleRunner(
                 RunnerContext(

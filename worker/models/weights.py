@@ -68,7 +68,8 @@ def load_weights(spec: DecoderSpec, ops: Ops, context: RunnerContext) -> Weights
     def fill(memory: NDArray[np.uint8]) -> None:
         with Checkpoint(context.model_path) as checkpoint:
             for name, pieces in plan.items():
-                values = np.concatenate([piece.read(checkpoint) for piece in pieces])
+                parts = [piece.read(checkpoint) for piece in pieces]
+                values = np.concatenate(parts) if len(parts) > 1 else parts[0]
                 if values.ndim == 2:
                     ops.write_matrix(values, memory[places[name]])
                 else:
@@ -100,8 +101,8 @@ def load_weights(spec: DecoderSpec, ops: Ops, context: RunnerContext) -> Weights
         )
         for index in range(spec.layers)
     ]
-    lm_head = linear("embedding" if spec.tied_embeddings else "lm_head")
-    return Weights(linear("embedding"), layers, vector("final_norm"), lm_head)
+    embedding = linear("embedding")
+    return Weights(embedding, layers, vector("final_norm"), embedding if spec.tied_embeddings else linear("lm_head"))
 
 
 def _shape(pieces: list[Piece]) -> tuple[int, ...]:

@@ -13,7 +13,7 @@
 enum {
     BAND_BYTES = 320 << 10,
     MIN_BAND_ROWS = 48, /* With fewer, streaming the weights would take longer than multiplying them. */
-    PREFETCH_LINES = 32,
+    PREFETCH_LINES = 48,
 };
 
 struct linear_job {

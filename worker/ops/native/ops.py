@@ -5,7 +5,6 @@ caches, so Python between the kernels would take several times as long as the sa
 """
 
 import math
-import mmap
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -27,16 +26,15 @@ class Result:
     """The memory of one op's results. Allocating it for each call would cost more than a small step's kernel."""
 
     def __init__(self) -> None:
-        self._memory = np.empty(0, np.float32)
         self._shape = (0, 0)
-        self._tensor: Tensor
+        self._memory = self._tensor = paddle.empty([0], "float32")
 
     def shaped(self, rows: int, width: int) -> Tensor:
         if (rows, width) != self._shape:
-            if rows * width > len(self._memory):
-                self._memory = np.frombuffer(mmap.mmap(-1, 4 * rows * width, mmap.MAP_PRIVATE), np.float32)
+            if rows * width > self._memory.shape[0]:
+                self._memory = paddle.empty([rows * width], "float32")
             self._shape = (rows, width)
-            self._tensor = paddle.from_dlpack(self._memory[: rows * width].reshape(rows, width))
+            self._tensor = self._memory.as_strided([rows, width], [width, 1])
         return self._tensor
 
 
@@ -53,9 +51,10 @@ class NativeOps:
 
     def write_matrix(self, values: NDArray[Any], memory: NDArray[np.uint8]) -> None:
         outputs, inputs = values.shape
-        padded = np.zeros(_padded(outputs, inputs), bfloat16)
-        padded[:outputs, :inputs] = values
-        pairs = layout.pack(padded).view(np.uint32)  # Moving whole pairs is several times faster.
+        padded_outputs, padded_inputs = _padded(outputs, inputs)
+        if (padded_outputs, padded_inputs) != (outputs, inputs):
+            values = np.pad(values, ((0, padded_outputs - outputs), (0, padded_inputs - inputs)))
+        pairs = layout.pack(np.ascontiguousarray(values, bfloat16)).view(np.uint32)  # Whole pairs move much faster.
         memory.view(np.uint32).reshape(pairs.shape)[:] = pairs
 
     def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
@@ -73,13 +72,15 @@ class NativeOps:
         return out
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
-        return self._linear(x, norm, linear, None, False, self._projected.shaped(x.shape[0], linear.outputs))
+        rows = x.shape[0]
+        return self._linear(rows, x, norm, linear, None, False, self._projected.shaped(rows, linear.outputs))
 
     def project_gated(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear) -> Tensor:
-        return self._linear(x, norm, up, gate, False, self._gated.shaped(x.shape[0], up.outputs))
+        rows = x.shape[0]
+        return self._linear(rows, x, norm, up, gate, False, self._gated.shaped(rows, up.outputs))
 
     def project_into(self, x: Tensor, linear: Linear, target: Tensor, add: bool) -> Tensor:
-        return self._linear(x, None, linear, None, add, target)
+        return self._linear(x.shape[0], x, None, linear, None, add, target)
 
     def store_kv(
         self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, rows: Rows, cache: LayerCache
@@ -115,11 +116,11 @@ class NativeOps:
         self._queued_arguments.clear()
 
     def _linear(
-        self, x: Tensor, norm: Tensor | None, linear: Linear, gate: Linear | None, add: bool, out: Tensor
+        self, rows: int, x: Tensor, norm: Tensor | None, linear: Linear, gate: Linear | None, add: bool, out: Tensor
     ) -> Tensor:
         self._queued_arguments += (x, norm, linear, gate, out)
         self._kernels.linear(
-            x.shape[0],
+            rows,
             linear.inputs,
             linear.outputs,
             x.data_ptr(),

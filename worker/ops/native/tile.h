@@ -39,13 +39,14 @@ INLINE void multiply_columns(const struct product *product, int rows, int first,
     const bfloat16 *lines[2] = {product->panels[0], product->panels[1]};
     const bfloat16 *upcoming[2] = {product->upcoming[0], product->upcoming[1]};
     for (int pairs = product->pairs; pairs > 0; pairs -= PANEL / 2, x += (rows - 1) * PANEL) {
-        for (const operand *end = x + min(2 * pairs, PANEL); x < end; x += 2) {
+        UNROLL for (int pair = 0; pair < PANEL / 2; pair++, x += 2) {
+            if (pair == pairs) break;
             UNROLL for (int input = 0; input < 2; input += STEP_INPUTS) {
                 vector weights[TILE_VECTORS];
                 UNROLL for (int v = 0; v < width; v++) {
                     int column = (first + v) * LANES, panel = column / PANEL;
                     weights[v] = step_weights(load(lines[panel] + column % PANEL * 2), input);
-                    if (input == 0 && column % PANEL == 0) __builtin_prefetch(upcoming[panel], 0, 2);
+                    if (input == 0 && column % PANEL == 0) __builtin_prefetch(upcoming[panel]);
                 }
                 UNROLL for (int row = 0; row < rows; row++)
                     UNROLL for (int v = 0; v < width; v++)
