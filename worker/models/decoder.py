@@ -11,6 +11,7 @@ from paddle import Tensor
 from worker.models.spec import DecoderSpec
 from worker.models.weights import Weights
 from worker.ops.interface import LayerCache, Linear, Ops, Rows
+from worker.ops.upload import upload
 from worker.runner import Group
 
 LARGE_STEP_ROWS = 16  # Such a step reports progress between a layer's matmuls too.
@@ -44,7 +45,7 @@ class Decoder:
                 ops.wait()
                 if not len(logit_rows):
                     return None
-                wanted = paddle.to_tensor(logit_rows)
+                wanted = upload(logit_rows)
                 hidden, queries = paddle.gather(hidden, wanted), paddle.gather(queries, wanted)
                 rows = rows.select(logit_rows)
             hidden = self._add_residual(hidden, ops.attend(queries, rows, cache), layer.output)
@@ -60,7 +61,7 @@ class Decoder:
 
     def _rotation(self, positions: NDArray[np.int32]) -> Tensor:
         angles = positions.astype(np.float32)[:, None] * self._rope_frequencies  # rounded as in training
-        return paddle.from_dlpack(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
+        return upload(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
 
     def _add_residual(self, hidden: Tensor, x: Tensor, linear: Linear) -> Tensor:
         # Only rank 0 keeps the residual in its share, so that the sum holds it once.

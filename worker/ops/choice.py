@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ipc.errors import Refused
 from worker.ops.interface import Geometry, LayerCache, Linear, Ops, Rows
 from worker.ops.portable import PortableOps
+from worker.ops.upload import upload
 
 PADDLE = "paddle"
 NOT_BUILT = "the native kernels were not built: install a C compiler, then install Paddock again"
@@ -52,7 +53,7 @@ def choose_ops(geometry: Geometry, threads: int) -> tuple[Ops, str]:
 
 def warm_up() -> None:
     """Do now what the first `choose_ops` and the first calls of Paddle would do slowly."""
-    paddle.gather(paddle.from_dlpack(_small_layer(_fastest())), paddle.to_tensor(np.zeros(1, np.int32)))
+    paddle.gather(upload(_small_layer(_fastest())), upload(np.zeros(1, np.int32)))
 
 
 def _fastest() -> str:

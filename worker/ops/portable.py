@@ -12,6 +12,7 @@ from paddle.nn import functional
 
 from worker.ops import layout
 from worker.ops.interface import Geometry, LayerCache, Linear, Rows
+from worker.ops.upload import upload
 
 QUERY_SLAB = 64  # Rows that attend at once. It bounds the memory of their scores.
 
@@ -21,8 +22,8 @@ class PortableOps:
         paddle.base.core.set_num_threads(threads)
         self._geometry = geometry
         # Both are [slot, element of the head].
-        self._key_offsets = paddle.to_tensor(layout.offsets(geometry.block_size, geometry.head_dim))
-        self._value_offsets = paddle.to_tensor(layout.offsets(geometry.head_dim, geometry.block_size).T.copy())
+        self._key_offsets = upload(layout.offsets(geometry.block_size, geometry.head_dim))
+        self._value_offsets = upload(layout.offsets(geometry.head_dim, geometry.block_size).T.copy())
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return 4 * outputs * inputs
@@ -40,8 +41,8 @@ class PortableOps:
         return 4 * 4 * (rows * widest + scores + keys)  # An expression keeps up to four float32 temporaries alive.
 
     def embed(self, table: Linear, ids: NDArray[np.int32]) -> Tensor:
-        found = paddle.index_select(table.weight, paddle.to_tensor(ids.clip(0, table.outputs - 1)))
-        inside = paddle.to_tensor((ids >= 0) & (ids < table.outputs))
+        found = paddle.index_select(table.weight, upload(ids.clip(0, table.outputs - 1)))
+        inside = upload((ids >= 0) & (ids < table.outputs))
         return paddle.where(inside.unsqueeze(1), found, paddle.zeros_like(found))
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
@@ -92,7 +93,7 @@ class PortableOps:
         grouped = queries.reshape([count, kv_heads, -1, head_dim]).transpose([1, 2, 0, 3])
         scores = (grouped.reshape([kv_heads, -1, head_dim]) * head_dim**-0.5).matmul(keys, transpose_y=True)
         future = np.where(np.arange(length) > positions[:, None], np.float32(-np.inf), np.float32(0))
-        weights = functional.softmax(scores.reshape([-1, count, length]) + paddle.to_tensor(future))
+        weights = functional.softmax(scores.reshape([-1, count, length]) + upload(future))
         mixed: Tensor = weights.reshape([kv_heads, -1, length]).matmul(values)
         return mixed.reshape([-1, count, head_dim]).transpose([1, 0, 2]).reshape([count, -1])
 
@@ -100,16 +101,16 @@ class PortableOps:
         sequences = np.repeat(np.arange(len(rows.block_tables)), np.diff(rows.starts))
         table_index, slots = np.divmod(rows.positions, self._geometry.block_size)
         where = (
-            paddle.to_tensor(rows.block_tables[sequences, table_index], "int64").reshape([-1, 1, 1]),
+            upload(rows.block_tables[sequences, table_index].astype(np.int64)).reshape([-1, 1, 1]),
             paddle.arange(self._geometry.kv_heads).reshape([1, -1, 1]),
-            paddle.index_select(offsets, paddle.to_tensor(slots)).unsqueeze(1),
+            paddle.index_select(offsets, upload(slots)).unsqueeze(1),
         )
         paddle.index_put_(tiles, where, heads.astype("bfloat16").view("int16"))
 
     def _read(self, tiles: Tensor, offsets: Tensor, table: NDArray[np.int32], length: int) -> Tensor:
         """`[kv_heads, length, head_dim]`, without the slots past `length`, which may hold NaN."""
         geometry = self._geometry
-        blocks = paddle.to_tensor(table[: -(-length // geometry.block_size)])
+        blocks = upload(table[: -(-length // geometry.block_size)])
         stored = paddle.gather(tiles, blocks).view("bfloat16").astype("float32")
         by_slot = paddle.gather(stored, offsets.flatten(), axis=2).transpose([1, 0, 2])
         return by_slot.reshape([geometry.kv_heads, -1, geometry.head_dim])[:, :length].contiguous()
