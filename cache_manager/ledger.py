@@ -17,6 +17,7 @@ from cache_manager.transfer import HOST, Location, StoreRun, Transfer
 from ipc.leases import Advance, End, Feed, Filled, Grow, Grown, Open, Preempt, Source, blocks_wanted
 
 TRANSFER_DEADLINE_S = 10.0
+_STORE_READ_S_PER_BLOCK = 0.5  # on top of that; the store link gives up on a slow store sooner
 
 
 @dataclass(eq=False)
@@ -335,7 +336,8 @@ class Ledger:
 
     def _start(self, move: Move, then: Callable[[bool, int], None] | None) -> None:
         transfer = move.transfer
-        move.then, move.deadline = then, self._now + TRANSFER_DEADLINE_S
+        reading_s = len(transfer.read.places) * _STORE_READ_S_PER_BLOCK if transfer.read else 0
+        move.then, move.deadline = then, self._now + TRANSFER_DEADLINE_S + reading_s
         self.moves[transfer] = move
         if transfer.copies or transfer.read or transfer.write:
             self.to_copier.append(transfer)

@@ -70,13 +70,13 @@ class CacheManager:
 
     def _obey(self, message: Open | Feed | Advance | End | OpenPools | Pools | ClosePools | Stop) -> None:
         match message:
-            case OpenPools(replica, devices):
+            case OpenPools(replica, devices, attempt):
                 if replica not in self._memfds:
                     names = [f"{replica}.{rank}" for rank in range(len(devices))]
                     self._create(replica, names, self._task.shapes, self._task.device_blocks)
                     self._ledger.add_pool(replica, self._task.device_blocks)
                     self._devices[replica] = devices
-                pools = Pools(replica, self._task.shapes, [memfd.handle for memfd in self._memfds[replica]])
+                pools = Pools(replica, self._task.shapes, [memfd.handle for memfd in self._memfds[replica]], attempt)
                 self._grants.offer(pools)
                 self._send_usage()
                 self._child.launcher.send(pools)

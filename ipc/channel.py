@@ -22,7 +22,7 @@ def _socket(kind: int) -> zmq.Socket[bytes]:
 
 
 def _frames(socket: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
-    while socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+    while int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
         yield socket.recv_multipart()
 
 

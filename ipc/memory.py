@@ -51,7 +51,7 @@ def map_fd(fd: int, *, writable: bool = True) -> NDArray[np.uint8]:
     address = checked(libc.mmap(None, size, protection, mmap.MAP_SHARED, fd, 0))
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, libc.munmap, address, size).atexit = False  # Other threads may outlast `atexit`.
-    array = np.frombuffer(memory, np.uint8)
+    array = np.frombuffer(memoryview(memory), np.uint8)
     array.flags.writeable = writable
     return array
 

@@ -74,6 +74,7 @@ class OpenPools:
 
     replica: str
     devices: list[str]
+    attempt: int  # It comes back in the answer, which may arrive after the replica has restarted again.
 
 
 @message
@@ -83,6 +84,7 @@ class Pools:
     replica: str
     shapes: list[KVShape]
     handles: list[Handle]
+    attempt: int = 0
 
 
 @message

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
+from setproctitle import setproctitle
 
 from ipc.errors import Refused
 from launcher.client import ClusterError, call
@@ -43,6 +44,7 @@ def serve(
     """Start a cluster, and serve the OpenAI API."""
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to drain
         signal.signal(number, lambda *_: os._exit(0))
+    setproctitle("paddock: launcher")  # At once, to take any key or password out of `ps`.
     # Imported here, so that the other commands start without them.
     from cache_manager.stores.registry import check_store
     from launcher import serve as server

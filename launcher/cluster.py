@@ -22,7 +22,9 @@ class Cluster:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._settings = {"model": model, "port": 0} | {k: v for k, v in settings.items() if v is not None}
+        self._settings: dict[str, Any] = {"model": model, "port": 0} | {
+            k: v for k, v in settings.items() if v is not None
+        }
         self._url: str | None = None
 
     @property

@@ -126,7 +126,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise Refused(f"The config file {path} is not valid YAML{line}: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise Refused(f"The config file {path} is not YAML in UTF-8: {' '.join(str(error).split())}.") from None
-    if content is None:
+    if document is None or content is None:
         return {}
     if not isinstance(content, dict):
         raise Refused(f"The config file {path} must hold one `name: value` on each line.")

@@ -30,7 +30,7 @@ class Failed(Exception):
 
 def serve(config: Config, owner_fd: int | None) -> None:
     """Run until asked to stop. `owner_fd` is a `Cluster`'s socket: it gets the URL, and its closing is a stop."""
-    set_title(f"launcher {config.model}")  # which also takes any key or password out of `ps`
+    set_title(f"launcher {config.model}")
     open_log(config.log_dir)
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))

@@ -13,10 +13,10 @@ from typing import Protocol
 from cache_manager.keys import digest
 from ipc.leases import Advance, End, Feed, Filled, KeyChanges, Open, Place, Preempt, Progress, Report, Source, Withdraw
 from launcher.config import Config
+from launcher.names import manager_name, worker_name
 from launcher.routing.choice import choose_replica
 from launcher.routing.journal import Journal, Lease, LeaseState, ReplicaView
 from launcher.service import Failure, Job, Output
-from launcher.names import manager_name, worker_name
 
 log = logging.getLogger(__name__)
 STRIKES_TO_SUSPECT = 2

@@ -8,8 +8,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import zmq
-
 from ipc.channel import Hub
 from ipc.group import create_group
 from ipc.memory import Memfd
@@ -48,7 +46,7 @@ class Host:
         self._hub = Hub()
         self._loop = asyncio.get_running_loop()
         self._receive_is_due = False
-        self._loop.add_reader(self._hub.socket.getsockopt(zmq.FD), self._receive)  # type: ignore[arg-type]
+        self._loop.add_reader(self._hub.socket.fileno(), self._receive)
         self._receive()
 
     @property
@@ -95,7 +93,7 @@ class Host:
         blamed = self._watchdog.check([{each.pid: each.signs() for each in group} for group in groups], elapsed_s)
         for process in self._processes.values():
             if reason := blamed.get(process.pid):
-                process.end_hang(f"{reason} within --hang-timeout ({self._hang_timeout_s:g} s)")
+                process.end_hang(f"{reason} within --hang-timeout ({self._hang_timeout_s:g} s)", self._on_death)
 
     async def close(self, spared: set[str], deadline_s: float) -> None:
         """Kill every child but those named, and wait for all of them to end."""

@@ -36,13 +36,13 @@ class Process:
         self._pulse_memfd = create_pulse()
         handle = self._pulse_memfd.handle
         self._pulse = Pulse(handle)
+        ties = [address, str(incarnation), str(handle.fd), str(handle.inode)]
         environment = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         self._output, child_end = os.pipe()
         try:
             self._popen = subprocess.Popen(
                 # -P keeps a user's own worker.py or ipc.py, in the working folder, from shadowing ours.
-                [sys.executable, "-P", "-u", "-m", module, address, *map(str, (incarnation, handle.fd, handle.inode))]
-                + arguments,
+                [sys.executable, "-P", "-u", "-m", module, *ties, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=child_end,
                 stderr=child_end,
@@ -72,11 +72,19 @@ class Process:
         if self._popen.returncode is None:
             os.killpg(self.pid, signal.SIGKILL)
 
-    def end_hang(self, reason: str) -> None:
+    def end_hang(self, reason: str, on_lingering: Callable[[Death], None]) -> None:
+        """Have it print its stack and die. If it is still there a moment later, kill it and say so."""
+
+        def insist() -> None:
+            if self._popen.returncode is None:
+                self.kill()
+                if self.name:
+                    on_lingering(Death(self.name, f"hung: {reason}", list(self._lines), self._pulse.suspect, False))
+
         self.doomed, self._hang = True, reason
         os.kill(self.pid, STACK_SIGNAL)
         os.kill(self.pid, signal.SIGCONT)  # A stopped process can print its stack only once it runs.
-        self._loop.call_later(_STACK_DUMP_S, self.kill)
+        self._loop.call_later(_STACK_DUMP_S, insist)
 
     def reap(self) -> Death:
         """Call it once `on_exit` has been called."""

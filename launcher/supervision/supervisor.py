@@ -1,5 +1,6 @@
 """Compares the processes that are wanted with those that run, and corrects. It does no I/O and reads no clock."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -37,6 +38,7 @@ class Supervisor:
         self.has_served = False
         self.fatal: str | None = None  # why the cluster cannot go on
         self._tasks: dict[str, Manage] = {}
+        self._attempts = itertools.count(1)
         self._unit_of: dict[str, Manager | Replica] = {}  # by process name
         self._first_cause: str | None = None  # since the cluster was last whole
 
@@ -116,7 +118,7 @@ class Supervisor:
 
     def _pools_opened(self, manager: Manager, pools: Pools) -> None:
         replica = self.replicas.get(pools.replica)
-        if not replica or replica.phase is not Phase.OPENING:
+        if not replica or replica.phase is not Phase.OPENING or pools.attempt != replica.attempt:
             return
         if manager.pools.setdefault(pools.replica, pools) is pools:
             for peer in self._peers(manager):
@@ -127,7 +129,8 @@ class Supervisor:
 
     def on_death(self, death: Death, now: float) -> None:
         unit = self._unit_of[death.name]
-        unit.alive.discard(death.name)
+        if death.reaped:
+            unit.alive.discard(death.name)
         who = f"the cache manager of the {unit.role} role"
         if isinstance(unit, Replica):
             rank = _names(unit.plan).index(death.name)
@@ -190,8 +193,8 @@ class Supervisor:
             self._begin(replica, _names(replica.plan), now)
             self._processes.start_replica(replica.plan)
         elif replica.phase is Phase.LOADING and len(replica.loaded) == ranks and manager.phase is Phase.READY:
-            replica.phase = Phase.OPENING
-            self._processes.send(manager.name, OpenPools(replica.name, replica.plan.devices))
+            replica.phase, replica.attempt = Phase.OPENING, next(self._attempts)
+            self._processes.send(manager.name, OpenPools(replica.name, replica.plan.devices, replica.attempt))
         elif replica.phase is Phase.ATTACHING and len(replica.attached) == ranks:
             replica.phase = Phase.READY
             if self.has_served:

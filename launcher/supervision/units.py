@@ -24,10 +24,13 @@ STARTING = (Phase.LOADING, Phase.OPENING, Phase.ATTACHING)
 
 @dataclass(frozen=True)
 class Death:
+    """A process has ended, or has been killed as hung and has yet to end."""
+
     name: str
     cause: str  # such as "was killed by SIGKILL"
     last_lines: list[str] = field(default_factory=list)
     suspect: int = 0  # see `Pulse.suspect`
+    reaped: bool = True
 
 
 @dataclass(eq=False, kw_only=True)
@@ -55,5 +58,6 @@ class Replica(Unit):
     wanted: ReplicaPlan | None  # None once it is to leave
     stale: bool = False  # It is to be replaced when its turn comes.
     loaded: dict[str, Loaded] = field(default_factory=dict)
+    attempt: int = 0  # of its latest `OpenPools`
     attached: set[str] = field(default_factory=set)
     suspect: int = 0

@@ -1,0 +1,197 @@
+"""Simulated children around the real scheduler and ledger.
+
+The KV of a position is a hash of the tokens up to it, and so is the next token. A step checks all the KV that it
+reads, so a block that was shared, copied or reused wrongly is seen at once.
+"""
+
+from collections import defaultdict, deque
+from itertools import accumulate
+
+from cache_manager.ledger import Ledger
+from cache_manager.transfer import HOST
+from ipc.kv import KVShape
+from ipc.leases import KeyChanges, Report
+from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready
+from ipc.sampling import Token
+from worker.scheduler import Scheduler
+
+BLOCK_SIZE = 4
+CRASH_TOKEN, NAN_TOKEN = 99, 98
+SHAPE = KVShape(1, 1, 0, 1, 1, "simulated")
+
+
+def kv_of(tokens):
+    return list(accumulate(tokens, lambda state, token: (state * 31 + token + 1) % 1_000_003, initial=7))[1:]
+
+
+def next_token(tokens):
+    return kv_of(tokens)[-1] % 5
+
+
+def new_memory():
+    return defaultdict(lambda: [None] * BLOCK_SIZE)
+
+
+class Process:
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.inbox = deque()  # from the launcher
+        self.outbox = deque()  # to the launcher
+        self.state = "running"  # or "hung", or "killed": it has been sent SIGKILL, and may still finish its step
+        self.work = self.suspect = 0
+
+    def actions(self):
+        return [self.read_inbox] if self.inbox and self.state == "running" else []
+
+    def read_inbox(self):
+        self.obey(self.inbox.popleft())
+
+
+class Worker(Process):
+    def __init__(self, world, name, plan, rank):
+        super().__init__(world, name)
+        self.plan, self.rank = plan, rank
+        config = world.config
+        self.scheduler = Scheduler(BLOCK_SIZE, config.max_num_seqs, config.max_num_batched_tokens)
+        self.from_manager, self.to_manager = deque(), deque()
+        self.manager = self.memory = self.step = None
+        self.outbox.append(Loaded(SHAPE, 0, ""))
+
+    def actions(self):
+        if self.state == "hung":
+            return []
+        if self.step:
+            return [self.finish_step]
+        if self.state == "killed":
+            return []
+        grants = [lambda: self.obey(self.from_manager.popleft())] if self.from_manager else []
+        return super().actions() + grants + ([self.begin_step] if self.scheduler.sequences else [])
+
+    def obey(self, message):
+        if isinstance(message, Attach):
+            self.manager = message.address
+            self.memory = self.manager.memory.get(self.plan.name)
+            if self.rank == 0:
+                self.manager.leaders[self.plan.name] = self
+                self.manager.lines.append(self.to_manager)
+            self.outbox.append(Ready())
+        elif progress := self.scheduler.handle(message):
+            self.outbox.append(Report(progress))
+
+    def begin_step(self):
+        if grow := self.scheduler.ask_for_blocks():
+            self.to_manager.append(grow)
+        self.step = self.scheduler.plan()
+        assert len(self.step) <= self.world.config.max_num_seqs
+        if self.step and self.step[0].sequence.suspect:
+            self.suspect = self.step[0].sequence.placed.lease
+
+    def finish_step(self):
+        chunks, self.step, report = self.step, None, []
+        for chunk in chunks:
+            sequence = chunk.sequence
+            new_tokens = sequence.tokens[sequence.computed : chunk.end]
+            if CRASH_TOKEN in new_tokens:
+                self.state = "killed"
+                return
+            for position, value in enumerate(kv_of(sequence.tokens[: chunk.end])):
+                block = self.memory[sequence.blocks[position // BLOCK_SIZE]]
+                if position >= sequence.computed:
+                    block[position % BLOCK_SIZE] = value
+                assert block[position % BLOCK_SIZE] == value, "a step read wrong KV"
+            if chunk.samples and NAN_TOKEN in sequence.tokens:
+                report.append(self.scheduler.fail(chunk, "not finite"))
+            else:
+                report.append(
+                    self.scheduler.complete(chunk, Token(next_token(sequence.tokens)) if chunk.samples else None)
+                )
+        self.suspect = 0
+        if self.state == "running":
+            self.outbox.append(Report(report))
+
+
+class Manager(Process):
+    def __init__(self, world, name):
+        super().__init__(world, name)
+        self.ledger = self.task = None
+        self.memory = {HOST: new_memory()}
+        self.leaders, self.lines = {}, []
+        self.copies = {}  # transfer: the steps that it has left
+        self.stuck = set()
+
+    def actions(self):
+        if self.state != "running":
+            return []
+        lines = [lambda line=line: self.obey(line.popleft()) for line in self.lines if line]
+        copies = [lambda each=each: self.copy(each) for each in self.copies if each not in self.stuck]
+        return super().actions() + lines + copies
+
+    def obey(self, message):
+        match message:
+            case Manage():
+                self.task = message
+                self.ledger = Ledger(BLOCK_SIZE, message.host_blocks, message.store_backend is not None)
+                self.outbox.append(Listening(self))
+            case OpenPools(replica):
+                if replica not in self.ledger.pools:
+                    self.ledger.add_pool(replica, self.task.device_blocks)
+                    self.memory[replica] = new_memory()
+                self.leaders.pop(replica, None)
+                self.outbox.append(Pools(replica, [SHAPE], [self.memory[replica]], message.attempt))
+            case Pools():
+                self.memory[message.replica] = message.handles[0]
+            case ClosePools(replica):
+                self.memory.pop(replica, None)
+                self.ledger.pools.pop(replica, None)
+            case _:
+                self.ledger.handle(message)
+        self.settle()
+
+    def copy(self, transfer):
+        if result := next(self.copies[transfer]):
+            del self.copies[transfer]
+            self.ledger.finish(transfer, *result)
+            self.settle()
+
+    def carry_out(self, transfer, memory):
+        """One block at a time, so that anything can happen in between."""
+        world, blocks_read = self.world, 0
+        for source, target in transfer.copies:
+            if source.pool not in memory or world.fault("failed copy", 0.02):
+                memory[target.pool][target.block] = [None] * BLOCK_SIZE
+                yield False, 0
+            memory[target.pool][target.block] = list(memory[source.pool][source.block])
+            world.seen[f"copy from {source.pool.partition('-')[0]} to {target.pool.partition('-')[0]}"] += 1
+            yield None
+        for key, place in zip(
+            *((transfer.read.run.keys, transfer.read.places) if transfer.read else ([], [])), strict=True
+        ):
+            if key not in world.store or world.fault("store miss", 0.05):
+                break
+            memory[place.pool][place.block] = list(world.store[key])
+            world.seen["store hit"] += 1
+            blocks_read += 1
+            yield None
+        if write := transfer.write:
+            for key, place in zip(write.run.keys, write.places, strict=True):
+                world.store[key] = list(memory[place.pool][place.block])
+                yield None
+        yield True, blocks_read
+
+    def settle(self):
+        ledger = self.ledger
+        ledger.settle(self.world.now)
+        self.outbox += ledger.to_launcher
+        for replica, grown in ledger.to_workers:
+            if leader := self.leaders.get(replica):
+                leader.from_manager.append(grown)
+        for transfer in ledger.to_copier:
+            self.copies[transfer] = self.carry_out(transfer, dict(self.memory))
+            if self.world.fault("stuck copy", 0.005):
+                self.stuck.add(transfer)
+        ledger.to_launcher, ledger.to_workers, ledger.to_copier = [], [], []
+        for replica, pool in ledger.pools.items():
+            if changed := pool.index.changed_keys:
+                gained = changed & pool.index.block_of.keys()
+                self.outbox.append(KeyChanges(replica, list(gained), list(changed - gained)))
+                changed.clear()

@@ -1,0 +1,216 @@
+"""Drives the real supervisor, router and watchdog through seeded faults, then heals and demands convergence.
+
+python -m tests.simulation.world FIRST_SEED LAST_SEED
+"""
+
+import logging
+import random
+import sys
+from collections import Counter
+
+from ipc.messages import Manage
+from ipc.sampling import Sampling
+from launcher.config import Config
+from launcher.names import worker_name
+from launcher.plan import lay_out, resolve
+from launcher.routing.router import Router
+from launcher.service import Failure, Job
+from launcher.supervision.supervisor import Supervisor
+from launcher.supervision.units import Death
+from launcher.supervision.watchdog import Signs, Watchdog
+from tests.simulation import invariants
+from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN, NAN_TOKEN, SHAPE, Manager, Worker, next_token
+
+FAULTY_EVENTS = 1500
+HEALING_EVENTS = 60_000
+TICK_S = 0.25
+MAX_LEN = 40
+DEVICES = [f"cpu:{index}" for index in range(12)]
+
+
+class Client:
+    def __init__(self, job):
+        self.job, self.tokens, self.done = job, list(job.prompt), False
+        self.alone_at_a_kill = 0
+
+    def deliver(self, event):
+        assert not self.done, "an event was delivered after the last"
+        if isinstance(event, Failure):
+            # Two kills in steps that a request had to itself are, by design, its own doing.
+            assert {CRASH_TOKEN, NAN_TOKEN} & set(self.job.prompt) or self.alone_at_a_kill >= 2, event
+            self.done = True
+            return
+        self.tokens.append(event.token.id)
+        assert event.token.id == next_token(self.tokens[:-1]), "a token was lost, changed or delivered twice"
+        self.done = event.finish_reason is not None
+        is_last = (
+            event.token.id in self.job.end_tokens or len(self.tokens) == len(self.job.prompt) + self.job.max_tokens
+        )
+        assert self.done == is_last, "a token was lost, changed or delivered twice"
+
+
+class World:
+    def __init__(self, seed):
+        self.random = rng = random.Random(seed)
+        split = {"prefill": rng.randint(1, 2), "decode": rng.randint(1, 2)}
+        config = Config(
+            model="simulated",
+            **rng.choice([split, {"data_parallel_size": rng.randint(1, 3)}]),
+            tensor_parallel_size=rng.choice([1, 1, 2]),
+            min_remote_prefill_tokens=rng.choice([0, 6]),
+            max_num_seqs=rng.choice([1, 3, 8]),
+            max_num_batched_tokens=rng.choice([3, 16]),
+            enable_prefix_caching=rng.random() < 0.85,
+            max_restarts=10**6,
+            startup_timeout=10**6,
+        )
+        self.config = resolve(config).model_copy(update={"block_size": BLOCK_SIZE})
+        sizes = rng.choice([MAX_LEN // BLOCK_SIZE, 16, 60]), rng.choice([0, 3, 40]), rng.choice([None, "file"])
+        self.router = Router(self.config, self)
+        self.supervisor = Supervisor(
+            self.config,
+            self,
+            self.router,
+            lambda loaded: {role: Manage(role, BLOCK_SIZE, [SHAPE], *sizes, "", b"") for role in loaded},
+        )
+        self.watchdog = Watchdog(2.0)
+        self.now, self.faulty, self.fault_rate = 0.0, False, rng.choice([0.2, 1, 3])
+        self.processes, self.clients, self.store, self.seen = {}, {}, {}, Counter()
+        self.prefixes = [rng.choices(range(5), k=24) for _ in range(3)]
+        self.plans = []
+        self.follow(self.config)
+
+    # The host, as the supervisor and the router see it
+
+    def start_replica(self, plan):
+        for rank in range(len(plan.devices)):
+            name = worker_name(plan.name, rank)
+            assert name not in self.processes, "a worker started before its predecessor was reaped"
+            self.processes[name] = Worker(self, name, plan, rank)
+
+    def start_manager(self, name):
+        self.processes[name] = Manager(self, name)
+
+    def send(self, name, message):
+        if name in self.processes:
+            self.processes[name].inbox.append(message)
+
+    def kill(self, name):
+        self.processes[name].state = "killed"
+
+    # Events
+
+    def fault(self, name, chance):
+        happens = self.faulty and self.random.random() < chance * self.fault_rate
+        self.seen[name] += happens
+        return happens
+
+    def follow(self, config):
+        self.plans = lay_out(config, DEVICES, [0, 1, 2, 3], self.plans)
+        self.supervisor.set_plan(self.plans)
+        self.supervisor.reconcile(self.now)
+
+    def submit(self):
+        rng = self.random
+        prompt = rng.choice(self.prefixes)[: rng.randint(1, 24)] + rng.choices(range(5), k=rng.choice([0, 0, 5]))
+        prompt += [CRASH_TOKEN] * self.fault("poison", 0.01) + [NAN_TOKEN] * self.fault("nan", 0.02)
+        client = Client(Job(prompt, Sampling(), rng.randint(1, MAX_LEN - len(prompt)), rng.choice([[], [], [0]])))
+        self.clients[self.router.submit(client.job, client.deliver)] = client
+
+    def reap(self, process):
+        del self.processes[process.name]  # What it had not yet sent is lost.
+        if lease := self.router._leases.get(process.suspect):
+            self.clients[lease.journal.id].alone_at_a_kill += 1
+        self.supervisor.on_death(Death(process.name, "died", [], process.suspect), self.now)
+
+    def tick(self):
+        self.now += TICK_S
+        for process in self.processes.values():
+            process.work += process.state != "hung"
+            if isinstance(process, Manager) and process.ledger and process.state == "running":
+                process.stuck = {each for each in process.stuck if self.random.random() > 0.02}
+                process.settle()
+        teams = [
+            {each: Signs(each.work, 0, False, 0.0) for each in map(self.processes.get, sorted(unit.alive))}
+            for unit in self.supervisor.units
+        ]
+        for process in self.watchdog.check(teams, TICK_S):
+            assert process.state == "hung", "a healthy process was blamed"
+            self.supervisor.on_death(Death(process.name, "hung", [], process.suspect, reaped=False), self.now)
+        self.supervisor.reconcile(self.now)
+        self.router.tick(self.now)
+
+    def disturb(self):
+        rng, supervisor = self.random, self.supervisor
+        running = [each for each in self.processes.values() if each.state == "running"]
+        if len(self.router.journals) < 12 and rng.random() < 0.06:
+            self.submit()
+        elif self.router.journals and self.fault("abort", 0.005):
+            job_id = rng.choice(list(self.router.journals))
+            self.clients[job_id].done = True
+            self.router.cancel(job_id)
+        elif running and self.fault("crash", 0.003):
+            rng.choice(running).state = "killed"
+        elif running and self.fault("hang", 0.0005):
+            rng.choice(running).state = "hung"
+        elif self.fault("restart", 0.001):
+            supervisor.replace(rng.choice(self.plans).name)
+        elif all(replica.wanted for replica in supervisor.replicas.values()) and self.fault("scale", 0.001):
+            roles = [name for name in ("data_parallel_size", "prefill", "decode") if getattr(self.config, name)]
+            self.follow(self.config.model_copy(update={name: rng.randint(1, 3) for name in roles}))
+
+    def advance(self):
+        """One event, of any that could come next: so every message can be late."""
+        actions = []
+        for process in self.processes.values():
+            actions += process.actions()
+            if process.outbox:
+                actions.append(lambda each=process: self.supervisor.handle(each.name, each.outbox.popleft(), self.now))
+            if process.state == "killed":
+                actions.append(lambda each=process: self.reap(each))
+        (self.random.choice(actions) if actions and self.random.random() > 0.03 else self.tick)()
+        assert not self.supervisor.fatal, self.supervisor.fatal
+        invariants.check(list(self.processes.values()))
+
+    def is_at_rest(self):
+        quiet = all(each.state == "running" and not (each.actions() or each.outbox) for each in self.processes.values())
+        ledgers = [each.ledger for each in self.processes.values() if isinstance(each, Manager)]
+        settled = quiet and self.supervisor.all_ready and not self.supervisor.is_changing
+        return settled and not self.router.journals and not any(ledger.moves for ledger in ledgers)
+
+    def run(self):
+        while not self.supervisor.has_served:
+            self.advance()
+        self.faulty = True
+        for _ in range(FAULTY_EVENTS):
+            self.disturb()
+            self.advance()
+        self.faulty = False
+        for _ in range(HEALING_EVENTS):
+            if self.is_at_rest():
+                break
+            self.advance()
+        assert self.is_at_rest() and all(client.done for client in self.clients.values()), "a request never finished"
+        for process in self.processes.values():
+            assert not (isinstance(process, Manager) and process.ledger.leases), "a lease leaked"
+
+
+def simulate(seeds):
+    """Returns how often each kind of fault and copy happened."""
+    seen = Counter()
+    logging.disable()
+    try:
+        for seed in seeds:
+            world = World(seed)
+            try:
+                world.run()
+            except Exception as error:
+                raise AssertionError(f"seed {seed}: {error!r}") from error
+            seen += world.seen
+    finally:
+        logging.disable(logging.NOTSET)
+    return seen
+
+
+if __name__ == "__main__":
+    print(dict(simulate(range(int(sys.argv[1]), int(sys.argv[2]) + 1))))

@@ -1,0 +1,59 @@
+"""What real processes cannot be made to do on demand: outlive SIGKILL, starve, or wait for each other."""
+
+from ipc.sampling import Sampling
+from launcher.service import Job
+from launcher.supervision.budget import WINDOW_S, RestartBudget
+from launcher.supervision.supervisor import KILL_DEADLINE_S
+from launcher.supervision.units import Phase
+from launcher.supervision.watchdog import Signs, Watchdog
+from tests.simulation.world import Client, World
+
+
+def test_the_first_restart_is_immediate_then_they_back_off_and_end():
+    budget = RestartBudget(4)
+    assert [budget.spend(now) for now in range(5)] == [0, 0.1, 0.2, 0.4, None]
+    assert budget.spend(WINDOW_S + 5) == 0
+
+
+def blamed_after(seconds, signs_at):
+    watchdog = Watchdog(10)
+    return [watchdog.check([signs_at(now)], 1) for now in range(seconds + 1)][-1]
+
+
+def test_the_rank_that_does_not_wait_is_blamed():
+    def signs(now):
+        return {1: Signs(5, now, False, 0), 2: Signs(5, 0, False, 0)}
+
+    assert blamed_after(9, signs) == {}
+    assert list(blamed_after(10, signs)) == [2]
+
+
+def test_ranks_that_all_wait_for_each_other_are_found():
+    assert blamed_after(10, lambda now: dict.fromkeys([1, 2], Signs(5, now, False, 0))) == {
+        1: "every rank waited for another"
+    }
+
+
+def test_time_without_a_core_is_not_a_hang():
+    assert blamed_after(90, lambda now: {1: Signs(5, 0, False, 0.9 * now)}) == {}
+    assert list(blamed_after(101, lambda now: {1: Signs(5, 0, False, 0.9 * now)})) == [1]
+
+
+def test_a_worker_that_sigkill_cannot_end_is_given_up_and_its_requests_move():
+    world = next(world for world in map(World, range(100)) if world.config.data_parallel_size == 2)
+    while not world.supervisor.has_served:
+        world.advance()
+    client = Client(Job([1, 2, 3], Sampling(), 30, []))
+    job_id = world.router.submit(client.job, client.deliver)
+    while len(client.tokens) < 10:
+        world.advance()
+    name = world.router.journals[job_id].home.replica.name
+    world.processes[f"{name}.0"].state, kill = "hung", world.kill
+    world.kill = lambda victim: victim == f"{name}.0" or kill(victim)
+    started = world.now
+    while not client.done:
+        world.advance()
+        assert world.now < started + 1000
+    assert world.supervisor.replicas[name].phase is Phase.GIVEN_UP
+    assert world.now > started + KILL_DEADLINE_S
+    assert len(client.tokens) == 33
