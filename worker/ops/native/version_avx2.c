@@ -7,7 +7,12 @@
 #define TILE_ROWS 6
 #include "vector.h"
 
-INLINE vector multiply_add(vector a, vector b, vector c) { return _mm256_fmadd_ps(a, b, c); }
+/* A full tile needs all sixteen registers. Given the intrinsic, GCC moves the sums among them and spills some. */
+INLINE vector multiply_add(vector a, vector b, vector c) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
+
 INLINE vector maximum(vector a, vector b) { return _mm256_max_ps(a, b); }
 #include "operands_float.h"
 
