@@ -45,9 +45,7 @@ def measure_peer(command):
         outcome = f"failed ({error})" if error else "finished"
         print(f"peer, {name} killed: the stream {outcome} {time.perf_counter() - killed:.1f} s later")
         wait_until(lambda: server.process.poll() is not None or time.perf_counter() > killed + 30)
-        print(
-            f"after {len(stream.arrivals)} chunks; {time.perf_counter() - killed:.0f} s on, exit {server.process.poll()}"
-        )
+        print(f"{len(stream.arrivals)} chunks; {time.perf_counter() - killed:.0f} s on, exit {server.process.poll()}")
 
 
 def main():

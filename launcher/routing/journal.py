@@ -16,6 +16,7 @@ class ReplicaView:
     role: str
     ready: bool = False
     leases: dict[int, "Lease"] = field(default_factory=dict)
+    abandoned: list[int] = field(default_factory=list)  # leases whose worker SIGKILL has not ended
     keys: set[bytes] = field(default_factory=set)  # a hint of what its pool holds
     last_lease: int = 0
     computed_prompt_tokens: int = 0

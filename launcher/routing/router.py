@@ -127,9 +127,21 @@ class Router:
 
     def seal(self, name: str) -> None:
         """Every rank of the replica has been reaped."""
-        for lease in self.replicas[name].leases.values():
+        replica = self.replicas[name]
+        for lease in replica.leases.values():
             if lease.has_writer:
                 lease.state = LeaseState.SEALED
+        while replica.abandoned:
+            self._outbox.send(manager_name(replica.role), End(replica.abandoned.pop(), True))
+        self._advance_all()
+
+    def abandon(self, name: str) -> None:
+        """A rank cannot be reaped. Its requests go on without their leases, which stay held until it is."""
+        replica = self.replicas[name]
+        for lease in [lease for lease in replica.leases.values() if lease.has_writer]:
+            replica.abandoned.append(lease.id)
+            lease.journal.releasing = True
+            self._forget(lease)
         self._advance_all()
 
     def blame(self, name: str, suspect: int, cause: str, refund: Callable[[], None]) -> bool:
@@ -155,6 +167,7 @@ class Router:
             if replica.role == role:
                 replica.ready = False
                 replica.keys.clear()
+                replica.abandoned.clear()
                 for lease in list(replica.leases.values()):
                     lease.journal.releasing = True
                     self._forget(lease)

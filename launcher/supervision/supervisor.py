@@ -136,6 +136,8 @@ class Supervisor:
             rank = _names(unit.plan).index(death.name)
             who = f"worker {death.name} (rank {rank} on {unit.plan.devices[rank]})"
             unit.suspect = unit.suspect or death.suspect
+            if unit.phase is Phase.GIVEN_UP and not unit.alive:
+                self._router.seal(unit.name)
         if unit.phase not in (Phase.STOPPING, Phase.GIVEN_UP):  # So the rank that failed first is the one named.
             self._fail(unit, f"{who} {death.cause}", now, death.last_lines)
         self.reconcile(now)
@@ -183,7 +185,7 @@ class Supervisor:
         if replica.phase is Phase.DRAINING and (not view.running or now > replica.due):
             self._stop(replica, now)
         if replica.phase in (Phase.DOWN, Phase.GIVEN_UP) and replica.wanted is None:
-            if not view.leases:  # Until then its pool is the source of requests that are moving.
+            if not view.leases and not replica.alive:  # Until then its pool is the source of requests that are moving.
                 self._remove(replica)
         elif replica.phase is Phase.DOWN and manager.phase is Phase.GIVEN_UP:
             replica.phase, replica.stale, replica.failure = Phase.GIVEN_UP, False, manager.failure
@@ -238,7 +240,7 @@ class Supervisor:
             self._router.set_ready(unit.name, False)
 
     def _stopped(self, unit: Unit, now: float) -> None:
-        """Every process has been reaped, or SIGKILL has had its time: either way, none runs our code again."""
+        """Every process has been reaped, or SIGKILL has had its time."""
         delay: float | None = 0.0
         if unit.failure:
             # A request that is struck again either makes progress or is failed, so such deaths cannot go on for ever.
@@ -255,7 +257,7 @@ class Supervisor:
             unit.phase, unit.due = Phase.DOWN, now + delay
         if isinstance(unit, Replica):
             unit.stale &= unit.phase is Phase.DOWN
-            self._router.seal(unit.name)
+            (self._router.abandon if unit.alive else self._router.seal)(unit.name)
 
     def _remove(self, replica: Replica) -> None:
         self._close_pools(self.managers[replica.role], replica.name)

@@ -67,8 +67,10 @@ def test_answers_are_equal_alone_batched_cached_and_preempted():
         assert {answer.cached_tokens for answer in cached} == {96}
     with Server(spares=False, block_size=16, num_gpu_blocks_override=24, max_model_len=160) as server:
         assert server.ask_all(requests)() == alone
-        once = sum(len(each) * fields.get("n", 1) for each, fields in requests)
-        assert server.total("computed_prompt_tokens") > once, "some were preempted"
+        before = server.total("computed_prompt_tokens")
+        assert server.ask_all(salted("c")[1::4])() == alone[1::4]  # sampled, and with one choice each
+        once = sum(len(each) for each, _ in requests[1::4])
+        assert server.total("computed_prompt_tokens") - before > once, "some were preempted"
         server.wait_idle()
 
 

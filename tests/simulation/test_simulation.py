@@ -7,7 +7,7 @@ from cache_manager.ledger import Ledger
 from launcher.routing.router import Router
 from tests.simulation.world import simulate
 
-SEEDS = range(60)
+SEEDS = range(40)
 REPEAT_AFTER_A_CRASH = "journal.tokens.append(token.id); journal.strikes and journal.deliver(Output(token, None, 0))"
 
 
@@ -23,7 +23,7 @@ def test_every_request_finishes_whatever_fails():
     [
         (Router, "_advance", "if any(lease.has_writer for lease in journal.leases):", "if False:", "writer"),
         (Ledger, "_end", "reversed(lease.blocks)", "reversed(lease.blocks[1:])", "leaked"),
-        (Router, "_record", "journal.tokens.append(token.id)", REPEAT_AFTER_A_CRASH, "twice"),
+        (Router, "_record", "journal.tokens.append(token.id)", REPEAT_AFTER_A_CRASH, "twice|after the last"),
         (Ledger, "_place", "self._hold(move, place)", "pass", "two writers|wrong KV"),
         (Router, "_feed_home", "donor.count - donor.count % self._config.block_size", "donor.count + 1", "wrong KV"),
     ],

@@ -1,12 +1,14 @@
 """Settings, the layout of workers, and the size of pools."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
-from launcher.config import make_config, read_config_file
+from launcher.config import Config, make_config, read_config_file
 from launcher.machine import allowed_cores, free_memory
 from launcher.plan import lay_out, list_devices, resolve
 from launcher.sizing import size_pools
@@ -104,3 +106,9 @@ def test_a_containers_limits_count(tmp_path, files):
         (tmp_path / name).write_text(text)
     assert free_memory(tmp_path) == 500
     assert allowed_cores(tmp_path) == [min(os.sched_getaffinity(0))]
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    listed = re.findall(r"^\| `--(?:\[no-\])?([a-z-]+)` \|", manual, re.MULTILINE)
+    assert [name.replace("-", "_") for name in listed] == [name for name in Config.model_fields if name != "model"]

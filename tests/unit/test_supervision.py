@@ -57,3 +57,7 @@ def test_a_worker_that_sigkill_cannot_end_is_given_up_and_its_requests_move():
     assert world.supervisor.replicas[name].phase is Phase.GIVEN_UP
     assert world.now > started + KILL_DEADLINE_S
     assert len(client.tokens) == 33
+    kill(f"{name}.0")  # It ends after all, and its lease with it.
+    while world.processes["cache-mixed"].ledger.leases:
+        world.advance()
+        assert world.now < started + 1000
