@@ -45,6 +45,7 @@ class Engine:
         self._spares_due = 0.0
         self._drain_until: float | None = None
         self._closing = False
+        self._error: Exception | None = None
         self._host.keep_spares(count_workers(config))  # They do their imports while the model is fetched.
 
     # Its life
@@ -70,6 +71,8 @@ class Engine:
         supervisor, last, announced = self._supervisor, time.monotonic(), False
         while not supervisor.fatal:
             await asyncio.sleep(TICK_S if announced else TICK_S / 5)
+            if self._error:
+                raise self._error
             elapsed, last = min(time.monotonic() - last, _LONGEST_TICK_S), time.monotonic()
             self._now += elapsed
             if self._drain_until is not None and (not self._router.journals or self._now >= self._drain_until):
@@ -96,12 +99,18 @@ class Engine:
         await self._host.close(set(), KILL_DEADLINE_S)
 
     def _on_message(self, name: str, message: Any) -> None:
-        if not self._closing:
-            self._supervisor.handle(name, message, self._now)
+        self._tell(self._supervisor.handle, name, message)
 
     def _on_death(self, death: Death) -> None:
-        if not self._closing:
-            self._supervisor.on_death(death, self._now)
+        self._tell(self._supervisor.on_death, death)
+
+    def _tell(self, method: Callable[..., None], *event: object) -> None:
+        """An exception leaves the records in doubt, so it ends the cluster: the event loop would only log it."""
+        if not (self._closing or self._error):
+            try:
+                method(*event, self._now)
+            except Exception as error:
+                self._error = error
 
     def _follow(self, plans: list[ReplicaPlan]) -> None:
         if (workers := count_workers(self._config)) > len(self._cores):

@@ -12,7 +12,6 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from ipc.child import set_title
 from ipc.errors import Refused
@@ -55,54 +54,39 @@ def _listen(config: Config) -> socket.socket:
 
 
 async def _run(config: Config, listener: socket.socket, owner_fd: int | None) -> None:
-    loop = asyncio.get_running_loop()
     engine = Engine(config)
-    crash: asyncio.Future[str | None] = loop.create_future()
-
-    def on_error(_loop: object, context: dict[str, Any]) -> None:
-        """An exception in a callback leaves the records in doubt, so it ends the cluster. A socket's error does not."""
-        error = context.get("exception")
-        if error is None or "transport" in context or "socket" in context or "future" in context or crash.done():
-            loop.default_exception_handler(context)
-        else:
-            crash.set_exception(error)
-
-    loop.set_exception_handler(on_error)
     _stop_on_signals(engine, owner_fd)
-    from launcher.api.server import ApiServer  # Imported only now, beside the workers' own imports.
+    from launcher.api.model import ServedModel  # Imported only now, beside the workers' own imports.
+    from launcher.api.server import ApiServer
+
+    async def load() -> None:
+        stage("download", config.model)
+        files = await asyncio.to_thread(prepare_model, config)
+        api.model = await asyncio.to_thread(
+            ServedModel.load,
+            files.folder,
+            name=config.served_model_name or config.model,
+            vocab_size=files.vocab_size,
+            max_model_len=files.max_model_len,
+            config=files.config,
+            chat_template=config.chat_template,
+        )
+        engine.start(files, await asyncio.to_thread(content_digest, files) if config.kvcache_storage_backend else b"")
+        gc.freeze()
 
     api = ApiServer(engine, listener, api_key=config.api_key, admin_key=os.environ.get("PADDOCK_ADMIN_KEY") or None)
+    await api.start()
+    supervising = asyncio.create_task(engine.supervise(_announcer(config, listener, owner_fd)))
+    loading = asyncio.create_task(load())
     failure: str | None = "The launcher failed."
     try:
-        await api.start()
-
-        async def load() -> None:
-            from launcher.api.model import ServedModel
-
-            stage("download", config.model)
-            files = await asyncio.to_thread(prepare_model, config)
-            api.model = await asyncio.to_thread(
-                ServedModel.load,
-                files.folder,
-                name=config.served_model_name or config.model,
-                vocab_size=files.vocab_size,
-                max_model_len=files.max_model_len,
-                config=files.config,
-                chat_template=config.chat_template,
-            )
-            engine.start(
-                files, await asyncio.to_thread(content_digest, files) if config.kvcache_storage_backend else b""
-            )
-            gc.freeze()
-            await crash
-
-        supervising = loop.create_task(engine.supervise(_announcer(config, listener, owner_fd)))
-        loading = loop.create_task(load())
-        done, _ = await asyncio.wait([supervising, loading], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([supervising, loading], return_when=asyncio.FIRST_COMPLETED)
+        if loading.done():
+            loading.result()
+        failure = await supervising
+    finally:
         supervising.cancel()
         loading.cancel()
-        failure = done.pop().result()
-    finally:
         await engine.close(failure)
         await api.close()
     if failure:

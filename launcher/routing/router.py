@@ -145,9 +145,9 @@ class Router:
         self._advance_all()
 
     def blame(self, name: str, suspect: int, cause: str, refund: Callable[[], None]) -> bool:
-        """Strike the requests that a dead replica was running. Returns whether one had been struck already."""
+        """Strike the requests that a dead replica was running. Returns whether the death served to single one out."""
         running = [lease for lease in self.replicas[name].leases.values() if lease.has_writer]
-        repeated = any(lease.journal.strikes for lease in running)
+        singling_out = any(0 < lease.journal.strikes < STRIKES_TO_SUSPECT or lease.id == suspect for lease in running)
         for lease in running:
             journal = lease.journal
             journal.strikes += 1
@@ -159,7 +159,7 @@ class Router:
                 self._conclude(journal, Failure(500, f"This request crashes every worker that runs it: {cause}."))
                 for undo in journal.refunds:
                     undo()
-        return repeated
+        return singling_out
 
     def lose(self, role: str) -> None:
         """The role's cache manager has died, and its leases with it."""

@@ -243,7 +243,7 @@ class Supervisor:
         """Every process has been reaped, or SIGKILL has had its time."""
         delay: float | None = 0.0
         if unit.failure:
-            # A request that is struck again either makes progress or is failed, so such deaths cannot go on for ever.
+            # A suspect either makes progress or is failed, so deaths that single one out cannot go on for ever.
             refund = partial(unit.budget.refund, now)
             is_free = isinstance(unit, Replica) and self._router.blame(unit.name, unit.suspect, unit.failure, refund)
             delay = 0.0 if is_free else unit.budget.spend(now)

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives numpy the bfloat16 that safetensors asks it for)
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -68,6 +67,9 @@ class Checkpoint(ExitStack):
     """A folder's tensors by name, whichever shard holds each. Use it in a `with`."""
 
     def __init__(self, folder: Path) -> None:
+        # It gives numpy the bfloat16 that safetensors asks for, and takes a second that the launcher need not spend.
+        import ml_dtypes  # noqa: F401
+
         super().__init__()
         self._folder = folder
         self._shard_of: dict[str, Any] = {}
