@@ -24,7 +24,7 @@ def stream_through_a_kill(server, prompt, pid, max_tokens):
 
 
 def measure_paddock(prompt):
-    """Each kill is the first of its cluster, since later ones are backed off."""
+    """Each kill is the first of its cluster, so that none is backed off."""
     with Paddock() as server:
         server.complete(fresh_prompt(8), 1)
         cold_start = time.perf_counter() - server.started

@@ -102,6 +102,7 @@ class Engine:
         self._tell(self._supervisor.handle, name, message)
 
     def _on_death(self, death: Death) -> None:
+        self._spares_due = max(self._spares_due, self._now + _SPARE_DELAY_S)  # A restart can fit between two ticks.
         self._tell(self._supervisor.on_death, death)
 
     def _tell(self, method: Callable[..., None], *event: object) -> None:

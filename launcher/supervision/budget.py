@@ -1,6 +1,9 @@
 """How soon, and how often, something that died is started again."""
 
+from itertools import pairwise
+
 WINDOW_S = 120.0
+_STABLE_S = 10.0  # What lasted this long is in no crash loop, so a delay would only lengthen the pause.
 _FIRST_DELAY_S = 0.1
 _LONGEST_DELAY_S = 3.0
 
@@ -13,10 +16,12 @@ class RestartBudget:
     def spend(self, now: float) -> float | None:
         """Seconds to wait before the restart, or None if the budget is spent."""
         self._spent = [*(then for then in self._spent if now - then < WINDOW_S), now]
-        earlier = len(self._spent) - 1
-        if earlier >= self._max_restarts:
+        if len(self._spent) > self._max_restarts:
             return None
-        return min(_FIRST_DELAY_S * 2.0 ** min(earlier - 1, 32), _LONGEST_DELAY_S) if earlier else 0.0
+        delay = 0.0
+        for earlier, later in pairwise(self._spent):
+            delay = min(max(2 * delay, _FIRST_DELAY_S), _LONGEST_DELAY_S) if later - earlier < _STABLE_S else 0.0
+        return delay
 
     def refund(self, spent_at: float) -> None:
         if spent_at in self._spent:

@@ -12,7 +12,7 @@ from tests.simulation.world import Client, World
 def test_the_first_restart_is_immediate_then_they_back_off_and_end():
     budget = RestartBudget(4)
     assert [budget.spend(now) for now in range(5)] == [0, 0.1, 0.2, 0.4, None]
-    assert budget.spend(WINDOW_S + 5) == 0
+    assert [budget.spend(WINDOW_S + now) for now in (5, 6, 30)] == [0, 0.1, 0]
 
 
 def blamed_after(seconds, signs_at):
