@@ -11,7 +11,7 @@ from itertools import pairwise
 import psutil
 from common import Paddock, Server, Stream, fresh_prompt, print_machine, wait_until
 
-KILLS = 5
+KILLS = 9
 
 
 def stream_through_a_kill(server, prompt, pid, max_tokens):

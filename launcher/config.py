@@ -63,7 +63,7 @@ class Config(BaseModel):
     prefill_tp: Int | None = _setting(None, "Workers in each prefill replica, if it differs.", ge=1, le=MAX_WORKERS)
     decode_tp: Int | None = _setting(None, "Workers in each decode replica, if it differs.", ge=1, le=MAX_WORKERS)
     min_remote_prefill_tokens: Int = _setting(
-        32, "A prompt with fewer uncached tokens goes straight to decode.", ge=0, lt=2**31
+        16, "A prompt with fewer uncached tokens goes straight to decode.", ge=0, lt=2**31
     )
 
     max_num_seqs: Int = _setting(64, "Requests that a replica runs at once.", ge=1, le=MAX_NUM_SEQS)
