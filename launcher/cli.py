@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -97,14 +98,15 @@ app.command()(serve)
 
 def _print_plan(config: Config, as_json: bool) -> None:
     from launcher.machine import allowed_cores
-    from launcher.model_files import prepare_model
+    from launcher.model_files import load_served_model, prepare_model
     from launcher.plan import lay_out, list_devices
     from launcher.reports import describe_plan, format_plan
 
     cores = allowed_cores()
     plans = lay_out(config, list_devices(config, cores), cores)
-    max_model_len = prepare_model(config, weights=False).max_model_len
-    plan = describe_plan(config.model_copy(update={"max_model_len": max_model_len}), plans)
+    files = prepare_model(config, weights=False)
+    load_served_model(config, files)  # It refuses a bad tokenizer or template, as a real start would.
+    plan = describe_plan(config.model_copy(update={"max_model_len": files.max_model_len}), plans)
     print(json.dumps(plan, indent=2) if as_json else format_plan(plan))
 
 
@@ -165,6 +167,19 @@ def _exit(status: int, error: str | None = None) -> NoReturn:
     with suppress(BrokenPipeError):
         sys.stdout.flush()
     os._exit(status)  # A download's threads must not keep a stopped launcher alive.
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"paddock {metadata.version('paddock')}")
+        _exit(0)
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Typer takes the options that come before a command from here."""
 
 
 def main() -> None:

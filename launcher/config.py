@@ -136,6 +136,10 @@ def read_config_file(path: Path) -> dict[str, Any]:
     settings = {_field_name(key): value for key, value in content.items() if value is not None}
     if (version := settings.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise Refused(f"The config file {path} has version {version!r}, but this Paddock reads {CONFIG_VERSION}.")
+    try:
+        make_config({"model": "given elsewhere"} | settings)
+    except Refused as error:
+        raise Refused(f"In the config file {path}: {error}") from None
     return settings
 
 

@@ -174,7 +174,10 @@ class Engine:
             self._drain_until = self._now
         elif self._drain_until is None:
             self._drain_until = self._now + self._config.drain_timeout
-            log.info("stopping, once %d open request(s) have finished", len(self._router.journals))
+            log.info(
+                "stopping, once %d open request(s) have finished; a second signal stops at once",
+                len(self._router.journals),
+            )
 
     async def restart(self, name: str | None) -> None:
         self._check_serving()

@@ -61,7 +61,7 @@ def format_status(snapshot: dict[str, Any]) -> str:
     notes += dict.fromkeys(each["failure"] for each in (*managers, *workers) if each["failure"])
     parts = [
         printable(f"{snapshot['model']}: {snapshot['state']}"),
-        _table(["PROCESS", "STATE", "PID", "RESTARTS", "DEVICE", "RUNNING", "PROMPT", "OUTPUT"], processes),
+        _table(["PROCESS", "STATE", "PID", "RESTARTS", "DEVICE", "RUNNING", "TOKENS IN", "TOKENS OUT"], processes),
         _table(["POOL OWNER", "TIER", "DEVICE", "BLOCKS", "USED", "CACHED"], pools),
         printable("\n".join(notes)),
     ]

@@ -18,7 +18,7 @@ from ipc.errors import Refused
 from launcher.config import Config
 from launcher.console import open_log, stage
 from launcher.engine import Engine
-from launcher.model_files import content_digest, prepare_model
+from launcher.model_files import content_digest, load_served_model, prepare_model
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ def serve(config: Config, owner_fd: int | None) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     # The cores belong to the workers' kernels, not to idle thread pools.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -56,21 +57,12 @@ def _listen(config: Config) -> socket.socket:
 async def _run(config: Config, listener: socket.socket, owner_fd: int | None) -> None:
     engine = Engine(config)
     _stop_on_signals(engine, owner_fd)
-    from launcher.api.model import ServedModel  # Imported only now, beside the workers' own imports.
-    from launcher.api.server import ApiServer
+    from launcher.api.server import ApiServer  # Imported only now, beside the workers' own imports.
 
     async def load() -> None:
-        stage("download", config.model)
+        stage("download", f"{config.model}, unless it is already here")
         files = await asyncio.to_thread(prepare_model, config)
-        api.model = await asyncio.to_thread(
-            ServedModel.load,
-            files.folder,
-            name=config.served_model_name or config.model,
-            vocab_size=files.vocab_size,
-            max_model_len=files.max_model_len,
-            config=files.config,
-            chat_template=config.chat_template,
-        )
+        api.model = await asyncio.to_thread(load_served_model, config, files)
         engine.start(files, await asyncio.to_thread(content_digest, files) if config.kvcache_storage_backend else b"")
         gc.freeze()
 

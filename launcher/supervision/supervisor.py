@@ -180,7 +180,7 @@ class Supervisor:
         ranks = len(replica.plan.devices)
         if replica.phase is Phase.READY and (replica.wanted is None or (replica.stale and self._may_replace())):
             replica.phase, replica.due = Phase.DRAINING, now + _DRAIN_DEADLINE_S
-            log.info("%s is moving its requests away", replica.name)
+            log.info("%s is to %s, and moves its requests away", replica.name, "restart" if replica.wanted else "leave")
             self._router.set_ready(replica.name, False)
         if replica.phase is Phase.DRAINING and (not view.running or now > replica.due):
             self._stop(replica, now)

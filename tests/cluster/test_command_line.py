@@ -25,6 +25,7 @@ def assert_refused(result, *words):
         (["--num-gpu-blocks-override=3", "--max-model-len=256"], ["needs 4 blocks", "has 3"]),
         (["--swap-space=1000000"], ["of memory is free", "--swap-space"]),
         (["--kvcache-storage-backend=floppy"], ["floppy"]),
+        (["--chat-template=absent.jinja", "--dry-run"], ["absent.jinja"]),
         (["--device=gpu"], ["--device cpu"]),
     ],
 )
