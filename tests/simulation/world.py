@@ -134,8 +134,9 @@ class World:
             {each: Signs(each.work, 0, False, 0.0) for each in map(self.processes.get, sorted(unit.alive))}
             for unit in self.supervisor.units
         ]
-        for process in self.watchdog.check(teams, TICK_S):
-            assert process.state == "hung", "a healthy process was blamed"
+        blamed = self.watchdog.check(teams, TICK_S)
+        assert all(process.state == "hung" for process in blamed), "a healthy process was blamed"
+        for process in blamed:
             self.supervisor.on_death(Death(process.name, "hung", [], process.suspect, reaped=False), self.now)
         self.supervisor.reconcile(self.now)
         self.router.tick(self.now)
