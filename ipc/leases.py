@@ -6,7 +6,10 @@ Each message is caused by the one before it, so none can overtake another: a mes
 stale, never early. Only `Advance` makes blocks findable, so the cache never knows more than the journal does.
 """
 
+from dataclasses import field
+
 from ipc.codec import message
+from ipc.pictures import Picture
 from ipc.sampling import Sampling, Token
 
 _LOOKAHEAD_TOKENS = 8
@@ -39,6 +42,7 @@ class Open:
     tokens: list[int]
     max_len: int
     source: Source | None
+    pictures: list[Picture] = field(default_factory=list)
 
 
 @message
@@ -71,6 +75,7 @@ class Place:
     blocks: list[int]
     computed: int
     suspect: bool  # It may be what killed a worker: it runs in steps of its own until it has a token.
+    pictures: list[Picture] = field(default_factory=list)  # in the prompt's order
 
 
 @message
@@ -88,6 +93,8 @@ class Progress:
     token: Token | None  # the one at position `computed`
     let_go: bool
     error: str | None = None
+    # Under `score_prompt`: the prompt's tokens that this step predicted, from just after its first position.
+    scores: list[Token] = field(default_factory=list)
 
 
 @message
@@ -95,6 +102,7 @@ class Report:
     """Rank 0 to launcher, when every rank has finished a step."""
 
     progress: list[Progress]
+    step_s: float = 0.0  # 0 if it follows no step
 
 
 @message

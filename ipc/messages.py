@@ -1,5 +1,6 @@
 """Messages that start and stop processes. Those about requests are in `ipc.leases`."""
 
+from dataclasses import field
 from typing import Any
 
 from ipc.codec import message
@@ -21,6 +22,7 @@ class WorkerSettings:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    use_cudagraph: bool = False
 
 
 @message
@@ -45,6 +47,17 @@ class Loaded:
     shape: KVShape
     working_bytes: int
     description: str
+    free_bytes: int | None = None  # on its card, once the weights are there; None if its device is the host's memory
+
+
+@message
+class PeerSettings:
+    """How a cache manager serves those of other hosts."""
+
+    protocol: str  # zmq or mooncake
+    host: str  # the IP address or name that they reach it at
+    port: int  # It may take this port and the next; 0 picks free ones.
+    secret: bytes  # see `ipc.curve`
 
 
 @message
@@ -59,6 +72,7 @@ class Manage:
     store_backend: str | None
     store_url: str
     model_identity: bytes
+    peers: PeerSettings | None = None  # None in a cluster of one host
 
 
 @message
@@ -66,6 +80,7 @@ class Listening:
     """Cache manager to launcher."""
 
     address: str
+    peer_address: str = ""  # for `RemotePools`
 
 
 @message
@@ -85,6 +100,14 @@ class Pools:
     shapes: list[KVShape]
     handles: list[Handle]
     attempt: int = 0
+
+
+@message
+class RemotePools:
+    """Launcher to cache manager: a replica on another host, whose blocks a `Source` may name."""
+
+    replica: str
+    peer_address: str
 
 
 @message
@@ -137,11 +160,24 @@ class PoolUsage:
 
 
 @message
+class TierUsage:
+    """Totals since the cache manager started. The tiers are device, host, peer (another manager's pool) and store."""
+
+    tier: str
+    asked_tokens: int  # of new leases, that no nearer tier had
+    hit_tokens: int
+    read_bytes: int  # copied out of it
+    written_bytes: int
+
+
+@message
 class Usage:
     """Cache manager to launcher, whenever it changes."""
 
     pools: list[PoolUsage]
     store_state: str | None
+    tiers: list[TierUsage] = field(default_factory=list)
+    dropped_frames: int = 0  # malformed, from other hosts
 
 
 @message

@@ -18,6 +18,8 @@ class Sampling:
     bias_tokens: list[int] = field(default_factory=list)
     bias_values: list[float] = field(default_factory=list)
     logprobs: int | None = None  # how many alternatives to report; None reports no log-probability at all
+    score_prompt: bool = False  # Report the prompt's log-probabilities too.
+    grammar: str = ""  # in llguidance's serialized form; the answer's tokens must follow it
 
 
 @message

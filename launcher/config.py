@@ -15,8 +15,10 @@ CONFIG_VERSION = 1
 BUILT_IN_RUNNER = "worker.paddle_runner:PaddleRunner"
 
 
-def _id_list(value: object) -> object:
-    return str(value).split(",") if isinstance(value, str | int) else value
+def _comma_list(value: object) -> object:
+    if not isinstance(value, str | int):
+        return value
+    return [] if str(value).lower() == "none" else [each.strip() for each in str(value).split(",")]
 
 
 def _lower_case(value: object) -> object:
@@ -46,15 +48,22 @@ class Config(BaseModel):
     host: str = _setting("127.0.0.1", "Address to listen on.", min_length=1)
     port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     api_key: str | None = _setting(None, "Key that clients must send. PADDOCK_API_KEY stands in for it.", min_length=1)
+    metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
     served_model_name: str | None = _setting(None, "The model's name in the API. Default: MODEL.", min_length=1)
     revision: str | None = _setting(None, "Branch, tag or commit of a hub model.")
     chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
+    tool_call_parser: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
+        None, "Format of the model's tool calls: qwen or llama3. Default: chosen from the chat template."
+    )
+    allowed_media_domains: Annotated[list[str], BeforeValidator(_comma_list)] = _setting(
+        [], "Hosts from which image URLs may be fetched, separated by commas. Default: none."
+    )
 
     device: Annotated[Literal["auto", "cpu", "gpu", "xpu"], BeforeValidator(_lower_case)] = _setting(
-        "auto", "Kind of device. This release runs on cpu."
+        "auto", "Kind of device: gpu, xpu or cpu. auto takes the first that works."
     )
-    device_ids: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_id_list)] = _setting(
-        None, "Devices that workers may take, such as 0,1."
+    device_ids: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_comma_list)] = _setting(
+        None, "Devices that workers may take, such as 0,1; none leaves all work to other hosts."
     )
     data_parallel_size: Int | None = _setting(None, "Replicas in the mixed role. Default: 1.", ge=1, le=MAX_WORKERS)
     tensor_parallel_size: Int = _setting(1, "Workers in each replica.", ge=1, le=MAX_WORKERS)
@@ -69,13 +78,14 @@ class Config(BaseModel):
     max_num_seqs: Int = _setting(64, "Requests that a replica runs at once.", ge=1, le=MAX_NUM_SEQS)
     max_model_len: Int | None = _setting(None, "Longest prompt plus answer. Default: the model's.", ge=2, lt=2**31)
     max_num_batched_tokens: Int | None = _setting(None, "Tokens that one step computes. Default: 512.", ge=1, le=2**20)
+    use_cudagraph: bool | None = _setting(None, "Replay decode steps from captured graphs. Default: on for gpu.")
 
     block_size: Int = _setting(64, "Tokens in a KV block.", ge=16, le=4096, multiple_of=16)
     gpu_memory_utilization: Float | None = _setting(
         None, "Share of the free memory that the device pools may take. Default: 0.4.", gt=0, le=1
     )
     num_gpu_blocks_override: Int | None = _setting(None, "Blocks in each device pool, on any device.", ge=1, lt=2**31)
-    enable_prefix_caching: bool = _setting(True, "Reuse the KV of earlier requests.")
+    enable_prefix_caching: bool | None = _setting(None, "Reuse the KV of earlier requests. Default: on, as a rule.")
     swap_space: Float | None = _setting(None, "GiB of each role's host pool. Default: none.", ge=0, le=2**20)
     num_cpu_blocks: Int | None = _setting(None, "The host pool's size in blocks instead.", ge=0, lt=2**31)
     kvcache_storage_backend: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
@@ -89,8 +99,24 @@ class Config(BaseModel):
     max_restarts: Int = _setting(5, "Restarts within two minutes before a replica is given up.", ge=0)
     spares: bool = _setting(True, "Keep spare processes, for fast restarts.")
 
+    listen: str | None = _setting(None, "HOST:PORT on which other hosts join. It needs PADDOCK_CLUSTER_TOKEN.")
+    nnodes: Int = _setting(1, "Hosts to wait for before starting, this one included.", ge=1, le=MAX_WORKERS)
+    advertise_address: str | None = _setting(None, "Address at which other hosts reach this one.", min_length=1)
+    host_timeout: Float = _setting(10.0, "Seconds of silence after which a host, or its launcher, is lost.", ge=1)
+    cache_transfer_protocol: Annotated[Literal["zmq", "mooncake"], BeforeValidator(_lower_case)] = _setting(
+        "zmq", "How KV moves between hosts: zmq or mooncake."
+    )
+    cache_transfer_port: Int = _setting(
+        0, "First of this host's four ports for KV between hosts; 0 picks free ones.", ge=0, le=65532
+    )
+    ray_address: str | None = _setting(None, "A Ray cluster that places the workers, such as auto.", min_length=1)
+
     runner: str = _setting(BUILT_IN_RUNNER, "A model runner, as module:Class.")
     log_dir: str | None = _setting(None, "Folder that gets a copy of the log, as paddock.log.")
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower_case)] = _setting(
+        "text", "Format of the log's lines: text or json."
+    )
+    log_prompts: bool = _setting(False, "Write each request's prompt to the log.")
 
 
 def flag(name: str) -> str:

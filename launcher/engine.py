@@ -14,11 +14,11 @@ from launcher.config import Config, flag
 from launcher.console import stage
 from launcher.machine import allowed_cores, free_memory
 from launcher.model_files import ModelFiles
+from launcher.monitor.snapshot import take_snapshot
 from launcher.plan import ReplicaPlan, count_workers, lay_out, list_devices, roles
 from launcher.routing.router import Router
 from launcher.service import MAX_OPEN_JOBS, Failure, Job, Output, QueueFull, Unavailable
 from launcher.sizing import PoolSizes, readable, size_pools
-from launcher.snapshot import take_snapshot
 from launcher.supervision.host import TICK_S, Host
 from launcher.supervision.supervisor import KILL_DEADLINE_S, Supervisor
 from launcher.supervision.units import Death, Phase
@@ -51,7 +51,7 @@ class Engine:
     # Its life
 
     def start(self, files: ModelFiles, content: bytes) -> None:
-        config = self._config = self._config.model_copy(update={"max_model_len": files.max_model_len})
+        config = self._config = files.settings
         assert config.max_num_batched_tokens
         self._content = content
         self._host.settings = WorkerSettings(
@@ -62,6 +62,7 @@ class Engine:
             max_model_len=files.max_model_len,
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens,
+            use_cudagraph=bool(config.use_cudagraph),
         )
         stage("load", f"{count_workers(config)} worker(s) on {len(self._cores)} core(s)")
         self._follow(self._plans)

@@ -30,6 +30,7 @@ class ModelFiles:
     config: dict[str, Any]  # config.json
     vocab_size: int
     max_model_len: int
+    settings: Config  # with all that depends on the model resolved
     fingerprint: dict[str, list[int]]
 
 
@@ -57,7 +58,8 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
         folder = _locate(config, _SMALL_FILES + _WEIGHTS, _has_all_weights)
     if spec and (weights or Path(config.model).is_dir()):
         check_checkpoint(folder, spec)
-    return ModelFiles(folder, described, vocab_size, max_model_len, fingerprint(folder))
+    settings = config.model_copy(update={"max_model_len": max_model_len})
+    return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder))
 
 
 def load_served_model(config: Config, files: ModelFiles) -> ServedModel:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from ipc.pictures import Picture
 from ipc.sampling import Sampling, Token
 
 MAX_OPEN_JOBS = 4096  # running and waiting, over the whole cluster
@@ -18,6 +19,9 @@ class Job:
     max_tokens: int  # at least 1
     end_tokens: list[int]  # empty under `ignore_eos`
     cache_salt: str = ""
+    request_id: str = ""  # `X-Request-Id`, for the log
+    pictures: Sequence[Picture] = ()
+    pixels: Sequence[bytes] = ()  # of each picture
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Output:
     token: Token
     finish_reason: Literal["stop", "length"] | None
     cached_tokens: int
+    replica: str = ""  # that computed it
+    prompt_scores: Sequence[Token] = ()  # With the first token, under `score_prompt`: of all but the prompt's first.
 
 
 @dataclass(frozen=True)

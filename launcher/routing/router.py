@@ -43,7 +43,7 @@ class Router:
     def submit(self, job: Job, deliver: Callable[[Output | Failure], None]) -> int:
         job_id = next(self._ids)
         # Without prefix caching, a request finds only its own blocks, and leaves none behind.
-        caching = self._config.enable_prefix_caching
+        caching = self._config.enable_prefix_caching is not False
         root = digest(self.model_identity, job.cache_salt.encode(), *([] if caching else [b"%d" % job_id]))
         self.journals[job_id] = journal = Journal(job_id, job, deliver, root, list(job.prompt), keep_blocks=caching)
         self._advance(journal)

@@ -8,11 +8,13 @@ import random
 import sys
 from collections import Counter
 
+from launcher.rules import resolve
+
 from ipc.messages import Manage
 from ipc.sampling import Sampling
 from launcher.config import Config
 from launcher.names import worker_name
-from launcher.plan import lay_out, resolve
+from launcher.plan import lay_out
 from launcher.routing.router import Router
 from launcher.service import Failure, Job
 from launcher.supervision.supervisor import Supervisor

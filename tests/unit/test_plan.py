@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
+from launcher.rules import resolve
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
 from launcher.config import Config, make_config, read_config_file
 from launcher.machine import allowed_cores, free_memory
-from launcher.plan import lay_out, list_devices, resolve
+from launcher.plan import lay_out, list_devices
 from launcher.sizing import size_pools
 
 MIB = 1 << 20

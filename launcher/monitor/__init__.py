@@ -1,0 +1,1 @@
+"""What operators see. Every view reads one snapshot."""
