@@ -38,6 +38,7 @@ def load(runner_class: type[Runner], child: Child, task: Assign, group: SharedGr
         max_num_batched_tokens=settings.max_num_batched_tokens,
         progress=child.pulse.note_work,
         shared_weights=weights.map,
+        use_cudagraph=settings.use_cudagraph,
     )
     runner = runner_class(context)
     weights.check_source()
@@ -53,7 +54,7 @@ def main(child: Child) -> None:
     pin(task.cores)
     group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
     runner = load(runner_class, child, task, group)
-    child.launcher.send(Loaded(runner.kv_shape, runner.working_bytes, runner.description))
+    child.launcher.send(Loaded(runner.kv_shape, runner.working_bytes, runner.description, getattr(runner, "free_bytes", None)))
 
     manager = Line(child.expect(Attach).address, child.incarnation)
     runner.attach(claim_pool(child, manager, task, runner.kv_shape))

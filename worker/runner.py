@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ipc.kv import KVShape
 
-__all__ = ["Batch", "Group", "KVShape", "Runner", "RunnerContext"]
+__all__ = ["Batch", "Encoder", "Group", "KVShape", "Runner", "RunnerContext"]
 
 
 class Group(Protocol):
@@ -42,6 +42,7 @@ class RunnerContext:
     shared_weights: Callable[[int, Callable[[NDArray[np.uint8]], None]], NDArray[np.uint8]]
     """`shared_weights(size, fill)` gives this rank's weights as read-only, page-aligned bytes. `fill` writes them,
     once per host: other replicas and restarted workers map the same memory. Call it at most once."""
+    use_cudagraph: bool = False  # whether to replay decode steps from captured graphs
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Batch:
     starts: NDArray[np.int32]  # [sequences + 1]
     block_tables: NDArray[np.int32]  # [sequences, longest table], padded with block 0, which is never leased
     logit_rows: NDArray[np.int32]  # the rows whose logits are wanted, ascending; may be empty
+    embedded_rows: NDArray[np.int32] | None = None  # the rows that stand for pictures, ascending; None if none does
+    embeddings: NDArray[np.float32] | None = None  # [len(embedded_rows), hidden], in place of those tokens' own
+    grid_positions: NDArray[np.int32] | None = None
+    """[3, rows]: each row's rotary position in time, down and across. None means `positions`, on all three axes."""
 
 
 class Runner(Protocol):
@@ -67,13 +72,29 @@ class Runner(Protocol):
     description: str  # a few words for the start-up log
 
     def __init__(self, context: RunnerContext) -> None:
-        """Load the weights."""
+        """Load the weights. A runner on a card also sets `free_bytes`, to what the card then has left."""
 
     def attach(self, pool: NDArray[np.uint8]) -> None:
-        """Take the pool, laid out as `KVShape` says. It may hold live blocks: write only to block 0 here."""
+        """Take the pool, laid out as `KVShape` says. It may hold live blocks: write only to block 0 here.
+
+        On a card it is no numpy array, but an object of the same shape and type for any `from_dlpack`.
+        """
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         """Write the rows' KV and return logits, `[len(logit_rows), vocab_size]`.
 
         Only rank 0's result is read. The caller may change it, and is done with it before the next call.
+        """
+
+
+@runtime_checkable
+class Encoder(Protocol):
+    """What a runner adds if its model sees images. Its `working_bytes` must cover one call of `encode`."""
+
+    picture_bytes: int  # the most that one picture takes, as pixels or as embeddings
+
+    def encode(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Turn `[height, width, RGB]`, which is read-only, into `[tokens, hidden]`, which the caller keeps.
+
+        Only rank 0 is asked, between steps, so it must not use the group.
         """
