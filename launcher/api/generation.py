@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ipc.sampling import Token
@@ -67,7 +67,7 @@ class Choice:
 class Generation:
     """Tokens are judged as they arrive, not as they are sent, so a slow reader holds no job past its stop string."""
 
-    def __init__(self, service: Service, order: Order, vocabulary: Vocabulary) -> None:
+    def __init__(self, service: Service, order: Order, vocabulary: Vocabulary, request_id: str) -> None:
         """Submit the jobs. Raises `Unavailable` or `QueueFull`."""
         self.order = order
         self.pieces: deque[Piece] = deque()  # bounded by the jobs' `max_tokens`
@@ -76,7 +76,7 @@ class Generation:
         self._service = service
         self._choices = [Choice(i, vocabulary, order.stops, streamed=order.stream) for i in range(len(order.jobs))]
         self._running = set(range(len(order.jobs)))
-        self._job_ids = service.submit(order.jobs, self._deliver)
+        self._job_ids = service.submit([replace(job, request_id=request_id) for job in order.jobs], self._deliver)
 
     @property
     def ended(self) -> bool:

@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from jinja2 import TemplateSyntaxError
 
@@ -13,6 +13,10 @@ from launcher.api.errors import ApiError
 from launcher.api.schema import SamplingFields, validate
 from launcher.api.template import ChatTemplate
 from launcher.api.vocabulary import Vocabulary
+from launcher.config import Config
+
+if TYPE_CHECKING:
+    from launcher.model_files import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +73,17 @@ class ServedModel:
             end_tokens=sorted(token_id for token_id in end_tokens if 0 <= token_id < vocab_size),
             sampling_defaults=_sampling_defaults(generation_config),
         )
+
+
+def load_served_model(config: Config, files: "ModelFiles") -> ServedModel:
+    return ServedModel.load(
+        files.folder,
+        name=config.served_model_name or config.model,
+        vocab_size=files.vocab_size,
+        max_model_len=files.max_model_len,
+        config=files.config,
+        chat_template=config.chat_template,
+    )
 
 
 def _read_text(path: Path) -> str:

@@ -14,6 +14,7 @@ from launcher.api.generation import Generation
 from launcher.api.intake import Intake
 from launcher.api.model import ServedModel
 from launcher.api.order import Order, check_model_name, order_chat, order_completion
+from launcher.api.request_id import with_request_ids
 from launcher.api.responses import AnswerResponse, ErrorResponse, json_response
 from launcher.api.schema import RestartBody, ScaleBody, parse
 from launcher.api.shapes import ChatShape, CompletionShape, Json, Shape
@@ -43,11 +44,12 @@ class Routes:
             ("POST", "/v1/cluster/restart", access.check_control, self._restart),
             ("POST", "/v1/cluster/scale", access.check_control, self._scale),
         ]
-        self.app = FastAPI(openapi_url=None, redirect_slashes=False)
-        self.app.add_exception_handler(HTTPException, _no_such_route)
-        self.app.add_exception_handler(Exception, _internal_error)
+        app = FastAPI(openapi_url=None, redirect_slashes=False)
+        app.add_exception_handler(HTTPException, _no_such_route)
+        app.add_exception_handler(Exception, _internal_error)
         for method, path, check, handler in table:
-            self.app.add_route(path, _endpoint(check, handler), [method])
+            app.add_route(path, _endpoint(check, handler), [method])
+        self.app = with_request_ids(app)
 
     def close(self) -> None:
         for generation in self._open_generations:
@@ -68,8 +70,8 @@ class Routes:
     ) -> Response:
         model = self._model()
         order = await self._intake.take(request, partial(make_order, model))
-        shape = make_shape(model, order)
-        return AnswerResponse(Generation(self._service, order, model.vocabulary), shape, self._open_generations)
+        generation = Generation(self._service, order, model.vocabulary, request.state.request_id)
+        return AnswerResponse(generation, make_shape(model, order), self._open_generations)
 
     async def _ping(self, request: Request) -> Response:
         return json_response({})
