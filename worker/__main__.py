@@ -54,7 +54,9 @@ def main(child: Child) -> None:
     pin(task.cores)
     group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
     runner = load(runner_class, child, task, group)
-    child.launcher.send(Loaded(runner.kv_shape, runner.working_bytes, runner.description, getattr(runner, "free_bytes", None)))
+    child.launcher.send(
+        Loaded(runner.kv_shape, runner.working_bytes, runner.description, getattr(runner, "free_bytes", None))
+    )
 
     manager = Line(child.expect(Attach).address, child.incarnation)
     runner.attach(claim_pool(child, manager, task, runner.kv_shape))

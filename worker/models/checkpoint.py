@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ipc.errors import Refused
-from worker.models.spec import Config, DecoderSpec
+from worker.models.fields import Config
+from worker.models.spec import DecoderSpec
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

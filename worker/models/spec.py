@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
+from worker.models.fields import Config, count, positive, section, without_nulls
 
 KV_LAYOUT = "bfloat16-pairs16"  # The order within a tile is set out in worker/ops/layout.py.
 HEAD_DIM_MULTIPLE = 16
-
-Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,9 @@ class Family:
     mlp_bias: str | bool
     qk_norm: bool = False
     interleaved_rope: bool = False  # Rope turns neighbouring elements of a head, not its two halves.
+    grid_rope: bool = False  # `mrope_section` shares a head's pairs among a token's time, row and column.
+    prefix: str = "model"  # of the decoder's tensors' names
+    vision: str | None = None  # the folder beside this file that has the model's preprocess.py and tower.py
 
 
 FAMILIES = {
@@ -48,6 +50,12 @@ FAMILIES = {
     ),
 }
 FAMILIES["Ernie4_5_ForCausalLM"] = FAMILIES["Ernie4_5ForCausalLM"]  # the first -PT releases' spelling
+FAMILIES["Idefics3ForConditionalGeneration"] = replace(
+    FAMILIES["LlamaForCausalLM"], prefix="model.text_model", vision="smolvlm"
+)
+FAMILIES["PaddleOCRVLForConditionalGeneration"] = replace(
+    FAMILIES["Ernie4_5ForCausalLM"], interleaved_rope=False, grid_rope=True, vision="paddleocr_vl"
+)
 COMMON_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "tie_word_embeddings": False}
 
 # Options that change a model's answers, each with a test for the values that the decoder implements.
@@ -91,12 +99,15 @@ class DecoderSpec:
     max_position_embeddings: int
     norm_epsilon: float
     rope_frequencies: tuple[float, ...]  # radians per position, for each of a head's pairs
+    rope_axes: tuple[int, ...]  # which of a token's time, row and column turns each pair
     interleaved_rope: bool
     qk_norm: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
+    prefix: str
+    vision: str | None
 
     def check_tensor_parallel(self, size: int) -> None:
         if not 1 <= size <= self.query_heads:
@@ -134,12 +145,12 @@ def describe(config: Config) -> DecoderSpec:
     """Read a config.json's content, or refuse it."""
     architecture = _architecture(config)
     family = FAMILIES[architecture]
-    config = COMMON_DEFAULTS | family.defaults | _without_nulls(config)
+    config = COMMON_DEFAULTS | family.defaults | without_nulls(config) | section(config, "text_config")
     _refuse_unimplemented(config)
 
-    hidden_size, query_heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
+    hidden_size, query_heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     config = {"num_key_value_heads": query_heads, "head_dim": hidden_size // query_heads} | config
-    kv_heads, head_dim = _count(config, "num_key_value_heads"), _count(config, "head_dim")
+    kv_heads, head_dim = count(config, "num_key_value_heads"), count(config, "head_dim")
     if query_heads % kv_heads:
         raise Refused(
             f"config.json's num_key_value_heads ({kv_heads}) must divide num_attention_heads ({query_heads})."
@@ -147,33 +158,50 @@ def describe(config: Config) -> DecoderSpec:
     if head_dim % HEAD_DIM_MULTIPLE:
         raise Refused(f"A head_dim of {head_dim} is not implemented: it must be a multiple of {HEAD_DIM_MULTIPLE}.")
 
+    # Older configs have rope_theta beside rope_scaling. Newer ones have both in rope_parameters.
+    rope = {"rope_theta": config["rope_theta"]} | section(config, "rope_parameters") | section(config, "rope_scaling")
+    _refuse_unimplemented(rope)
+
     def has(bias: str | bool) -> bool:
         return bias if isinstance(bias, bool) else bool(config.get(bias))
 
     return DecoderSpec(
         architecture=architecture,
-        layers=_count(config, "num_hidden_layers"),
+        layers=count(config, "num_hidden_layers"),
         hidden_size=hidden_size,
-        intermediate_size=_count(config, "intermediate_size"),
+        intermediate_size=count(config, "intermediate_size"),
         query_heads=query_heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        vocab_size=_count(config, "vocab_size"),
-        max_position_embeddings=_count(config, "max_position_embeddings"),
-        norm_epsilon=_positive(config, "rms_norm_eps"),
-        rope_frequencies=_rope_frequencies(config, head_dim),
+        vocab_size=count(config, "vocab_size"),
+        max_position_embeddings=count(config, "max_position_embeddings"),
+        norm_epsilon=positive(config, "rms_norm_eps"),
+        rope_frequencies=_rope_frequencies(rope, head_dim),
+        rope_axes=_rope_axes(rope, head_dim, family.grid_rope),
         interleaved_rope=family.interleaved_rope,
         qk_norm=family.qk_norm,
         qkv_bias=has(family.qkv_bias),
         output_bias=has(family.output_bias),
         mlp_bias=has(family.mlp_bias),
         tied_embeddings=bool(config["tie_word_embeddings"]),
+        prefix=family.prefix,
+        vision=family.vision,
     )
 
 
-def _architecture(config: Config) -> str:
+def vision_folder(config: Config) -> str | None:
+    """None unless the architecture is one that takes images. It refuses nothing, so it serves custom runners too."""
+    family = FAMILIES.get(_named_architecture(config))
+    return family.vision if family else None
+
+
+def _named_architecture(config: Config) -> str:
     names = config.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else None
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def _architecture(config: Config) -> str:
+    name = _named_architecture(config)
     if name not in FAMILIES:
         problem = f"The architecture {name} is not implemented" if name else "config.json names no architectures"
         raise Refused(f"{problem}: Paddock runs {', '.join(FAMILIES)}, or your own class given to --runner.")
@@ -190,24 +218,29 @@ def _refuse_unimplemented(config: Config) -> None:
         raise Refused(f"config.json sets {key} to {config[key]!r:.80}, which is not implemented.")
 
 
-def _rope_frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
-    # Older configs have rope_theta beside rope_scaling. Newer ones have both in rope_parameters.
-    rope = {"rope_theta": config["rope_theta"]}
-    for key in ("rope_parameters", "rope_scaling"):
-        if not isinstance(config.get(key, {}), dict):
-            raise Refused(f"config.json's {key} must be an object, not {config[key]!r:.80}.")
-        rope |= _without_nulls(config.get(key, {}))
-    _refuse_unimplemented(rope)
-    if "mrope_section" in rope:
-        raise Refused("config.json sets mrope_section, which is not implemented.")
+def _rope_axes(rope: Config, head_dim: int, grid_rope: bool) -> tuple[int, ...]:
+    pairs = head_dim // 2
+    if not grid_rope:
+        if "mrope_section" in rope:
+            raise Refused("config.json sets mrope_section, which is not implemented.")
+        return (0,) * pairs
+    match rope.get("mrope_section", [16, 24, 24]):
+        case [int(time), int(row), int(column)] if time + row + column == pairs and min(time, row, column) >= 0:
+            return (0,) * time + (1,) * row + (2,) * column
+        case other:
+            raise Refused(
+                f"config.json's mrope_section must be three counts that add up to {pairs}, not {other!r:.80}."
+            )
 
-    theta = _positive(rope, "rope_theta")
+
+def _rope_frequencies(rope: Config, head_dim: int) -> tuple[float, ...]:
+    theta = positive(rope, "rope_theta")
     frequencies = [theta ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
     match rope.get("rope_type", rope.get("type", "default")):
         case "default":
             return tuple(frequencies)
         case "linear":
-            return tuple(frequency / _positive(rope, "factor") for frequency in frequencies)
+            return tuple(frequency / positive(rope, "factor") for frequency in frequencies)
         case "llama3":
             return tuple(_llama3_frequency(frequency, rope) for frequency in frequencies)
         case other:
@@ -216,25 +249,7 @@ def _rope_frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
 
 def _llama3_frequency(frequency: float, rope: Config) -> float:
     """Slow the pairs that turned few times over the training context, keep the fast ones, and blend between."""
-    low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
-    turns = _positive(rope, "original_max_position_embeddings") * frequency / math.tau
+    low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
+    turns = positive(rope, "original_max_position_embeddings") * frequency / math.tau
     kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
-    return frequency * (kept + (1 - kept) / _positive(rope, "factor"))
-
-
-def _without_nulls(config: Config) -> Config:
-    return {key: value for key, value in config.items() if value is not None}
-
-
-def _count(config: Config, key: str) -> int:
-    value = config.get(key)
-    if type(value) is not int or value < 1:
-        raise Refused(f"config.json's {key} must be a positive integer, not {value!r:.80}.")
-    return value
-
-
-def _positive(config: Config, key: str) -> float:
-    value = config.get(key)
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise Refused(f"config.json's {key} must be a positive number, not {value!r:.80}.")
-    return float(value)
+    return frequency * (kept + (1 - kept) / positive(rope, "factor"))
