@@ -11,7 +11,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import psutil
 from common import Paddock, fresh_prompt, print_machine, wait_until
 
 CLIENTS = 6
@@ -33,14 +32,13 @@ def footprint(server, requests):
     with ThreadPoolExecutor(CLIENTS) as pool:
         answers = list(pool.map(lambda request: ask(server, request), requests))
     server.settle()
-    launcher = psutil.Process(server.process.pid)
-    processes = [launcher, *launcher.children(recursive=True)]
+    processes = server.processes()
     memory_mb = sum(process.memory_full_info().pss for process in processes) >> 20
     return answers, {
         "processes": len(processes),
         "descriptors": sum(process.num_fds() for process in processes),
         "PSS MB": memory_mb,
-        "launcher's MB": launcher.memory_info().rss >> 20,
+        "launcher's MB": processes[0].memory_info().rss >> 20,
     }
 
 

@@ -1,8 +1,8 @@
-"""What the benchmarks share: a server under test, a streaming client, and the four workloads."""
+"""What the benchmarks share: a server under test, loaded by the code of `paddock bench`."""
 
+import asyncio
 import http.client
 import json
-import math
 import os
 import random
 import shlex
@@ -12,43 +12,37 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+
+import psutil
+
+from launcher.bench.endpoint import Endpoint
+from launcher.bench.load import run_load
+from launcher.bench.report import summarize
+from launcher.bench.stream import Stream
+from launcher.bench.workloads import WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PADDOCK = f"{shlex.quote(sys.executable)} -P -m launcher"
 TIMEOUT_S = 900
 
-
-class Workload(NamedTuple):
-    clients: int
-    requests: int
-    shared_tokens: int
-    own_tokens: int
-    output_tokens: int
+for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind, or a server in a session of its own would be left running.
+    signal.signal(ending, signal.default_int_handler)
 
 
-WORKLOADS = {
-    "single": Workload(1, 4, 0, 32, 128),
-    "batch": Workload(32, 64, 0, 128, 128),
-    "prefill": Workload(4, 12, 0, 2048, 1),
-    "shared": Workload(8, 32, 1536, 64, 32),
-}
+def cpu_name():
+    line = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
+    return f"{line.partition(': ')[2]}, {len(os.sched_getaffinity(0))} cores"
 
 
 def print_machine():
-    cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
-    print(f"{cpu.partition(': ')[2]}, {len(os.sched_getaffinity(0))} cores", flush=True)
+    print(cpu_name(), flush=True)
 
 
 def fresh_prompt(length):
     return random.choices(range(1000, 30000), k=length)
-
-
-def percentile(values, percent):
-    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
 def wait_until(condition, timeout_s=TIMEOUT_S):
@@ -59,18 +53,6 @@ def wait_until(condition, timeout_s=TIMEOUT_S):
         time.sleep(0.02)
 
 
-@dataclass
-class Stream:
-    sent: float = 0.0
-    arrivals: list = field(default_factory=list)  # `time.perf_counter()` at each chunk
-    tokens: list = field(default_factory=list)
-    cached_tokens: int = 0
-
-    @property
-    def first_token_s(self):
-        return self.arrivals[0] - self.sent
-
-
 class Server:
     """Runs a command that has `{port}` in it and serves a model named `peer`, until the `with` block ends."""
 
@@ -78,6 +60,8 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self._command = shlex.split(command.replace("{port}", str(self.port)))
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._endpoint = Endpoint(self.url, timeout_s=TIMEOUT_S)
 
     def __enter__(self):
         self._log = tempfile.TemporaryFile()
@@ -91,16 +75,27 @@ class Server:
         return self
 
     def __exit__(self, failed, *_):
+        processes = self.processes()
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(15)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        for process in processes:  # Some have left the group.
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         self.process.wait()
         with self._log:
             self._log.seek(0)
             if failed:
                 print(self._log.read()[-4000:].decode(errors="replace"), file=sys.stderr)
+
+    def processes(self):
+        """The command's own comes first."""
+        if self.process.poll() is not None:
+            return []
+        top = psutil.Process(self.process.pid)
+        return [top, *top.children(recursive=True)]
 
     def _is_healthy(self):
         if self.process.poll() is not None:
@@ -116,41 +111,32 @@ class Server:
 
     def complete(self, prompt, max_tokens, stream=None, **fields):
         """Raises unless every token arrives."""
-        stream, usage = stream or Stream(), {}
-        body = {"model": "peer", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}} | fields
-        stream.sent = time.perf_counter()
-        with self.request("/v1/completions", body) as response:
-            for line in response:
-                if line.startswith(b"data: {"):
-                    event = json.loads(line[6:])
-                    if "error" in event:
-                        raise RuntimeError(event["error"])
-                    usage = event.get("usage") or usage
-                    for choice in event["choices"]:
-                        stream.arrivals.append(time.perf_counter())
-                        stream.tokens += choice.get("token_ids") or []
-        if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), max_tokens):
-            raise RuntimeError(f"HTTP {response.status}, with the usage {usage}")
-        stream.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        stream = stream or Stream()
+        asyncio.run(stream.run(self._endpoint, {"model": "peer", "prompt": prompt, "max_tokens": max_tokens} | fields))
+        if stream.error or (stream.prompt_tokens, stream.output_tokens) != (len(prompt), max_tokens):
+            raise RuntimeError(stream.error or f"{stream.prompt_tokens} tokens in and {stream.output_tokens} out")
         return stream
 
-    def run_workload(self, name):
+    def bench(self, name, fields=None, chat=False, **changes):
+        """What `paddock bench --json` prints. `changes` are to the named `Workload`. Raises if a request fails."""
+        workload = replace(WORKLOADS[name], **changes)
+        summary = summarize(
+            asyncio.run(run_load(self._endpoint, workload, {"model": "peer"} | (fields or {}), chat=chat))
+        )
+        if summary["failed"]:
+            raise RuntimeError(summary["errors"])
+        return summary
+
+    def run_workload(self, name, fields=None, **changes):
         """Tokens a second: of the prompts for `prefill`, of the output for the others."""
-        workload = WORKLOADS[name]
-        prefix = fresh_prompt(workload.shared_tokens)
-        prompts = [prefix + fresh_prompt(workload.own_tokens) for _ in range(workload.requests)]
-        start = time.perf_counter()
-        with ThreadPoolExecutor(workload.clients) as pool:
-            list(pool.map(lambda prompt: self.complete(prompt, workload.output_tokens), prompts))
-        tokens = workload.own_tokens if name == "prefill" else workload.output_tokens
-        return workload.requests * tokens / (time.perf_counter() - start)
+        return self.bench(name, fields, **changes)[
+            "prompt_tokens_per_s" if name == "prefill" else "output_tokens_per_s"
+        ]
 
 
 class Paddock(Server):
-    def __init__(self, flags=""):
-        python = shlex.quote(sys.executable)
-        super().__init__(f"{python} -P -m launcher serve {MODEL} --served-model-name peer --port {{port}} {flags}")
+    def __init__(self, flags="", model=MODEL):
+        super().__init__(f"{PADDOCK} serve {shlex.quote(str(model))} --served-model-name peer --port {{port}} {flags}")
 
     def status(self):
         with self.request("/v1/cluster") as response:

@@ -5,7 +5,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from common import Paddock, Stream, fresh_prompt, percentile, print_machine, wait_until
+from common import Paddock, fresh_prompt, print_machine, wait_until
+
+from launcher.bench.report import percentile
+from launcher.bench.stream import Stream
 
 STREAMS, STREAM_TOKENS, LONG_PROMPT = 4, 400, 2000
 SPLIT, MIXED = "--no-spares --prefill 1 --decode 1", "--no-spares --data-parallel-size 2"

@@ -2,7 +2,9 @@
 
 import argparse
 
-from common import WORKLOADS, Paddock, Server, fresh_prompt, print_machine
+from common import Paddock, Server, fresh_prompt, print_machine
+
+from launcher.bench.workloads import WORKLOADS
 
 
 def measure(name, server, workloads):

@@ -6,10 +6,10 @@ import signal
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
-import psutil
-from common import Paddock, Server, Stream, fresh_prompt, print_machine, wait_until
+from common import Paddock, Server, fresh_prompt, print_machine, wait_until
+
+from launcher.bench.stream import Stream
 
 KILLS = 9
 
@@ -32,14 +32,13 @@ def measure_paddock(prompt):
         stream, _, error = stream_through_a_kill(server, prompt, server.status()["workers"][0]["pid"], 24)
         if error:
             raise error
-        gaps = [later - earlier for earlier, later in pairwise(stream.arrivals)]
-        return cold_start, max(gaps), statistics.median(gaps)
+        return cold_start, max(stream.gaps_s), statistics.median(stream.gaps_s)
 
 
 def measure_peer(command):
     with Server(command) as server:
         server.complete(fresh_prompt(8), 1)
-        worker = max(psutil.Process(server.process.pid).children(recursive=True), key=lambda p: p.memory_info().rss)
+        worker = max(server.processes(), key=lambda process: process.memory_info().rss)
         name = worker.name()
         stream, killed, error = stream_through_a_kill(server, fresh_prompt(100), worker.pid, 400)
         outcome = f"failed ({error})" if error else "finished"

@@ -1,0 +1,1 @@
+"""`paddock bench`: load for any OpenAI-compatible server."""

@@ -1,0 +1,130 @@
+"""An HTTP client that costs little for each line, since it may share its cores with the server that it measures."""
+
+import asyncio
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import httptools
+
+from ipc.errors import Refused
+
+_MAX_LINE_BYTES = 16 << 20
+_MAX_REFUSAL_BYTES = 4096
+
+
+class RequestFailed(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def error_text(error: object) -> str:
+    """Servers nest their message in several ways."""
+    if isinstance(error, dict):
+        return error_text(error.get("error") or error.get("message") or error.get("detail") or json.dumps(error))
+    return " ".join(str(error).split())[:300]
+
+
+class Endpoint:
+    def __init__(self, url: str, key: str | None = None, timeout_s: float = 600) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+                raise ValueError("it must be http://HOST:PORT or https://HOST:PORT")
+            self.host, self.port = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+        except ValueError as error:
+            raise Refused(f"--url cannot be used: {error}.") from None
+        if key and not key.isprintable():
+            raise Refused("The API key holds a line break or another control character: remove it.")
+        self.url, self.key, self._timeout_s = url, key, timeout_s
+        self._authority, self._prefix = parts.netloc, quote(parts.path.rstrip("/").removesuffix("/v1"), "/%")
+        self._is_secure = parts.scheme == "https"
+
+    async def request(self, path: str, body: dict[str, Any] | None, on_line: Callable[[bytes], None]) -> None:
+        """GET, or POST if there is a body. `on_line` gets each line of the reply, and may raise `RequestFailed`."""
+        reply, loop = _Reply(on_line), asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                transport, _ = await loop.create_connection(lambda: reply, self.host, self.port, ssl=self._is_secure)
+                try:
+                    transport.write(self._encode(path, body))
+                    await reply.finished
+                finally:
+                    transport.abort()
+        except TimeoutError:
+            raise RequestFailed(f"no complete answer within {self._timeout_s:g} s") from None
+        except (OSError, UnicodeError) as error:
+            cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
+            raise RequestFailed(cause) from None
+
+    def _encode(self, path: str, body: dict[str, Any] | None) -> bytes:
+        content = b"" if body is None else json.dumps(body).encode()
+        head = [
+            f"{'GET' if body is None else 'POST'} {self._prefix}{path} HTTP/1.1",
+            f"Host: {self._authority}",
+            "Connection: close",
+            "Content-Type: application/json",
+            f"Content-Length: {len(content)}",
+            *([f"Authorization: Bearer {self.key}"] if self.key else []),
+        ]
+        return "\r\n".join([*head, "", ""]).encode(errors="surrogateescape") + content
+
+
+class _Reply(asyncio.Protocol):
+    """asyncio and the parser call these methods."""
+
+    def __init__(self, on_line: Callable[[bytes], None]) -> None:
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._parser = httptools.HttpResponseParser(self)
+        self._on_line, self._unread, self._status = on_line, b"", 0
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self._finish(error.__context__)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._finish(RequestFailed("the reply is not HTTP"))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        """This is how a reply with no stated length ends. Its reader can tell whether it is whole."""
+        self._finish(self._refusal() if self._status else RequestFailed("the connection was closed with no reply"))
+
+    def on_headers_complete(self) -> None:
+        self._status = self._parser.get_status_code()
+
+    def on_body(self, data: bytes) -> None:
+        if self._status != 200:
+            self._unread = (self._unread + data)[:_MAX_REFUSAL_BYTES]
+            return
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            self._on_line(line)
+        if len(self._unread) > _MAX_LINE_BYTES:
+            raise RequestFailed(f"a line of the reply is longer than {_MAX_LINE_BYTES >> 20} MiB")
+
+    def on_message_complete(self) -> None:
+        self._finish(self._refusal())
+
+    def _refusal(self) -> RequestFailed | None:
+        if self._status == 200:
+            return None
+        try:
+            reason = json.loads(self._unread)
+        except ValueError:
+            reason = self._unread.decode(errors="replace")
+        return RequestFailed(f"HTTP {self._status}: {error_text(reason)}", self._status)
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self.finished.done():
+            return
+        try:
+            if error:
+                raise error
+            self._on_line(self._unread)
+            self.finished.set_result(None)
+        except Exception as failure:
+            self.finished.set_exception(failure)
