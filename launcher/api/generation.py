@@ -10,6 +10,7 @@ from launcher.api.errors import ApiError
 from launcher.api.order import Order
 from launcher.api.text import Detokenizer, StopFilter
 from launcher.api.vocabulary import Vocabulary
+from launcher.monitor.traffic import Meter
 from launcher.service import Failure, Output, Service
 
 
@@ -76,7 +77,9 @@ class Generation:
         self._service = service
         self._choices = [Choice(i, vocabulary, order.stops, streamed=order.stream) for i in range(len(order.jobs))]
         self._running = set(range(len(order.jobs)))
-        self._job_ids = service.submit([replace(job, request_id=request_id) for job in order.jobs], self._deliver)
+        jobs = [replace(job, request_id=request_id) for job in order.jobs]
+        self._meter = Meter(jobs, vocabulary.bytes_of)
+        self._job_ids = service.submit(jobs, self._deliver)
 
     @property
     def ended(self) -> bool:
@@ -109,15 +112,22 @@ class Generation:
             return
         if isinstance(event, Failure):
             self.fail(ApiError(event.status, event.reason))
-        elif piece := self._choices[index].add(event):
+            return
+        self._meter.token(index, event)
+        if piece := self._choices[index].add(event):
             self.pieces.append(piece)
             self.changed.set()
             if event.finish_reason:
-                self._running.remove(index)
+                self._end(index)
             elif piece.finish_reason:
                 self._cancel(index)
 
-    def _cancel(self, index: int) -> None:
+    def _end(self, index: int) -> None:
         self._running.remove(index)
+        if not self._running:
+            self._meter.end(self.usage(), self.error.status if self.error else None)
+
+    def _cancel(self, index: int) -> None:
+        self._end(index)
         # Deferred, because `_deliver` must not call the service, and may even run before `submit` has returned.
         asyncio.get_running_loop().call_soon(lambda: self._service.cancel(self._job_ids[index]))

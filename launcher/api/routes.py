@@ -44,12 +44,15 @@ class Routes:
             ("POST", "/v1/cluster/restart", access.check_control, self._restart),
             ("POST", "/v1/cluster/scale", access.check_control, self._scale),
         ]
-        app = FastAPI(openapi_url=None, redirect_slashes=False)
+        app = self._fastapi = FastAPI(openapi_url=None, redirect_slashes=False)
         app.add_exception_handler(HTTPException, _no_such_route)
         app.add_exception_handler(Exception, _internal_error)
         for method, path, check, handler in table:
-            app.add_route(path, _endpoint(check, handler), [method])
+            self.add(method, path, check, handler)
         self.app = with_request_ids(app)
+
+    def add(self, method: str, path: str, check: Check | None, handler: Handler) -> None:
+        self._fastapi.add_route(path, _endpoint(check, handler), [method])
 
     def close(self) -> None:
         for generation in self._open_generations:
