@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 from ipc.kv import SCRATCH_BLOCK
+from ipc.leases import KeyChanges
 
 
 class BlockIndex:
@@ -14,7 +15,7 @@ class BlockIndex:
         self.block_of: dict[bytes, int] = {}
         self.key_of: dict[int, bytes] = {}
         self.highest_taken = SCRATCH_BLOCK
-        self.changed_keys: set[bytes] = set()  # gained or lost since the owner last cleared it
+        self.changed_keys: set[bytes] = set()  # gained or lost since `take_changes`
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
 
@@ -64,6 +65,11 @@ class BlockIndex:
             self.hold(block)
             self._unkey(block)
             self.release(block)
+
+    def take_changes(self) -> KeyChanges | None:
+        changed, self.changed_keys = self.changed_keys, set()
+        gained = {key for key in changed if key in self.block_of}
+        return KeyChanges(self.name, list(gained), list(changed - gained)) if changed else None
 
     def _unkey(self, block: int) -> bytes:
         key = self.key_of.pop(block)

@@ -4,14 +4,20 @@ import struct
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 
+from ipc.pictures import Picture
+
 
 def digest(*parts: bytes) -> bytes:
     """128 bits over the parts, each preceded by its length."""
     return blake2b(b"".join(struct.pack("<Q", len(part)) + part for part in parts), digest_size=16).digest()
 
 
-def chain(parent: bytes, tokens: Sequence[int], block_size: int) -> Iterator[bytes]:
-    """The key of each full block of `tokens`, which follow the block, or the root, whose key is `parent`."""
-    for start in range(0, len(tokens) - block_size + 1, block_size):
-        parent = digest(parent, struct.pack(f"<{block_size}I", *tokens[start : start + block_size]))
+def chain(
+    parent: bytes, tokens: Sequence[int], block_size: int, pictures: Sequence[Picture] = (), first_block: int = 0
+) -> Iterator[bytes]:
+    """The key of each full block from `first_block` on. `parent` is the key of the block before that, or the root."""
+    for start in range(first_block * block_size, len(tokens) - block_size + 1, block_size):
+        end = start + block_size
+        overlapped = [picture.digest for picture in pictures if picture.start < end and start < picture.end]
+        parent = digest(parent, struct.pack(f"<{block_size}I", *tokens[start:end]), *overlapped)
         yield parent

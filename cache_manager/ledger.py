@@ -6,57 +6,19 @@ order is preempted. So the first always finishes.
 """
 
 from bisect import insort
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from itertools import takewhile
 
 from cache_manager.block_index import BlockIndex
 from cache_manager.keys import chain
+from cache_manager.records import Lease, Move, Pool
 from cache_manager.stores.protocol import BlockRun
+from cache_manager.tier_counts import TierCounts
 from cache_manager.transfer import HOST, Location, StoreRun, Transfer
 from ipc.leases import Advance, End, Feed, Filled, Grow, Grown, Open, Preempt, Source, blocks_wanted
 
 TRANSFER_DEADLINE_S = 10.0
 _STORE_READ_S_PER_BLOCK = 0.5  # on top of that; the store link gives up on a slow store sooner
-
-
-@dataclass(eq=False)
-class Lease:
-    opened: Open
-    pool: "Pool"
-    tokens: list[int]
-    keys: list[bytes]  # of the full blocks of `tokens`
-    blocks: list[int] = field(default_factory=list)  # empty until it is admitted
-    filled: int = 0  # tokens whose KV it was given
-    published: int = 0  # blocks
-    promised: set[bytes] = field(default_factory=set)
-    preempted: bool = False
-
-    @property
-    def id(self) -> int:
-        return self.opened.lease
-
-
-@dataclass(eq=False)
-class Pool:
-    index: BlockIndex
-    waiting: list[Lease] = field(default_factory=list)  # by priority
-    admitted: set[Lease] = field(default_factory=set)
-    growing: dict[Lease, int] = field(default_factory=dict)
-    promised: Counter[bytes] = field(default_factory=Counter)  # keys that admitted leases are about to compute
-
-
-@dataclass(eq=False)
-class Move:
-    """A transfer, and what the ledger does when it ends."""
-
-    lease: Lease
-    then: Callable[[bool, int], None] | None = None  # gets `finish`'s results, if the lease still exists
-    transfer: Transfer = field(default_factory=Transfer)
-    held: list[tuple[BlockIndex, int]] = field(default_factory=list)
-    spills: dict[bytes, int] = field(default_factory=dict)  # evicted keys, and their blocks in the host pool
-    deadline: float = 0.0
-    stuck: bool = False
 
 
 class Ledger:
@@ -66,6 +28,7 @@ class Ledger:
         self.pools: dict[str, Pool] = {}
         self.leases: dict[int, Lease] = {}
         self.moves: dict[Transfer, Move] = {}
+        self.tiers = TierCounts()
         self._has_store = has_store
         self._now = 0.0
         # What comes out. The caller empties these.
@@ -94,6 +57,7 @@ class Ledger:
     def finish(self, transfer: Transfer, copied: bool, blocks_read: int) -> None:
         move = self.moves.pop(transfer)
         if copied:
+            self._count_copies(transfer, blocks_read)
             for key, block in move.spills.items():
                 self.host.publish(block, key)
         if move.then and not move.stuck and move.lease.id in self.leases:
@@ -117,10 +81,16 @@ class Ledger:
     # Admission
 
     def _open(self, message: Open) -> None:
-        keys = list(chain(message.root, message.tokens, self.block_size))
+        keys = list(chain(message.root, message.tokens, self.block_size, message.pictures))
         lease = self.leases[message.lease] = Lease(message, self.pools[message.replica], list(message.tokens), keys)
         source = message.source
-        if source and source.replica == message.replica:
+        if message.lends:
+            index = lease.pool.index
+            for key in takewhile(index.block_of.__contains__, keys[: (len(lease.tokens) - 1) // self.block_size]):
+                index.hold(index.block_of[key])
+                lease.blocks.append(index.block_of[key])
+            self._report_filled(lease, len(lease.blocks) * self.block_size)
+        elif source and source.replica == message.replica:
             # Taking over needs no new block, so it never waits for room that its own source holds.
             for block in self.leases[source.lease].blocks:
                 lease.pool.index.hold(block)
@@ -193,13 +163,14 @@ class Ledger:
             lease.blocks.append(origins[i].block if i in shared else self._take(move))
         fills = [i for i in range(len(origins)) if i not in shared]
         move.transfer.copies += [(origins[i], self._place(move, i)) for i in fills]
-        if self._has_store and not self._jammed and count % size == 0 and len(origins) < len(lease.keys):
+        if self._uses_store(lease) and count % size == 0 and len(origins) < len(lease.keys):
             move.transfer.read = self._store_run(move, len(origins), len(lease.keys))
 
         def report(copied: bool, blocks_read: int) -> None:
             found = min(count + blocks_read * size, len(lease.tokens) - 1)
             # After a failure, only the leading shared blocks count; a shared block further on must not be rewritten.
             if copied or not fills:
+                self._count_search(lease, origins, count, found - count if move.transfer.read else None)
                 self._report_filled(lease, found)
             elif any(i > fills[0] for i in shared):
                 self._preempt(lease)
@@ -267,20 +238,20 @@ class Ledger:
         size = self.block_size
         lease.tokens += message.new_tokens
         parent = lease.keys[-1] if lease.keys else lease.opened.root
-        lease.keys += chain(parent, lease.tokens[len(lease.keys) * size :], size)
+        lease.keys += list(chain(parent, lease.tokens, size, lease.opened.pictures, len(lease.keys)))
         first, lease.published = lease.published, message.count // size
         for i in range(first, lease.published):
             lease.pool.index.publish(lease.blocks[i], lease.keys[i])
         self._withdraw_promises(lease, lease.promised.intersection(lease.keys[first : lease.published]))
         first_computed = max(first, lease.filled // size)
-        if self._has_store and not self._jammed and first_computed < lease.published:
+        if self._uses_store(lease) and first_computed < lease.published:
             move = Move(lease)
             move.transfer.write = self._store_run(move, first_computed, lease.published)
             self._start(move, None)
 
     def _end(self, lease: Lease, keep: bool) -> None:
         pool = lease.pool
-        if not lease.blocks:
+        if not lease.blocks and not lease.opened.lends:
             pool.waiting.remove(lease)
         pool.admitted.discard(lease)
         pool.growing.pop(lease, None)
@@ -305,6 +276,9 @@ class Ledger:
     def _jammed(self) -> bool:
         """While a transfer is stuck, no other is planned: whatever needs a copy is a miss."""
         return any(move.stuck for move in self.moves.values())
+
+    def _uses_store(self, lease: Lease) -> bool:
+        return self._has_store and not self._jammed and not lease.opened.private
 
     def _take(self, move: Move) -> int:
         """Take a block of the lease's pool. What it held goes to the host pool first."""
@@ -343,3 +317,21 @@ class Ledger:
             self.to_copier.append(transfer)
         else:
             self.finish(transfer, True, 0)
+
+    # Counting
+
+    def _tier(self, place: Location) -> str:
+        return HOST if place.pool == HOST else "device" if place.pool in self.pools else "peer"
+
+    def _count_search(self, lease: Lease, origins: list[Location], count: int, stored: int | None) -> None:
+        found = {"device": 0} | ({HOST: 0} if self.host.size else {})
+        for i, place in enumerate(origins):
+            tier = self._tier(place)
+            found[tier] = found.get(tier, 0) + min(self.block_size, count - i * self.block_size)
+        self.tiers.note_search(len(lease.tokens), found | ({} if stored is None else {"store": stored}))
+
+    def _count_copies(self, transfer: Transfer, blocks_read: int) -> None:
+        for source, target in transfer.copies:
+            self.tiers.note_copy(self._tier(source), self._tier(target))
+        self.tiers.note_copy("store", "device", blocks_read)
+        self.tiers.note_copy("device", "store", len(transfer.write.places) if transfer.write else 0)

@@ -43,6 +43,8 @@ class Open:
     max_len: int
     source: Source | None
     pictures: list[Picture] = field(default_factory=list)
+    private: bool = False  # No other request has its root, so the store is not involved.
+    lends: bool = False  # It only holds what its pool has of the prefix, as another lease's source. It never waits.
 
 
 @message

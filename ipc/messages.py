@@ -55,7 +55,8 @@ class PeerSettings:
     """How a cache manager serves those of other hosts."""
 
     protocol: str  # zmq or mooncake
-    host: str  # the IP address or name that they reach it at
+    bind: str  # the IP address to listen on
+    host: str  # where they reach it. If that is not known, it is `bind`, a wildcard that each agent replaces.
     port: int  # It may take this port and the next; 0 picks free ones.
     secret: bytes  # see `ipc.curve`
 
@@ -80,7 +81,7 @@ class Listening:
     """Cache manager to launcher."""
 
     address: str
-    peer_address: str = ""  # for `RemotePools`
+    peer_address: str = ""  # for `RemotePools`; it holds `ipc.curve.tcp_address(host, port)`
 
 
 @message

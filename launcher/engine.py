@@ -53,7 +53,7 @@ class Engine:
     def start(self, files: ModelFiles, content: bytes) -> None:
         config = self._config = files.settings
         assert config.max_num_batched_tokens
-        self._content = content
+        self._content, self._router.config = content, config
         self._host.settings = WorkerSettings(
             model_path=str(files.folder),
             config=files.config,

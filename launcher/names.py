@@ -5,5 +5,5 @@ def worker_name(replica: str, rank: int) -> str:
     return f"{replica}.{rank}"
 
 
-def manager_name(role: str) -> str:
-    return f"cache-{role}"
+def manager_name(role: str, node: str = "") -> str:
+    return f"cache-{role}@{node}" if node else f"cache-{role}"

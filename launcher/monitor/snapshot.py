@@ -45,8 +45,8 @@ def take_snapshot(state: str, config: Config, supervisor: Supervisor, router: Ro
             "rank": rank,
             "device": device,
             "running": router.replicas[name].running,
-            "computed_prompt_tokens": router.replicas[name].computed_prompt_tokens,
-            "generated_tokens": router.replicas[name].generated_tokens,
+            "computed_prompt_tokens": router.replicas[name].totals.computed_prompt_tokens,
+            "generated_tokens": router.replicas[name].totals.generated_tokens,
         }
         for name, replica in supervisor.replicas.items()
         for rank, device in enumerate(replica.plan.devices)

@@ -3,9 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Literal
 
 from ipc.leases import Source
+from ipc.sampling import Token
 from launcher.service import Failure, Job, Output
+
+
+@dataclass
+class Totals:
+    """Of one replica's name, since the cluster started."""
+
+    computed_prompt_tokens: int = 0
+    generated_tokens: int = 0
+    steps: int = 0
+    step_s: float = 0.0
+    hand_offs: int = 0  # requests that came to it from a prefill replica
+    resumed: int = 0  # requests that went on here after losing their worker
+    preemptions: int = 0
 
 
 @dataclass(eq=False)
@@ -14,17 +29,22 @@ class ReplicaView:
 
     name: str
     role: str
+    node: str
+    manager: str
+    totals: Totals
     ready: bool = False
     leases: dict[int, "Lease"] = field(default_factory=dict)
     abandoned: list[int] = field(default_factory=list)  # leases whose worker SIGKILL has not ended
     keys: set[bytes] = field(default_factory=set)  # a hint of what its pool holds
-    last_lease: int = 0
-    computed_prompt_tokens: int = 0
-    generated_tokens: int = 0
 
     @property
     def running(self) -> int:
         return sum(lease.has_writer for lease in self.leases.values())
+
+    @property
+    def waiting(self) -> int:
+        """Requests that will finish here, and wait for blocks or for their prompt's KV."""
+        return sum(lease.journal.home is lease and not lease.has_writer for lease in self.leases.values())
 
 
 class LeaseState(Enum):
@@ -41,6 +61,7 @@ class Lease:
     journal: "Journal"
     replica: ReplicaView
     tokens_told: int  # how many of the journal's tokens its manager knows
+    lends: bool = False  # see `Open.lends`
     state: LeaseState = LeaseState.FILLING
     blocks: list[int] = field(default_factory=list)  # empty until the manager admits it
     count: int = 0  # tokens whose KV it holds
@@ -59,7 +80,8 @@ class Lease:
 class Journal:
     """A request has at most two leases. It will finish on `home`, and `donor` holds KV that `home` lacks.
 
-    A donor is the home that it had before a crash or a drain, or a lease on a prefill replica that computes its prompt.
+    A donor is the home that it had before a crash or a drain, a lease on a prefill replica that computes its prompt,
+    or one on another host that lends a cached prefix.
     """
 
     id: int
@@ -67,12 +89,17 @@ class Journal:
     deliver: Callable[[Output | Failure], None]
     root: bytes
     tokens: list[int]
+    keys: list[bytes]  # of the prompt's full blocks
+    scores: list[Token] = field(default_factory=list)  # of the prompt's tokens, from the second
     home: Lease | None = None
     donor: Lease | None = None
     queued: bool = False
     ended: bool = False  # Its client has had all that it will get.
     releasing: bool = False  # Its leases are to end: it has ended, or starts again from its tokens.
+    private: bool = False  # It finds only its own blocks, and leaves none behind.
     keep_blocks: bool = True
+    may_borrow: bool = True
+    interrupted: bool = False  # It has lost its worker, and has not been placed since.
     cached_tokens: int = 0
     has_progress: bool = False
     strikes: int = 0  # deaths of its worker since its last token
@@ -86,6 +113,13 @@ class Journal:
     @property
     def max_len(self) -> int:
         return len(self.job.prompt) + self.job.max_tokens
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        """Once it has output."""
+        if self.tokens[-1] in self.job.end_tokens:
+            return "stop"
+        return "length" if len(self.tokens) == self.max_len else None
 
     @property
     def has_output(self) -> bool:

@@ -6,16 +6,21 @@ a first submission, preemption, a crash, a drain and the hand-off from prefill t
 
 import itertools
 import logging
-from bisect import insort
-from collections.abc import Callable
+import math
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Protocol
 
-from cache_manager.keys import digest
+from cache_manager.keys import chain, digest
 from ipc.leases import Advance, End, Feed, Filled, KeyChanges, Open, Place, Preempt, Progress, Report, Source, Withdraw
+from ipc.pictures import Pixels, WantPixels
 from launcher.config import Config
+from launcher.monitor.events import note
 from launcher.names import manager_name, worker_name
-from launcher.routing.choice import choose_replica
-from launcher.routing.journal import Journal, Lease, LeaseState, ReplicaView
+from launcher.plan import ReplicaPlan
+from launcher.routing.fleet import Fleet
+from launcher.routing.journal import Journal, Lease, LeaseState, ReplicaView, Totals
 from launcher.service import Failure, Job, Output
 
 log = logging.getLogger(__name__)
@@ -29,23 +34,31 @@ class Outbox(Protocol):
 
 class Router:
     def __init__(self, config: Config, outbox: Outbox) -> None:
-        self._config, self._outbox = config, outbox
+        self.config, self._outbox = config, outbox
         self.model_identity = b""  # set before the first request
         self.replicas: dict[str, ReplicaView] = {}
+        self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # It outlasts the replicas.
+        self._fleet = Fleet()
         self.journals: dict[int, Journal] = {}
         self._leases: dict[int, Lease] = {}
         self._queue: list[Journal] = []  # those with no home, oldest first
         self._ids = itertools.count(1)
         self._last_ready_at = 0.0
 
+    @property
+    def waiting(self) -> int:
+        """Requests that have no replica yet."""
+        return len(self._queue)
+
     # Clients
 
     def submit(self, job: Job, deliver: Callable[[Output | Failure], None]) -> int:
         job_id = next(self._ids)
-        # Without prefix caching, a request finds only its own blocks, and leaves none behind.
-        caching = self._config.enable_prefix_caching is not False
-        root = digest(self.model_identity, job.cache_salt.encode(), *([] if caching else [b"%d" % job_id]))
-        self.journals[job_id] = journal = Journal(job_id, job, deliver, root, list(job.prompt), keep_blocks=caching)
+        private = self.config.enable_prefix_caching is False or job.sampling.score_prompt  # A hit has no scores.
+        root = digest(self.model_identity, job.cache_salt.encode(), *([b"%d" % job_id] if private else []))
+        keys = list(chain(root, job.prompt, self.config.block_size, job.pictures)) if len(self.replicas) > 1 else []
+        journal = Journal(job_id, job, deliver, root, list(job.prompt), keys, private=private, keep_blocks=not private)
+        self.journals[job_id] = journal
         self._advance(journal)
         self._dispatch()
         return job_id
@@ -62,38 +75,49 @@ class Router:
         self._advance_all()
 
     def tick(self, now: float) -> None:
-        if any(replica.ready for replica in self.replicas.values()):
+        if self._fleet.ready_roles:
             self._last_ready_at = now
-        elif now - self._last_ready_at > self._config.startup_timeout:
-            self.fail_all(Failure(503, f"No replica has been ready for {self._config.startup_timeout:g} s."))
+        elif now - self._last_ready_at > self.config.startup_timeout:
+            self.fail_all(Failure(503, f"No replica has been ready for {self.config.startup_timeout:g} s."))
 
     # Children
 
-    def handle(self, message: Report | Filled | Preempt | KeyChanges) -> None:
+    def handle(self, sender: str, message: Report | WantPixels | Filled | Preempt | KeyChanges) -> None:
+        """`sender` names a replica or a cache manager."""
         match message:
             case Report():
+                self.totals[sender].steps += message.step_s > 0
+                self.totals[sender].step_s += message.step_s
                 for progress in message.progress:
                     if (lease := self._leases.get(progress.lease)) and lease.has_writer:
                         self._record(lease, progress)
                         self._advance(lease.journal)
+            case WantPixels() if (lease := self._leases.get(message.lease)) and lease.state is LeaseState.RUNNING:
+                self._tell_worker(lease, Pixels(lease.id, message.picture, lease.journal.job.pixels[message.picture]))
             case Filled() if lease := self._leases.get(message.lease):
-                lease.state, lease.blocks, lease.count = LeaseState.FILLED, list(message.blocks), message.count
+                lease.state = LeaseState.SEALED if lease.lends else LeaseState.FILLED
+                lease.blocks, lease.count = list(message.blocks), message.count
                 if not lease.journal.releasing:  # Otherwise its source may have been reused under the copy.
                     self._publish(lease)
                 self._advance(lease.journal)
             case Preempt() if lease := self._leases.get(message.lease):
                 lease.journal.releasing = True
+                lease.replica.totals.preemptions += 1
+                _trace(lease, "preempted")
                 self._advance(lease.journal)
             case KeyChanges() if replica := self.replicas.get(message.replica):
-                replica.keys.difference_update(message.lost)
-                replica.keys.update(message.gained)
+                self._fleet.note_keys(replica, message.gained, message.lost)
         self._dispatch()
 
     def _record(self, lease: Lease, progress: Progress) -> None:
         journal, replica, token = lease.journal, lease.replica, progress.token
         if progress.computed > lease.count:
             journal.has_progress, journal.convictions = True, 0
-            replica.computed_prompt_tokens += progress.computed - lease.count - bool(token and journal.has_output)
+            replica.totals.computed_prompt_tokens += (
+                progress.computed - lease.count - bool(token and journal.has_output)
+            )
+        if progress.scores:
+            journal.scores += progress.scores[len(journal.scores) - lease.count :]  # The others were computed again.
         lease.count = progress.computed
         lease.blocks += progress.new_blocks
         if progress.let_go:
@@ -102,15 +126,16 @@ class Router:
             journal.keep_blocks = False
             self._conclude(journal, Failure(500, f"This request failed on {replica.name}: {progress.error}."))
         elif token and progress.computed == len(journal.tokens):
+            scores = () if journal.has_output else journal.scores
             journal.tokens.append(token.id)
             journal.strikes, journal.refunds = 0, []
-            replica.generated_tokens += 1
-            if token.id in journal.job.end_tokens:
-                self._conclude(journal, Output(token, "stop", journal.cached_tokens))
-            elif len(journal.tokens) == journal.max_len:
-                self._conclude(journal, Output(token, "length", journal.cached_tokens))
+            replica.totals.generated_tokens += 1
+            output = Output(token, journal.finish_reason, journal.cached_tokens, replica.name, scores)
+            if output.finish_reason:
+                _trace(lease, f"finished ({output.finish_reason})")
+                self._conclude(journal, output)
             elif not journal.ended:
-                journal.deliver(Output(token, None, journal.cached_tokens))
+                journal.deliver(output)
         self._publish(lease)
 
     def _conclude(self, journal: Journal, last: Output | Failure) -> None:
@@ -120,25 +145,34 @@ class Router:
 
     # The supervisor
 
+    def add(self, plan: ReplicaPlan) -> None:
+        manager = manager_name(plan.role, plan.node)
+        self.replicas[plan.name] = ReplicaView(plan.name, plan.role, plan.node, manager, self.totals[plan.name])
+
+    def remove(self, name: str) -> None:
+        """It is not ready, and has no leases."""
+        replica = self.replicas.pop(name)
+        self._fleet.note_keys(replica, [], replica.keys)
+
     def set_ready(self, name: str, ready: bool) -> None:
         """A replica that is not ready gets no request, and gives up those that it has."""
         self.replicas[name].ready = ready
+        self._fleet.refile(self.replicas[name])
         self._advance_all()
 
     def seal(self, name: str) -> None:
         """Every rank of the replica has been reaped."""
         replica = self.replicas[name]
-        for lease in replica.leases.values():
-            if lease.has_writer:
-                lease.state = LeaseState.SEALED
+        for lease in self._interrupt(replica):
+            lease.state = LeaseState.SEALED
         while replica.abandoned:
-            self._outbox.send(manager_name(replica.role), End(replica.abandoned.pop(), True))
+            self._outbox.send(replica.manager, End(replica.abandoned.pop(), True))
         self._advance_all()
 
     def abandon(self, name: str) -> None:
         """A rank cannot be reaped. Its requests go on without their leases, which stay held until it is."""
         replica = self.replicas[name]
-        for lease in [lease for lease in replica.leases.values() if lease.has_writer]:
+        for lease in self._interrupt(replica):
             replica.abandoned.append(lease.id)
             lease.journal.releasing = True
             self._forget(lease)
@@ -161,17 +195,30 @@ class Router:
                     undo()
         return singling_out
 
-    def lose(self, role: str) -> None:
-        """The role's cache manager has died, and its leases with it."""
+    def lose(self, managers: Collection[str]) -> None:
+        """These cache managers have died, and their leases with them."""
         for replica in self.replicas.values():
-            if replica.role == role:
+            if replica.manager in managers:
                 replica.ready = False
-                replica.keys.clear()
+                self._fleet.refile(replica)
+                self._fleet.note_keys(replica, [], replica.keys)
+                self._interrupt(replica)
                 replica.abandoned.clear()
                 for lease in list(replica.leases.values()):
                     lease.journal.releasing = True
                     self._forget(lease)
         self._advance_all()
+
+    def _interrupt(self, replica: ReplicaView) -> list[Lease]:
+        """The leases that a lost worker was running."""
+        running = [lease for lease in replica.leases.values() if lease.has_writer]
+        going_on = [lease for lease in running if not lease.journal.ended]
+        for lease in going_on:
+            lease.journal.interrupted = True
+            _trace(lease, "lost its worker")
+        if going_on:
+            note("resumed", replica.name, f"resumed {len(going_on)} request(s) that {replica.name} was running")
+        return running
 
     # Placing
 
@@ -184,7 +231,7 @@ class Router:
         for lease in journal.leases:
             if lease.state is LeaseState.RUNNING and (journal.releasing or not lease.replica.ready):
                 lease.state = LeaseState.LEAVING
-                self._outbox.send(worker_name(lease.replica.name, 0), Withdraw(lease.id))
+                self._tell_worker(lease, Withdraw(lease.id))
         if journal.releasing:
             if any(lease.has_writer for lease in journal.leases):
                 return
@@ -221,12 +268,15 @@ class Router:
             self._place(donor, len(journal.tokens) + 1)
         if donor.state is LeaseState.FILLING and donor.replica.ready:
             return False
-        count = donor.count - donor.count % self._config.block_size if donor.has_writer else donor.count
+        count = donor.count - donor.count % self.config.block_size if donor.has_writer else donor.count
         if count > max(home.count, donor.offered):
             home.state, donor.offered = LeaseState.FILLING, count
             self._tell_manager(home, Feed(home.id, donor.as_source(count)))
             return False
         if not donor.has_writer:
+            if donor.replica.role == "prefill" != home.replica.role and journal.has_output:
+                home.replica.totals.hand_offs += 1
+                _trace(home, f"handed off from {donor.replica.name}")
             self._end(donor)
         return not donor.has_writer
 
@@ -235,31 +285,40 @@ class Router:
             home.state = LeaseState.SEALED
             self._settle_home(journal)
             return
-        helpers = [replica for replica in self.replicas.values() if replica.ready and replica.role == "prefill"]
-        long_enough = len(journal.tokens) - home.count >= self._config.min_remote_prefill_tokens
-        if helpers and home.replica not in helpers and long_enough and not journal.has_output:
-            helper = choose_replica(helpers, journal, self._config.block_size)
+        computer = home.replica
+        long_enough = len(journal.tokens) - home.count >= self.config.min_remote_prefill_tokens
+        if (
+            "prefill" in self._fleet.ready_roles
+            and computer.role != "prefill"
+            and long_enough
+            and not journal.has_output
+        ):
+            computer = self._fleet.choose("prefill", journal.keys, math.inf)
+        may_borrow, journal.may_borrow = journal.may_borrow, False
+        blocks_held = (home.count + 1) // self.config.block_size  # The last token is always computed.
+        if may_borrow and (lender := self._fleet.find_lender(computer, journal.keys, blocks_held)):
+            journal.donor = self._open(journal, lender, len(journal.tokens), None, lends=True)
+        elif computer is not home.replica:
             source = home.as_source(home.count) if home.count else None
-            journal.donor = self._open(journal, helper, len(journal.tokens) + 1, source)
+            journal.donor = self._open(journal, computer, len(journal.tokens) + 1, source)
         else:
             self._place(home, journal.max_len)
 
     def _dispatch(self) -> None:
         """Give free slots to queued requests. Prefill replicas are homes only when no other replica is ready."""
-        while self._queue:
-            ready = [replica for replica in self.replicas.values() if replica.ready]
-            homes = [replica for replica in ready if replica.role != "prefill"] or ready
-            if not (free := [replica for replica in homes if len(replica.leases) < self._config.max_num_seqs]):
+        while self._queue and (roles := self._fleet.ready_roles):
+            role, max_load = min(roles, key=lambda role: role == "prefill"), self.config.max_num_seqs - 1
+            if self._fleet.least_load(role) > max_load:
                 return
             journal = self._queue[0]
             self._set_queued(journal, False)
-            self._open_home(journal, choose_replica(free, journal, self._config.block_size))
+            self._open_home(journal, self._fleet.choose(role, journal.keys, max_load))
 
     def _set_queued(self, journal: Journal, queued: bool) -> None:
         if queued and not journal.queued:
             insort(self._queue, journal, key=lambda each: each.id)
         elif journal.queued and not queued:
-            self._queue.remove(journal)
+            del self._queue[bisect_left(self._queue, journal.id, key=lambda each: each.id)]
         journal.queued = queued
 
     # Leases
@@ -268,14 +327,26 @@ class Router:
         source = journal.donor.as_source(journal.donor.count) if journal.donor else None
         journal.home = self._open(journal, replica, journal.max_len, source)
 
-    def _open(self, journal: Journal, replica: ReplicaView, max_len: int, source: Source | None) -> Lease:
-        lease = Lease(next(self._ids), journal, replica, len(journal.tokens))
+    def _open(
+        self, journal: Journal, replica: ReplicaView, max_len: int, source: Source | None, *, lends: bool = False
+    ) -> Lease:
+        lease = Lease(next(self._ids), journal, replica, len(journal.tokens), lends)
         self._leases[lease.id] = replica.leases[lease.id] = lease
-        replica.last_lease = lease.id
-        tokens, salted = list(journal.tokens), bool(journal.job.cache_salt)
-        self._tell_manager(
-            lease, Open(lease.id, replica.name, journal.id, journal.root, salted, tokens, max_len, source)
+        self._fleet.refile(replica)
+        message = Open(
+            lease=lease.id,
+            replica=replica.name,
+            priority=journal.id,
+            root=journal.root,
+            salted=bool(journal.job.cache_salt),
+            tokens=list(journal.tokens),
+            max_len=max_len,
+            source=source,
+            pictures=list(journal.job.pictures),
+            private=journal.private,
+            lends=lends,
         )
+        self._tell_manager(lease, message)
         return lease
 
     def _place(self, lease: Lease, max_len: int) -> None:
@@ -293,11 +364,15 @@ class Router:
             blocks=list(lease.blocks),
             computed=lease.count,
             suspect=journal.strikes >= STRIKES_TO_SUSPECT,
+            pictures=list(job.pictures),
         )
-        self._outbox.send(worker_name(lease.replica.name, 0), place)
+        self._tell_worker(lease, place)
+        _trace(lease, "resumed" if journal.interrupted else "placed")
+        lease.replica.totals.resumed += journal.interrupted
+        journal.interrupted = False
 
     def _publish(self, lease: Lease) -> None:
-        if (full_blocks := lease.count // self._config.block_size) > lease.blocks_published:
+        if (full_blocks := lease.count // self.config.block_size) > lease.blocks_published:
             tokens = lease.journal.tokens
             self._tell_manager(lease, Advance(lease.id, lease.count, tokens[lease.tokens_told :]))
             lease.blocks_published, lease.tokens_told = full_blocks, len(tokens)
@@ -308,10 +383,22 @@ class Router:
 
     def _forget(self, lease: Lease) -> None:
         del self._leases[lease.id], lease.replica.leases[lease.id]
+        self._fleet.refile(lease.replica)
         if lease.journal.home is lease:
             lease.journal.home = None
         else:
             lease.journal.donor = None
 
     def _tell_manager(self, lease: Lease, message: object) -> None:
-        self._outbox.send(manager_name(lease.replica.role), message)
+        self._outbox.send(lease.replica.manager, message)
+
+    def _tell_worker(self, lease: Lease, message: object) -> None:
+        self._outbox.send(worker_name(lease.replica.name, 0), message)
+
+
+def _trace(lease: Lease, what: str) -> None:
+    """A line of a request's path."""
+    journal, worker = lease.journal, worker_name(lease.replica.name, 0)
+    facts = (journal.job.request_id, what, worker, lease.count, len(journal.tokens))
+    extra = {"request": journal.job.request_id, "process": worker}
+    log.debug("request %s: %s on %s, with the KV of %d of %d tokens", *facts, extra=extra)

@@ -10,7 +10,6 @@ from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPool
 from launcher.config import Config
 from launcher.names import manager_name, worker_name
 from launcher.plan import ReplicaPlan
-from launcher.routing.journal import ReplicaView
 from launcher.routing.router import Router
 from launcher.supervision.budget import WINDOW_S, RestartBudget
 from launcher.supervision.units import STARTING, Death, Manager, Phase, Replica, Unit
@@ -69,7 +68,7 @@ class Supervisor:
                 self.managers[role] = Manager(name=manager_name(role), role=role, budget=self._new_budget())
             if name not in self.replicas:
                 self.replicas[name] = Replica(name=name, role=role, budget=self._new_budget(), plan=plan, wanted=plan)
-                self._router.replicas[name] = ReplicaView(name, role)
+                self._router.add(plan)
             replica = self.replicas[name]
             replica.wanted = plan
             replica.stale |= plan != replica.plan and replica.phase is not Phase.GIVEN_UP
@@ -106,7 +105,7 @@ class Supervisor:
                 unit.usage = message
                 return
             case _:
-                self._router.handle(message)
+                self._router.handle(unit.name, message)
                 return
         self.reconcile(now)
 
@@ -229,7 +228,7 @@ class Supervisor:
         for name in sorted(unit.alive):
             self._processes.kill(name)
         if isinstance(unit, Manager):
-            self._router.lose(unit.role)
+            self._router.lose({unit.name})
             for name in list(unit.pools):
                 self._close_pools(unit, name)
             unit.usage = Usage([], "down" if unit.usage.store_state else None)
@@ -261,7 +260,8 @@ class Supervisor:
 
     def _remove(self, replica: Replica) -> None:
         self._close_pools(self.managers[replica.role], replica.name)
-        del self.replicas[replica.name], self._router.replicas[replica.name]
+        del self.replicas[replica.name]
+        self._router.remove(replica.name)
         log.info("%s has left", replica.name)
 
     def _close_pools(self, owner: Manager, replica: str) -> None:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from cache_manager.ledger import Ledger
 from cache_manager.transfer import HOST
 from ipc.kv import KVShape
-from ipc.leases import KeyChanges, Report
+from ipc.leases import Report
 from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready
 from ipc.sampling import Token
 from worker.scheduler import Scheduler
@@ -190,8 +190,4 @@ class Manager(Process):
             if self.world.fault("stuck copy", 0.005):
                 self.stuck.add(transfer)
         ledger.to_launcher, ledger.to_workers, ledger.to_copier = [], [], []
-        for replica, pool in ledger.pools.items():
-            if changed := pool.index.changed_keys:
-                gained = changed & pool.index.block_of.keys()
-                self.outbox.append(KeyChanges(replica, list(gained), list(changed - gained)))
-                changed.clear()
+        self.outbox += filter(None, [pool.index.take_changes() for pool in ledger.pools.values()])

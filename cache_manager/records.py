@@ -1,0 +1,48 @@
+"""The ledger's records."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cache_manager.block_index import BlockIndex
+from cache_manager.transfer import Transfer
+from ipc.leases import Open
+
+
+@dataclass(eq=False)
+class Lease:
+    opened: Open
+    pool: "Pool"
+    tokens: list[int]
+    keys: list[bytes]  # of the full blocks of `tokens`
+    blocks: list[int] = field(default_factory=list)  # empty until it is admitted
+    filled: int = 0  # tokens whose KV it was given
+    published: int = 0  # blocks
+    promised: set[bytes] = field(default_factory=set)
+    preempted: bool = False
+
+    @property
+    def id(self) -> int:
+        return self.opened.lease
+
+
+@dataclass(eq=False)
+class Pool:
+    index: BlockIndex
+    waiting: list[Lease] = field(default_factory=list)  # by priority
+    admitted: set[Lease] = field(default_factory=set)
+    growing: dict[Lease, int] = field(default_factory=dict)
+    promised: Counter[bytes] = field(default_factory=Counter)  # keys that admitted leases are about to compute
+
+
+@dataclass(eq=False)
+class Move:
+    """A transfer, and what the ledger does when it ends."""
+
+    lease: Lease
+    then: Callable[[bool, int], None] | None = None  # gets `finish`'s results, if the lease still exists
+    transfer: Transfer = field(default_factory=Transfer)
+    held: list[tuple[BlockIndex, int]] = field(default_factory=list)
+    spills: dict[bytes, int] = field(default_factory=dict)  # evicted keys, and their blocks in the host pool
+    deadline: float = 0.0
+    stuck: bool = False
