@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,10 +17,13 @@ from launcher.api.model import ServedModel
 from launcher.config import BUILT_IN_RUNNER, Config
 from launcher.machine import free_memory
 from launcher.plan import roles
+from launcher.rules import Resolved, has_other_hosts, resolve_for_model
 from launcher.sizing import size_pools
 from worker.models.checkpoint import check_checkpoint, refuse_paddle_checkpoint
-from worker.models.spec import describe
+from worker.models.images import with_image_settings
+from worker.models.spec import describe, vision_folder
 
+log = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.jinja"]
 _WEIGHTS = ["model*.safetensors"]
 
@@ -30,7 +34,7 @@ class ModelFiles:
     config: dict[str, Any]  # config.json
     vocab_size: int
     max_model_len: int
-    settings: Config  # with all that depends on the model resolved
+    settings: Resolved  # with all that depends on the model resolved
     fingerprint: dict[str, list[int]]
 
 
@@ -40,25 +44,31 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
     folder = _locate(config, _SMALL_FILES, lambda cached: (cached / "tokenizer.json").is_file())
     described = _read_config(folder)
     refuse_paddle_checkpoint(config.model, described)
+    described = with_image_settings(folder, described)
+    config = resolve_for_model(config, vision_folder(described))
+    for choice in config.choices:
+        log.log(choice.level, "chose %s", choice)
     spec = describe(described) if config.runner == BUILT_IN_RUNNER else None
-    longest = spec.max_position_embeddings if spec else described.get("max_position_embeddings", config.max_model_len)
-    vocab_size = spec.vocab_size if spec else described.get("vocab_size")
+    text = described | (described["text_config"] if isinstance(described.get("text_config"), dict) else {})
+    longest = spec.max_position_embeddings if spec else text.get("max_position_embeddings", config.max_model_len)
+    vocab_size = spec.vocab_size if spec else text.get("vocab_size")
     if not (isinstance(longest, int) and isinstance(vocab_size, int)):
         raise Refused(f"{folder / 'config.json'} must give vocab_size and max_position_embeddings as numbers.")
     max_model_len = config.max_model_len or longest
     if max_model_len > longest:
         raise Refused(f"--max-model-len {max_model_len} is past the model's {longest} positions: lower it.")
+    settings = config.model_copy(update={"max_model_len": max_model_len})
     if spec:
         shapes = {}
         for role, (_, ranks) in roles(config).items():
             spec.check_tensor_parallel(ranks)
             shapes[role] = [spec.kv_shape(rank, ranks) for rank in range(ranks)]
-        size_pools(config.model_copy(update={"max_model_len": max_model_len}), shapes, free_memory())
+        if config.device == "cpu" and not has_other_hosts(config):  # Other memory is known only once workers report.
+            size_pools(settings, shapes, free_memory())
     if weights:
         folder = _locate(config, _SMALL_FILES + _WEIGHTS, _has_all_weights)
     if spec and (weights or Path(config.model).is_dir()):
         check_checkpoint(folder, spec)
-    settings = config.model_copy(update={"max_model_len": max_model_len})
     return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder))
 
 

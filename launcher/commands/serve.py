@@ -14,7 +14,7 @@ from setproctitle import setproctitle
 
 from ipc.errors import Refused
 from launcher.commands.common import Json, leave
-from launcher.config import Config, flag, make_config, read_config_file
+from launcher.config import BUILT_IN_RUNNER, Config, flag, make_config, read_config_file
 
 
 def serve(
@@ -32,6 +32,7 @@ def serve(
     # Imported here, so that the other commands start without them.
     from cache_manager.stores.registry import check_store
     from launcher import serve as server
+    from launcher.devices.discovery import require
     from launcher.rules import resolve
 
     try:
@@ -46,10 +47,15 @@ def serve(
             sys.path.append(os.getcwd())  # as in the children
             check_store(resolved.kvcache_storage_backend, resolved.kvcache_storage_url)
         if dry_run:
-            _print_plan(resolved, as_json)
+            from launcher.dry_run import format_plan, make_plan
+
+            plan = make_plan(resolved)
+            print(json.dumps(plan, indent=2) if as_json else format_plan(plan))
         elif as_json:
             raise Refused("--json is for the plan: add --dry-run.")
         else:
+            if resolved.device_ids != [] and not resolved.ray_address:
+                require(resolved.device, built_in_runner=resolved.runner == BUILT_IN_RUNNER)
             server.serve(resolved, owner_fd)
     except (Refused, server.Failed) as error:
         if owner_fd is not None:
@@ -74,20 +80,6 @@ def _add_settings_as_flags() -> None:
         own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind))
         serve.__annotations__[name] = kind
     serve.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
-
-
-def _print_plan(config: Config, as_json: bool) -> None:
-    from launcher.machine import allowed_cores
-    from launcher.model_files import load_served_model, prepare_model
-    from launcher.plan import lay_out, list_devices
-    from launcher.reports import describe_plan, format_plan
-
-    cores = allowed_cores()
-    plans = lay_out(config, list_devices(config, cores), cores)
-    files = prepare_model(config, weights=False)
-    load_served_model(config, files)  # It refuses a bad tokenizer or template, as a real start would.
-    plan = describe_plan(config.model_copy(update={"max_model_len": files.max_model_len}), plans)
-    print(json.dumps(plan, indent=2) if as_json else format_plan(plan))
 
 
 _add_settings_as_flags()

@@ -1,7 +1,15 @@
 """What this host offers to a cluster."""
 
+import logging
+import os
+
 from ipc.codec import message
+from ipc.errors import Refused
+from launcher.devices.discovery import VENDORS, refusal
+from launcher.devices.found import VISIBLE_DEVICES, Absent
 from launcher.machine import allowed_cores
+
+log = logging.getLogger(__name__)
 
 
 @message
@@ -14,7 +22,40 @@ class Inventory:
 
 
 def take_inventory(kind: str, device_ids: list[int] | None, workers: int) -> Inventory:
-    """A CPU device is a share of the cores. There is one for each core, or for each worker if those are more."""
+    """Every child sees the same cards in the same order, named so that no runtime can read the list differently."""
+    if kind not in VENDORS or device_ids == []:
+        return assume_inventory(kind, device_ids, workers)
+    try:
+        cards = VENDORS[kind].find_cards()
+    except Absent as absent:
+        raise refusal(kind, absent) from None
+    variable, cores = VISIBLE_DEVICES[kind], allowed_cores()
+    listed = os.environ.get(variable, "")
+    if len(cards) < len(listed.strip(", ").split(",")):
+        log.warning("%s=%s gives only %d card(s): an entry names no further usable card", variable, listed, len(cards))
+    if device_ids and max(device_ids) >= len(cards):
+        raise Refused(
+            f"--device-ids names {max(device_ids)}, but {len(cards)} card(s) are visible: "
+            f"the ids count from 0, within {variable} if that is set."
+        )
+    offered = {f"{kind}:{index}": cards[index] for index in device_ids or range(len(cards))}
+    near_cores = {}
+    for device, card in offered.items():
+        for fault in card.faults:
+            log.warning("%s may not work, as %s", device, fault)
+        if near := [core for core in cores if core in card.near_cores]:
+            near_cores[device] = near
+    return Inventory(kind, list(offered), cores, near_cores, {variable: ",".join(card.identity for card in cards)})
+
+
+def assume_inventory(kind: str, device_ids: list[int] | None, workers: int) -> Inventory:
+    """Devices taken on trust: the cards of a plan for another machine, or CPU devices.
+
+    A CPU device is a share of the cores. There is one for each core, or for each worker if those are more.
+    """
     cores = allowed_cores()
-    ids = range(max(len(cores), workers)) if device_ids is None else device_ids
-    return Inventory(kind, [f"{kind}:{index}" for index in ids], cores, {}, {})
+    ids = range(max(len(cores) if kind == "cpu" else 0, workers)) if device_ids is None else device_ids
+    environment = {}
+    if ids and (variable := VISIBLE_DEVICES.get(kind)):
+        environment[variable] = os.environ.get(variable) or ",".join(map(str, range(max(ids) + 1)))
+    return Inventory(kind, [f"{kind}:{index}" for index in ids], cores, {}, environment)

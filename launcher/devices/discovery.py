@@ -1,0 +1,54 @@
+"""Which kinds of device this host can run a model on, and which one `--device auto` takes."""
+
+from dataclasses import dataclass
+
+from ipc.errors import Refused
+from launcher.devices import kunlun, nvidia
+from launcher.devices.found import Absent, Unusable
+from launcher.devices.paddle_build import INSTALL, find_paddle
+
+VENDORS = {"gpu": nvidia, "xpu": kunlun}  # in order of preference
+
+
+@dataclass(frozen=True)
+class Discovery:
+    kind: str
+    reason: str
+    cards_lie_idle: bool  # for a cause that the user can mend
+
+
+def discover(*, built_in_runner: bool) -> Discovery:
+    reasons, idle = [], False
+    for kind in VENDORS:
+        try:
+            count = _count_usable(kind, built_in_runner)
+            if not built_in_runner:  # One that was written for the CPU expects its pool in host memory.
+                raise Unusable(f"a custom runner takes cards only if you give --device {kind}")
+            return Discovery(kind, "; ".join([*reasons, f"{count} {kind.upper()} card(s) are visible"]), idle)
+        except Absent as absent:
+            reasons.append(str(absent))
+            idle |= isinstance(absent, Unusable)
+    return Discovery("cpu", "; ".join(reasons), idle)
+
+
+def require(kind: str, *, built_in_runner: bool) -> None:
+    """Refuse a kind of card on which this host could start no worker."""
+    try:
+        if kind in VENDORS:
+            _count_usable(kind, built_in_runner)
+    except Absent as absent:
+        raise refusal(kind, absent) from None
+
+
+def refusal(kind: str, absent: Absent) -> Refused:
+    return Refused(f"--device {kind} cannot run on this host, as {absent}. --device cpu needs no card.")
+
+
+def _count_usable(kind: str, built_in_runner: bool) -> int:
+    count = len(VENDORS[kind].find_cards())
+    if built_in_runner or kind == "xpu":  # An XPU's pool is a Paddle tensor.
+        paddle = find_paddle()
+        if not paddle or paddle.kind != kind:
+            has = f"this is {paddle.description}" if paddle else "Paddle is not installed"
+            raise Unusable(f"{count} {kind.upper()} card(s) are visible, but {has}: run `{INSTALL[kind]}`")
+    return count

@@ -1,0 +1,80 @@
+"""Kunlunxin XPU cards, from their device files, `xpu-smi`, and a helper process that has Paddle."""
+
+import json
+import os
+import re
+import select
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from launcher.devices.found import VISIBLE_DEVICES, Absent, Found, select_visible
+
+DEVICE_FILES = Path("/dev")
+_DEADLINE_S = 30.0
+
+
+def find_cards() -> list[Found]:
+    """The cards that XPU_VISIBLE_DEVICES leaves, in its order."""
+    count = sum(bool(re.fullmatch("xpu[0-9]+", path.name)) for path in DEVICE_FILES.glob("xpu*"))
+    if not count:
+        raise Absent(f"there is no {DEVICE_FILES}/xpu0")
+    rows, variable = _topology(), VISIBLE_DEVICES["xpu"]
+    cards = {str(index): Found(str(index), _near_cores(rows, index)) for index in range(count)}
+    return select_visible(variable, os.environ.get(variable, ",".join(cards)), cards.get)
+
+
+def read_cards(identities: list[str]) -> list[tuple[str, int | None, int | None, int | None]]:
+    """Each card's name, used and total bytes, and load in percent. They are unknown while the helper fails."""
+    meter = _meter()
+    assert meter.stdin and meter.stdout
+    with suppress(OSError, ValueError):
+        meter.stdin.write(" ".join(identities).encode() + b"\n")
+        if select.select([meter.stdout], [], [], _DEADLINE_S)[0]:
+            return [tuple(reading) for reading in json.loads(meter.stdout.readline())]
+    meter.kill()
+    meter.wait()
+    _meter.cache_clear()
+    return [("", None, None, None) for _ in identities]
+
+
+def describe_driver() -> str:
+    versions = re.findall(r"(?:Driver|Runtime|XPU-RT) Version: *[0-9.]+", _xpu_smi())
+    return ", ".join(versions) or "Kunlunxin; `xpu-smi` gives no version"
+
+
+@cache
+def _meter() -> subprocess.Popen[bytes]:
+    """It sees every card, so that an index is a physical one. It ends when its input closes."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "worker.xpu_meter"],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={name: value for name, value in os.environ.items() if not name.endswith("_VISIBLE_DEVICES")},
+        start_new_session=True,
+    )
+
+
+def _xpu_smi(*arguments: str) -> str:
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        return subprocess.check_output(
+            ["xpu-smi", *arguments], text=True, stderr=subprocess.DEVNULL, timeout=_DEADLINE_S
+        )
+    return ""
+
+
+def _topology() -> list[str]:
+    """One row for each card, in the runtime's order."""
+    return _xpu_smi("topo", "-mo" if os.environ.get("CUDA_DEVICE_ORDER") == "OAM_ID" else "-m").splitlines()[1:]
+
+
+def _near_cores(rows: list[str], index: int) -> list[int]:
+    """A row's last column but one holds ranges, such as 0-51,104-155."""
+    with suppress(IndexError, ValueError):
+        ranges = [[int(end) for end in each.split("-")] for each in rows[index].split()[-2].split(",")]
+        return [core for ends in ranges for core in range(ends[0], ends[-1] + 1)]
+    return []

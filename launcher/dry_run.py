@@ -1,0 +1,114 @@
+"""`paddock serve --dry-run`: what a start would do, worked out with no card, no Paddle and no weights."""
+
+from dataclasses import asdict
+from typing import Any
+
+from cache_manager.stores.registry import redact
+from ipc.errors import Refused
+from launcher.api.model import load_served_model
+from launcher.config import BUILT_IN_RUNNER, Config, flag
+from launcher.console import printable
+from launcher.devices.discovery import require
+from launcher.devices.inventory import Inventory, assume_inventory, take_inventory
+from launcher.model_files import prepare_model
+from launcher.names import manager_name, worker_name
+from launcher.plan import ReplicaPlan, count_workers, lay_out, roles
+from launcher.reports import table
+from launcher.rules import has_other_hosts
+
+
+def make_plan(config: Config) -> dict[str, Any]:
+    inventory, notes = _survey(config)
+    replicas = lay_out(config, inventory.devices, inventory.cores)
+    if has_other_hosts(config):
+        notes.append("This is only this host's part: replicas are placed on other hosts as those join.")
+    files = prepare_model(config, weights=False)
+    load_served_model(config, files)  # It refuses a bad tokenizer or template, as a real start would.
+    config = files.settings
+    hidden = {"api_key": config.api_key and "***", "kvcache_storage_url": redact(config.kvcache_storage_url)}
+    managers = [
+        {
+            "name": manager_name(role),
+            "role": role,
+            "device_pools": devices,
+            "host_pool": bool(config.swap_space or config.num_cpu_blocks),
+            "store": config.kvcache_storage_backend,
+        }
+        for role in roles(config)
+        if (devices := [device for plan in replicas if plan.role == role for device in plan.devices])
+    ]
+    processes = _list_processes(replicas, managers, inventory)
+    return {
+        "config": config.model_dump() | hidden,
+        "replicas": list(map(asdict, replicas)),
+        "cache_managers": managers,
+        "processes": processes,
+        "pools": [pool for manager in managers for pool in _list_pools(manager, processes)],
+        "rules": [{"setting": each.setting, "value": each.value, "reason": each.reason} for each in config.choices],
+        "notes": notes,
+    }
+
+
+def format_plan(plan: dict[str, Any]) -> str:
+    processes = [
+        [
+            each["name"],
+            each["role"],
+            " ".join(each["devices"]),
+            ",".join(map(str, each["cores"])),
+            " ".join(f"{name}={value}" for name, value in each["environment"].items()),
+        ]
+        for each in plan["processes"]
+    ]
+    pools = [[each["tier"], each["place"], each["owner"], " ".join(each["mapped_by"])] for each in plan["pools"]]
+    rules = [[flag(each["setting"]), each["value"], each["reason"]] for each in plan["rules"]]
+    parts = [
+        table(["SETTING", "VALUE"], [[name, value] for name, value in plan["config"].items()]),
+        table(["PROCESS", "ROLE", "DEVICES", "CORES", "ENVIRONMENT"], processes),
+        table(["POOL", "PLACE", "OWNER", "MAPPED BY"], pools),
+        table(["SET BY A RULE", "VALUE", "REASON"], rules),
+        printable("\n".join(plan["notes"])),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _survey(config: Config) -> tuple[Inventory, list[str]]:
+    wanted = config.device, config.device_ids, count_workers(config)
+    try:
+        if config.device_ids != []:
+            require(config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
+        return take_inventory(*wanted), []
+    except Refused as refusal:
+        return assume_inventory(*wanted), [f"The cards are assumed. A real start would be refused: {refusal}"]
+
+
+def _list_processes(
+    replicas: list[ReplicaPlan], managers: list[dict[str, Any]], inventory: Inventory
+) -> list[dict[str, Any]]:
+    rows = [
+        (worker_name(plan.name, rank), "worker", plan.role, [device], plan.cores[rank], inventory.environment)
+        for plan in replicas
+        for rank, device in enumerate(plan.devices)
+    ]
+    rows += [
+        (each["name"], "cache manager", each["role"], each["device_pools"], inventory.cores, inventory.environment)
+        for each in managers
+    ]
+    return [dict(zip(("name", "kind", "role", "devices", "cores", "environment"), row, strict=True)) for row in rows]
+
+
+def _list_pools(manager: dict[str, Any], processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    workers = [each for each in processes if each["kind"] == "worker"]
+    places = [("device", device) for device in manager["device_pools"]]
+    places += [("host", "memory")] if manager["host_pool"] else []
+    places += [("store", manager["store"])] if manager["store"] else []
+    return [
+        {
+            "tier": tier,
+            "place": place,
+            "role": manager["role"],
+            "owner": manager["name"],
+            "mapped_by": [each["name"] for each in workers if place in each["devices"]],
+        }
+        for tier, place in places
+    ]

@@ -1,0 +1,27 @@
+"""Answers each line of card indices with what Paddle reports of those XPUs. The launcher runs it for the monitor."""
+
+import json
+import os
+import sys
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # The card's runtime prints to standard output as it loads.
+    from paddle.base import core
+
+    for line in sys.stdin:
+        readings = [
+            (
+                f"Kunlunxin {core.get_xpu_device_version(index).name}",
+                core.get_xpu_device_used_memory(index),
+                core.get_xpu_device_total_memory(index),
+                core.get_xpu_device_utilization_rate(index),
+            )
+            for index in map(int, line.split())
+        ]
+        print(json.dumps(readings), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
