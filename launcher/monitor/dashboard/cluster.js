@@ -1,0 +1,86 @@
+// The cluster as it is built: roles hold replicas and a cache manager for each host, and replicas hold workers.
+
+import { find, h, render } from "./dom.js";
+import { bytes, count, cpu, duration, latency, percent, plural, rate } from "./format.js";
+import { badge, figure, meter, tone } from "./parts.js";
+
+const ROLES = { prefill: "Prefill", decode: "Decode", mixed: "Mixed" };
+const SLOW_RATIO = 1.5;
+const NOTABLE_SILENCE_S = 3;
+const RECENT_EXIT_S = 600;
+
+function poolBar(label, pool) {
+  const [used, filled] = [pool.used_blocks, pool.used_blocks + pool.cached_blocks].map((n) => n / (pool.blocks || 1));
+  const title = `${count(pool.used_blocks)} in use and ${count(pool.cached_blocks)} cached, of ${count(pool.blocks)} blocks`;
+  return h("span.pool", { title }, h("span", label), meter(used, filled), h("span", `${percent(filled)} of ${bytes(pool.bytes)}`));
+}
+
+function trouble({ state, failure, last_exit: exit, silent_s, running }, now) {
+  if (running && silent_s >= NOTABLE_SILENCE_S) return `No progress for ${duration(silent_s)}`;
+  if (state === "failed" && failure) return failure;
+  if (exit && now - exit.time < RECENT_EXIT_S) return `${duration(now - exit.time)} ago: ${exit.cause}`;
+  return null;
+}
+
+function processCard(process, place, now, ...contents) {
+  const problem = trouble(process, now);
+  const usage = process.pid ? `${cpu(process.cpu_percent)} CPU · ${bytes(process.memory_bytes)}` : "down";
+  return h(
+    "button.process",
+    { class: tone(process.state), "data-process": process.name, "data-state": process.state },
+    h("span.title", h("b", process.name), h("span.note", place), badge(process.state)),
+    h("span.note", usage),
+    contents,
+    problem && h("span.trouble", problem),
+  );
+}
+
+function replicaCard(replica, siblings, { workers, cache_managers, hosts, time }) {
+  const fastest = Math.min(...siblings.map((each) => each.step_s || Infinity));
+  const ratio = replica.step_s / fastest;
+  const pools = cache_managers.find((each) => each.role === replica.role && each.node === replica.node)?.pools ?? [];
+  const isPrefill = replica.role === "prefill";
+  return h(
+    "article.replica",
+    h("header", h("h4", replica.name), hosts.length > 1 && h("span.note", `on ${replica.node}`),
+      ratio >= SLOW_RATIO && h("span.state.warn", `${ratio.toFixed(1)}× slower steps`)),
+    h("dl.figures",
+      figure(isPrefill ? "prompt/s" : "tokens/s", rate(isPrefill ? replica.prompt_tokens_per_s : replica.tokens_per_s)),
+      figure("step", latency(replica.step_s)),
+      figure("running", count(replica.running)),
+      figure("waiting", count(replica.waiting))),
+    workers.filter((worker) => worker.replica === replica.name).map((worker) => {
+      const pool = pools.find((each) => each.tier === "device" && each.device === worker.device);
+      return processCard(worker, worker.device, time, pool && poolBar("KV pool", pool));
+    }),
+  );
+}
+
+function managerCard(manager, { hosts, time }) {
+  const { pools, store } = manager;
+  return processCard(
+    manager,
+    hosts.length > 1 ? `cache manager on ${manager.node}` : "cache manager",
+    time,
+    pools.filter((pool) => pool.tier === "host").map((pool) => poolBar("Host pool", pool)),
+    store && h("span.pool", h("span", "Store"), h("span", store.backend), badge(store.state)),
+  );
+}
+
+function roleCard(role, snapshot) {
+  const [replicas, managers] = [snapshot.replicas, snapshot.cache_managers].map((all) =>
+    all.filter((each) => each.role === role));
+  return h(
+    "section.role",
+    h("header", h("h3", ROLES[role]), h("span.note", plural(replicas.length, "replica"))),
+    h("div.cards", replicas.map((replica) => replicaCard(replica, replicas, snapshot))),
+    h("div.cards", managers.map((manager) => managerCard(manager, snapshot))),
+  );
+}
+
+export function showCluster(snapshot) {
+  const roles = Object.keys(ROLES).filter((role) => snapshot.replicas.some((replica) => replica.role === role));
+  const handOff = h("div.hand-off", h("b", count(snapshot.requests.hand_offs)), h("i"), "hand-offs");
+  const cards = roles.map((role, index) => [index > 0 && handOff, roleCard(role, snapshot)]);
+  render(find("#cluster"), roles.length ? cards : h("p.note", "No replica has been placed yet."));
+}

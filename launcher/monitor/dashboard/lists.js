@@ -1,0 +1,47 @@
+// Events, cache tiers and hosts.
+
+import { find, h, render } from "./dom.js";
+import { bytes, clock, count, cpu, percent } from "./format.js";
+import { badge, meter, table } from "./parts.js";
+
+const TIERS = { device: "Device pools", host: "Host pools", peer: "Other pools", store: "Store" };
+
+export function showEvents({ events }) {
+  const items = events.toReversed().map(({ level, kind, time, text }) =>
+    h("li", { class: level }, h("b", kind), h("time", clock(time)), h("p", text)));
+  render(find("#events"), items);
+}
+
+const gauge = (used, filled, size) => h("span.gauge", meter(used, filled), `${percent(filled)} of ${bytes(size)}`);
+
+export function showTiers({ tiers, requests: { cached_tokens: cached, prompt_tokens: asked } }) {
+  render(find("#saving"), asked > 0 && [h("b", percent(cached / asked)), " of prompt tokens came from the cache"]);
+  const rows = tiers.map((tier) => [
+    TIERS[tier.tier] ?? tier.tier,
+    tier.fill == null ? "–" : gauge(tier.used, tier.fill, tier.bytes),
+    percent(tier.hit_rate),
+    count(tier.hit_tokens),
+    bytes(tier.read_bytes),
+    bytes(tier.written_bytes),
+  ]);
+  render(find("#tiers"), table(["Tier", "Fill", "Hit rate", "Tokens found", "Read", "Written"], rows));
+}
+
+export function showHosts({ hosts, launcher, workers, cache_managers, spares }) {
+  const rows = hosts.flatMap((host) => {
+    const here = (processes) => processes.filter((process) => process.node === host.name);
+    const all = here([launcher, ...workers, ...cache_managers, ...spares]);
+    const total = (name) => all.reduce((sum, process) => sum + (process[name] ?? 0), 0);
+    const cards = host.cards.map((card) => [
+      h("span.card", `${card.device} ${card.name}`),
+      "",
+      here(workers).filter((worker) => worker.device === card.device).length,
+      "",
+      cpu(card.load_percent),
+      card.used_bytes == null ? "–" : gauge(card.used_bytes / card.total_bytes, card.used_bytes / card.total_bytes, card.total_bytes),
+    ]);
+    const usage = [cpu(total("cpu_percent")), bytes(total("memory_bytes"))];
+    return [[host.name, badge(host.state), here(workers).length, here(spares).length, ...usage], ...cards];
+  });
+  render(find("#hosts"), table(["Host", "State", "Workers", "Spares", "Load", "Memory"], rows));
+}
