@@ -8,6 +8,7 @@ import logging
 import socket
 from contextlib import ExitStack
 
+from starlette.types import ASGIApp
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
@@ -16,6 +17,8 @@ from launcher.api.connection import HEAD_DEADLINE_S, Connection
 from launcher.api.model import ServedModel
 from launcher.api.owner import hand_over, listen_for_owner
 from launcher.api.routes import Routes
+from launcher.monitor.monitor import Monitor
+from launcher.monitor.views import Views
 from launcher.service import MAX_OPEN_JOBS, Service
 
 log = logging.getLogger(__name__)
@@ -27,18 +30,36 @@ _POLL_S = 0.01
 
 class ApiServer:
     def __init__(
-        self, service: Service, listener: socket.socket, *, api_key: str | None, admin_key: str | None
+        self,
+        service: Service,
+        listener: socket.socket,
+        *,
+        api_key: str | None,
+        admin_key: str | None,
+        monitor: Monitor | None = None,
+        metrics_listener: socket.socket | None = None,
     ) -> None:
         self.model: ServedModel | None = None  # the model's routes answer 503 until it is set
         self._listener = listener
         self._access = Access(api_key, admin_key)
         self._routes = Routes(service, self._access, lambda: self.model)
+        self._apps: dict[socket.socket, ASGIApp] = {listener: self._routes.app}
+        if monitor:
+            views = Views(monitor, service.snapshot)
+            views.add_to(self._routes, self._access)
+            if metrics_listener:
+                self._apps[metrics_listener] = views.metrics_app()
         self._state = ServerState()
         self._listening = ExitStack()
 
     async def start(self) -> None:
+        self._offer_owner_token()
+        for listener, app in self._apps.items():
+            await self._serve(listener, app)
+
+    async def _serve(self, listener: socket.socket, app: ASGIApp) -> None:
         config = Config(
-            self._routes.app,
+            app,
             http=Connection,
             ws="none",
             lifespan="off",
@@ -49,9 +70,8 @@ class ApiServer:
             timeout_keep_alive=HEAD_DEADLINE_S,
         )
         config.load()
-        self._offer_owner_token()
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(config, self._state, {}), sock=self._listener, backlog=MAX_OPEN_JOBS
+            lambda: Connection(config, self._state, {}), sock=listener, backlog=MAX_OPEN_JOBS
         )
         self._listening.callback(server.close)
 

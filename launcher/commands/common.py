@@ -14,6 +14,7 @@ from launcher.console import printable
 Url = Annotated[str, typer.Option(help="The cluster's address.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DEFAULT_URL = "http://127.0.0.1:8000"
+READ_TIMEOUT_S = 10.0
 
 
 def call_cluster(url: str, path: str, body: dict[str, Any] | None, timeout_s: float) -> dict[str, Any]:

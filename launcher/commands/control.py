@@ -8,25 +8,25 @@ from typing import Annotated, Any
 import typer
 
 from launcher.client import ClusterError
-from launcher.commands.common import DEFAULT_URL, Json, Url, call_cluster, leave
+from launcher.commands.common import DEFAULT_URL, READ_TIMEOUT_S, Json, Url, call_cluster, leave
 
 Count = Annotated[int | None, typer.Option(help="The new number of replicas.")]
 _CHANGE_TIMEOUT_S = 3600.0  # The launcher keeps the closer deadlines.
 
 
 def status(url: Url = DEFAULT_URL, as_json: Json = False) -> None:
-    """Show a cluster's processes and pools. The exit status is 0 only if it is ready."""
-    snapshot = call_cluster(url, "", None, 10)
+    """Show a cluster's processes, load, cache and latest events. The exit status is 0 only if it is ready."""
+    snapshot = call_cluster(url, "", None, READ_TIMEOUT_S)
     _print_status(snapshot, as_json)
     leave(0 if snapshot["state"] == "ready" else 1)
 
 
 def stop(url: Url = DEFAULT_URL) -> None:
     """Let open requests finish, then stop a cluster."""
-    call_cluster(url, "/stop", {}, 10)
+    call_cluster(url, "/stop", {}, READ_TIMEOUT_S)
     deadline = time.monotonic() + _CHANGE_TIMEOUT_S
     with suppress(ClusterError):
-        while call_cluster(url, "", None, 10)["state"] == "draining":
+        while call_cluster(url, "", None, READ_TIMEOUT_S)["state"] == "draining":
             if time.monotonic() > deadline:
                 leave(1, f"The cluster at {url} is still draining.")
             time.sleep(0.05)
@@ -50,9 +50,12 @@ def scale(
 
 
 def _print_status(snapshot: dict[str, Any], as_json: bool) -> None:
-    from launcher.reports import format_status
+    if as_json:
+        print(json.dumps(snapshot, indent=2))
+    else:
+        from launcher.monitor.tables import print_status
 
-    print(json.dumps(snapshot, indent=2) if as_json else format_status(snapshot))
+        print_status(snapshot)
 
 
 COMMANDS = [status, stop, restart, scale]

@@ -1,0 +1,96 @@
+"""The newest log lines of each process, and the newest events, for the routes that show them."""
+
+import heapq
+import itertools
+import logging
+from collections import Counter, deque
+from typing import Any
+
+LAUNCHER = "launcher"
+MAX_EVENTS = 100
+MAX_LINES = 2000  # of each process, so that a talkative one cannot push out a dead one's last words
+MAX_REQUEST_LINES = 20_000
+MAX_LINES_PER_READ = 10_000
+MAX_PROCESSES = 256
+MAX_CHARACTERS = 4096  # of a line
+
+Line = dict[str, Any]  # time, level, process, request and text; an event's also has event and subject
+_FORMATTER = logging.Formatter()  # It appends a record's traceback to its message.
+
+
+def line_of(record: logging.LogRecord) -> Line:
+    """A record's `extra` may name its process and its request."""
+    extra = vars(record)
+    line = {
+        "time": round(record.created, 3),
+        "level": record.levelname.lower(),
+        "process": extra.get("source") or LAUNCHER,
+        "request": extra.get("request") or None,
+        "text": _FORMATTER.format(record),
+    }
+    return line | {name: extra[name] for name in ("event", "subject") if name in extra}
+
+
+class Logbook(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cursor = 0  # the id of the newest line
+        self.event_counts: Counter[str] = Counter()
+        self._events: deque[dict[str, Any]] = deque(maxlen=MAX_EVENTS)
+        self._request_lines: deque[Line] = deque(maxlen=MAX_REQUEST_LINES)
+        self._lines: dict[str, deque[Line]] = {}  # by process, the one that has been silent longest first
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.cursor += 1
+        line = {"id": self.cursor} | line_of(record)
+        line["text"] = _shorten(line["text"])
+        if line["request"]:
+            self._request_lines.append(line)
+        else:
+            self._lines_of(line.get("subject", line["process"])).append(line)
+        if kind := line.get("event"):
+            self.event_counts[kind] += 1
+            shared = {name: line[name] for name in ("id", "time", "subject", "level")}
+            self._events.append(shared | {"kind": kind, "text": _shorten(vars(record)["text"])})
+
+    def _lines_of(self, process: str) -> deque[Line]:
+        lines = self._lines[process] = self._lines.pop(process, None) or deque(maxlen=MAX_LINES)
+        if len(self._lines) > MAX_PROCESSES:
+            del self._lines[next(iter(self._lines))]
+        return lines
+
+    # Other threads log too, so reading takes the handler's lock.
+
+    def events(self) -> list[dict[str, Any]]:
+        assert self.lock
+        with self.lock:
+            return list(self._events)
+
+    def read(self, name: str | None, request: str | None, after: int, limit: int) -> tuple[list[Line], int]:
+        """The newest matching lines, oldest first, and the `after` that asks for those that follow."""
+        assert self.lock
+        with self.lock:
+            queues = [self._request_lines] if request else [self._request_lines, *self._lines.values()]
+            merged = heapq.merge(*map(reversed, queues), key=lambda line: -line["id"])
+            new = itertools.takewhile(lambda line: line["id"] > after, merged)
+            wanted = (
+                each for each in new if request in (None, each["request"]) and (not name or _concerns(each, name))
+            )
+            return list(itertools.islice(wanted, limit))[::-1], self.cursor
+
+    def knows(self, name: str) -> bool:
+        return any(_is_within(process, name) for process in list(self._lines))
+
+
+def _concerns(line: Line, name: str) -> bool:
+    """An event belongs to the launcher, which tells of it, and to its subject, which may be a whole replica."""
+    subject = line.get("subject", line["process"])
+    return _is_within(line["process"], name) or _is_within(subject, name) or _is_within(name, subject)
+
+
+def _is_within(process: str, name: str) -> bool:
+    return process == name or process.startswith(f"{name}.")
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= MAX_CHARACTERS else f"{text[:MAX_CHARACTERS]}... ({len(text)} characters)"

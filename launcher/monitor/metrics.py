@@ -1,0 +1,161 @@
+"""The snapshot and the totals behind it, as Prometheus metrics.
+
+A replica that has left keeps its counters, so their sums never go back. Its name is the next one to be used again.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from launcher.monitor.monitor import Monitor
+from launcher.monitor.records import Json
+from launcher.monitor.traffic import BOUNDS_S, TRAFFIC, Histogram
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PREFIX = "paddock:"
+_STATES = ("starting", "ready", "degraded", "draining")
+_REPLICA_GAUGES = {
+    "num_requests_running": ("running", "Requests that the replica is computing."),
+    "num_requests_waiting": ("waiting", "Requests that wait for blocks on the replica."),
+    "gpu_cache_usage_perc": ("cache_used", "Share of the replica's device pool that is under lease, from 0 to 1."),
+}
+_REPLICA_COUNTERS = {
+    "computed_prompt_tokens": ("computed_prompt_tokens", "Tokens computed other than by decoding them."),
+    "steps": ("steps", "Steps that the replica has run."),
+    "step_seconds": ("step_s", "Time that those steps took."),
+    "restarts": ("restarts", "Restarts of the replica, asked for or not."),
+    "resumed_requests": ("resumed", "Requests that went on after their replica had stopped."),
+    "hand_offs": ("hand_offs", "Requests handed from a prefill replica to a decode replica."),
+    "preemptions": ("preemptions", "Requests that gave way because the pool was full."),
+}
+_USAGE_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, as in the answers' usage."),
+    "cached_prompt_tokens": ("cached_tokens", "Prompt tokens that no worker had to compute."),
+    "generation_tokens": ("generated_tokens", "Completion tokens, as in the answers' usage."),
+}
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("first_token", "From a request's acceptance to each choice's first token."),
+    "time_per_output_token_seconds": ("between_tokens", "From one token of a choice to its next."),
+    "e2e_request_latency_seconds": ("whole", "From a request's acceptance to its last token."),
+}
+_TIER_COUNTERS = {
+    "asked_tokens": "Tokens sought in the tier, because no nearer one had them.",
+    "hit_tokens": "Tokens found in the tier.",
+    "read_bytes": "Bytes copied out of the tier.",
+    "written_bytes": "Bytes copied into the tier.",
+}
+_PROCESS_GAUGES = {
+    "process_cpu_cores": ("cpu_percent", 0.01, "Cores that the process used in the last second."),
+    "process_memory_bytes": ("memory_bytes", 1, "Memory of the process; a shared page is divided among its users."),
+    "process_silent_seconds": ("silent_s", 1, "Time since the process last made progress."),
+}
+_CARD_GAUGES = {
+    "card_memory_used_bytes": ("used_bytes", 1, "Memory in use on the card."),
+    "card_memory_bytes": ("total_bytes", 1, "Memory that the card has."),
+    "card_load_ratio": ("load_percent", 0.01, "Share of the time that the card was busy."),
+}
+
+Samples = Iterable[tuple[Mapping[str, str], float | None]]
+
+
+def render(monitor: Monitor, snapshot: Json) -> bytes:
+    return generate_latest(_Scrape(monitor, snapshot))
+
+
+class _Scrape(Collector):
+    def __init__(self, monitor: Monitor, snapshot: Json) -> None:
+        self._monitor, self._snapshot = monitor, snapshot
+
+    def collect(self) -> Iterable[Metric]:
+        return [*self._cluster(), *self._replicas(), *self._cache(), *self._processes()]
+
+    def _cluster(self) -> Iterator[Metric]:
+        snapshot = self._snapshot
+        states = [({"state": state}, state == snapshot["state"]) for state in _STATES]
+        yield _gauge("cluster_state", "1 for the state that the cluster is in.", states)
+        hosts = [
+            ({"state": state}, sum(each["state"] == state for each in snapshot["hosts"])) for state in ("up", "lost")
+        ]
+        yield _gauge("hosts", "Hosts in each state.", hosts)
+        waiting = [({}, snapshot["requests"]["waiting"])]
+        yield _gauge("cluster_requests_waiting", "Requests that no replica is computing, placed or not.", waiting)
+        outcomes = [({"outcome": outcome}, snapshot["requests"][outcome]) for outcome in TRAFFIC.outcomes]
+        yield _counter("requests", "Requests that were accepted and have ended.", outcomes)
+        counts = {"died": 0, "hung": 0} | dict(self._monitor.logbook.event_counts)  # An alert needs the zero.
+        yield _counter("events", "Events of each kind.", [({"kind": kind}, count) for kind, count in counts.items()])
+
+    def _replicas(self) -> Iterator[Metric]:
+        present = [(_labels(replica["name"]), replica) for replica in self._snapshot["replicas"]]
+        ready = [(labels, replica["state"] == "ready") for labels, replica in present]
+        yield _gauge("replica_ready", "1 while the replica takes requests.", ready)
+        for name, (field, text) in _REPLICA_GAUGES.items():
+            yield _gauge(name, text, [(labels, replica[field]) for labels, replica in present])
+        totals = self._monitor.replica_totals.sums
+        for name, (field, text) in _REPLICA_COUNTERS.items():
+            yield _counter(name, text, [(_labels(each), totals[each][field]) for each in totals])
+        for name, (field, text) in _USAGE_COUNTERS.items():
+            yield _counter(name, text, [(_labels(each), getattr(TRAFFIC, field)[each]) for each in totals])
+        for name, (field, text) in _HISTOGRAMS.items():
+            yield _histogram(name, text, {each: getattr(TRAFFIC, field).histograms[each] for each in totals})
+
+    def _cache(self) -> Iterator[Metric]:
+        managers, tiers = self._snapshot["cache_managers"], self._monitor.tier_totals.sums
+        restarts = [({"role": role}, sums["restarts"]) for role, sums in self._monitor.manager_totals.sums.items()]
+        yield _counter("cache_manager_restarts", "Restarts of the role's cache managers.", restarts)
+        stores = [(_place(each), each["store"]["state"] == "up") for each in managers if each["store"]]
+        yield _gauge("store_up", "1 while the cache manager reaches the attention store.", stores)
+        fills = [({"tier": tier["tier"]}, tier["fill"]) for tier in self._snapshot["tiers"]]
+        yield _gauge("cache_fill_ratio", "Share of the tier's blocks that are under lease or cached.", fills)
+        for field, text in _TIER_COUNTERS.items():
+            samples = [({"role": role, "tier": tier}, sums[field]) for (role, tier), sums in tiers.items()]
+            yield _counter(f"cache_{field}", text, samples)
+
+    def _processes(self) -> Iterator[Metric]:
+        snapshot = self._snapshot
+        launcher = snapshot["launcher"] | {"name": "launcher", "role": "launcher"}
+        processes = [launcher, *snapshot["cache_managers"], *snapshot["workers"]]
+        labelled = [(_place(each) | {"process": each["name"]}, each) for each in processes]
+        cards = [
+            ({"node": host["name"], "device": card["device"]}, card)
+            for host in snapshot["hosts"]
+            for card in host["cards"]
+        ]
+        for gauges, sources in ((_PROCESS_GAUGES, labelled), (_CARD_GAUGES, cards)):
+            for name, (field, scale, text) in gauges.items():
+                known = [(labels, each[field] * scale) for labels, each in sources if each.get(field) is not None]
+                yield _gauge(name, text, known)
+
+
+def _labels(replica: str) -> dict[str, str]:
+    return {"role": replica.partition("-")[0], "replica": replica}
+
+
+def _place(process: Json) -> dict[str, str]:
+    return {"role": process["role"], "node": process["node"]}
+
+
+def _gauge(name: str, text: str, samples: Samples) -> Metric:
+    return _filled(GaugeMetricFamily(_PREFIX + name, text), "", samples)
+
+
+def _counter(name: str, text: str, samples: Samples) -> Metric:
+    return _filled(CounterMetricFamily(_PREFIX + name, text), "_total", samples)
+
+
+def _filled(metric: Metric, suffix: str, samples: Samples) -> Metric:
+    for labels, value in samples:
+        if value is not None:
+            metric.add_sample(metric.name + suffix, dict(labels), value)
+    return metric
+
+
+def _histogram(name: str, text: str, histograms: dict[str, Histogram]) -> Metric:
+    metric = HistogramMetricFamily(_PREFIX + name, text, labels=["role", "replica"])
+    bounds = [*(str(float(bound)) for bound in BOUNDS_S), "+Inf"]
+    for replica, histogram in histograms.items():
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        metric.add_metric(list(_labels(replica).values()), buckets, histogram.total_s)
+    return metric

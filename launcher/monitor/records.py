@@ -1,0 +1,110 @@
+"""Reads the supervisor's, the router's and the hosts' records. It asks no child, so no child can make it slow."""
+
+import socket
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from launcher.config import Config
+from launcher.monitor.totals import Reading
+from launcher.names import worker_name
+from launcher.routing.router import Router
+from launcher.supervision.host import Host
+from launcher.supervision.supervisor import Supervisor
+from launcher.supervision.units import Phase, Unit
+
+Json = dict[str, Any]
+REPLICA_COUNTS = (
+    "computed_prompt_tokens",
+    "generated_tokens",
+    "steps",
+    "step_s",
+    "hand_offs",
+    "resumed",
+    "preemptions",
+)
+TIER_COUNTS = ("asked_tokens", "hit_tokens", "read_bytes", "written_bytes")
+_STATES = {Phase.READY: "ready", Phase.DRAINING: "draining", Phase.GIVEN_UP: "failed"}
+
+
+@dataclass
+class Records:
+    config: Config
+    supervisor: Supervisor
+    router: Router
+    host: Host
+
+    def describe(self) -> Json:
+        """The parts of the snapshot that need no history."""
+        node = socket.gethostname()
+        backend = self.config.kvcache_storage_backend
+        managers = [
+            self._process(manager.name, manager)
+            | {
+                "pools": [asdict(pool) for pool in manager.usage.pools],
+                "store": {"backend": backend, "state": manager.usage.store_state or "down"} if backend else None,
+            }
+            for manager in self.supervisor.managers.values()
+        ]
+        replicas, workers = [], []
+        for name, replica in self.supervisor.replicas.items():
+            view = self.router.replicas[name]
+            replicas.append(
+                self._unit(replica)
+                | {"name": name, "running": view.running, "waiting": len(view.leases) - view.running}
+            )
+            counts = {each: getattr(view, each) for each in ("running", "computed_prompt_tokens", "generated_tokens")}
+            for rank, device in enumerate(replica.plan.devices):
+                place = {"replica": name, "rank": rank, "device": device}
+                workers.append(self._process(worker_name(name, rank), replica) | place | counts)
+        return {
+            "hosts": [{"name": node, "state": "up", "cards": []}],
+            "cache_managers": managers,
+            "workers": workers,
+            "spares": [
+                {
+                    "pid": each.pid,
+                    "node": node,
+                    "state": "ready" if each.backlog is None else "starting",
+                    "cpu_percent": None,
+                    "memory_bytes": None,
+                }
+                for each in self.host.spares
+            ],
+            "replicas": replicas,
+        }
+
+    def load(self) -> Json:
+        """A request in a hand-off is on two replicas, and counts once here."""
+        journals = [journal for journal in self.router.journals.values() if not journal.ended]
+        running = sum(any(lease.has_writer for lease in journal.leases) for journal in journals)
+        return {"running": running, "waiting": len(journals) - running}
+
+    def replica_counts(self) -> Iterator[Reading[str]]:
+        for name, replica in self.supervisor.replicas.items():
+            view = self.router.replicas[name]
+            counts = {each: getattr(view, each, 0) for each in REPLICA_COUNTS}
+            yield Reading(name, view, counts | {"restarts": _restarts(replica)})
+
+    def manager_counts(self) -> Iterator[Reading[str]]:
+        for manager in self.supervisor.managers.values():
+            yield Reading(manager.role, manager, {"restarts": _restarts(manager)})
+
+    def tier_counts(self) -> Iterator[Reading[tuple[str, str]]]:
+        for manager in self.supervisor.managers.values():
+            for tier in manager.usage.tiers if manager.phase is Phase.READY else []:
+                counts = {each: getattr(tier, each) for each in TIER_COUNTS}
+                yield Reading((manager.role, tier.tier), (manager, manager.starts), counts)
+
+    def _unit(self, unit: Unit) -> Json:
+        state = _STATES.get(unit.phase, "restarting" if unit.starts > 1 or unit.failure else "starting")
+        return {"role": unit.role, "node": socket.gethostname(), "state": state, "restarts": _restarts(unit)}
+
+    def _process(self, name: str, unit: Unit) -> Json:
+        pid = self.host.named[name].pid if name in self.host.named else None
+        unknown = dict.fromkeys(("uptime_s", "silent_s", "cpu_percent", "memory_bytes", "last_exit"))
+        return {"name": name, "pid": pid} | self._unit(unit) | {"failure": unit.failure} | unknown
+
+
+def _restarts(unit: Unit) -> int:
+    return max(unit.starts - 1, 0)
