@@ -19,7 +19,7 @@ _PREFIX = "paddock:"
 _STATES = ("starting", "ready", "degraded", "draining")
 _REPLICA_GAUGES = {
     "num_requests_running": ("running", "Requests that the replica is computing."),
-    "num_requests_waiting": ("waiting", "Requests that wait for blocks on the replica."),
+    "num_requests_waiting": ("waiting", "Requests that wait on the replica, for blocks or for their prompt's KV."),
     "gpu_cache_usage_perc": ("cache_used", "Share of the replica's device pool that is under lease, from 0 to 1."),
 }
 _REPLICA_COUNTERS = {
@@ -27,8 +27,8 @@ _REPLICA_COUNTERS = {
     "steps": ("steps", "Steps that the replica has run."),
     "step_seconds": ("step_s", "Time that those steps took."),
     "restarts": ("restarts", "Restarts of the replica, asked for or not."),
-    "resumed_requests": ("resumed", "Requests that went on after their replica had stopped."),
-    "hand_offs": ("hand_offs", "Requests handed from a prefill replica to a decode replica."),
+    "resumed_requests": ("resumed", "Requests that went on here after losing their worker."),
+    "hand_offs": ("hand_offs", "Requests that came to the replica from a prefill replica."),
     "preemptions": ("preemptions", "Requests that gave way because the pool was full."),
 }
 _USAGE_COUNTERS = {

@@ -14,15 +14,6 @@ from launcher.supervision.supervisor import Supervisor
 from launcher.supervision.units import Phase, Unit
 
 Json = dict[str, Any]
-REPLICA_COUNTS = (
-    "computed_prompt_tokens",
-    "generated_tokens",
-    "steps",
-    "step_s",
-    "hand_offs",
-    "resumed",
-    "preemptions",
-)
 TIER_COUNTS = ("asked_tokens", "hit_tokens", "read_bytes", "written_bytes")
 _STATES = {Phase.READY: "ready", Phase.DRAINING: "draining", Phase.GIVEN_UP: "failed"}
 
@@ -49,11 +40,12 @@ class Records:
         replicas, workers = [], []
         for name, replica in self.supervisor.replicas.items():
             view = self.router.replicas[name]
-            replicas.append(
-                self._unit(replica)
-                | {"name": name, "running": view.running, "waiting": len(view.leases) - view.running}
-            )
-            counts = {each: getattr(view, each) for each in ("running", "computed_prompt_tokens", "generated_tokens")}
+            replicas.append(self._unit(replica) | {"name": name, "running": view.running, "waiting": view.waiting})
+            counts = {
+                "running": view.running,
+                "computed_prompt_tokens": view.totals.computed_prompt_tokens,
+                "generated_tokens": view.totals.generated_tokens,
+            }
             for rank, device in enumerate(replica.plan.devices):
                 place = {"replica": name, "rank": rank, "device": device}
                 workers.append(self._process(worker_name(name, rank), replica) | place | counts)
@@ -81,10 +73,10 @@ class Records:
         return {"running": running, "waiting": len(journals) - running}
 
     def replica_counts(self) -> Iterator[Reading[str]]:
+        for name, totals in self.router.totals.items():
+            yield Reading(name, self.router, dict(vars(totals)))
         for name, replica in self.supervisor.replicas.items():
-            view = self.router.replicas[name]
-            counts = {each: getattr(view, each, 0) for each in REPLICA_COUNTS}
-            yield Reading(name, view, counts | {"restarts": _restarts(replica)})
+            yield Reading(name, replica, {"restarts": _restarts(replica)})
 
     def manager_counts(self) -> Iterator[Reading[str]]:
         for manager in self.supervisor.managers.values():

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from fastapi import Request, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from launcher.api.access import Access
-from launcher.api.errors import ApiError, printable
+from launcher.api.errors import ApiError, invalid, printable
 from launcher.api.responses import json_response
 from launcher.api.routes import Routes
-from launcher.api.schema import validate
 from launcher.monitor.logbook import LAUNCHER, MAX_LINES_PER_READ
 from launcher.monitor.monitor import Monitor
 from launcher.monitor.records import Json
 
+Query = TypeVar("Query", bound=BaseModel)
 _DASHBOARD = Path(__file__).with_name("dashboard")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -69,11 +70,11 @@ class Views:
         return Response(metrics.render(self._monitor, self._take_snapshot()), media_type=metrics.CONTENT_TYPE)
 
     async def _history(self, request: Request) -> Response:
-        after = validate(HistoryQuery, dict(request.query_params)).after
+        after = _query(HistoryQuery, request).after
         return json_response({"points": [point for point in self._monitor.history if point["time"] > after]})
 
     async def _logs(self, request: Request) -> Response:
-        query = validate(LogsQuery, {name: value for name, value in request.query_params.items() if value})
+        query = _query(LogsQuery, request)
         if query.name and not self._monitor.logbook.knows(query.name):
             self._check_name(query.name)
         lines, cursor = self._monitor.logbook.read(query.name, query.request, query.after, query.limit)
@@ -85,3 +86,11 @@ class Views:
         if name not in known + [replica["name"] for replica in snapshot["replicas"]]:
             message = f"There is no process '{printable(name)}': the cluster has {', '.join(known)}."
             raise ApiError(400, message, param="name", code="invalid_value")
+
+
+def _query(kind: type[Query], request: Request) -> Query:
+    try:
+        return kind.model_validate({name: value for name, value in request.query_params.items() if value})
+    except ValidationError as failure:
+        first = failure.errors()[0]
+        raise invalid(str(first["loc"][0]), first["msg"].replace("Input", "it", 1)) from None
