@@ -1,0 +1,71 @@
+# Prometheus alert rules for Paddock. They expect the scrape job to be named "paddock".
+groups:
+  - name: paddock
+    rules:
+      - alert: PaddockUnreachable
+        expr: up{job="paddock"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The launcher at {{ $labels.instance }} does not answer."
+
+      - alert: PaddockNoReplicaReady
+        expr: max by (instance) (paddock:replica_ready) == 0 unless on (instance) paddock:cluster_state{state="starting"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no replica that takes requests. `paddock status` gives the cause."
+
+      - alert: PaddockRequestsFailing
+        expr: increase(paddock:requests_total{outcome="failed"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Clients of {{ $labels.instance }} got errors in the last 5 minutes."
+
+      - alert: PaddockDegraded
+        expr: paddock:cluster_state{state="degraded"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A process of {{ $labels.instance }} has not come back. `paddock restart` revives one that was given up."
+
+      - alert: PaddockProcessesKeepDying
+        expr: sum by (instance) (increase(paddock:events_total{kind=~"died|hung"}[15m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Processes of {{ $labels.instance }} keep dying or hanging. `paddock logs` has their last lines."
+
+      - alert: PaddockHostLost
+        expr: paddock:hosts{state="lost"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost {{ $value }} host(s)."
+
+      - alert: PaddockStoreDown
+        expr: paddock:store_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} role on {{ $labels.node }} cannot reach the attention store, and computes prompts again."
+
+      - alert: PaddockRequestsWaiting
+        expr: paddock:cluster_requests_waiting > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has had a queue for 10 minutes. `paddock scale` adds replicas."
+
+      - alert: PaddockPoolTooSmall
+        expr: rate(paddock:preemptions_total[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} keeps preempting requests. Raise --gpu-memory-utilization, or lower --max-num-seqs."
+
+      - alert: PaddockSlowFirstToken
+        expr: histogram_quantile(0.9, sum by (instance, le) (rate(paddock:time_to_first_token_seconds_bucket[5m]))) > 8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One request in ten waits over 8 s for its first token at {{ $labels.instance }}."
