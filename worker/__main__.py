@@ -11,9 +11,10 @@ from ipc.channel import Line
 from ipc.child import Child, run_child, set_title
 from ipc.group import SharedGroup
 from ipc.messages import Assign, Attach, Loaded, Ready
-from worker.loop import follow, lead
-from worker.runner import Runner, RunnerContext
-from worker.scheduler import Scheduler
+from worker.grammar import Grammars
+from worker.loop import Leader, follow
+from worker.runner import Encoder, Runner, RunnerContext
+from worker.scheduler import MAX_HELD_PICTURES, Scheduler
 from worker.weights import SharedWeights
 
 
@@ -45,6 +46,11 @@ def load(runner_class: type[Runner], child: Child, task: Assign, group: SharedGr
     return runner
 
 
+def working_bytes(runner: Runner) -> int:
+    """A picture that is held can be in memory three times: as it arrives, and in a step's plan as well as beside it."""
+    return runner.working_bytes + (3 * MAX_HELD_PICTURES * runner.picture_bytes if isinstance(runner, Encoder) else 0)
+
+
 def main(child: Child) -> None:
     (runner_name,) = child.arguments
     runner_class = pkgutil.resolve_name(runner_name)
@@ -55,7 +61,7 @@ def main(child: Child) -> None:
     group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
     runner = load(runner_class, child, task, group)
     child.launcher.send(
-        Loaded(runner.kv_shape, runner.working_bytes, runner.description, getattr(runner, "free_bytes", None))
+        Loaded(runner.kv_shape, working_bytes(runner), runner.description, getattr(runner, "free_bytes", None))
     )
 
     manager = Line(child.expect(Attach).address, child.incarnation)
@@ -66,7 +72,9 @@ def main(child: Child) -> None:
         follow(runner, group)
     settings = task.settings
     scheduler = Scheduler(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
-    lead(child, manager, scheduler, runner, group)
+    vocab_size = (settings.config | settings.config.get("text_config", {}))["vocab_size"]
+    grammars = Grammars(Path(settings.model_path, "tokenizer.json"), vocab_size)
+    Leader(child, manager, scheduler, grammars, runner, group).run()
 
 
 if __name__ == "__main__":

@@ -14,21 +14,33 @@ _SEGMENT = 256
 _FLOAT32 = np.finfo(np.float32)
 
 
-def sample(logits: Logits, sampling: Sampling, tokens: list[int], prompt_len: int) -> Token:
+def sample(
+    logits: Logits, sampling: Sampling, tokens: list[int], prompt_len: int, allowed: NDArray[np.bool_] | None = None
+) -> Token:
+    chosen = _best(logits)
+    scores = _adjusted(logits, sampling, tokens, prompt_len)
+    if allowed is not None:
+        scores = np.where(allowed, scores, np.float32(-np.inf))
+    if scores is not logits:
+        chosen = _best(scores)
+    if sampling.temperature > 0:
+        chosen = _draw(scores, scores[chosen], sampling, _uniform(sampling, len(tokens)))
+    return Token(chosen) if sampling.logprobs is None else score(logits, chosen, sampling.logprobs)
+
+
+def score(logits: Logits, token: int, alternatives: int) -> Token:
+    """The model's own log-probability of a token, and its likeliest alternatives."""
+    shifted = logits - logits[_best(logits)]
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _FLOAT32.min)
+    top = _largest(logprobs, alternatives)
+    return Token(token, float(logprobs[token]), top.tolist(), logprobs[top].tolist())
+
+
+def _best(logits: Logits) -> int:
     best = int(logits.argmax())  # A NaN wins this, so it is seen below.
     if not math.isfinite(logits[best]):
         raise FloatingPointError("the model's logits are not finite")
-    scores = _adjusted(logits, sampling, tokens, prompt_len)
-    if sampling.temperature > 0:
-        chosen = _draw(scores, sampling, _uniform(sampling, len(tokens)))
-    else:
-        chosen = best if scores is logits else int(scores.argmax())
-    if sampling.logprobs is None:
-        return Token(chosen)
-    shifted = logits - logits[best]
-    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _FLOAT32.min)
-    top = _largest(logprobs, sampling.logprobs)
-    return Token(chosen, float(logprobs[chosen]), top.tolist(), logprobs[top].tolist())
+    return best
 
 
 def _uniform(sampling: Sampling, position: int) -> float:
@@ -61,9 +73,9 @@ def _largest(values: Logits, count: int) -> NDArray[np.intp]:
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
-def _draw(scores: Logits, sampling: Sampling, uniform: float) -> int:
+def _draw(scores: Logits, highest: float, sampling: Sampling, uniform: float) -> int:
     kept = _largest(scores, sampling.top_k) if 0 < sampling.top_k < len(scores) else None
-    weights = scores - scores.max() if kept is None else scores[kept] - scores[kept[0]]
+    weights = (scores if kept is None else scores[kept]) - highest
     with np.errstate(over="ignore"):
         weights /= np.float32(max(sampling.temperature, float(_FLOAT32.tiny)))
     np.exp(weights, out=weights)

@@ -1,32 +1,13 @@
 """Chooses what each step computes. It runs in a replica's rank 0, does no I/O, and knows no phases or roles."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 from ipc.leases import Grow, Grown, Place, Progress, Withdraw, blocks_wanted
+from ipc.pictures import Pixels, WantPixels
 from ipc.sampling import Token
+from worker.sequence import Chunk, HeldPicture, Sequence
 
-
-@dataclass(eq=False)
-class Sequence:
-    placed: Place
-    tokens: list[int]
-    blocks: list[int]
-    computed: int
-    suspect: bool
-    blocks_asked: int
-    unreported_blocks: list[int] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Positions `[sequence.computed, end)` of one sequence."""
-
-    sequence: Sequence
-    end: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+MAX_HELD_PICTURES = 4  # on their way, as pixels or as embeddings, over all sequences
 
 
 class Scheduler:
@@ -34,19 +15,22 @@ class Scheduler:
         self._block_size, self._max_num_seqs, self._budget = block_size, max_num_seqs, max_num_batched_tokens
         self.sequences: dict[int, Sequence] = {}  # in order of arrival
 
-    def handle(self, message: Place | Withdraw | Grown) -> list[Progress]:
+    def handle(self, message: Place | Withdraw | Grown | Pixels) -> list[Progress]:
         """Call it between steps only. Returns what to report."""
         sequence = self.sequences.get(message.lease)
         match message:
             case Place():
                 tokens, blocks = list(message.tokens), list(message.blocks)
                 sequence = Sequence(message, tokens, blocks, message.computed, message.suspect, len(blocks))
+                sequence.pictures_asked = sum(picture.end <= message.computed for picture in message.pictures)
                 self.sequences[message.lease] = sequence
             case Grown() if sequence:
                 sequence.blocks += message.new_blocks
                 sequence.unreported_blocks += message.new_blocks
+            case Pixels() if sequence:
+                sequence.held[message.picture - sequence.pictures_asked].pixels = message.data
             case Withdraw() if sequence:
-                return [self._progress(sequence, None, let_go=True)]
+                return [self.let_go(sequence)]
         return []
 
     def ask_for_blocks(self) -> Grow | None:
@@ -59,37 +43,62 @@ class Scheduler:
                 grow.totals.append(wanted)
         return grow if grow.leases else None
 
+    def ask_for_pixels(self) -> list[WantPixels]:
+        """Oldest first. A sequence holds only its next pictures, and has their blocks: so it can always use them up."""
+        room = MAX_HELD_PICTURES - sum(len(sequence.held) for sequence in self.sequences.values())
+        wanted: list[WantPixels] = []
+        for lease, sequence in self.sequences.items():
+            while len(wanted) < room and (picture := sequence.unasked_picture) and picture.end <= self._room(sequence):
+                wanted.append(WantPixels(lease, sequence.pictures_asked))
+                sequence.held.append(HeldPicture(picture))
+                sequence.pictures_asked += 1
+        return wanted
+
+    def next_to_encode(self) -> tuple[Sequence, HeldPicture] | None:
+        """The caller replaces its pixels with its embeddings."""
+        waiting = ((each, held) for each in self.sequences.values() for held in each.held if held.pixels is not None)
+        return next(waiting, None)
+
     def plan(self) -> list[Chunk]:
-        """Spend the token budget on the gaps between known and computed tokens. Without blocks, a sequence sits out."""
+        """Spend the token budget on the gaps between known and computed tokens. What is not ready sits out."""
         gaps = {}
         for sequence in self.sequences.values():
-            if gap := min(len(sequence.tokens), len(sequence.blocks) * self._block_size) - sequence.computed:
+            if (gap := min(sequence.reach(), self._room(sequence)) - sequence.computed) > 0:
                 gaps[sequence] = gap
         suspects = [sequence for sequence in gaps if sequence.suspect]
         # One-token gaps go first, so that a long prompt slows the open streams but never stops them.
-        chosen = suspects[:1] or sorted(gaps, key=lambda sequence: gaps[sequence] > 1)[: self._max_num_seqs]
-        chunks, budget = [], self._budget
-        for sequence in chosen:
-            if length := min(gaps[sequence], budget):
-                chunks.append(Chunk(sequence, sequence.computed + length))
-                budget -= length
+        chosen = suspects[:1] or sorted(gaps, key=lambda sequence: gaps[sequence] > 1)
+        chunks, budget, logit_rows = [], self._budget, self._max_num_seqs
+        for sequence in chosen[: self._max_num_seqs]:
+            if not (budget and logit_rows):
+                break
+            length = min(gaps[sequence], budget, logit_rows if sequence.is_scoring else budget)
+            chunks.append(Chunk(sequence, sequence.computed + length))
+            budget -= length
+            logit_rows -= chunks[-1].logit_rows
         return chunks
 
-    def complete(self, chunk: Chunk, token: Token | None) -> Progress:
-        sequence = chunk.sequence
+    def complete(self, chunk: Chunk, token: Token | None, scores: Iterable[Token] = ()) -> Progress:
+        sequence, placed = chunk.sequence, chunk.sequence.placed
         sequence.computed = chunk.end
-        if token is None:
-            return self._progress(sequence, None, let_go=False)
-        sequence.tokens.append(token.id)
-        sequence.suspect = False
-        finished = token.id in sequence.placed.end_tokens or len(sequence.tokens) >= sequence.placed.max_len
-        return self._progress(sequence, token, let_go=finished)
+        while sequence.held and sequence.held[0].picture.end <= chunk.end:
+            del sequence.held[0]
+        finished = False
+        if token:
+            sequence.tokens.append(token.id)
+            sequence.suspect = False
+            finished = token.id in placed.end_tokens or len(sequence.tokens) >= placed.max_len
+        if finished:
+            del self.sequences[placed.lease]
+        new_blocks, sequence.unreported_blocks = sequence.unreported_blocks, []
+        return Progress(placed.lease, sequence.computed, new_blocks, token, finished, None, list(scores))
 
     def fail(self, chunk: Chunk, error: str) -> Progress:
-        return self._progress(chunk.sequence, None, let_go=True, error=error)
+        return self.let_go(chunk.sequence, error)
 
-    def _progress(self, sequence: Sequence, token: Token | None, *, let_go: bool, error: str | None = None) -> Progress:
-        if let_go:
-            del self.sequences[sequence.placed.lease]
-        new_blocks, sequence.unreported_blocks = sequence.unreported_blocks, []
-        return Progress(sequence.placed.lease, sequence.computed, new_blocks, token, let_go, error)
+    def let_go(self, sequence: Sequence, error: str | None = None) -> Progress:
+        del self.sequences[sequence.placed.lease]
+        return Progress(sequence.placed.lease, sequence.computed, sequence.unreported_blocks, None, True, error)
+
+    def _room(self, sequence: Sequence) -> int:
+        return len(sequence.blocks) * self._block_size

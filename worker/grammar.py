@@ -1,0 +1,45 @@
+"""Gives each sequence that has a grammar its matcher, built from the journal in a thread, so that no step waits."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from ipc.leases import Place
+from worker.matcher import Compiler, GrammarError, Matcher
+from worker.sequence import Sequence
+
+_KEPT_GRAMMARS = 16
+
+
+class Grammars:
+    def __init__(self, tokenizer_file: Path, vocab_size: int) -> None:
+        self._tokenizer_file, self._vocab_size = tokenizer_file, vocab_size
+        self._thread = ThreadPoolExecutor(1, "grammar")
+        self._compile = lru_cache(_KEPT_GRAMMARS)(lambda grammar: self._compiler.compile(grammar))
+        self.building: dict[int, Future[Matcher]] = {}  # by lease
+
+    def begin(self, place: Place) -> None:
+        self.building[place.lease] = self._thread.submit(self._build, place)
+
+    def deliver(self, sequences: dict[int, Sequence]) -> list[tuple[Sequence, str]]:
+        """Hand out the matchers that are ready. Returns the sequences that can have none, and why."""
+        failed = []
+        for lease, future in list(self.building.items()):
+            if lease not in sequences:
+                self.building.pop(lease).cancel()
+            elif future.done():
+                try:
+                    sequences[lease].matcher = self.building.pop(lease).result()
+                except (GrammarError, OSError) as error:
+                    failed.append((sequences[lease], f"its grammar cannot be used: {error}"))
+        return failed
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(self._tokenizer_file, self._vocab_size)
+
+    def _build(self, place: Place) -> Matcher:
+        matcher: Matcher = self._compile(place.sampling.grammar).copy()
+        for token in place.tokens[place.prompt_len :]:
+            matcher.consume(token)
+        return matcher
