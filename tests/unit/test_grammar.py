@@ -15,7 +15,7 @@ from worker.sampler import sample
 from worker.scheduler import Scheduler
 
 FILE = TINY / "tokenizer.json"
-TOKENIZER = Tokenizer.from_file(str(FILE))
+TOKENIZER = Tokenizer.from_file(str(FILE)).compile()
 VOCAB_SIZE = json.loads((TINY / "config.json").read_text())["vocab_size"]
 END_TOKENS = [2, 3]
 SCHEMA = {
