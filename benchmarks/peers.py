@@ -1,43 +1,159 @@
-"""The four workloads on Paddock and on other servers, in turn, each with all the cores and fresh prompts."""
+"""Paddock, llama.cpp and vLLM in turn, each with all the cores and fresh prompts, and the README's chart.
+
+A peer's command must serve the model as `peer` on {port}. The flags that suit each workload are added here.
+"""
 
 import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
-from common import Paddock, Server, fresh_prompt, print_machine
+import psutil
+from chart import Panel, draw_chart
+from common import MODEL, Paddock, Server, cpu_name, fresh_prompt
+from huggingface_hub import snapshot_download
 
 from launcher.bench.workloads import WORKLOADS
 
+OURS = "Paddock"
+LLAMA_LAYOUTS = [(1, 4096, ["single", "prefill", "shared"]), (32, 16384, ["batch"])]  # slots, tokens of KV, workloads
+VLLM_KV_GIB = 1
+MEASURES = {
+    "single": ("One stream", "output tokens/s"),
+    "batch": ("32 streams", "output tokens/s"),
+    "prefill": ("Long prompts", "prompt tokens/s"),
+    "shared": ("A shared prefix", "output tokens/s"),
+    "start": ("Command to first answer", "seconds"),
+    "memory": ("Memory, without KV", "MiB"),
+}
 
-def measure(name, server, workloads):
-    rates = {}
-    with server:
+
+@dataclass(eq=False)
+class Entry:
+    """One way to start a server. A server's figure is that of its best entry."""
+
+    name: str
+    command: str  # only the flags, for Paddock
+    workloads: list[str]
+    rounds: int
+    kv_bytes: int = 0  # A peer's KV is anonymous memory, of a size that it was told, and all written at its start.
+
+
+def memory_mib(server, kv_bytes):
+    total = -kv_bytes
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            total += sum(each.pss for each in process.memory_maps() if "memfd:paddock-kv-" not in each.path)
+    return total / 2**20
+
+
+def measure(entry, folder):
+    """Yields each figure as it comes, so that a server that fails half-way keeps what it showed."""
+    with Paddock(entry.command, folder) if entry.name == OURS else Server(entry.command) as server:
+        server.complete(fresh_prompt(8), 1)
+        yield "start", time.perf_counter() - server.started
         server.complete(fresh_prompt(64), 16)
-        if isinstance(server, Paddock):
+        if entry.name == OURS:
             server.settle()
-        for workload in workloads:
-            rates[workload] = server.run_workload(workload)
-            print(f"{name:12} {workload:8} {rates[workload]:8.1f} tokens/s", flush=True)
-    return rates
+        for workload in entry.workloads:
+            yield workload, server.run_workload(workload)
+        yield "memory", memory_mib(server, entry.kv_bytes)
+
+
+def measure_ceilings(folder):
+    """In another process: the libraries that it loads would take a share of Paddock's pages, and lower its PSS."""
+    return json.loads(subprocess.check_output([sys.executable, Path(__file__).with_name("ceilings.py"), folder]))
+
+
+def list_entries(arguments, kv_bytes_per_token):
+    chosen = arguments.workloads
+    entries = [Entry(OURS, arguments.flags, chosen, arguments.rounds)]
+    for command in arguments.llama:
+        for slots, tokens, suited in LLAMA_LAYOUTS:
+            if workloads := [name for name in chosen if name in suited]:
+                flags, kv_bytes = f"-np {slots} -c {tokens} --cache-ram 0", tokens * kv_bytes_per_token
+                entries.append(Entry("llama.cpp", f"{command} {flags}", workloads, arguments.rounds, kv_bytes))
+    os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(VLLM_KV_GIB)
+    workloads = [name for name in chosen if name in arguments.vllm_workloads]
+    return entries + [
+        Entry("vLLM", each, workloads, arguments.vllm_rounds, VLLM_KV_GIB << 30) for each in arguments.vllm
+    ]
+
+
+def best_medians(samples):
+    """{measure: {server: figure}}, from {(measure, entry): figures}."""
+    results = {name: {} for name in MEASURES}
+    for (name, entry), figures in samples.items():
+        median, better = statistics.median(figures), max if name in WORKLOADS else min
+        results[name][entry.name] = better(median, results[name].get(entry.name, median))
+    return {name: figures for name, figures in results.items() if OURS in figures}
+
+
+def print_table(results, ceilings):
+    servers = list(results["start"])
+    print(f"\nCeilings: {ceilings['bytes_per_s'] / 1e9:.1f} GB/s and {ceilings['flops'] / 1e9:.0f} GFLOP/s\n")
+    print(f"| Measure | Ceiling | {' | '.join(servers)} | Paddock against |\n{'|---' * (len(servers) + 3)}|")
+    for name, figures in results.items():
+        ceiling = ceilings.get(name)
+        cells = {
+            who: f"{value:,.1f}" + (f" ({value / ceiling:.0%})" if ceiling else "") for who, value in figures.items()
+        }
+        ratios = ", ".join(f"{who} {figures[OURS] / value:.2f}x" for who, value in figures.items() if who != OURS)
+        row = [f"`{name}`, {MEASURES[name][1]}", f"{ceiling:,.0f}" if ceiling else ""]
+        print(f"| {' | '.join([*row, *(cells.get(who, 'not run') for who in servers), ratios])} |")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    some = {"nargs": "*", "choices": list(WORKLOADS), "metavar": "WORKLOAD"}
+    parser.add_argument("--model", default=MODEL, help="hub name or folder; the peers' commands must serve the same")
+    parser.add_argument("--flags", default="", help="for `paddock serve`")
+    for peer in ("--llama", "--vllm"):
+        parser.add_argument(peer, action="append", default=[], metavar="COMMAND", help="repeat it to try other flags")
+    parser.add_argument("--workloads", **some)
+    parser.add_argument("--vllm-workloads", **some, help="fewer, where vLLM is slow")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--vllm-rounds", type=int, default=1)
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
+    parser.set_defaults(workloads=list(WORKLOADS), vllm_workloads=list(WORKLOADS))
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--flags", default="", help="for `paddock serve`")
-    parser.add_argument(
-        "--peer",
-        nargs=3,
-        action="append",
-        default=[],
-        metavar=("NAME", "WORKLOADS", "COMMAND"),
-        help="workloads are separated by commas; the command serves the model as `peer` on {port}",
-    )
-    arguments = parser.parse_args()
-    print_machine()
-    ours = measure("paddock", Paddock(arguments.flags), WORKLOADS)
-    peers = [(name, measure(name, Server(command), names.split(","))) for name, names, command in arguments.peer]
-    for workload in WORKLOADS:
-        if rates := [(rates[workload], name) for name, rates in peers if workload in rates]:
-            best, name = max(rates)
-            print(f"{workload}: {ours[workload] / best:.2f}x the better peer, {name}")
+    arguments = parse_arguments()
+    folder = arguments.model
+    if not Path(folder).is_dir():
+        folder = snapshot_download(folder, allow_patterns=["*.json", "*.safetensors", "*.jinja"])
+    print(cpu_name(), flush=True)
+    probes, samples, failed = [measure_ceilings(folder)], defaultdict(list), False
+    entries = list_entries(arguments, probes[0]["kv_bytes_per_token"])
+    for turn in range(max(entry.rounds for entry in entries)):
+        for entry in (entry for entry in entries if turn < entry.rounds):
+            try:
+                for name, figure in measure(entry, folder):
+                    samples[name, entry].append(figure)
+                    print(f"round {turn + 1}  {entry.name:10} {name:8} {figure:9.1f} {MEASURES[name][1]}", flush=True)
+            except (RuntimeError, OSError) as error:
+                failed = True
+                print(f"{entry.name} failed: {error!r}", file=sys.stderr, flush=True)
+        probes.append(measure_ceilings(folder))
+    if not (results := best_medians(samples)):
+        sys.exit("Paddock gave no figure.")
+    ceilings = {name: max(probe[name] for probe in probes) for name in probes[0]}
+    print_table(results, ceilings)
+    if arguments.chart:
+        panels = [
+            Panel(*MEASURES[name], figures, name in WORKLOADS, ceilings.get(name)) for name, figures in results.items()
+        ]
+        arguments.chart.write_text(draw_chart(panels, f"{Path(arguments.model).name}, 16-bit weights · {cpu_name()}"))
+    sys.exit(failed)
 
 
 if __name__ == "__main__":
