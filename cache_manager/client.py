@@ -1,15 +1,18 @@
 """A worker's side of the cache manager. It maps a pool, and has no way to make one."""
 
-import numpy as np
-from numpy.typing import NDArray
-
-from cache_manager.pools.cpu import map_pool
+from cache_manager.pools import open_pool
+from cache_manager.pools.interface import PoolArray, backend_of
 from ipc.channel import Line
 from ipc.child import Child
 from ipc.kv import KVShape
 from ipc.messages import Assign, Claim, Grant
 
 
-def claim_pool(child: Child, manager: Line, task: Assign, shape: KVShape) -> NDArray[np.uint8]:
+def free_bytes(device: str) -> int | None:
+    """On a card, as its driver counts them. None if the device's memory is the host's."""
+    return backend_of(device).free_bytes(device)
+
+
+def claim_pool(child: Child, manager: Line, task: Assign, shape: KVShape) -> PoolArray:
     manager.send(Claim(task.replica, task.rank))
-    return map_pool(child.expect(Grant, manager).handle, shape, task.settings.block_size)
+    return open_pool(child.expect(Grant, manager).handle, shape, task.settings.block_size).array

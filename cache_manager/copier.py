@@ -1,47 +1,24 @@
 """Carries out the ledger's transfers, on threads beside the message loop."""
 
+import itertools
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
+from cache_manager.peers.remote import Remote
+from cache_manager.pools.copies import copy_blocks
 from cache_manager.pools.cpu import populate
+from cache_manager.pools.interface import DeviceError, Pool
 from cache_manager.stores.link import StoreLink
-from cache_manager.transfer import Transfer
-from ipc.kv import KVShape
+from cache_manager.stores.protocol import Bytes
+from cache_manager.transfer import Location, Transfer
 
 log = logging.getLogger(__name__)
 _THREADS = 4
 _POPULATE_AHEAD_BYTES = 128 << 20
-
-
-class Shard(NamedTuple):
-    """Some of the heads: one rank's pool, or one block of it."""
-
-    first_head: int
-    array: NDArray[np.uint8]  # heads are the last axis but one
-
-    def block(self, block: int) -> "Shard":
-        return Shard(self.first_head, self.array[:, :, block])
-
-
-def copy_heads(sources: list[Shard], targets: list[Shard]) -> None:
-    """Give each target its heads, however the two sides divide them among ranks."""
-    for target in targets:
-        head, end = target.first_head, target.first_head + target.array.shape[-2]
-        for source in sources:
-            stop = min(end, source.first_head + source.array.shape[-2])
-            if source.first_head <= head < stop:
-                part = source.array[:, :, head - source.first_head : stop - source.first_head]
-                target.array[:, :, head - target.first_head : stop - target.first_head] = part
-                head = stop
-        if head != end:
-            raise ValueError(f"no rank of the source holds KV head {head}")
 
 
 class Copier:
@@ -50,57 +27,109 @@ class Copier:
     def __init__(self, store: StoreLink | None) -> None:
         self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK)
         self._store = store
-        self._pools: dict[str, list[Shard]] = {}
+        self._pools: dict[str, list[Pool]] = {}  # one for each rank
+        self._remotes: dict[str, Remote] = {}
         self._populated: dict[str, int] = {}
         self._done: deque[tuple[Transfer, bool, int]] = deque()
-        # Separate lanes, so that neither a slow store nor page faults hold up a copy between pools.
+        self._fatal: BaseException | None = None
+        # Separate lanes, so that no slow store, other host or page fault holds up a copy between pools.
         self._copy_lane = ThreadPoolExecutor(_THREADS, "copy")
         self._read_lane = ThreadPoolExecutor(_THREADS, "store-read")
         self._page_lane = ThreadPoolExecutor(1, "populate")
 
-    def add_pool(self, name: str, shapes: list[KVShape], arrays: list[NDArray[np.uint8]]) -> None:
-        self._pools[name] = [Shard(shape.first_head, array) for shape, array in zip(shapes, arrays, strict=True)]
+    def add_pool(self, name: str, ranks: list[Pool]) -> None:
+        self.drop_pool(name)
+        self._pools[name] = ranks
+
+    def add_remote(self, name: str, remote: Remote) -> None:
+        if name not in self._remotes or self._remotes[name].address != remote.address:
+            self.drop_pool(name)
+            self._remotes[name] = remote
 
     def drop_pool(self, name: str) -> None:
-        """It is unmapped once the transfers that use it have ended."""
+        """A local one is unmapped once the transfers that use it have ended. Fetches from a remote one fail now."""
         self._pools.pop(name, None)
         self._populated.pop(name, None)
+        if remote := self._remotes.pop(name, None):
+            remote.close()
 
     def populate_ahead(self, name: str, highest_taken: int) -> None:
         """Touch pages before a step does: in a VM, the first touch is slow. Untouched blocks cost no memory."""
-        shards, first = self._pools[name], self._populated.get(name, 0)
-        end = highest_taken + 1 + _POPULATE_AHEAD_BYTES // shards[0].block(0).array.nbytes
-        if first < min(end, shards[0].array.shape[2]):
+        ranks, first = self._pools[name], self._populated.get(name, 0)
+        if ranks[0].device != "cpu":
+            return
+        blocks = ranks[0].array.shape[2]
+        end = highest_taken + 1 + _POPULATE_AHEAD_BYTES * blocks // ranks[0].array.nbytes
+        if first < min(end, blocks):
             self._populated[name] = end
-            for shard in shards:
-                self._page_lane.submit(populate, shard.array, first, end)
+            for pool in ranks:
+                self._page_lane.submit(populate, pool.array, first, end)
 
     def start(self, transfer: Transfer) -> None:
-        (self._read_lane if transfer.read else self._copy_lane).submit(self._run, transfer, dict(self._pools))
+        """A transfer has at most one source on another host."""
+        remote = next((self._remotes[at.pool] for at, _ in transfer.copies if at.pool in self._remotes), None)
+        places = [*itertools.chain(*transfer.copies, *(run.places for run in (transfer.read, transfer.write) if run))]
+        pools = {place.pool: self._pools[place.pool] for place in places if place.pool in self._pools}
+        run = partial(self._guarded, self._copy, transfer, pools, remote)
+        if remote:
+            remote.submit(transfer, run)
+        else:
+            self._copy_lane.submit(run)
+
+    def fail(self, error: BaseException) -> None:
+        """From any thread: have `finished` raise this, which ends the process."""
+        self._fatal = error
+        os.eventfd_write(self.wakeup_fd, 1)
 
     def finished(self) -> Iterator[tuple[Transfer, bool, int]]:
         """Each ended transfer, whether its copies succeeded, and how many blocks the store had."""
+        if self._fatal:
+            raise self._fatal
         while self._done:
             yield self._done.popleft()
 
-    def _run(self, transfer: Transfer, pools: dict[str, list[Shard]]) -> None:
-        def shards(place: tuple[str, int]) -> list[Shard]:
-            return [shard.block(place[1]) for shard in pools[place[0]]]
-
-        copied, blocks_read = True, 0
+    def _guarded(self, stage: Callable[..., None], transfer: Transfer, *arguments: object) -> None:
         try:
-            for source, target in transfer.copies:
-                copy_heads(shards(source), shards(target))
-            if self._store and (read := transfer.read):
-                blocks_read = self._store.read(
-                    read.run, lambda i, payload: copy_heads([Shard(0, payload)], shards(read.places[i]))
-                )
-            if self._store and (write := transfer.write):
-                self._store.write(
-                    write.run, lambda i, payload: copy_heads(shards(write.places[i]), [Shard(0, payload)])
-                )
-        except Exception:
-            log.exception("a copy failed, and counts as a miss")
-            copied = False
+            stage(transfer, *arguments)
+        except DeviceError as error:
+            self.fail(error)
+        except Exception as error:
+            source = transfer.copies[-1][0].pool if transfer.copies else "the store"
+            expected = isinstance(error, OSError)
+            log.warning("a copy from %s failed, and counts as a miss: %s", source, error, exc_info=not expected)
+            self._end(transfer, False, 0)
+
+    def _copy(self, transfer: Transfer, pools: dict[str, list[Pool]], remote: Remote | None) -> None:
+        # One batch after another, since a block is spilled before it is filled again.
+        for (source, target), copies in itertools.groupby(transfer.copies, lambda copy: (copy[0].pool, copy[1].pool)):
+            pairs = [(start.block, to.block) for start, to in copies]
+            if source in pools:
+                copy_blocks(pools[source], pools[target], pairs)
+            elif remote:
+                remote.fetch(transfer, pools[target], pairs)
+            else:
+                raise FileNotFoundError("its pools have gone")
+        if transfer.read:
+            self._read_lane.submit(self._guarded, self._use_store, transfer, pools)
+        else:
+            self._use_store(transfer, pools)
+
+    def _use_store(self, transfer: Transfer, pools: dict[str, list[Pool]]) -> None:
+        """A stored block passes through the link's buffer, which is seen here as a pool of one block."""
+
+        def take(places: list[Location], i: int, payload: Bytes) -> None:
+            copy_blocks([Pool("cpu", payload[:, :, None])], pools[places[i].pool], [(0, places[i].block)])
+
+        def give(places: list[Location], i: int, payload: Bytes) -> None:
+            copy_blocks(pools[places[i].pool], [Pool("cpu", payload[:, :, None])], [(places[i].block, 0)])
+
+        blocks_read = 0
+        if self._store and (read := transfer.read):
+            blocks_read = self._store.read(read.run, partial(take, read.places))
+        if self._store and (write := transfer.write):
+            self._store.write(write.run, partial(give, write.places))
+        self._end(transfer, True, blocks_read)
+
+    def _end(self, transfer: Transfer, copied: bool, blocks_read: int) -> None:
         self._done.append((transfer, copied, blocks_read))
         os.eventfd_write(self.wakeup_fd, 1)

@@ -10,16 +10,19 @@ from cache_manager.block_index import BlockIndex
 from cache_manager.copier import Copier
 from cache_manager.grants import Grants
 from cache_manager.ledger import Ledger
-from cache_manager.pools.cpu import create_pool, map_pool
+from cache_manager.peers.link import PeerLink
+from cache_manager.peers.remote import Remote
+from cache_manager.peers.server import PeerServer
+from cache_manager.pools import create_host_pool, create_pool, open_pool
+from cache_manager.pools.interface import Pool
 from cache_manager.stores.link import StoreLink
 from cache_manager.stores.protocol import StoreContext
 from cache_manager.transfer import HOST
 from ipc.channel import Hub
 from ipc.child import IDLE_POLL_MS, Child
 from ipc.kv import KVShape
-from ipc.leases import Advance, End, Feed, KeyChanges, Open
-from ipc.memory import Memfd
-from ipc.messages import Claim, ClosePools, Listening, Manage, OpenPools, Pools, PoolUsage, Stop, Usage
+from ipc.leases import Advance, End, Feed, Open
+from ipc.messages import Claim, ClosePools, Listening, Manage, OpenPools, Pools, PoolUsage, RemotePools, Stop, Usage
 
 log = logging.getLogger(__name__)
 _FLUSH_S = 3.0
@@ -36,24 +39,27 @@ class CacheManager:
         self._ledger = Ledger(task.block_size, task.host_blocks, self._store is not None)
         self._copier = Copier(self._store)
         self._grants = Grants()
-        self._memfds: dict[str, list[Memfd]] = {}
+        self._own: dict[str, list[Pool]] = {}  # by replica, then rank
+        self._peers = PeerLink(task.peers, task.shapes[0], task.block_size) if task.peers else None
+        self._server = PeerServer(self._peers, self._own, self._copier.fail) if self._peers else None
+        self._has_started = False
         self._devices: dict[str, list[str]] = {}
         self._usage: Usage | None = None
         self._stopping = False
-        if task.host_blocks:
-            self._create(HOST, [f"{task.role}-host"], [task.shapes[0].whole()], task.host_blocks)
 
     def run(self) -> None:
         launcher, ledger = self._child.launcher, self._ledger
         poller = zmq.Poller()
         for source in (launcher.socket, self._workers.socket, self._copier.wakeup_fd):
             poller.register(source, zmq.POLLIN)
-        launcher.send(Listening(self._workers.address))
-        self._child.pulse.begin_watch()
+        launcher.send(Listening(self._workers.address, self._server.address if self._server else ""))
         while not self._stopping or ledger.moves:  # The launcher keeps the deadline.
-            if self._copier.wakeup_fd in dict(poller.poll(IDLE_POLL_MS)):
-                os.eventfd_read(self._copier.wakeup_fd)
+            ready = dict(poller.poll(IDLE_POLL_MS))
             self._child.pulse.note_work()
+            if not ready and not ledger.leases and not ledger.moves and self._usage and self._is_current(self._usage):
+                continue
+            if self._copier.wakeup_fd in ready:
+                os.eventfd_read(self._copier.wakeup_fd)
             for result in self._copier.finished():
                 ledger.finish(*result)
             for message in launcher.receive():
@@ -68,41 +74,53 @@ class CacheManager:
         if self._store:
             self._store.close(_FLUSH_S)
 
-    def _obey(self, message: Open | Feed | Advance | End | OpenPools | Pools | ClosePools | Stop) -> None:
+    def _obey(self, message: Open | Feed | Advance | End | OpenPools | Pools | RemotePools | ClosePools | Stop) -> None:
         match message:
             case OpenPools(replica, devices, attempt):
-                if replica not in self._memfds:
-                    names = [f"{replica}.{rank}" for rank in range(len(devices))]
-                    self._create(replica, names, self._task.shapes, self._task.device_blocks)
-                    self._ledger.add_pool(replica, self._task.device_blocks)
-                    self._devices[replica] = devices
-                pools = Pools(replica, self._task.shapes, [memfd.handle for memfd in self._memfds[replica]], attempt)
+                if replica not in self._own:
+                    self._create(replica, devices)
+                pools = Pools(
+                    replica, self._task.shapes, [pool.handle for pool in self._own[replica] if pool.handle], attempt
+                )
                 self._grants.offer(pools)
                 self._send_usage()
                 self._child.launcher.send(pools)
-            case Pools():
+            case Pools(replica, shapes, handles):
+                ranks, size = zip(handles, shapes, strict=True), self._task.block_size
                 try:
-                    self._map(message, writable=False)
+                    self._copier.add_pool(replica, [open_pool(*rank, size, writable=False) for rank in ranks])
                 except OSError as error:  # Its owner has just died. A copy from it will be a miss.
-                    log.warning("cannot map the pools of %s: %s", message.replica, error)
+                    log.warning("cannot map the pools of %s: %s", replica, error)
+                    self._copier.drop_pool(replica)
+            case RemotePools(replica, address):
+                assert self._peers
+                self._copier.add_remote(replica, Remote(self._peers, replica, address))
             case ClosePools(replica):
                 self._copier.drop_pool(replica)
                 self._ledger.pools.pop(replica, None)
-                self._memfds.pop(replica, None)
+                self._own.pop(replica, None)
             case Stop():
                 self._stopping = True
             case _:
                 self._ledger.handle(message)
 
-    def _create(self, pool: str, names: list[str], shapes: list[KVShape], blocks: int) -> None:
-        size = self._task.block_size
-        self._memfds[pool] = [create_pool(name, shape, blocks, size) for name, shape in zip(names, shapes, strict=True)]
-        self._map(Pools(pool, shapes, [memfd.handle for memfd in self._memfds[pool]]), writable=True)
-
-    def _map(self, pools: Pools, *, writable: bool) -> None:
-        shards = zip(pools.handles, pools.shapes, strict=True)
-        arrays = [map_pool(handle, shape, self._task.block_size, writable=writable) for handle, shape in shards]
-        self._copier.add_pool(pools.replica, pools.shapes, arrays)
+    def _create(self, replica: str, devices: list[str]) -> None:
+        task = self._task
+        self._own[replica] = [
+            create_pool(device, f"{replica}.{rank}", shape, task.device_blocks, task.block_size)
+            for rank, (device, shape) in enumerate(zip(devices, task.shapes, strict=True))
+        ]
+        self._copier.add_pool(replica, self._own[replica])
+        self._ledger.add_pool(replica, task.device_blocks)
+        self._devices[replica] = devices
+        if not self._has_started:  # The first replica tells what kind of device the host pool is for.
+            if task.host_blocks:
+                host = create_host_pool(
+                    devices[0], f"{task.role}-host", task.shapes[0], task.host_blocks, task.block_size
+                )
+                self._copier.add_pool(HOST, [host])
+            self._has_started = True
+            self._child.pulse.begin_watch()  # Not before: pinning a large host pool can take a minute.
 
     def _send_output(self) -> None:
         ledger, launcher = self._ledger, self._child.launcher
@@ -114,14 +132,11 @@ class CacheManager:
         for transfer in ledger.to_copier:
             self._copier.start(transfer)
         ledger.to_workers, ledger.to_launcher, ledger.to_copier = [], [], []
-        ledger.host.changed_keys.clear()
+        ledger.host.take_changes()  # Only the device pools' keys guide routing.
         for replica, pool in ledger.pools.items():
-            index = pool.index
-            self._copier.populate_ahead(replica, index.highest_taken)
-            if changed := index.changed_keys:
-                gained = {key for key in changed if key in index.block_of}
-                launcher.send(KeyChanges(replica, list(gained), list(changed - gained)))
-                changed.clear()
+            self._copier.populate_ahead(replica, pool.index.highest_taken)
+            if changes := pool.index.take_changes():
+                launcher.send(changes)
         self._send_usage()
 
     def _send_usage(self) -> None:
@@ -136,7 +151,20 @@ class CacheManager:
         ]
         if self._task.host_blocks:
             pools.append(describe("host", "cpu", self._ledger.host, self._task.shapes[0].whole()))
-        usage = Usage(pools, self._store.state if self._store else None)
+        tiers = self._ledger.tiers.usage(self._task.shapes[0].whole().block_bytes(self._task.block_size))
+        usage = Usage(pools, self._store_state, tiers, self._dropped_frames)
         if usage != self._usage:
             self._usage = usage
             self._child.launcher.send(usage)
+
+    def _is_current(self, usage: Usage) -> bool:
+        """Whether the figures that change without a message still hold."""
+        return (usage.store_state, usage.dropped_frames) == (self._store_state, self._dropped_frames)
+
+    @property
+    def _store_state(self) -> str | None:
+        return self._store.state if self._store else None
+
+    @property
+    def _dropped_frames(self) -> int:
+        return self._peers.dropped_frames if self._peers else 0

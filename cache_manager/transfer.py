@@ -25,3 +25,4 @@ class Transfer:
     copies: list[tuple[Location, Location]] = field(default_factory=list)  # from, to
     read: StoreRun | None = None
     write: StoreRun | None = None
+    progress: int = 0  # It rises while the other host that it waits for is still sending.

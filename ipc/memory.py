@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,18 @@ class Handle:
     pid: int
     fd: int
     inode: int
+
+
+@message
+class CardHandle:
+    """How another process, which sees the same cards in the same order, opens memory on one of them."""
+
+    device: str
+    size: int
+    ticket: Any  # the vendor's
+
+
+PoolHandle = Handle | CardHandle
 
 
 class Memfd:

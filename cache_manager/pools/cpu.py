@@ -1,4 +1,4 @@
-"""KV memory in RAM: a CPU device's pool, and the host pool."""
+"""KV memory in RAM, as memfds."""
 
 import math
 import mmap
@@ -6,20 +6,35 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
-from ipc.kv import KVShape
+from cache_manager.pools.interface import Pool, Span
 from ipc.libc import libc
-from ipc.memory import Handle, Memfd, map_handle
+from ipc.memory import Handle, Memfd, map_fd, map_handle
 
 _MADV_POPULATE_WRITE = 23
 
 
-def create_pool(name: str, shape: KVShape, blocks: int, block_size: int) -> Memfd:
-    """The only place where KV memory is allocated. The scratch block comes on top of `blocks`."""
-    return Memfd(f"kv-{name}", math.prod(shape.pool_shape(blocks + 1, block_size)))
+def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
+    memfd = Memfd(f"kv-{name}", math.prod(shape))
+    return Pool("cpu", map_fd(memfd.fd).reshape(shape), handle=memfd.handle, keeps=memfd)
 
 
-def map_pool(handle: Handle, shape: KVShape, block_size: int, *, writable: bool = True) -> NDArray[np.uint8]:
-    return map_handle(handle, writable=writable).reshape(shape.pool_shape(-1, block_size))
+create_host = create
+
+
+def open_array(handle: Handle, shape: tuple[int, ...], writable: bool) -> NDArray[np.uint8]:
+    return map_handle(handle, writable=writable).reshape(shape)
+
+
+def copy(spans: list[Span]) -> None:
+    def view(pool: Pool, offset: int, span: Span) -> NDArray[np.uint8]:
+        return np.ndarray((span.rows, span.width), np.uint8, pool.array, offset, (pool.pitch, 1))
+
+    for span in spans:
+        view(span.target, span.target_offset, span)[:] = view(span.source, span.source_offset, span)
+
+
+def free_bytes(device: str) -> None:
+    return None
 
 
 def populate(pool: NDArray[np.uint8], first_block: int, end_block: int) -> None:

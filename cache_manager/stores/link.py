@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Literal
 
+from cache_manager.pools.interface import DeviceError
 from cache_manager.stores import entries
 from cache_manager.stores.calls import CallThreads, result_within
 from cache_manager.stores.protocol import Block, BlockRun, Bytes, Store, StoreContext
@@ -81,6 +82,8 @@ class StoreLink:
                 fetch = self._fetch(run.block(i + 1), buffers[(i + 1) % 2])
             try:
                 take(i, entries.payload(entry, self._context))
+            except DeviceError:
+                raise
             except Exception:
                 log.exception("A block from the store could not be copied, and counts as a miss.")
                 return i

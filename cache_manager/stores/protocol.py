@@ -35,7 +35,7 @@ class Block:
     key: bytes  # 16 bytes, bound to the weights, the layout, the salt and every token up to the block's end
     index: int  # in its sequence
     tokens: list[int]  # from the sequence's start to the block's end, or further
-    salted: bool  # The tokens alone do not identify the block.
+    salted: bool  # The tokens alone do not identify the block: it has a salt, or reaches or follows an image.
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,13 @@ class BlockRun:
     tokens: list[int]  # from the sequence's start to the end of the run's last block
     first_block: int
     salted: bool
+    first_image: int | None = None  # the position of the first token that stands for an image
 
     def block(self, i: int) -> Block:
-        return Block(self.keys[i], self.first_block + i, self.tokens, self.salted)
+        index = self.first_block + i
+        block_size = len(self.tokens) // (self.first_block + len(self.keys))
+        reaches_image = self.first_image is not None and self.first_image < (index + 1) * block_size
+        return Block(self.keys[i], index, self.tokens, self.salted or reaches_image)
 
 
 class Store(Protocol):

@@ -1,0 +1,112 @@
+"""A replica's pools on another host, from which blocks are fetched.
+
+Only the fetching thread writes to a pool, from pieces that have arrived whole. So once a fetch has ended, nothing can
+land late.
+"""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import zmq
+
+from cache_manager.peers.frames import NUMBER, WINDOW, Request
+from cache_manager.peers.link import STALL_S, PeerLink
+from cache_manager.pools.copies import copy_blocks
+from cache_manager.pools.interface import Pool
+from cache_manager.transfer import Transfer
+from ipc.curve import secure_client
+
+_CLOSE_POLL_MS = 20
+_IDLE_HEARTBEAT_MS = 30_000  # finds a connection that a firewall has forgotten before a fetch does
+
+
+class Remote:
+    """Its transfers take turns on one thread and one connection, so a stalled host holds up only its own."""
+
+    def __init__(self, link: PeerLink, replica: str, address: str) -> None:
+        self.address = address
+        self._link, self._replica = link, replica
+        self._endpoint, _, server = address.rpartition("/")
+        self._server = bytes.fromhex(server)
+        self._lane = ThreadPoolExecutor(1, "fetch")
+        self._waiting: deque[Transfer] = deque()  # The first is running.
+        self._doomed: set[Transfer] = set()
+        self._socket: zmq.Socket[bytes] | None = None
+        self._numbers = itertools.count()
+        self._closed = False
+
+    def submit(self, transfer: Transfer, run: Callable[[], None]) -> None:
+        self._waiting.append(transfer)
+        self._lane.submit(run).add_done_callback(lambda _: self._doomed.discard(self._waiting.popleft()))
+
+    def close(self) -> None:
+        """Every fetch that has not ended fails."""
+        self._closed = True
+        self._lane.submit(self._hang_up)
+        self._lane.shutdown(wait=False)
+
+    def fetch(self, transfer: Transfer, targets: list[Pool], pairs: list[tuple[int, int]]) -> None:
+        """Copy each (from, to) pair of blocks, or raise OSError. Call it from what was submitted."""
+        if transfer in self._doomed:
+            raise TimeoutError("the fetch before it stalled")
+        try:
+            self._pipeline(targets, pairs)
+        except Exception as error:
+            self._hang_up()  # The next fetch must not get this one's answers.
+            if isinstance(error, TimeoutError):
+                self._doomed.update(self._waiting.copy())
+            raise
+
+    def _pipeline(self, targets: list[Pool], pairs: list[tuple[int, int]]) -> None:
+        socket, pieces = self._socket or self._connect(), self._link.pieces
+        unasked = pieces.cut(len(pairs))
+        asked: deque[tuple[Request, list[int]]] = deque()
+        while True:
+            for layers, share in itertools.islice(unasked, WINDOW - len(asked)):
+                blocks = [block for block, _ in pairs[share]]
+                request = Request(self._server, next(self._numbers), layers, blocks, self._replica)
+                socket.send(request.encode(), zmq.DONTWAIT)
+                asked.append((request, [block for _, block in pairs[share]]))
+            if not asked:
+                return
+            request, places = asked.popleft()
+            piece = self._link.carrier.collect(self._await_answer(socket, request.number))
+            shape = pieces.shape(request.layers, len(places))
+            if piece.size != math.prod(shape):
+                self._link.dropped_frames += 1
+                raise ConnectionError(f"it sent {piece.size} bytes in place of {math.prod(shape)}")
+            arrived = Pool("cpu", piece.reshape(shape), first_layer=request.layers.start)
+            copy_blocks([arrived], targets, [(i, block) for i, block in enumerate(places)])
+            for transfer in self._waiting.copy():
+                transfer.progress += 1
+
+    def _await_answer(self, socket: zmq.Socket[bytes], number: int) -> memoryview:
+        # Polls are counted, not seconds, so that a pause of this process is not blamed on the peer.
+        for _ in range(int(STALL_S * 1000 / _CLOSE_POLL_MS)):
+            has_answer = socket.poll(_CLOSE_POLL_MS)
+            if self._closed:
+                raise ConnectionAbortedError("its pools were closed")
+            if has_answer:
+                frames = socket.recv_multipart(copy=False)
+                if len(frames) != 2 or frames[0].bytes != NUMBER.pack(number):
+                    self._link.dropped_frames += 1
+                    raise ConnectionError("its answer is malformed")
+                if not len(frames[1]):
+                    raise ConnectionError("it does not have those blocks")
+                return frames[1].buffer
+        raise TimeoutError(f"it sent nothing for {STALL_S:g} s")
+
+    def _connect(self) -> zmq.Socket[bytes]:
+        self._socket = self._link.socket(zmq.DEALER)
+        self._socket.rcvhwm, self._socket.heartbeat_ivl = 4 * WINDOW, _IDLE_HEARTBEAT_MS
+        secure_client(self._socket, self._link.settings.secret)
+        self._socket.connect(self._endpoint)
+        return self._socket
+
+    def _hang_up(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = None

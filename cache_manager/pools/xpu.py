@@ -1,0 +1,97 @@
+"""KV memory on Kunlunxin cards, as Paddle tensors. It copies flat slices, which needs no kernel for bytes."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from cache_manager.pools.interface import DeviceError, Pool, Span, group_by_card
+from ipc.memory import CardHandle
+
+core: Any = paddle.base.core
+_lock = threading.Lock()  # Paddle's default device is shared by all threads.
+
+
+@contextmanager
+def _on(device: str) -> Iterator[None]:
+    """Paddle reports a card's faults as OSError, RuntimeError or others, none of which may pass for a miss."""
+    try:
+        with _lock:
+            paddle.device.set_device(device)
+            paddle.empty([1], "uint8")  # Handles and copies use the thread's current card, which only an op sets.
+            yield
+    except Exception as error:
+        raise DeviceError(f"{device} failed: {error}") from error
+
+
+def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
+    with _on(device):
+        tensor = paddle.empty(list(shape), "uint8")
+        ticket = list(tensor.get_tensor()._share_xpu())
+    return Pool(device, tensor, handle=CardHandle(device, math.prod(shape), ticket))
+
+
+def create_host(device: str, name: str, shape: tuple[int, ...]) -> Pool:
+    """Paddle cannot pin a memfd. No other process maps the host pool, so it need not be one."""
+    with _on(device):
+        return Pool("cpu", _borrow(np.zeros(shape, np.uint8)).pin_memory())
+
+
+def open_array(handle: CardHandle, shape: tuple[int, ...], writable: bool) -> Any:
+    with _on(handle.device):
+        try:
+            return _wrap(core.DenseTensor._new_shared_xpu(tuple(handle.ticket)))
+        except Exception as error:  # Paddle does not tell a dead owner from a broken card. The next op will.
+            reason = str(error)
+    raise FileNotFoundError(f"cannot open the pool on {handle.device}: {reason}")
+
+
+def copy(spans: list[Span]) -> None:
+    by_card = group_by_card(spans)
+    for device, own in by_card.items():
+        with _on(device):
+            flat = {pool: _flatten(pool.array) for pool in {end for span in own for end in (span.source, span.target)}}
+            for source, source_offset, target, target_offset, width, rows in own:
+                for row in range(rows):
+                    start, to = source_offset + row * source.pitch, target_offset + row * target.pitch
+                    _start(flat[source]._slice(start, start + width), flat[target]._slice(to, to + width))
+    for device in by_card:
+        with _on(device):
+            paddle.device.synchronize(device)
+
+
+def free_bytes(device: str) -> int:
+    with _on(device):
+        return int(paddle.device.xpu.memory_total(device) - paddle.device.xpu.memory_used(device))
+
+
+def _start(source: Any, target: Any) -> None:
+    """They are slices of DenseTensors, because `Tensor._slice` would move a slice to the default device."""
+    tensor = _wrap(target)
+    pointer = tensor.data_ptr()
+    tensor.copy_(_wrap(source), False)
+    if tensor.data_ptr() != pointer:
+        raise RuntimeError("this build of Paddle copied to new memory, and not into the pool")
+
+
+def _borrow(array: NDArray[np.uint8]) -> Any:
+    return core.eager.Tensor(value=array, place=core.CPUPlace(), zero_copy=True)
+
+
+def _wrap(dense: Any) -> Any:
+    tensor = core.eager.Tensor()
+    tensor.get_tensor()._share_data_with(dense)
+    return tensor
+
+
+def _flatten(array: Any) -> Any:
+    tensor = _borrow(array.reshape(-1)) if isinstance(array, np.ndarray) else array
+    dense = core.DenseTensor()
+    dense._share_data_with(tensor.get_tensor())
+    dense._set_dims([math.prod(array.shape)])
+    return dense
