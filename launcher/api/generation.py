@@ -2,67 +2,15 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from ipc.sampling import Token
+from launcher.api.choice import Choice, Piece
 from launcher.api.errors import ApiError
 from launcher.api.order import Order
-from launcher.api.text import Detokenizer, StopFilter
 from launcher.api.vocabulary import Vocabulary
 from launcher.monitor.traffic import Meter
 from launcher.service import Failure, Output, Service
-
-
-@dataclass(slots=True)
-class Piece:
-    """A stretch of one choice: a chunk of a stream, or the whole of an answer that is not streamed."""
-
-    index: int
-    is_first: bool
-    text: str
-    tokens: list[Token]
-    offsets: list[int]  # where each token starts in the choice's text
-    finish_reason: str | None
-
-
-class Choice:
-    def __init__(self, index: int, vocabulary: Vocabulary, stops: list[str], *, streamed: bool) -> None:
-        self._index = index
-        self._streamed = streamed
-        self._detokenizer = Detokenizer(vocabulary)
-        self._stop_filter = StopFilter(stops)
-        self._length = 0
-        self._texts: list[str] = []
-        self._tokens: list[Token] = []
-        self._offsets: list[int] = []
-        self.num_tokens = 0
-        self.cached_tokens = 0
-        self.finish_reason: str | None = None
-
-    def add(self, output: Output) -> Piece | None:
-        """Take the next token, and return the piece that it completes, if any."""
-        self.num_tokens += 1
-        self.cached_tokens = output.cached_tokens
-        self._tokens.append(output.token)
-        self._offsets.append(self._length)
-
-        text = "" if output.finish_reason == "stop" else self._detokenizer.push(output.token.id)
-        if output.finish_reason:
-            text += self._detokenizer.flush()
-        self._length += len(text)
-        text = self._stop_filter.push(text)
-        self.finish_reason = "stop" if self._stop_filter.stopped else output.finish_reason
-        if self.finish_reason:
-            text += self._stop_filter.flush()
-        self._texts.append(text)
-
-        if not (self.finish_reason or (text and self._streamed)):
-            return None
-        is_first = len(self._tokens) == self.num_tokens
-        piece = Piece(self._index, is_first, "".join(self._texts), self._tokens, self._offsets, self.finish_reason)
-        self._texts, self._tokens, self._offsets = [], [], []
-        return piece
 
 
 class Generation:
@@ -75,7 +23,7 @@ class Generation:
         self.changed = asyncio.Event()
         self.error: ApiError | None = None
         self._service = service
-        self._choices = [Choice(i, vocabulary, order.stops, streamed=order.stream) for i in range(len(order.jobs))]
+        self._choices = [Choice(index, vocabulary, order) for index in range(len(order.jobs))]
         self._running = set(range(len(order.jobs)))
         jobs = [replace(job, request_id=request_id) for job in order.jobs]
         self._meter = Meter(jobs, vocabulary.bytes_of)
@@ -113,7 +61,8 @@ class Generation:
         if isinstance(event, Failure):
             self.fail(ApiError(event.status, event.reason))
             return
-        self._meter.token(index, event)
+        if not self.order.prompt_only:
+            self._meter.token(index, event)
         if piece := self._choices[index].add(event):
             self.pieces.append(piece)
             self.changed.set()

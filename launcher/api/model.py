@@ -10,6 +10,7 @@ from jinja2 import TemplateSyntaxError
 
 from ipc.errors import Refused
 from launcher.api.errors import ApiError
+from launcher.api.reply.formats import CallFormat, choose_format
 from launcher.api.schema import SamplingFields, validate
 from launcher.api.template import ChatTemplate
 from launcher.api.vocabulary import Vocabulary
@@ -40,6 +41,7 @@ class ServedModel:
     max_model_len: int
     vocabulary: Vocabulary
     template: ChatTemplate | None
+    call_format: CallFormat | None
     end_tokens: list[int]
     sampling_defaults: dict[str, Any]  # a value for each of `SamplingFields`
 
@@ -53,6 +55,7 @@ class ServedModel:
         max_model_len: int,
         config: dict[str, Any],
         chat_template: str | None,
+        tool_call_parser: str | None = None,
     ) -> Self:
         """Blocks. `config` is config.json; `chat_template` is a file's path or a template's text. Raises `Refused`."""
         vocabulary = _load_vocabulary(folder / "tokenizer.json")
@@ -64,12 +67,14 @@ class ServedModel:
         end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation_config, "generation_config.json")
         if "eos_token" in special_tokens and (token_id := vocabulary.id_of(special_tokens["eos_token"])) is not None:
             end_tokens.add(token_id)
+        template = _load_template(chat_template, folder, tokenizer_config, special_tokens)
         return cls(
             name=name,
             vocab_size=vocab_size,
             max_model_len=max_model_len,
             vocabulary=vocabulary,
-            template=_load_template(chat_template, folder, tokenizer_config, special_tokens),
+            template=template,
+            call_format=choose_format(tool_call_parser, template.source if template else ""),
             end_tokens=sorted(token_id for token_id in end_tokens if 0 <= token_id < vocab_size),
             sampling_defaults=_sampling_defaults(generation_config),
         )
@@ -83,6 +88,7 @@ def load_served_model(config: Config, files: "ModelFiles") -> ServedModel:
         max_model_len=files.max_model_len,
         config=files.config,
         chat_template=config.chat_template,
+        tool_call_parser=config.tool_call_parser,
     )
 
 
@@ -151,6 +157,8 @@ def _load_template(
         origin, source = "--chat-template", flag if is_template else _read_template_file(flag)
     elif (path := folder / "chat_template.jinja").exists():
         origin, source = path.name, _read_text(path)
+    elif saved := _read_settings(folder / "chat_template.json").get("chat_template"):
+        origin, source = "chat_template.json", _default_template(saved)
     else:
         origin, source = "tokenizer_config.json", _default_template(tokenizer_config.get("chat_template"))
     if source is None:
@@ -174,5 +182,5 @@ def _default_template(saved: object) -> str | None:
         named = (each for each in saved if isinstance(each, dict) and each.get("name") == "default")
         saved = next((each.get("template") for each in named), None)
     if saved is not None and not isinstance(saved, str):
-        raise Refused("chat_template in tokenizer_config.json is not a template; give one with --chat-template.")
+        raise Refused("The model's chat_template is not a template; give one with --chat-template.")
     return saved

@@ -1,16 +1,20 @@
 """From a request's body to the jobs that answer it. Nothing that a worker could choke on gets past this file."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ipc.sampling import Sampling
 from launcher.api.errors import ApiError, invalid, printable
+from launcher.api.grammar.build import Grammar, build_grammar
 from launcher.api.model import ServedModel
-from launcher.api.schema import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody, parse
+from launcher.api.reply.parser import ReplyRules
+from launcher.api.schema import MAX_CHOICES, CompletionBody, GenerationBody, parse
+from launcher.api.text import Echo, echo_of
 from launcher.service import Job
 
-_COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+_DEFAULT_TOKENS = 16  # of a completion, as at OpenAI
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 
@@ -22,6 +26,10 @@ class Order:
     stream: bool
     include_usage: bool
     return_token_ids: bool
+    grammar: Grammar | None  # It must pass a `GrammarChecker` before the jobs are submitted.
+    reply: ReplyRules | None = None  # for a chat
+    echoes: Sequence[Echo] = ()  # of each prompt, under `echo`
+    prompt_only: bool = False  # `max_tokens` is 0: each job's one token is thrown away.
 
 
 def order_completion(model: ServedModel, data: bytes) -> Order:
@@ -30,25 +38,26 @@ def order_completion(model: ServedModel, data: bytes) -> Order:
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise invalid("n", f"the number of prompts times n must not pass {MAX_CHOICES}")
     prompts = [
-        _tokenize(model, prompt, "prompt", add_special_tokens=True)
+        tokenize(model, prompt, "prompt", add_special_tokens=True)
         if isinstance(prompt, str)
         else _checked_ids(model, prompt, "prompt")
         for prompt in body.prompt
     ]
-    return _order(model, body, prompts, "prompt", body.logprobs, _COMPLETION_MAX_TOKENS)
-
-
-def order_chat(model: ServedModel, data: bytes) -> Order:
-    body = parse(ChatBody, data)
-    check_model_name(model, body.model)
-    if body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "it needs 'logprobs' to be true")
-    if model.template is None:
-        advice = "This model has no chat template: use /v1/completions, or serve it with --chat-template."
-        raise ApiError(400, advice, param="messages", code="no_chat_template")
-    text = model.template.render([message.for_template() for message in body.messages], body.chat_template_kwargs)
-    prompt = _tokenize(model, text, "messages", add_special_tokens=False)  # the template writes them itself
-    return _order(model, body, [prompt], "messages", body.top_logprobs if body.logprobs else None, model.max_model_len)
+    prompt_only = body.max_tokens == 0 and not body.max_completion_tokens
+    if prompt_only and not body.echo:
+        raise invalid("max_tokens", "it may be 0 only with 'echo'")
+    schema = body.answer_schema()
+    grammar = None if schema is None else build_grammar(model.vocabulary, schema, {}, ReplyRules(), may_think=False)
+    order = make_order(model, body, prompts, "prompt", body.logprobs, 1 if prompt_only else _DEFAULT_TOKENS, grammar)
+    if not body.echo:
+        return order
+    scored = body.logprobs is not None
+    jobs = [replace(job, sampling=replace(job.sampling, score_prompt=scored)) for job in order.jobs]
+    echoes = [
+        echo_of(model.vocabulary, token_ids, given if isinstance(given, str) else None)
+        for token_ids, given in zip(prompts, body.prompt, strict=True)
+    ]
+    return replace(order, jobs=jobs, echoes=echoes, prompt_only=prompt_only)
 
 
 def check_model_name(model: ServedModel, name: str | None) -> None:
@@ -67,7 +76,7 @@ def _check_length(model: ServedModel, length: int, param: str, qualifier: str = 
         raise _too_long(model, param, f"'{param}' takes {qualifier}{length} tokens, which leaves none for an answer")
 
 
-def _tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
+def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
     _check_length(model, model.vocabulary.fewest_tokens(text), param, "at least ")
     encoding = model.vocabulary.encode(text, add_special_tokens=add_special_tokens)
     _check_length(model, len(encoding), param)  # before a Python object is made of each id
@@ -83,16 +92,19 @@ def _checked_ids(model: ServedModel, token_ids: list[Any], param: str) -> list[i
     return token_ids
 
 
-def _order(
+def make_order(
     model: ServedModel,
     body: GenerationBody,
     prompts: list[list[int]],
     param: str,
     logprobs: int | None,
     default_max_tokens: int,
+    grammar: Grammar | None,
 ) -> Order:
-    sampling = _sampling(model, body, logprobs)
-    end_tokens = [] if body.ignore_eos else model.end_tokens
+    if grammar and not model.end_tokens:
+        raise invalid(grammar.schemas[0][0], "this model names no end token, so a grammar could not end its answer")
+    sampling = replace(_sampling(model, body, logprobs), grammar=grammar.serialized if grammar else "")
+    end_tokens = [] if body.ignore_eos and not grammar else model.end_tokens  # Nothing may follow a grammar's end.
     asked = body.max_completion_tokens or body.max_tokens
     jobs = []
     for prompt in prompts:
@@ -108,7 +120,7 @@ def _order(
                 Job(prompt, replace(sampling, seed=seed, choice=choice), max_tokens, end_tokens, body.cache_salt)
             )
     include_usage = body.stream_options is not None and body.stream_options.include_usage
-    return Order(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids)
+    return Order(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids, grammar)
 
 
 def _sampling(model: ServedModel, body: GenerationBody, logprobs: int | None) -> Sampling:

@@ -7,9 +7,10 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from launcher.api.errors import ApiError
+from launcher.api.fields import Json
 from launcher.api.generation import Generation
 from launcher.api.intake import body_was_read
-from launcher.api.shapes import Json, Shape, to_json
+from launcher.api.shapes import Shape, to_json
 
 COMMENT_INTERVAL_S = 2.0  # a stream is never silent for twice this long
 _LINGER_S = 10.0
@@ -128,7 +129,8 @@ class _Stream:
         if not pieces:
             return events
         chunks, self._opening_chunks = self._opening_chunks, []
-        chunks += [self._shape.chunk(pieces.popleft()) for _ in range(min(len(pieces), _PIECES_PER_WRITE))]
+        for _ in range(min(len(pieces), _PIECES_PER_WRITE)):
+            chunks += self._shape.chunks(pieces.popleft())
         self._wrote_since_tick = True
         return events + "".join([f"data: {chunk}\n\n" for chunk in chunks])
 

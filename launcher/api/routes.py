@@ -9,15 +9,18 @@ from starlette.exceptions import HTTPException
 
 from ipc.errors import Refused
 from launcher.api.access import Access
+from launcher.api.chat import order_chat
 from launcher.api.errors import ApiError, printable
+from launcher.api.fields import Json
 from launcher.api.generation import Generation
+from launcher.api.grammar.checker import GrammarChecker
 from launcher.api.intake import Intake
 from launcher.api.model import ServedModel
-from launcher.api.order import Order, check_model_name, order_chat, order_completion
+from launcher.api.order import Order, check_model_name, order_completion
 from launcher.api.request_id import with_request_ids
 from launcher.api.responses import AnswerResponse, ErrorResponse, json_response
 from launcher.api.schema import RestartBody, ScaleBody, parse
-from launcher.api.shapes import ChatShape, CompletionShape, Json, Shape
+from launcher.api.shapes import ChatShape, CompletionShape, Shape
 from launcher.service import QueueFull, Service, Unavailable
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -30,6 +33,7 @@ class Routes:
         self._current_model = current_model
         self._created = int(time.time())
         self._intake = Intake()
+        self._grammars = GrammarChecker()
         self._open_generations: set[Generation] = set()
 
         table: list[tuple[str, str, Check | None, Handler]] = [
@@ -58,6 +62,7 @@ class Routes:
         for generation in self._open_generations:
             generation.fail(ApiError(503, "The server is stopping."))
         self._intake.close()
+        self._grammars.close()
 
     def _model(self) -> ServedModel:
         model = self._current_model()
@@ -73,6 +78,8 @@ class Routes:
     ) -> Response:
         model = self._model()
         order = await self._intake.take(request, partial(make_order, model))
+        if order.grammar:
+            await self._grammars.check(order.grammar)
         generation = Generation(self._service, order, model.vocabulary, request.state.request_id)
         return AnswerResponse(generation, make_shape(model, order), self._open_generations)
 

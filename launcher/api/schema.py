@@ -1,16 +1,18 @@
 """What a request's body may hold, whatever the model."""
 
 import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError
 
 from launcher.api.errors import ApiError, invalid, printable
+from launcher.api.fields import Json, JsonObject, PlainJson, Text, well_formed
+from launcher.api.messages import Message
+from launcher.api.tool_fields import MAX_TOOLS, ResponseFormat, Tool, ToolChoice
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 MAX_MESSAGES = 4096
-MAX_CONTENT_PARTS = 256
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
@@ -19,9 +21,8 @@ MAX_SALT_CHARACTERS = 1024
 _INT32_END = 2**31
 
 # These never change an answer.
-_IGNORED = {
+IGNORED = {
     "metadata",
-    "parallel_tool_calls",
     "prediction",
     "prompt_cache_key",
     "prompt_cache_retention",
@@ -31,8 +32,8 @@ _IGNORED = {
     "store",
     "user",
 }
-# These are not implemented, and are accepted only with a value that asks for nothing.
-_NEUTRAL: dict[str, list[Any]] = {
+# Where a route does not implement one of these, it takes only a value that asks for nothing.
+NEUTRAL: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
     "best_of": [1],
     "continue_final_message": [False],
@@ -43,7 +44,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "min_p": [0],
     "min_tokens": [0],
     "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
+    "parallel_tool_calls": [True, False],
     "skip_special_tokens": [True],
     "stop_token_ids": [[]],
     "suffix": [""],
@@ -53,29 +54,8 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 
 
-def _well_formed(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("it holds a lone surrogate, which is not Unicode text") from None
-    return text
-
-
-def _plain_json(value: dict[str, Any]) -> dict[str, Any]:
-    try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except (ValueError, RecursionError):
-        raise ValueError("it holds a number that is not finite, or is nested too deeply") from None
-    _well_formed(text)
-    return value
-
-
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
-
-
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": _well_formed(content)}] if isinstance(content, str) else content
 
 
 def _as_prompts(prompt: object) -> list[Any]:
@@ -91,30 +71,22 @@ def _as_prompts(prompt: object) -> list[Any]:
         if not each:
             raise ValueError("a prompt must not be empty")
         if isinstance(each, str):
-            _well_formed(each)
+            well_formed(each)
     return prompts
 
 
-Text = Annotated[str, AfterValidator(_well_formed)]
 TokenCount = Annotated[int, Field(ge=1, lt=_INT32_END)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+Stops = Annotated[list[Stop], Field(max_length=MAX_STOP_STRINGS)]
+_Prompt = Annotated[str, Field(min_length=1)] | Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+_Prompts = _Prompt | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX_CHOICES)]
+_FalseAsNull = BeforeValidator(
+    lambda value: None if value is False else value, json_schema_input_type=Alternatives | Literal[False]
+)
 
 
-class _Object(BaseModel):
-    """A JSON object, in which null means the same as a field left out."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_fields(cls, value: object) -> object:
-        if not isinstance(value, dict):
-            raise ValueError("it must be an object")
-        return {name: value[name] for name in cls.model_fields if value.get(name) is not None}
-
-
-class SamplingFields(_Object):
+class SamplingFields(JsonObject):
     """The fields that a model's generation_config.json may give defaults for."""
 
     temperature: float = Field(1.0, ge=0, le=2)
@@ -125,7 +97,7 @@ class SamplingFields(_Object):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
 
 
-class StreamOptions(_Object):
+class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
@@ -135,76 +107,53 @@ class GenerationBody(SamplingFields):
     max_completion_tokens: TokenCount | None = None
     n: int = Field(1, ge=1, le=MAX_N)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_listed)] = []
+    stop: Annotated[Stops, BeforeValidator(_listed, json_schema_input_type=Stop | Stops)] = Field([])
     logit_bias: dict[str, Any] = Field({}, max_length=MAX_BIASED_TOKENS)
     stream: bool = False
     stream_options: StreamOptions | None = None
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
     return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+
+    def answer_schema(self) -> Json | None:
+        return self.response_format.answer_schema() if self.response_format else None
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
-    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda value: None if value is False else value)] = None
-
-
-class TextPart(_Object):
-    type: Literal["text"]
-    text: Text
-
-
-class Message(_Object):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[TextPart], Field(max_length=MAX_CONTENT_PARTS, fail_fast=True), BeforeValidator(_as_parts)
-    ] = []
-    name: Text | None = None
-    reasoning_content: Text | None = None
-    tool_call_id: Text | None = None
-    tool_calls: Any = None
-    function_call: Any = None
-    audio: Any = None
-
-    @model_validator(mode="after")
-    def _is_text(self) -> Self:
-        for name in ("tool_calls", "function_call", "audio"):
-            if getattr(self, name):
-                raise ValueError(f"'{name}' is not supported")
-        if not self.content and self.role != "assistant":
-            raise ValueError("'content' is required")
-        return self
-
-    def for_template(self) -> dict[str, str]:
-        optional = {"name": self.name, "reasoning_content": self.reasoning_content, "tool_call_id": self.tool_call_id}
-        given = {name: value for name, value in optional.items() if value is not None}
-        return {"role": self.role, "content": "".join(part.text for part in self.content), **given}
+    prompt: Annotated[list[Any], BeforeValidator(_as_prompts, json_schema_input_type=_Prompts)]
+    logprobs: Annotated[Alternatives | None, _FalseAsNull] = None
+    echo: bool = False
+    max_tokens: int | None = Field(None, ge=0, lt=_INT32_END, description="0 needs `echo`.")
 
 
 class ChatBody(GenerationBody):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_plain_json)] = {}
+    chat_template_kwargs: PlainJson = Field({})
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
 
-class RestartBody(_Object):
+class RestartBody(JsonObject):
     name: str | None = Field(None, max_length=256)
 
 
-class ScaleBody(_Object):
+class ScaleBody(JsonObject):
     data_parallel_size: int | None = Field(None, ge=0, lt=_INT32_END)
     prefill: int | None = Field(None, ge=0, lt=_INT32_END)
     decode: int | None = Field(None, ge=0, lt=_INT32_END)
 
 
-Body = TypeVar("Body", bound=_Object)
+Body = TypeVar("Body", bound=JsonObject)
 
 
 def parse(kind: type[Body], data: bytes) -> Body:
     fields = _load_object(data)
     for name, value in fields.items():
-        if value is None or name in kind.model_fields or name in _IGNORED or value in _NEUTRAL.get(name, ()):
+        if value is None or name in kind.model_fields or name in IGNORED or value in NEUTRAL.get(name, ()):
             continue
         param = printable(name)
         raise ApiError(400, f"The parameter '{param}' is not supported.", param=param, code="unsupported_parameter")

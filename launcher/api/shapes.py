@@ -1,18 +1,21 @@
 """Answers as OpenAI's JSON."""
 
+import hashlib
 import json
 import math
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from array import array
+from dataclasses import replace
 
 from ipc.sampling import Token
-from launcher.api.generation import Piece
+from launcher.api.choice import Piece
+from launcher.api.fields import Json
 from launcher.api.model import ServedModel
 from launcher.api.order import Order
+from launcher.api.reply.parts import Part
 
-Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the logarithm of zero, which JSON cannot hold
 
 # ASCII only: some clients split a stream into lines at U+2028 and U+0085 too.
@@ -49,8 +52,11 @@ class Shape(ABC):
     def opening_chunks(self) -> list[str]:
         return []
 
-    def chunk(self, piece: Piece) -> str:
-        return self._envelope(self.choice(piece), self._chunk_tail)
+    def chunks(self, piece: Piece) -> list[str]:
+        """One for each part. The last carries the piece's tokens and its end."""
+        early = [Piece(piece.index, False, [part]) for part in piece.parts[:-1]]
+        pieces = [*early, replace(piece, parts=piece.parts[-1:])] if early else [piece]
+        return [self._envelope(self.choice(each), self._chunk_tail) for each in pieces]
 
     def usage_chunk(self, usage: Json) -> str:
         return self._envelope("", _tail({"usage": usage}))
@@ -82,16 +88,21 @@ class CompletionShape(Shape):
         super().__init__(model, order, "cmpl-", "text_completion")
 
     def _content(self, piece: Piece) -> Json:
-        if piece.is_first and self._order.return_token_ids:
-            return {"text": piece.text, "prompt_token_ids": self._order.jobs[piece.index].prompt}
-        return {"text": piece.text}
+        if not piece.is_first:
+            return {"text": piece.text}
+        order = self._order
+        text = order.echoes[piece.index // order.n].text + piece.text if order.echoes else piece.text
+        return {"text": text} | ({"prompt_token_ids": order.jobs[piece.index].prompt} if order.return_token_ids else {})
 
     def _logprobs(self, piece: Piece) -> Json:
+        order, tokens = self._order, [*piece.prompt_scores, *piece.tokens]
+        is_echo = piece.is_first and order.echoes
+        unscored = order.jobs[piece.index].prompt[:1] if is_echo else []  # Nothing predicts a prompt's first token.
         return {
-            "tokens": [self._vocabulary.label_of(token.id) for token in piece.tokens],
-            "token_logprobs": [_finite(token.logprob) for token in piece.tokens],
-            "top_logprobs": [self._top_logprobs(token) for token in piece.tokens],
-            "text_offset": piece.offsets,
+            "tokens": [self._vocabulary.label_of(each) for each in unscored + [token.id for token in tokens]],
+            "token_logprobs": [None] * len(unscored) + [_finite(token.logprob) for token in tokens],
+            "top_logprobs": [None] * len(unscored) + [self._top_logprobs(token) for token in tokens],
+            "text_offset": (order.echoes[piece.index // order.n].offsets if is_echo else []) + piece.offsets,
         }
 
     def _top_logprobs(self, token: Token) -> dict[str, float]:
@@ -120,8 +131,30 @@ class ChatShape(Shape):
 
     def _content(self, piece: Piece) -> Json:
         if self._order.stream:
-            return {"delta": {"content": piece.text}}
-        return {"message": {"role": "assistant", "content": piece.text, "refusal": None}}
+            return {"delta": self._delta(piece.index, piece.parts[0]) if piece.parts else {"content": ""}}
+        message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
+        for part in piece.parts:
+            if part.kind == "reasoning_content":
+                message[part.kind] = part.text
+            elif part.kind == "name":
+                message["content"] = piece.text or None
+                message.setdefault("tool_calls", []).append(self._new_call(piece.index, part))
+            elif part.kind == "arguments":
+                message["tool_calls"][-1]["function"]["arguments"] = part.text
+        return {"message": message}
+
+    def _delta(self, choice: int, part: Part) -> Json:
+        if part.kind == "name":
+            return {"tool_calls": [{"index": part.call, **self._new_call(choice, part)}]}
+        if part.kind == "arguments":
+            return {"tool_calls": [{"index": part.call, "function": {"arguments": part.text}}]}
+        return {part.kind: part.text}
+
+    def _new_call(self, choice: int, name: Part) -> Json:
+        """Like the rest of an answer, a call's id depends only on the prompt and the seed."""
+        job = self._order.jobs[choice]
+        digest = hashlib.sha256(array("Q", [job.sampling.seed, choice, name.call, *job.prompt])).hexdigest()
+        return {"id": f"call_{digest[:24]}", "type": "function", "function": {"name": name.text, "arguments": ""}}
 
     def _logprobs(self, piece: Piece) -> Json:
         content = [

@@ -1,6 +1,7 @@
 """Chat templates: Jinja in a sandbox, with what templates published for transformers expect to find."""
 
 import json
+import re
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,6 +11,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from launcher.api.errors import invalid, printable
+from launcher.api.fields import Json
+from launcher.api.reply.formats import THINK_CLOSING, THINK_OPENING
 
 
 class _GenerationTag(Extension):
@@ -40,11 +43,16 @@ class ChatTemplate:
         environment.filters["tojson"] = _tojson
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        self._template = environment.from_string(source)
+        tree = environment.parse(source)
+        self.source = source
+        self.takes_tools = any(name.name == "tools" for name in tree.find_all(nodes.Name))
+        self.takes_calls = "tool_calls" in source
+        self.knows_thinking = THINK_OPENING in source or THINK_CLOSING in source
+        self._template = environment.from_string(tree)
         self._variables = {**special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
-        self._developer_role = "developer" if "developer" in source else "system"
+        self._developer_role = "developer" if re.search("[\"']developer[\"']", source) else "system"
 
-    def render(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+    def render(self, messages: list[Json], variables: Json) -> str:
         if "messages" in variables:
             raise invalid("chat_template_kwargs", "it must not set 'messages'")
         messages = [

@@ -1,7 +1,9 @@
 """An answer's text, token by token: whole characters only, and nothing of a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 from launcher.api.vocabulary import Vocabulary
 
@@ -11,18 +13,36 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Works on bytes, since the tokenizer's own stream cannot be flushed and takes quadratic time on invalid ones."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, shown: Collection[int | None] = ()) -> None:
+        """Special tokens have no text, but for those in `shown`."""
+        self._shown = shown
         self._vocabulary = vocabulary
         self._decoder = _Utf8Decoder(errors="replace")
 
     def push(self, token_id: int) -> str:
-        if token_id in self._vocabulary.special_ids:
+        if token_id in self._vocabulary.special_ids and token_id not in self._shown:
             return ""
         return self._decoder.decode(self._vocabulary.bytes_of(token_id))
 
     def flush(self) -> str:
         """U+FFFD if the answer ended inside a character."""
         return self._decoder.decode(b"", final=True)
+
+
+@dataclass(frozen=True)
+class Echo:
+    text: str
+    offsets: list[int]  # where each of the prompt's tokens starts in it
+
+
+def echo_of(vocabulary: Vocabulary, token_ids: list[int], given: str | None) -> Echo:
+    """Offsets are counted back from the end, since a tokenizer may put a token or a space before the `given` text."""
+    detokenizer = Detokenizer(vocabulary, vocabulary.special_ids)
+    pieces = [*map(detokenizer.push, token_ids), detokenizer.flush()]
+    decoded = "".join(pieces)
+    text = decoded if given is None else given
+    starts = accumulate(map(len, pieces[:-2]), initial=len(text) - len(decoded))
+    return Echo(text, [max(start, 0) for start in starts])
 
 
 class StopFilter:

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from ipc.errors import Refused
+from launcher.api.chat import order_chat
 from launcher.api.errors import ApiError
 from launcher.api.model import ServedModel
-from launcher.api.order import order_chat, order_completion
+from launcher.api.order import order_completion
 from launcher.api.template import ChatTemplate
 
 DATA = Path(__file__).parents[1] / "data"

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from ipc.codec import decode, encode
+from launcher.api.chat import order_chat
 from launcher.api.errors import ApiError
 from launcher.api.model import ServedModel
-from launcher.api.order import order_chat, order_completion
+from launcher.api.order import order_completion
 from launcher.api.schema import ChatBody, CompletionBody
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
@@ -81,7 +82,7 @@ def test_content_parts_are_joined():
 def test_nulls_and_harmless_fields_change_nothing():
     nulls = dict.fromkeys(ChatBody.model_fields.keys() - {"messages", "seed"} | {"audio", "unheard_of"})
     harmless = {"user": "u", "metadata": {"a": "b"}, "tools": [], "tool_choice": "none", "store": False}
-    assert chat(seed=1, response_format={"type": "text"}, **nulls, **harmless) == chat(seed=1)
+    assert chat(seed=1, response_format={"type": "text"}, **harmless) == chat(seed=1, **nulls) == chat(seed=1)
 
 
 def test_a_reply_can_be_sent_back_as_a_message():
@@ -118,8 +119,8 @@ BAD_FOR_BOTH = {
     "cache_salt": [5, SURROGATE, "a" * 1025],
     "tools": [[{"type": "function"}]],
     "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
-    "echo": [True],
+    "response_format": ["json", {"type": "xml"}, {"type": "json_schema"}, {"type": "json_schema", "json_schema": {}}],
+    "echo": ["yes"],
     "suffix": ["x"],
     "best_of": [2],
     "min_p": [0.1],
@@ -137,6 +138,7 @@ BAD_FOR_CHATS = {
     + [[{"role": "user", "content": content}] for content in (5, [], ["hi"], SURROGATE, [{"type": "image_url"}])]
     + [[{"role": "user", "content": "hi", "name": SURROGATE}], [{"role": "assistant", "tool_calls": [{"id": "a"}]}]],
     "logprobs": [5],
+    "echo": [True],
     "top_logprobs": [-1, 21, 2],
     "chat_template_kwargs": [[], {"messages": []}, {"a": [SURROGATE]}, {"a": NAN}],
 }

@@ -8,7 +8,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from ipc.sampling import Token
-from launcher.api.generation import Choice
+from launcher.api.choice import Choice
+from launcher.api.order import Order
 from launcher.api.text import Detokenizer, StopFilter
 from launcher.api.vocabulary import Vocabulary
 from launcher.service import Output
@@ -112,12 +113,12 @@ def test_stop_strings_however_the_text_is_cut():
 
 
 def answer(vocabulary, token_ids, stops, last_reason, *, streamed):
-    choice, pieces = Choice(0, vocabulary, stops, streamed=streamed), []
+    choice, pieces = Choice(0, vocabulary, Order([], 1, stops, streamed, False, False, None)), []
     for count, token_id in enumerate(token_ids, 1):
         if piece := choice.add(Output(Token(token_id), last_reason if count == len(token_ids) else None, 0)):
             pieces.append(piece)
-        if choice.finish_reason:
-            return pieces
+            if piece.finish_reason:
+                return pieces
 
 
 def test_a_streams_pieces_add_up_to_the_whole_answer(vocabulary):

@@ -1,0 +1,1 @@
+"""Grammars for llguidance: writing one for a request, and checking it before any worker sees it."""

@@ -1,0 +1,74 @@
+"""From schemas and tools to a grammar in llguidance's Lark syntax."""
+
+import json
+from dataclasses import dataclass
+
+from launcher.api.errors import invalid
+from launcher.api.fields import Json
+from launcher.api.reply.formats import THINK_CLOSING, THINK_OPENING
+from launcher.api.reply.parser import ReplyRules
+from launcher.api.tool_fields import Function
+from launcher.api.vocabulary import Vocabulary
+
+MAX_SCHEMA_BYTES = 128 << 10
+# With free whitespace, a model can write newlines until `max_tokens`. This also replaces a client's own options.
+_JSON_OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
+_ANY_TEXT = r"/(.|\n)*/"
+
+
+@dataclass(frozen=True)
+class Grammar:
+    serialized: str
+    schemas: tuple[tuple[str, str], ...]  # each that it holds, as JSON, after the field that it came from
+
+
+def build_grammar(
+    vocabulary: Vocabulary, answer: Json | None, functions: dict[str, Function], rules: ReplyRules, *, may_think: bool
+) -> Grammar:
+    """The reply is a value of the schema `answer`, or calls of `functions`, which are keyed by their fields."""
+    schemas, lines, bodies = [], [], []
+    if answer is not None:
+        schemas.append(("response_format", _written(answer)))
+        bodies.append("schema0")
+    if functions:
+        calls = []
+        for field, function in functions.items():
+            schema = function.arguments_schema()
+            if schema["type"] != "object":
+                raise invalid(field, "its type must be object")
+            calls.append(f"{json.dumps(rules.call_format.head(function.name))} schema{len(schemas)}")
+            schemas.append((field, _written(schema)))
+        lines += [f"named: {' | '.join(calls)}", *_call_rules(vocabulary, rules)]
+        bodies.append("calls")
+    if (size := sum(len(schema.encode()) for _, schema in schemas)) > MAX_SCHEMA_BYTES:
+        field = "tools" if functions else "response_format"
+        raise invalid(field, f"the schemas take {size} bytes, and the limit is {MAX_SCHEMA_BYTES}", "schema_too_large")
+    lines += [f"schema{index}: %json {schema}" for index, (_, schema) in enumerate(schemas)]
+    lead = "thought" if rules.starts_thinking else f"({_tag(vocabulary, THINK_OPENING)} thought)?" if may_think else ""
+    if lead:
+        lines += _thought_rules(vocabulary)
+    lark = "\n".join([f"start: {lead} ({' | '.join(bodies)})", *lines])
+    return Grammar(json.dumps({"grammars": [{"lark_grammar": lark}]}, ensure_ascii=False), tuple(schemas))
+
+
+def _written(schema: Json) -> str:
+    return json.dumps(schema | _JSON_OPTIONS, ensure_ascii=False, separators=(",", ":"))
+
+
+def _tag(vocabulary: Vocabulary, tag: str) -> str:
+    """llguidance never takes an added token for its text, so a tag that is one token is named by its id."""
+    token_id = vocabulary.id_of(tag)
+    return json.dumps(tag) if token_id is None else f"<[{token_id}]>"
+
+
+def _call_rules(vocabulary: Vocabulary, rules: ReplyRules) -> list[str]:
+    form, call = rules.call_format, 'named "}"'
+    if form.opening:
+        call = rf'{_tag(vocabulary, form.opening)} "\n" {call} "\n" {_tag(vocabulary, form.closing)}'
+    return [f"call: {call}", r'calls: call ("\n" call)*' if rules.parallel and form.parallel else "calls: call"]
+
+
+def _thought_rules(vocabulary: Vocabulary) -> list[str]:
+    closing = _tag(vocabulary, THINK_CLOSING)
+    laziness = "[lazy]" if vocabulary.id_of(THINK_CLOSING) is None else ""  # or the text would run over the tag
+    return [r"thought: closed /\n{1,2}/?", f"closed{laziness}: {_ANY_TEXT} {closing}"]

@@ -1,0 +1,46 @@
+"""How models write tool calls and reasoning. A new format of JSON calls is a new row."""
+
+import json
+from dataclasses import dataclass
+
+from ipc.errors import Refused
+from launcher.api.fields import Json
+
+THINK_OPENING, THINK_CLOSING = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is `{"name": ..., arguments_key: {...}}`, between two tags or bare. Bare calls must open the content."""
+
+    signs: tuple[str, ...]  # A chat template with one of these teaches the format.
+    opening: str
+    closing: str
+    arguments_key: str
+    fillers: tuple[str, ...]  # may come before a call, and mean nothing
+    parallel: bool  # whether its templates take several calls in one message
+
+    def head(self, name: str) -> str:
+        """What a call has before its arguments, inside its tags."""
+        return f'{{"name": {json.dumps(name)}, "{self.arguments_key}": '
+
+    def write(self, function: Json) -> str:
+        call = f"{self.head(function['name'])}{json.dumps(function['arguments'], ensure_ascii=False)}}}"
+        return f"{self.opening}\n{call}\n{self.closing}".strip()
+
+
+FORMATS = {
+    "qwen": CallFormat(("<tool_call>",), "<tool_call>", "</tool_call>", "arguments", (), True),
+    "llama3": CallFormat(
+        ('"parameters"', "<|python_tag|>", "<|start_header_id|>"), "", "", "parameters", (";", "<|python_tag|>"), False
+    ),
+}
+PLAIN_JSON = FORMATS["llama3"]  # for a model that was taught no format
+
+
+def choose_format(flag: str | None, template_source: str) -> CallFormat | None:
+    if flag is None:
+        return next((row for row in FORMATS.values() if any(sign in template_source for sign in row.signs)), None)
+    if flag not in FORMATS:
+        raise Refused(f"--tool-call-parser cannot be {flag!r}: use {' or '.join(FORMATS)}.")
+    return FORMATS[flag]

@@ -1,0 +1,158 @@
+"""A reply's syntax: an optional `<think>` span, then content and tool calls."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from launcher.api.reply.cursor import Cursor, Reading
+from launcher.api.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING, CallFormat
+from launcher.api.reply.parts import Part
+
+_OUTSIDE_STRINGS = frozenset('{}[],:" \t\r\n0123456789+-.Etruefalsn')
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    starts_thinking: bool = False  # The prompt ends with the opening tag.
+    functions: frozenset[str] = frozenset()  # that may be called
+    call_format: CallFormat = PLAIN_JSON
+    forced: bool = False  # A grammar makes the content nothing but valid calls.
+    parallel: bool = True
+
+    @property
+    def tags(self) -> list[str]:
+        call_tags = [self.call_format.opening, self.call_format.closing] if self.functions else []
+        return [THINK_OPENING, THINK_CLOSING, *call_tags]
+
+
+class ReplyParser:
+    def __init__(self, rules: ReplyRules) -> None:
+        self._rules = rules
+        self._cursor = Cursor()
+        self._parts: list[Part] = []
+        self._reading = self._reply()
+        self._only_content_is_left = False
+        self.whole_calls = 0
+        self.ended = False  # The reply may have one call, and has it.
+
+    def push(self, text: str, *, is_last: bool) -> list[Part]:
+        """Take more of the reply, and return the parts that have become certain."""
+        if self._only_content_is_left:
+            return [Part("content", text)]
+        self._cursor.text += text
+        self._cursor.is_complete = is_last
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _reply(self) -> Reading[None]:
+        cursor = self._cursor
+        yield from cursor.take_spaces()
+        if (yield from cursor.skip(THINK_OPENING)) or self._rules.starts_thinking:
+            yield from self._reasoning()
+        else:
+            cursor.at = 0
+        if self._rules.functions:
+            yield from self._content_and_calls()
+        if not self.ended:
+            self._parts.append(Part("content", cursor.text[cursor.at :]))
+            self._only_content_is_left = True
+
+    def _reasoning(self) -> Reading[None]:
+        """The spaces on both sides of each tag are dropped."""
+        cursor, spaces = self._cursor, ""
+        yield from cursor.take_spaces()
+        while not (yield from cursor.skip(THINK_CLOSING)) and (character := (yield from cursor.take())):
+            self._parts.append(Part("reasoning_content", spaces + character))
+            spaces = yield from cursor.take_spaces()
+        yield from cursor.take_spaces()
+
+    def _content_and_calls(self) -> Reading[None]:
+        """The spaces before a call are dropped, and those after the last, if nothing follows."""
+        cursor, rules = self._cursor, self._rules
+        end_of_call = None
+        while not self.ended:
+            start = cursor.at
+            if (yield from self._call()):
+                end_of_call = cursor.at
+                self.ended = not (rules.parallel or rules.forced)
+                continue
+            cursor.at = start
+            spaces = yield from cursor.take_spaces()
+            character = yield from cursor.take()
+            if character or start != end_of_call:
+                self._parts.append(Part("content", spaces + character))
+            if not (character and rules.call_format.opening):
+                return
+
+    def _call(self) -> Reading[bool]:
+        cursor, form = self._cursor, self._rules.call_format
+        yield from cursor.take_spaces()
+        for filler in form.fillers:
+            yield from cursor.skip(filler)
+            yield from cursor.take_spaces()
+        if not (yield from cursor.skip(form.opening)):
+            return False
+        yield from cursor.take_spaces()
+        if (yield from cursor.peek()) != "{":
+            return False
+        return (yield from self._forced_call() if self._rules.forced else self._free_call())
+
+    def _forced_call(self) -> Reading[bool]:
+        """It cannot turn out to be anything else, so its arguments are sent as they come."""
+        cursor, start, index = self._cursor, self._cursor.at, self.whole_calls
+        cursor.at += 1
+        while (yield from cursor.peek()) != "{":
+            if not (yield from cursor.take()):
+                return False
+        self._parts.append(Part("name", cursor.text[start : cursor.at].split('"')[3], index))
+        self.whole_calls += yield from self._object(lambda text: self._parts.append(Part("arguments", text, index)))
+        for _ in "}\n" + self._rules.call_format.closing:
+            yield from cursor.take()
+        return True
+
+    def _free_call(self) -> Reading[bool]:
+        """It is held back until it has proved to be a call, since text that has been sent as one would be lost."""
+        cursor, form = self._cursor, self._rules.call_format
+        characters: list[str] = []
+        if not ((yield from self._object(characters.append)) and (call := self._checked("".join(characters)))):
+            return False
+        end = cursor.at
+        yield from cursor.take_spaces()
+        if not form.closing:  # An object with prose after it is an example, not a call.
+            if (yield from cursor.peek()) not in ("", "{", *(filler[0] for filler in form.fillers)):
+                return False
+            cursor.at = end
+        elif not (yield from cursor.skip(form.closing)):
+            return False
+        self._parts += [Part("name", call[0], self.whole_calls), Part("arguments", call[1], self.whole_calls)]
+        self.whole_calls += 1
+        return True
+
+    def _object(self, emit: Callable[[str], None]) -> Reading[bool]:
+        """Read to the brace that closes the next one. Give up at a character that JSON cannot have."""
+        depth, in_string, escaped = 0, False, False
+        while (character := (yield from self._cursor.take())) and (in_string or character in _OUTSIDE_STRINGS):
+            emit(character)
+            if character == '"' and not escaped:
+                in_string = not in_string
+            escaped = character == "\\" and not escaped
+            if not in_string:
+                depth += (character == "{") - (character == "}")
+            if depth == 0:
+                return True
+        return False
+
+    def _checked(self, text: str) -> tuple[str, str] | None:
+        """The name and arguments, if this object is a call of a known function, and nothing more."""
+        try:
+            call = json.loads(text, strict=False)
+            name = call.pop("name", None)
+            arguments = call.pop("arguments" if "arguments" in call else "parameters", {})
+            written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        except (ValueError, RecursionError):
+            return None
+        is_known = isinstance(name, str) and name in self._rules.functions
+        if not (is_known and isinstance(arguments, dict) and call in ({}, {"type": "function"})):
+            return None
+        return name, written.encode(errors="backslashreplace").decode()  # A lone surrogate gets its escape back.

@@ -1,0 +1,67 @@
+"""The fields that give an answer a form: `tools`, `tool_choice` and `response_format`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+
+from launcher.api.fields import Json, JsonObject, PlainJson, Text
+
+MAX_TOOLS = 512
+
+FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+
+
+class Function(JsonObject):
+    name: FunctionName
+    description: Text | None = None
+    parameters: PlainJson | None = None
+    strict: bool | None = None
+
+    def arguments_schema(self) -> Json:
+        if not self.parameters:
+            return {"type": "object", "additionalProperties": False}
+        return {"type": "object", **self.parameters}
+
+
+class Tool(JsonObject):
+    type: Literal["function"]
+    function: Function
+
+
+class ChosenFunction(JsonObject):
+    name: FunctionName
+
+
+class NamedChoice(JsonObject):
+    type: Literal["function"]
+    function: ChosenFunction
+
+
+def _one_of_the_choices(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError('it must be none, auto, required or {"type": "function", "function": {"name": ...}}') from None
+
+
+ToolChoice = Annotated[Literal["none", "auto", "required"] | NamedChoice, WrapValidator(_one_of_the_choices)]
+
+
+class NamedSchema(JsonObject):
+    definition: PlainJson = Field(alias="schema")
+
+
+class ResponseFormat(JsonObject):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("the type json_schema needs 'json_schema', with a 'schema' in it")
+        return self
+
+    def answer_schema(self) -> Json | None:
+        if self.type == "text":
+            return None
+        return self.json_schema.definition if self.json_schema else {"type": "object"}
