@@ -10,8 +10,11 @@ import paddle
 from numpy.typing import NDArray
 
 from worker.models.decoder import Decoder
+from worker.models.images import with_image_settings
 from worker.models.spec import describe, split
-from worker.models.weights import load_weights
+from worker.models.stored import map_plan
+from worker.models.tower import make_tower
+from worker.models.weights import decoder_plan, decoder_weights
 from worker.ops.choice import choose_ops, warm_up
 from worker.ops.interface import Geometry, LayerCache, Rows
 from worker.runner import Batch, RunnerContext
@@ -34,10 +37,19 @@ class PaddleRunner:
         logits = context.max_num_seqs * spec.vocab_size * (1 if group.size == 1 else 3)  # shares, gathered, joined
         self.working_bytes = 4 * (activations + logits) + ops.scratch_bytes(rows, max(widths), context.max_model_len)
 
+        plan = decoder_plan(spec, group.rank, group.size)
+        if spec.vision:
+            self._tower = make_tower(spec, with_image_settings(context.model_path, context.config))
+            self.picture_bytes = self._tower.picture_bytes  # With this, the runner is an `Encoder`.
+            if group.rank == 0:
+                plan |= self._tower.plan
+                self.working_bytes += self._tower.working_bytes(ops)
+
+        self._ops, self._stored, self._progress = ops, map_plan(plan, ops, context), context.progress
         self._group = group
         self._block_size = context.block_size
         self._vocab_shares = [len(share) for share in split(range(spec.vocab_size), group.size)]
-        self._decoder = Decoder(spec, load_weights(spec, ops, context), ops, group, context.progress)
+        self._decoder = Decoder(spec, decoder_weights(spec, self._stored), ops, group, context.progress)
         self._caches: list[LayerCache] = []
 
     def attach(self, pool: NDArray[np.uint8]) -> None:
@@ -48,11 +60,14 @@ class PaddleRunner:
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         rows = Rows(*(np.ascontiguousarray(a, np.int32) for a in (batch.positions, batch.starts, batch.block_tables)))
         rows.check(self._block_size, blocks=self._caches[0].keys.shape[0])
-        share = self._decoder.forward(batch.tokens, rows, batch.logit_rows, self._caches)
+        share = self._decoder.forward(batch, rows, self._caches)
         if share is None:
             return np.empty((0, sum(self._vocab_shares)), np.float32)
         logits = np.asarray(np.from_dlpack(share), np.float32)
         return logits if self._group.size == 1 else self._join_shares(logits)
+
+    def encode(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        return self._tower.encode(pixels, self._stored, self._ops, self._progress)
 
     def _join_shares(self, share: NDArray[np.float32]) -> NDArray[np.float32]:
         missing = self._vocab_shares[0] - share.shape[1]

@@ -4,8 +4,9 @@ import json
 import re
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -16,7 +17,7 @@ from worker.models.spec import DecoderSpec
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 OTHER_FORMATS = (".bin", ".gguf", ".pdparams", ".pdiparams", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx")
-DTYPES = ("BF16", "F16", "F32")
+DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}  # See worker/ops/bfloat16.py.
 
 
 def refuse_paddle_checkpoint(name: str, config: Config) -> None:
@@ -68,28 +69,27 @@ class Checkpoint(ExitStack):
     """A folder's tensors by name, whichever shard holds each. Use it in a `with`."""
 
     def __init__(self, folder: Path) -> None:
-        # It gives numpy the bfloat16 that safetensors asks for, and takes a second that the launcher need not spend.
-        import ml_dtypes  # noqa: F401
-
         super().__init__()
         self._folder = folder
-        self._shard_of: dict[str, Any] = {}
-        for file in _weight_files(folder):
-            try:
-                shard = self.enter_context(safe_open(file, framework="numpy"))
+        self._entries: dict[str, tuple[BinaryIO, int, Config]] = {}  # the shard, where its data starts, and the header
+        for path in _weight_files(folder):
+            try:  # The library checks the header, but cannot hand bfloat16 to numpy.
+                safe_open(path, framework="numpy")
             except SafetensorError as error:
-                raise Refused(f"{file} is corrupt ({error}): download it again.") from error
-            self._shard_of |= dict.fromkeys(shard.keys(), shard)
+                raise Refused(f"{path} is corrupt ({error}): download it again.") from error
+            shard = self.enter_context(path.open("rb"))
+            headers = json.loads(shard.read(int.from_bytes(shard.read(8), "little")))
+            self._entries |= {name: (shard, shard.tell(), header) for name, header in headers.items()}
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         """The tensor, in the dtype that it was saved in."""
-        if name not in self._shard_of:
+        if name not in self._entries:
             raise Refused(f"The checkpoint in {self._folder} has no tensor {name}, which its config.json needs.")
-        shard = self._shard_of[name]
-        header = shard.get_slice(name)
-        if header.get_dtype() not in DTYPES:
-            raise Refused(f"The tensor {name} is {header.get_dtype()}; only {', '.join(DTYPES)} are implemented.")
-        if tuple(header.get_shape()) != shape:
-            raise Refused(f"The tensor {name} has shape {header.get_shape()}, but config.json needs {list(shape)}.")
-        tensor: NDArray[Any] = shard.get_tensor(name)
-        return tensor
+        shard, data_start, header = self._entries[name]
+        if header["dtype"] not in DTYPES:
+            raise Refused(f"The tensor {name} is {header['dtype']}; only {', '.join(DTYPES)} are implemented.")
+        if tuple(header["shape"]) != shape:
+            raise Refused(f"The tensor {name} has shape {header['shape']}, but config.json needs {list(shape)}.")
+        start, end = header["data_offsets"]
+        shard.seek(data_start + start)
+        return np.frombuffer(shard.read(end - start), DTYPES[header["dtype"]]).reshape(shape)

@@ -5,14 +5,13 @@ from functools import partial
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle import Tensor
 
 from worker.models.spec import DecoderSpec
 from worker.models.weights import Weights
 from worker.ops.interface import LayerCache, Linear, Ops, Rows
 from worker.ops.upload import upload
-from worker.runner import Group
+from worker.runner import Batch, Group
 
 LARGE_STEP_ROWS = 16  # Such a step reports progress between a layer's matmuls too.
 
@@ -27,15 +26,18 @@ class Decoder:
         self._progress = progress
         self._first_token = spec.shard(group.rank, group.size).vocab.start
         self._rope_frequencies = np.array(spec.rope_frequencies, np.float32)
+        self._rope_axes = np.array(spec.rope_axes)
 
-    def forward(
-        self, tokens: NDArray[np.int32], rows: Rows, logit_rows: NDArray[np.int32], caches: list[LayerCache]
-    ) -> Tensor | None:
+    def forward(self, batch: Batch, rows: Rows, caches: list[LayerCache]) -> Tensor | None:
         """Write the rows' KV. Return the logits of this rank's part of the vocabulary, if any rows want them."""
         ops, weights = self._ops, self._weights
+        tokens, logit_rows = batch.tokens, batch.logit_rows
         is_large = len(tokens) >= LARGE_STEP_ROWS
-        rotation = self._rotation(rows.positions)
+        rotation = self._rotation(batch)
         hidden = self._sum_over_ranks(ops.embed(weights.embedding, tokens - self._first_token))
+        if batch.embedded_rows is not None and batch.embeddings is not None:
+            ops.wait()
+            hidden = paddle.scatter(hidden, upload(batch.embedded_rows), upload(batch.embeddings))
         for layer, cache in zip(weights.layers, caches, strict=True):
             qkv = ops.project(hidden, layer.attention_norm, layer.qkv)
             queries = ops.store_kv(qkv, layer.head_norms, rotation, rows, cache)
@@ -59,8 +61,10 @@ class Decoder:
         ops.wait()
         return logits
 
-    def _rotation(self, positions: NDArray[np.int32]) -> Tensor:
-        angles = positions.astype(np.float32)[:, None] * self._rope_frequencies  # rounded as in training
+    def _rotation(self, batch: Batch) -> Tensor:
+        grid = batch.grid_positions
+        positions = batch.positions[:, None] if grid is None else grid[self._rope_axes].T
+        angles = np.ascontiguousarray(positions, np.float32) * self._rope_frequencies  # rounded as in training
         return upload(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
 
     def _add_residual(self, hidden: Tensor, x: Tensor, linear: Linear) -> Tensor:

@@ -1,12 +1,14 @@
-"""What the decoder asks of an op set. Activations are contiguous float32 tensors, one row per token."""
+"""What the models ask of an op set. Activations are contiguous float32 tensors, one row per token."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
+
+Gelu = Literal["erf", "tanh"]  # the exact function, or its usual approximation
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ class Linear:
     inputs: int
     weight: Tensor  # in the op set's own format
     bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,7 @@ class Ops(Protocol):
         """The size of a matrix in this op set's format."""
 
     def write_matrix(self, values: NDArray[Any], memory: NDArray[np.uint8]) -> None:
-        """Put `[outputs, inputs]` floats in that format."""
+        """Put `[outputs, inputs]` floats, or bfloat16 as bfloat16.py has it, in that format."""
 
     def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
         """Wrap what `write_matrix` wrote, copying nothing."""
@@ -98,6 +107,18 @@ class Ops(Protocol):
 
     def attend(self, queries: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
         """Causal attention. `store_kv` has just written each of these sequences' last position."""
+
+    def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
+        """As `scratch_bytes`, for a vision tower. The next three ops are for those."""
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        """`x` may be this op's last result."""
+
+    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None) -> Tensor:
+        """`gelu(linear(x))`. `x` may be this op's last result."""
+
+    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
+        """Attention of every row to every row, with no cache. Heads have any even width. `rotation` is as above."""
 
     def then(self, callback: Callable[[], None]) -> None:
         """Call this after the ops so far, and before the next. It may read and change their results."""

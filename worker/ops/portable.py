@@ -11,7 +11,8 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from worker.ops import layout
-from worker.ops.interface import Geometry, LayerCache, Linear, Rows
+from worker.ops.bfloat16 import widen
+from worker.ops.interface import Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows
 from worker.ops.upload import upload
 
 QUERY_SLAB = 64  # Rows that attend at once. It bounds the memory of their scores.
@@ -29,7 +30,7 @@ class PortableOps:
         return 4 * outputs * inputs
 
     def write_matrix(self, values: NDArray[Any], memory: NDArray[np.uint8]) -> None:
-        memory.view(np.float32).reshape(values.shape)[:] = values
+        memory.view(np.float32).reshape(values.shape)[:] = widen(values)
 
     def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
         return paddle.from_dlpack(memory.view(np.float32).reshape(outputs, inputs))
@@ -80,6 +81,28 @@ class PortableOps:
                 slab = slice(first, min(first + QUERY_SLAB, stop))
                 results.append(self._attend_slab(queries[slab], rows.positions[slab], keys, values))
         return paddle.concat(results)
+
+    def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
+        return 4 * 4 * rows * (widest + heads * QUERY_SLAB)
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        return functional.layer_norm(x, x.shape[1], norm.weight, norm.bias, norm.epsilon)
+
+    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None) -> Tensor:
+        return functional.gelu(_apply(linear, x), gelu == "tanh") if gelu else _apply(linear, x)
+
+    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
+        count = qkv.shape[0]
+        queries, keys, values = paddle.split(qkv.reshape([count, 3 * heads, -1]), 3, axis=1)
+        if rotation is not None:
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        queries = queries * queries.shape[2] ** -0.5
+        queries, keys, values = (part.transpose([1, 0, 2]).contiguous() for part in (queries, keys, values))
+        slabs = [
+            functional.softmax(queries[:, first : first + QUERY_SLAB].matmul(keys, transpose_y=True)).matmul(values)
+            for first in range(0, count, QUERY_SLAB)
+        ]
+        return paddle.concat(slabs, axis=1).transpose([1, 0, 2]).reshape([count, -1])
 
     def then(self, callback: Callable[[], None]) -> None:
         callback()

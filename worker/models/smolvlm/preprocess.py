@@ -38,6 +38,10 @@ class Settings:
     tile: int  # the side of every picture, in pixels
     splits: bool
 
+    @property
+    def tile_tokens(self) -> int:
+        return (self.encoder.trained_side // self.merge) ** 2
+
 
 def read_settings(config: Config) -> Settings:
     encoder, images = describe_encoder(config, ENCODER_DEFAULTS), IMAGE_DEFAULTS | config[IMAGE_SETTINGS]
@@ -68,8 +72,7 @@ class Preprocessor:
         self._tokenize = cache(lambda text: compiled.encode(text, add_special_tokens=False).ids)
 
     def layout(self, width: int, height: int) -> Layout:
-        tile = self._settings.tile
-        length = (self._settings.encoder.trained_side // self._settings.merge) ** 2
+        tile, length = self._settings.tile, self._settings.tile_tokens
         columns, rows = self._grid(self._scaled((width, height)))
         labels = [f"{BORDER}{OVERVIEW}"]
         if columns * rows > 1:

@@ -29,9 +29,13 @@ class Kernels:
         bias: Address,
         gate_weight: Address,
         gate_bias: Address,
+        gelu: int,
         add: bool,
         out: Address,
         /,
+    ) -> None: ...
+    def layer_norm(
+        self, rows: int, width: int, x: Address, weight: Address, bias: Address, epsilon: float, out: Address, /
     ) -> None: ...
     def store_kv(
         self,

@@ -1,4 +1,5 @@
-/* Causal attention over paged KV, the same code for prefill and decode.
+/* Causal attention over paged KV, the same code for prefill and decode. Rows that all claim the last position
+ * attend to everything, which is what a vision tower needs.
  *
  * A query is one head of one row. A task takes queries of one sequence that share a KV head, so that they share its
  * loads, and walks the context in spans. Each query keeps a running softmax: its largest score so far, the total of
@@ -58,7 +59,7 @@ KERNEL void begin_tile(struct query_tile *tile, const struct attention *attentio
         tile->totals[i] = broadcast(0);
         const float *query = attention->queries + tile->offsets[i];
         for (int d = 0; d < head_dim; d += LANES)
-            store_operands(tile->queries + operand_offset(tile->rows, i, d), load(query + d) * scale);
+            store_operands(tile->queries + operand_offset(tile->rows, i, d), load_some(query + d, head_dim - d) * scale);
     }
     memset(tile->mixed, 0, tile->rows * mixed_stride(head_dim) * sizeof(float));
 }
@@ -155,7 +156,7 @@ KERNEL void mix(const struct query_tile *tile, const struct paging *paging, cons
         const bfloat16 *upcoming = at < next->length ? paging->keys + next->keys[at / PANEL] : values;
         for (int d = 0; d < head_dim; d += TILE_COLUMNS) {
             for (int panel = 0; panel < 2; panel++) {
-                size_t offset = (size_t)min(d + panel * PANEL, head_dim - PANEL) * block_size;
+                size_t offset = (size_t)min(d + panel * PANEL, whole_panels(head_dim) - PANEL) * block_size;
                 product.panels[panel] = values + offset;
                 product.upcoming[panel] = upcoming + offset;
             }
@@ -169,7 +170,8 @@ KERNEL void finish_tile(const struct query_tile *tile, int head_dim, float *out)
     for (int i = 0; i < tile->rows; i++) {
         const float *mixed = tile->mixed + i * mixed_stride(head_dim);
         float scale = 1 / sum_lanes(tile->totals[i]);
-        for (int d = 0; d < head_dim; d += LANES) store(out + tile->offsets[i] + d, load(mixed + d) * scale);
+        for (int d = 0; d < head_dim; d += LANES)
+            store_some(out + tile->offsets[i] + d, load(mixed + d) * scale, head_dim - d);
     }
 }
 
@@ -179,13 +181,13 @@ KERNEL void attend_task(const void *argument, int index) {
     struct attention_task task = job->tasks[index];
     int head_dim = paging->head_dim, tile_count = ceil_div(task.queries, TILE_ROWS);
 
-    _Alignas(64) operand queries[task.queries * head_dim], weights[TILE_ROWS * SPAN];
+    _Alignas(64) operand queries[task.queries * whole_panels(head_dim)], weights[TILE_ROWS * SPAN];
     _Alignas(64) float mixed[task.queries * mixed_stride(head_dim)], scores[TILE_ROWS * SCORES_STRIDE];
     struct query_tile tiles[TASK_TILES];
     for (int t = 0; t < tile_count; t++) {
         int first = part_start(task.queries, tile_count, t);
         tiles[t].rows = part_start(task.queries, tile_count, t + 1) - first;
-        tiles[t].queries = queries + first * head_dim;
+        tiles[t].queries = queries + first * whole_panels(head_dim);
         tiles[t].mixed = mixed + first * mixed_stride(head_dim);
         begin_tile(&tiles[t], &job->attention, task, task.first_query + first);
     }

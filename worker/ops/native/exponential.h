@@ -1,4 +1,4 @@
-/* The exponential, for softmax and SiLU. */
+/* The exponential, for softmax and the activations. */
 #pragma once
 
 #include "vector.h"
@@ -17,7 +17,28 @@ INLINE vector power_of_two(vector x) {
     return choose((bit_vector)(x < -100.0f), broadcast(0), series * (vector)((bit_vector)rounded << 23));
 }
 
-INLINE vector silu(vector x) {
-    vector minus_magnitude = (vector)((bit_vector)x | 0x80000000), decay = power_of_two(minus_magnitude * LOG2_E);
-    return choose((bit_vector)(x < 0.0f), x * decay, x) / (decay + 1.0f);
+INLINE vector minus_magnitude(vector x) { return (vector)((bit_vector)x | 0x80000000); }
+
+/* x * sigmoid(y) */
+INLINE vector gate_by(vector x, vector y) {
+    vector decay = power_of_two(minus_magnitude(y) * LOG2_E);
+    return choose((bit_vector)(y < 0.0f), x * decay, x) / (decay + 1.0f);
+}
+
+INLINE vector silu(vector x) { return gate_by(x, x); }
+
+/* (1 + tanh(y)) / 2 is sigmoid(2 y), so the constants are twice the usual ones. */
+INLINE vector gelu_tanh(vector x) {
+    return gate_by(x, x * multiply_add(x * x, broadcast(0.0713548163f), broadcast(1.59576912f)));
+}
+
+/* The normal distribution's tail is within 1e-7, by formula 26.2.17 of Abramowitz and Stegun. */
+INLINE vector gelu_erf(vector x) {
+    vector t = 1.0f / multiply_add(minus_magnitude(x), broadcast(-0.2316419f), broadcast(1));
+    vector series = multiply_add(broadcast(1.330274429f), t, broadcast(-1.821255978f));
+    series = multiply_add(series, t, broadcast(1.781477937f));
+    series = multiply_add(series, t, broadcast(-0.356563782f));
+    series = multiply_add(series, t, broadcast(0.319381530f));
+    vector tail = series * t * 0.39894228f * power_of_two(x * x * (-LOG2_E / 2));
+    return x * choose((bit_vector)(x < 0.0f), tail, 1.0f - tail);
 }

@@ -21,6 +21,8 @@ struct matrix {
     const float *bias;      /* or NULL */
 };
 
+enum gelu { NO_GELU, GELU_ERF, GELU_TANH };
+
 struct linear {
     int rows, inputs, outputs;
     const float *x;
@@ -28,8 +30,16 @@ struct linear {
     float epsilon;
     struct matrix matrix;
     struct matrix gate; /* If it has a weight, multiply by the SiLU of its product. */
+    enum gelu gelu;
     bool add;           /* to what `out` holds */
     float *out;
+};
+
+struct layer_norm {
+    int rows, width;
+    const float *x, *weight, *bias;
+    float epsilon;
+    float *out; /* It may be x. */
 };
 
 struct embedding {
@@ -39,7 +49,7 @@ struct embedding {
     float *out;
 };
 
-/* Where a step's rows have their KV, in one layer. */
+/* Where a step's rows have their KV, in one layer. Tiles are as large as if head_dim were whole panels. */
 struct paging {
     int query_heads, kv_heads, head_dim, block_size;
     int sequences, table_width;
@@ -49,8 +59,8 @@ struct paging {
 
 struct store_kv {
     struct paging paging;
-    const float *qkv, *rotation;
-    const float *head_norms; /* or NULL */
+    const float *qkv;
+    const float *rotation, *head_norms; /* or NULL */
     float epsilon;
     float *queries;
 };
@@ -71,13 +81,15 @@ struct version {
 
 extern const struct version avx512_bf16, avx512, avx2, plain, plain_bf16;
 
-/* These only move data, so they have one version. */
+/* These wait for memory, not for arithmetic, so they have one version. */
 void store_kv(struct threads *threads, const struct store_kv *store);
+void layer_norm(struct threads *threads, const struct layer_norm *norm);
 void embed(const struct embedding *embedding);
 
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static inline int whole_panels(int count) { return ceil_div(count, PANEL) * PANEL; }
 
 /* Where part `index` starts when `total` things are divided into `parts` that differ by at most one. */
 static inline int part_start(int total, int parts, int index) { return (int64_t)total * index / parts; }
@@ -89,7 +101,7 @@ static inline size_t packed_offset(int output, int input, int inputs) {
 /* The offset, in `keys` or `values`, of the tile that holds a position. */
 static inline size_t tile_offset(const struct paging *paging, int sequence, int kv_head, int position) {
     size_t block = paging->block_tables[(size_t)sequence * paging->table_width + position / paging->block_size];
-    return (block * paging->kv_heads + kv_head) * paging->block_size * paging->head_dim;
+    return (block * paging->kv_heads + kv_head) * paging->block_size * whole_panels(paging->head_dim);
 }
 
 static inline float widen(bfloat16 value) {

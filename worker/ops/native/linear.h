@@ -1,4 +1,4 @@
-/* A linear layer, with the norm before it and the bias, gate and residual after it.
+/* A linear layer, with the norm before it and the bias, activation and residual after it.
  *
  * The rows are first turned into tiles of operands. A task is then two panels times a band of tiles. Tasks of one
  * band are neighbours, so its operands stay in a core's L2 cache while the weights stream past.
@@ -61,6 +61,7 @@ KERNEL void finish_panel(const struct linear *argument, const float *sums, int f
             float *out = linear.out + (size_t)(first_row + row) * linear.outputs + output;
             vector value = with_bias(sum, linear.matrix.bias, output, count);
             if (linear.gate.weight) value *= silu(with_bias(sum + PANEL, linear.gate.bias, output, count));
+            if (linear.gelu) value = linear.gelu == GELU_TANH ? gelu_tanh(value) : gelu_erf(value);
             if (linear.add) value += load_some(out, count);
             store_some(out, value, count);
         }
@@ -106,7 +107,7 @@ KERNEL void multiply_band(const void *argument, int task) {
 static bool run_linear(struct threads *threads, const struct linear *linear) {
     struct linear_job job = {
         .linear = *linear,
-        .padded_inputs = ceil_div(linear->inputs, PANEL) * PANEL,
+        .padded_inputs = whole_panels(linear->inputs),
         .tiles = ceil_div(linear->rows, TILE_ROWS),
         .panel_pairs = ceil_div(linear->outputs, linear->gate.weight ? PANEL : TILE_COLUMNS),
     };

@@ -11,10 +11,11 @@ static const struct version *const versions[] = {
 };
 
 struct call {
-    enum { EMBED, LINEAR, STORE_KV, ATTEND, CALLBACK } kind;
+    enum { EMBED, LINEAR, LAYER_NORM, STORE_KV, ATTEND, CALLBACK } kind;
     union {
         struct embedding embedding;
         struct linear linear;
+        struct layer_norm norm;
         struct store_kv store;
         struct attention attention;
         PyObject *callback; /* borrowed, as the tensors are */
@@ -66,13 +67,22 @@ static PyObject *kernels_embed(Kernels *self, PyObject *arguments) {
 
 static PyObject *kernels_linear(Kernels *self, PyObject *arguments) {
     struct linear l;
-    int add;
-    if (!PyArg_ParseTuple(arguments, "iiiO&O&fO&O&O&O&pO&", &l.rows, &l.inputs, &l.outputs, ADDRESS(l.x),
+    int gelu, add;
+    if (!PyArg_ParseTuple(arguments, "iiiO&O&fO&O&O&O&ipO&", &l.rows, &l.inputs, &l.outputs, ADDRESS(l.x),
                           ADDRESS(l.norm), &l.epsilon, ADDRESS(l.matrix.weight), ADDRESS(l.matrix.bias),
-                          ADDRESS(l.gate.weight), ADDRESS(l.gate.bias), &add, ADDRESS(l.out)))
+                          ADDRESS(l.gate.weight), ADDRESS(l.gate.bias), &gelu, &add, ADDRESS(l.out)))
         return NULL;
+    l.gelu = gelu;
     l.add = add;
     return enqueue(self, (struct call){LINEAR, .linear = l});
+}
+
+static PyObject *kernels_layer_norm(Kernels *self, PyObject *arguments) {
+    struct layer_norm n;
+    if (!PyArg_ParseTuple(arguments, "iiO&O&O&fO&", &n.rows, &n.width, ADDRESS(n.x), ADDRESS(n.weight), ADDRESS(n.bias),
+                          &n.epsilon, ADDRESS(n.out)))
+        return NULL;
+    return enqueue(self, (struct call){LAYER_NORM, .norm = n});
 }
 
 static PyObject *kernels_store_kv(Kernels *self, PyObject *arguments) {
@@ -100,6 +110,7 @@ static PyObject *kernels_call(Kernels *self, PyObject *callback) {
 static bool run_call(Kernels *self, const struct call *call, PyThreadState *python) {
     switch (call->kind) {
         case EMBED: embed(&call->embedding); return true;
+        case LAYER_NORM: layer_norm(self->threads, &call->norm); return true;
         case STORE_KV: store_kv(self->threads, &call->store); return true;
         case LINEAR: if (self->version->linear(self->threads, &call->linear)) return true; break;
         case ATTEND: if (self->version->attend(self->threads, &call->attention)) return true; break;
@@ -155,6 +166,7 @@ static PyTypeObject kernels_type = {
     .tp_dealloc = (destructor)kernels_free,
     .tp_methods = (PyMethodDef[]){
         {"linear", (PyCFunction)kernels_linear, METH_VARARGS},
+        {"layer_norm", (PyCFunction)kernels_layer_norm, METH_VARARGS},
         {"store_kv", (PyCFunction)kernels_store_kv, METH_VARARGS},
         {"attend", (PyCFunction)kernels_attend, METH_VARARGS},
         {"embed", (PyCFunction)kernels_embed, METH_VARARGS},

@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from paddle import Tensor
 
 from worker.ops import layout
-from worker.ops.interface import Geometry, LayerCache, Linear, Rows
+from worker.ops.bfloat16 import narrow
+from worker.ops.interface import Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows
 from worker.ops.native._kernels import Kernels
 
 if TYPE_CHECKING:
     from worker.ops.native._kernels import Paging
+
+GELU_CODES = {None: 0, "erf": 1, "tanh": 2}  # as in kernels.h
+TOWER_BLOCK_SIZE = 256  # attention.h's span, so that a block never cuts a product short
 
 
 class Result:
@@ -43,6 +46,7 @@ class NativeOps:
         self._kernels = Kernels(version, threads)
         self._geometry = geometry
         self._embedded, self._projected, self._gated, self._queries, self._attended = (Result() for _ in range(5))
+        self._normalised, self._dense, self._tower_queries, self._tower_kv = (Result() for _ in range(4))
         self._queued_arguments: list[object] = []  # kept alive, since the queue holds only addresses
         self._latest: tuple[Rows, Paging] | None = None
 
@@ -54,7 +58,7 @@ class NativeOps:
         padded_outputs, padded_inputs = _padded(outputs, inputs)
         if (padded_outputs, padded_inputs) != (outputs, inputs):
             values = np.pad(values, ((0, padded_outputs - outputs), (0, padded_inputs - inputs)))
-        pairs = layout.pack(np.ascontiguousarray(values, bfloat16)).view(np.uint32)  # Whole pairs move much faster.
+        pairs = layout.pack(np.ascontiguousarray(narrow(values))).view(np.uint32)  # Whole pairs move much faster.
         memory.view(np.uint32).reshape(pairs.shape)[:] = pairs
 
     def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
@@ -107,6 +111,40 @@ class NativeOps:
         self._kernels.attend(self._paging(rows), keys, values, queries.data_ptr(), out.data_ptr())
         return out
 
+    def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
+        keys_and_values = 4 * (rows + TOWER_BLOCK_SIZE) * heads * (head_dim + layout.PANEL)
+        return self.scratch_bytes(rows, widest, rows) + keys_and_values
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        rows, width = x.shape
+        out = self._normalised.shaped(rows, width)
+        self._queued_arguments += (x, norm, out)
+        weight, bias = norm.weight.data_ptr(), norm.bias.data_ptr()
+        self._kernels.layer_norm(rows, width, x.data_ptr(), weight, bias, norm.epsilon, out.data_ptr())
+        return out
+
+    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None) -> Tensor:
+        rows = x.shape[0]  # The kernel has copied all of x before it writes any result.
+        return self._linear(rows, x, None, linear, None, False, self._dense.shaped(rows, linear.outputs), gelu)
+
+    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
+        """The decoder's two kernels, over a cache of its own. Each query claims the last position, so sees all."""
+        count, head_dim = qkv.shape[0], qkv.shape[1] // (3 * heads)
+        blocks = -(-count // TOWER_BLOCK_SIZE)
+        table, starts = np.arange(blocks, dtype=np.int32)[None], np.array([0, count], np.int32)
+        written = Rows(np.arange(count, dtype=np.int32), starts, table)
+        asking = Rows(np.full(count, count - 1, np.int32), starts, table)
+        geometry = Geometry(heads, heads, head_dim, TOWER_BLOCK_SIZE, 0)
+
+        tiles_bytes = 2 * blocks * TOWER_BLOCK_SIZE * heads * (head_dim + -head_dim % layout.PANEL)
+        cache, out = self._tower_kv.shaped(2, tiles_bytes // 4), self._tower_queries.shaped(count, heads * head_dim)
+        self._queued_arguments += (qkv, rotation, written, asking, cache, out)
+        keys, values, queries = cache.data_ptr(), cache.data_ptr() + tiles_bytes, out.data_ptr()
+        turns = 0 if rotation is None else rotation.data_ptr()
+        self._kernels.store_kv(_paging(geometry, written), keys, values, qkv.data_ptr(), turns, 0, 0, queries)
+        self._kernels.attend(_paging(geometry, asking), keys, values, queries, queries)  # A task reads, then writes.
+        return out
+
     def then(self, callback: Callable[[], None]) -> None:
         self._queued_arguments.append(callback)
         self._kernels.call(callback)
@@ -116,7 +154,15 @@ class NativeOps:
         self._queued_arguments.clear()
 
     def _linear(
-        self, rows: int, x: Tensor, norm: Tensor | None, linear: Linear, gate: Linear | None, add: bool, out: Tensor
+        self,
+        rows: int,
+        x: Tensor,
+        norm: Tensor | None,
+        linear: Linear,
+        gate: Linear | None,
+        add: bool,
+        out: Tensor,
+        gelu: Gelu | None = None,
     ) -> Tensor:
         self._queued_arguments += (x, norm, linear, gate, out)
         self._kernels.linear(
@@ -130,6 +176,7 @@ class NativeOps:
             0 if linear.bias is None else linear.bias.data_ptr(),
             0 if gate is None else gate.weight.data_ptr(),
             0 if gate is None or gate.bias is None else gate.bias.data_ptr(),
+            GELU_CODES[gelu],
             add,
             out.data_ptr(),
         )
@@ -138,12 +185,15 @@ class NativeOps:
     def _paging(self, rows: Rows) -> "Paging":
         """Worked out once for all the layers of a step."""
         if self._latest is None or self._latest[0] is not rows:
-            g = self._geometry
-            sequences, table_width = rows.block_tables.shape
-            positions, starts, tables = (a.ctypes.data for a in (rows.positions, rows.starts, rows.block_tables))
-            shape = (g.query_heads, g.kv_heads, g.head_dim, g.block_size, sequences, table_width)
-            self._latest = (rows, (*shape, positions, starts, tables))
+            self._latest = (rows, _paging(self._geometry, rows))
         return self._latest[1]
+
+
+def _paging(geometry: Geometry, rows: Rows) -> "Paging":
+    sequences, table_width = rows.block_tables.shape
+    positions, starts, tables = (a.ctypes.data for a in (rows.positions, rows.starts, rows.block_tables))
+    shape = (geometry.query_heads, geometry.kv_heads, geometry.head_dim, geometry.block_size, sequences, table_width)
+    return (*shape, positions, starts, tables)
 
 
 def _padded(outputs: int, inputs: int) -> tuple[int, int]:

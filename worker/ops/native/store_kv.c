@@ -18,6 +18,7 @@ static void normalise_and_rotate(const float *restrict head, const float *norm, 
         for (int i = 0; i < head_dim; i++) normalised[i] = head[i] * scale * norm[i];
         x = normalised;
     }
+    if (!rotation) return (void)memcpy(out, x, head_dim * sizeof *x);
     int half = head_dim / 2;
     for (int i = 0; i < half; i++) {
         float cos = rotation[i], sin = rotation[half + i];
@@ -37,11 +38,14 @@ static void write_key(const struct paging *paging, bfloat16 *tile, int slot, con
 static void write_value(const struct paging *paging, bfloat16 *tile, int slot, const float *value, bool is_last) {
     /* Attention takes values in pairs of slots. It gives an unwritten partner no weight, but that may hold NaN. */
     bool clear_partner = is_last && slot % 2 == 0;
-    for (int first = 0; first < paging->head_dim; first += PANEL) {
-        bfloat16 narrowed[PANEL], *line = tile + packed_offset(first, slot, paging->block_size);
-        for (int i = 0; i < PANEL; i++) narrowed[i] = narrow(value[first + i]);
+    int head_dim = paging->head_dim, padded = whole_panels(head_dim);
+    bfloat16 narrowed[padded];
+    for (int i = 0; i < head_dim; i++) narrowed[i] = narrow(value[i]);
+    for (int i = head_dim; i < padded; i++) narrowed[i] = 0;
+    for (int first = 0; first < head_dim; first += PANEL) {
+        bfloat16 *line = tile + packed_offset(first, slot, paging->block_size);
         if (clear_partner) memset(line, 0, LINE * sizeof *line);
-        for (int i = 0; i < PANEL; i++) line[2 * i] = narrowed[i];
+        for (int i = 0; i < PANEL; i++) line[2 * i] = narrowed[first + i];
     }
 }
 
@@ -51,7 +55,7 @@ static void store_row(const struct store_kv *store, int sequence, int row) {
     int kv_width = paging->kv_heads * head_dim;
     const float *queries = store->qkv + (size_t)row * (query_width + 2 * kv_width);
     const float *keys = queries + query_width, *values = keys + kv_width;
-    const float *rotation = store->rotation + (size_t)row * head_dim;
+    const float *rotation = store->rotation ? store->rotation + (size_t)row * head_dim : NULL;
     const float *query_norm = store->head_norms, *key_norm = query_norm ? query_norm + head_dim : NULL;
 
     float *rotated = store->queries + (size_t)row * query_width;
