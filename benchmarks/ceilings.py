@@ -104,10 +104,10 @@ def seconds(work: Callable[[], object]) -> float:
 
 def measure_ceilings(threads: int, folder: Path) -> tuple[float, float]:
     """Bytes a second over as much memory as the weights take, and floating-point operations a second."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["cc", "-O2", "-march=native", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{folder}/probes.so"]
+    with tempfile.TemporaryDirectory() as scratch:
+        command = ["cc", "-O2", "-march=native", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{scratch}/probes.so"]
         subprocess.run(command, input=PROBES, text=True, check=True)
-        probes = ctypes.CDLL(f"{folder}/probes.so")
+        probes = ctypes.CDLL(f"{scratch}/probes.so")
     probes.multiply.restype = probes.stream.restype = ctypes.c_double
     probes.stream.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))

@@ -13,7 +13,8 @@ svg { font: 12px system-ui, sans-serif; --page: #fff; --line: #e1e4e9; --text: #
   svg { --page: #161a21; --line: #2a303b; --text: #e7eaf0; --faint: #939cab; --ours: #3ecf94; --peer: #4a5362 }
 }
 text { fill: var(--text) } .faint { fill: var(--faint); font-size: 11px } .title { font-size: 14px; font-weight: 600 }
-.page { fill: var(--page); stroke: var(--line) } .ours { fill: var(--ours); font-weight: 600 } rect.peer { fill: var(--peer) }
+.page { fill: var(--page); stroke: var(--line) }
+.ours { fill: var(--ours); font-weight: 600 } rect.peer { fill: var(--peer) }
 """
 
 
