@@ -11,8 +11,9 @@ from PIL import ExifTags, Image, ImageCms
 from ipc.errors import Refused
 
 MAX_PIXELS = 64 << 20
+MAX_SIDE = 65_535  # The memory that resizing takes grows with a side, however thin the image is.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels: scale it down"
+_TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side: scale it down"
 _TURNS = {  # by EXIF orientation. From 5 on, they swap width and height.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,7 +49,7 @@ def decode(file: bytes) -> Image.Image:
 def _opened(file: bytes) -> Iterator[Image.Image]:
     try:
         image = Image.open(io.BytesIO(file), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise Image.DecompressionBombError
         yield image
     except Image.UnidentifiedImageError:

@@ -1,4 +1,4 @@
-"""The images that the launcher holds: those of open requests, up to a limit, and the latest others, to be used again."""
+"""The images that the launcher holds: those of open requests, up to a limit, and the latest others, for reuse."""
 
 import os
 from collections.abc import Callable
