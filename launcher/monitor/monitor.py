@@ -109,7 +109,7 @@ class Monitor:
         tiers = []
         for tier in _TIERS:
             sums = [each for (_, name), each in self.tier_totals.sums.items() if name == tier]
-            if sums or tier in pools:
+            if sums or tier in pools or (tier == "store" and self._records.config.kvcache_storage_backend):
                 own = pools.get(tier, [])
                 counts = {count: sum(each[count] for each in sums) for count in TIER_COUNTS}
                 tiers.append(

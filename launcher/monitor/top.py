@@ -2,6 +2,7 @@
 
 import os
 import select
+import shutil
 import signal
 import sys
 import termios
@@ -11,19 +12,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.segment import SegmentLines
-from rich.text import Text
-
 from launcher.client import ClusterError
 from launcher.monitor.figures import count, duration, sparkline
-from launcher.monitor.tables import Json, event_table, exits, plain, print_status, spaced, summary, tables
+from launcher.monitor.layout import LABEL_WIDTH, spaced, styled
+from launcher.monitor.tables import Json, as_shown, clock, events, exits, print_status, summary, tables
 
 _INTERVAL_S = 1.0
 _CHARTS = {"tokens/s": ("tokens_per_s", count), "worst gap": ("longest_gap_s", duration)}
-_CHART_MARGINS = 10 + 13  # columns for the label and the peak
+_PEAK_WIDTH = 13
 _MOST_POINTS = 600
+# The alternate screen, no cursor, and long lines cut rather than wrapped.
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
+_HOME, _ERASE_LINE = "\x1b[H", "\x1b[2K"
 _SCROLLS = {b"j": 1, b"\x1b[B": 1, b" ": 10, b"\x1b[6~": 10, b"k": -1, b"\x1b[A": -1, b"\x1b[5~": -10}
 
 
@@ -42,70 +42,65 @@ class Screen:
             self._points += self._fetch(f"/history?after={self._points[-1]['time'] if self._points else 0}")["points"]
             self._trouble = None
         except ClusterError as error:
-            self._trouble = str(error)
+            self._trouble = f"REFUSED WITH {error.http_status}" if error.http_status else "NO ANSWER FROM THE LAUNCHER"
 
-    def draw(self, console: Console) -> SegmentLines:
-        """The newest event stays in sight, under a body that scrolls if it must."""
-        snapshot, (width, height) = self.snapshot, console.size
-        head = Group(summary(snapshot), *self._charts(width - _CHART_MARGINS))
-        body = console.render_lines(spaced([head, *tables(snapshot), exits(snapshot, wrap=False)]))
-        shown = min(len(snapshot["events"]), max(height - len(body) - 3, height // 12, 1))
-        events = event_table(snapshot["events"][-shown:], wrap=False)
-        below = console.render_lines(Group("", events)) if events else []
-        room = max(height - len(below) - 1, 1)
+    def draw(self, width: int, height: int) -> list[str]:
+        """The title and the newest events stay in sight, around a body that scrolls if it must."""
+        snapshot = self.snapshot
+        title, *head = summary(snapshot, width, 1)
+        body = spaced([[*head, *self._charts(width)], *tables(snapshot), exits(snapshot, width, 1)])
+        shown = max(height - len(body) - 4, height // 12, 1)
+        below = ["", *events(snapshot["events"][-shown:], width, 1)]
+        room = max(height - len(below) - 2, 0)
         hidden = max(len(body) - room, 0)
         self.scrolled = min(max(self.scrolled, 0), hidden)
-        lines = body[self.scrolled : self.scrolled + room] + below
-        lines += console.render_lines(Text("")) * (height - 1 - len(lines))
-        return SegmentLines(lines + console.render_lines(self._footer(hidden))[:1], new_lines=True)
+        lines = [self._banner() or title, *body[self.scrolled : self.scrolled + room], *below, *[""] * height]
+        footer = f"{clock(snapshot['time'])}  q quits" + (f"; ↑ and ↓ show {hidden} more lines" if hidden else "")
+        return [*lines[: height - 1], styled(footer, "dim")]
 
-    def _charts(self, width: int) -> Iterator[Text]:
+    def _charts(self, width: int) -> Iterator[str]:
+        room = max(width - LABEL_WIDTH - _PEAK_WIDTH, 1)
+        points = list(self._points)[-room:]
         for label, (field, show) in _CHARTS.items():
-            values = [point[field] for point in self._points][-max(width, 1) :]
+            values = [point[field] for point in points]
             peak = max(filter(None, values), default=None)
-            line = sparkline(values, peak or 1).rjust(width)
-            yield Text.assemble((f"{label:10}", "dim"), (line, "cyan"), (f"  max {show(peak)}", "dim"))
+            bars = styled(sparkline(values, peak or 1).rjust(room), "cyan")
+            yield styled(label.ljust(LABEL_WIDTH), "dim") + bars + styled(f"  max {show(peak)}", "dim")
 
-    def _footer(self, hidden: int) -> Text:
-        clock = time.strftime("%H:%M:%S", time.localtime(self.snapshot["time"]))
-        if self._trouble:
-            return plain(
-                f" LOST THE LAUNCHER: this is how it was at {clock}. Trying again; q quits. ", "bold white on red"
-            )
-        return Text(f"{clock}   q quits" + (f"   ↑ ↓ scroll ({hidden} more lines)" if hidden else ""), "dim")
+    def _banner(self) -> str | None:
+        return self._trouble and styled(f"{self._trouble} since {clock(self.snapshot['time'])}; trying again", "alarm")
 
 
 def watch(fetch: Callable[[str], Json]) -> None:
-    screen, console = Screen(fetch), Console()
+    """With no terminal, it prints the status once."""
+    screen, due = Screen(fetch), 0.0
     if not (sys.stdout.isatty() and sys.stdin.isatty()):
         print_status(screen.snapshot)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The terminal must be put back.
-    with (
-        suppress(KeyboardInterrupt),
-        _single_keys() as keys,
-        Live(console=console, screen=True, auto_refresh=False) as live,
-    ):
-        due = 0.0
+    with suppress(KeyboardInterrupt), _terminal() as keys:
         while True:
             if time.monotonic() >= due:
                 screen.poll()
                 due = time.monotonic() + _INTERVAL_S
-            live.update(screen.draw(console), refresh=True)
+            lines = screen.draw(*shutil.get_terminal_size())
+            print(as_shown(_HOME + "\n".join(_ERASE_LINE + line for line in lines)), end="", flush=True)
             if select.select([keys], [], [], max(due - time.monotonic(), 0))[0]:
                 typed = os.read(keys, 1024)
                 if not typed or b"q" in typed.lower():
                     return
-                screen.scrolled += sum(typed.count(key) * lines for key, lines in _SCROLLS.items())
+                screen.scrolled += sum(typed.count(key) * step for key, step in _SCROLLS.items())
 
 
 @contextmanager
-def _single_keys() -> Iterator[int]:
-    """The terminal's descriptor, which gives each key as it is pressed, and shows none."""
+def _terminal() -> Iterator[int]:
+    """Yields a descriptor that gives each key as it is pressed."""
     fd = sys.stdin.fileno()
     before = termios.tcgetattr(fd)
     tty.setcbreak(fd)
+    print(_ENTER, end="")
     try:
         yield fd
     finally:
+        print(_LEAVE, end="", flush=True)
         termios.tcsetattr(fd, termios.TCSAFLUSH, before)
