@@ -30,7 +30,12 @@ class _Unit:
 def find_cards() -> list[Found]:
     """The cards that CUDA_VISIBLE_DEVICES leaves, in its order."""
     nvml, variable = _nvml(), VISIBLE_DEVICES["gpu"]
-    units = [unit for index in range(nvml.nvmlDeviceGetCount()) for unit in _readable_units(index)]
+    # Unlike CUDA, NVML counts cards that a scheduler's control group forbids, or that have fallen off the bus.
+    handles = [_optional(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(nvml.nvmlDeviceGetCount())]
+    try:
+        units = [unit for index, card in enumerate(filter(None, handles)) for unit in _units(index, card)]
+    except nvml.NVMLError as error:
+        raise Unusable(f"an NVIDIA card does not answer ({error}): see what `nvidia-smi` says") from None
     if not units:
         raise Absent("the NVIDIA driver shows no card")
     visible = [unit.found for unit in units]
@@ -81,14 +86,8 @@ def _optional(query: Callable[..., Any], *arguments: object) -> Any:
     return None
 
 
-def _readable_units(index: int) -> list[_Unit]:
-    """NVML counts cards that a scheduler's control group forbids, or that have fallen off the bus."""
-    return _optional(lambda: list(_units(index))) or []
-
-
-def _units(index: int) -> Iterator[_Unit]:
+def _units(index: int, card: object) -> Iterator[_Unit]:
     nvml = _nvml()
-    card = nvml.nvmlDeviceGetHandleByIndex(index)
     uuid = nvml.nvmlDeviceGetUUID(card)
     mask = _optional(nvml.nvmlDeviceGetCpuAffinity, card, _MASK_WORDS) or []
     cores = [64 * word + bit for word, bits in enumerate(mask) for bit in range(64) if bits >> bit & 1]

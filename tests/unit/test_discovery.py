@@ -80,7 +80,7 @@ def test_mig_devices_count_as_cuda_counts_them():
 
 
 def test_a_card_that_the_scheduler_forbids_is_left_out():
-    assert_visible([card(A, allowed=False), card(B)], {None: [B], B: [B]})
+    assert_visible([card(A, allowed=False), card(B)], {None: [B], B: [B], "0": [B], A: None})
 
 
 def test_ids_cores_and_readings_follow_the_physical_card():

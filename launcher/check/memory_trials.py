@@ -1,0 +1,41 @@
+"""The probes of shared memory. None needs Paddle, but for an XPU's pool."""
+
+import os
+import time
+
+import numpy as np
+
+from cache_manager.pools.trial import copy_speeds, share_across_processes
+from ipc.child import die_with
+from ipc.group import SharedGroup, create_group
+
+_FLOATS = 4096
+_ROUNDS = 200
+
+
+def shared_pool(device: str) -> str:
+    share_across_processes(device)
+    return "two processes saw each other's writes"
+
+
+def copies(devices: list[str]) -> str:
+    return ", ".join(f"{name} {speed / 1e9:.1f} GB/s" for name, speed in copy_speeds(*devices).items())
+
+
+def cpu_all_reduce() -> str:
+    memory, parent = create_group(2), os.getpid()
+    rank = 0 if os.fork() else 1
+    if rank:
+        die_with(parent)
+    group = SharedGroup(memory.handle, rank, 2, lambda: None)
+    ramp = np.arange(_FLOATS, dtype=np.float32)
+    times = []
+    for turn in range(_ROUNDS):
+        values, began = ramp * (rank + 1) + turn, time.perf_counter()
+        group.all_reduce(values)
+        times.append(time.perf_counter() - began)
+        if not rank and not np.array_equal(values, 3 * ramp + 2 * turn):
+            raise ArithmeticError(f"sum {turn} is wrong")
+    if rank:
+        os._exit(0)
+    return f"2 ranks summed {_FLOATS} floats exactly, through shared memory, in {np.median(times) * 1e6:.0f} µs"

@@ -1,0 +1,92 @@
+"""Which checks this machine gets, in which order, and the advice for each."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ipc.errors import Refused
+from launcher.check import facts
+from launcher.check.findings import Finding
+from launcher.check.probe import Probe, run_probes
+from launcher.config import Config
+from launcher.devices.discovery import discover
+from launcher.devices.inventory import Inventory, take_inventory
+
+_PROBES_S = 42.0
+_COPIES_S = 13.0  # They are timed, so they run alone.
+_SERVING_S = 1800.0  # It may have to download the model.
+_MEMORY, _MODEL = "launcher.check.memory_trials", "worker.trials"
+
+_POOL_ADVICE = {
+    "cpu": "A pool is a memfd that is opened through /proc/PID/fd: a sandbox must allow that, and memfd_create.",
+    "gpu": "Two processes must share the card through CUDA IPC. It needs free memory and the default compute mode: "
+    "see `nvidia-smi`. cuda-bindings must also suit the driver's CUDA version.",
+    "xpu": "Two processes must share the card through Paddle's `_share_xpu`: see that `xpu-smi` shows free memory, "
+    "and update Paddle and the driver.",
+}
+_COPY_ADVICE = "A host pool pins its memory on cards: raise `ulimit -l`, as with Docker's --ulimit memlock=-1."
+_REDUCE_ADVICE = {
+    "cpu": _POOL_ADVICE["cpu"],
+    "gpu": "Tensor parallelism will not work; --data-parallel-size needs no collective. NCCL_DEBUG=WARN says more. "
+    "If it hung, try NCCL_P2P_DISABLE=1, as PCI ACS or an IOMMU can block peer access. NCCL does not run on MIG.",
+    "xpu": "Tensor parallelism will not work; --data-parallel-size needs no collective. See `xpu-smi topo -m`.",
+}
+_ATTENTION_ADVICE = "The built-in models will fail or answer wrongly here. Please report it, with this table."
+_GRAPH_ADVICE = "Serve with --no-use-cudagraph, and please report it, with this table."
+_SERVING_ADVICE = "`paddock serve` with the same model and flags shows the whole log."
+
+
+def survey(config: Config, serving: dict[str, Any] | None) -> Iterator[Finding]:
+    """`serving` holds the settings with which to serve `config.model`, if that is wanted."""
+    yield facts.host()
+    kind: str = config.device
+    if kind == "auto":
+        found = discover(built_in_runner=True)
+        kind, detail = found.kind, f"{found.kind}, as {found.reason}"
+        if found.cards_lie_idle and kind == "cpu":
+            yield Finding("--device auto", "failed", detail, "Do as the row says, or check only --device cpu.")
+        else:
+            yield Finding("--device auto", "ok", detail)
+    yield (paddle := facts.paddle(kind))
+    try:
+        inventory = take_inventory(kind, config.device_ids, 1)
+    except Refused as refusal:
+        yield Finding("devices", "failed", str(refusal), "In a container, pass the cards in, as with --gpus all.")
+        return
+    yield from facts.devices(inventory)
+    yield facts.shared_memory(inventory)
+
+    has_paddle = paddle.result == "ok"
+    probes = list(_probes(inventory, has_paddle))
+    yield from run_probes([each for each in probes if isinstance(each, Probe)], inventory.environment, _PROBES_S)
+    yield from (each for each in probes if isinstance(each, Finding))
+    copies = Probe("copies", f"{_MEMORY}:copies", [inventory.devices[:2]], _COPY_ADVICE)
+    yield from run_probes([copies], inventory.environment, _COPIES_S)
+    if serving is None or not has_paddle:
+        yield Finding("serving", "skipped", "name a model to try it" if serving is None else "needs Paddle")
+    else:
+        arguments = [config.model, serving | {"device": kind}]
+        trial = Probe("serving", "launcher.check.serving_trial:serve_and_kill", arguments, _SERVING_ADVICE)
+        yield from run_probes([trial], {}, _SERVING_S)
+
+
+def _probes(inventory: Inventory, has_paddle: bool) -> Iterator[Probe | Finding]:
+    """A probe that cannot run here gives its row at once."""
+    kind, first = inventory.kind, inventory.devices[0]
+
+    def with_paddle(name: str, function: str, argument: object, advice: str) -> Probe | Finding:
+        probe = Probe(name, f"{_MODEL}:{function}", [argument], advice)
+        return probe if has_paddle else Finding(name, "skipped", f"needs Paddle for {kind}")
+
+    for device in [first] if kind == "cpu" else inventory.devices:
+        yield Probe(f"pool on {device}", f"{_MEMORY}:shared_pool", [device], _POOL_ADVICE[kind])
+    if kind == "cpu":
+        yield Probe("all-reduce", f"{_MEMORY}:cpu_all_reduce", [], _REDUCE_ADVICE[kind])
+    elif len(inventory.devices) > 1:
+        yield with_paddle("all-reduce", "all_reduce", inventory.devices, _REDUCE_ADVICE[kind])
+    else:
+        yield Finding("all-reduce", "skipped", "needs two cards")
+    yield with_paddle("attention", "attention", first, _ATTENTION_ADVICE)
+    if kind == "gpu":
+        yield with_paddle("graph replay", "graph_replay", first, _GRAPH_ADVICE)
+    else:
+        yield Finding("graph replay", "skipped", "graphs are captured only on GPU")
