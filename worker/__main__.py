@@ -6,7 +6,7 @@ import pkgutil
 from contextlib import suppress
 from pathlib import Path
 
-from cache_manager.client import claim_pool
+from cache_manager.client import claim_pool, free_bytes
 from ipc.channel import Line
 from ipc.child import Child, run_child, set_title
 from ipc.group import SharedGroup
@@ -15,6 +15,7 @@ from worker.grammar import Grammars
 from worker.loop import Leader, follow
 from worker.runner import Encoder, Runner, RunnerContext
 from worker.scheduler import MAX_HELD_PICTURES, Scheduler
+from worker.tails import MAX_TAIL_BYTES
 from worker.weights import SharedWeights
 
 
@@ -47,8 +48,10 @@ def load(runner_class: type[Runner], child: Child, task: Assign, group: SharedGr
 
 
 def working_bytes(runner: Runner) -> int:
-    """A picture that is held can be in memory three times: as it arrives, and in a step's plan as well as beside it."""
-    return runner.working_bytes + (3 * MAX_HELD_PICTURES * runner.picture_bytes if isinstance(runner, Encoder) else 0)
+    if not isinstance(runner, Encoder):
+        return runner.working_bytes
+    copies = 4  # of a picture, at most: its message is unpacked in layers, and a step's plan holds its embeddings again
+    return runner.working_bytes + copies * MAX_HELD_PICTURES * runner.picture_bytes + MAX_TAIL_BYTES
 
 
 def main(child: Child) -> None:
@@ -60,9 +63,7 @@ def main(child: Child) -> None:
     pin(task.cores)
     group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
     runner = load(runner_class, child, task, group)
-    child.launcher.send(
-        Loaded(runner.kv_shape, working_bytes(runner), runner.description, getattr(runner, "free_bytes", None))
-    )
+    child.launcher.send(Loaded(runner.kv_shape, working_bytes(runner), runner.description, free_bytes(task.device)))
 
     manager = Line(child.expect(Attach).address, child.incarnation)
     runner.attach(claim_pool(child, manager, task, runner.kv_shape))

@@ -29,7 +29,7 @@ def pack(chunks: list[Chunk]) -> NDArray[np.int32]:
             if (first := max(start, picture.start)) < (end := min(chunk.end, picture.end)):
                 assert held.embeddings is not None
                 embedded_rows += range(len(tokens) + first - start, len(tokens) + end - start)
-                embeddings.append(held.embeddings[first - picture.start : end - picture.start].ravel().view(np.int32))
+                embeddings.append(held.embeddings[first - picture.end :][: end - first].ravel().view(np.int32))
         tokens += sequence.tokens[start : chunk.end]
         positions += range(start, chunk.end)
         starts.append(len(tokens))

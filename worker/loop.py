@@ -71,7 +71,7 @@ class Leader:
         embeddings = self._runner.encode(np.frombuffer(held.pixels, np.uint8).reshape(picture.height, picture.width, 3))
         if len(embeddings) != picture.end - picture.start:
             raise ValueError(f"encode gave {len(embeddings)} rows for {picture.end - picture.start} tokens")
-        held.pixels, held.embeddings = None, np.asarray(embeddings, np.float32)
+        self._scheduler.encoded(held, np.asarray(embeddings, np.float32))
         self._pulse.suspect = 0
 
     def _step(self, chunks: list[Chunk]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_manager.pools.interface import PoolArray
 from ipc.kv import KVShape
 
 __all__ = ["Batch", "Encoder", "Group", "KVShape", "Runner", "RunnerContext"]
@@ -72,9 +73,9 @@ class Runner(Protocol):
     description: str  # a few words for the start-up log
 
     def __init__(self, context: RunnerContext) -> None:
-        """Load the weights. A runner on a card also sets `free_bytes`, to what the card then has left."""
+        """Load the weights."""
 
-    def attach(self, pool: NDArray[np.uint8]) -> None:
+    def attach(self, pool: PoolArray) -> None:
         """Take the pool, laid out as `KVShape` says. It may hold live blocks: write only to block 0 here.
 
         On a card it is no numpy array, but an object of the same shape and type for any `from_dlpack`.
@@ -84,6 +85,7 @@ class Runner(Protocol):
         """Write the rows' KV and return logits, `[len(logit_rows), vocab_size]`.
 
         Only rank 0's result is read. The caller may change it, and is done with it before the next call.
+        On a card, every rank returns only once the KV is written.
         """
 
 

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ipc.leases import Grow, Grown, Place, Progress, Withdraw, blocks_wanted
 from ipc.pictures import Pixels, WantPixels
 from ipc.sampling import Token
 from worker.sequence import Chunk, HeldPicture, Sequence
+from worker.tails import Tails
 
 MAX_HELD_PICTURES = 4  # on their way, as pixels or as embeddings, over all sequences
 
@@ -14,16 +18,14 @@ class Scheduler:
     def __init__(self, block_size: int, max_num_seqs: int, max_num_batched_tokens: int) -> None:
         self._block_size, self._max_num_seqs, self._budget = block_size, max_num_seqs, max_num_batched_tokens
         self.sequences: dict[int, Sequence] = {}  # in order of arrival
+        self._tails = Tails(block_size)
 
     def handle(self, message: Place | Withdraw | Grown | Pixels) -> list[Progress]:
         """Call it between steps only. Returns what to report."""
         sequence = self.sequences.get(message.lease)
         match message:
             case Place():
-                tokens, blocks = list(message.tokens), list(message.blocks)
-                sequence = Sequence(message, tokens, blocks, message.computed, message.suspect, len(blocks))
-                sequence.pictures_asked = sum(picture.end <= message.computed for picture in message.pictures)
-                self.sequences[message.lease] = sequence
+                self.sequences[message.lease] = self._admit(message)
             case Grown() if sequence:
                 sequence.blocks += message.new_blocks
                 sequence.unreported_blocks += message.new_blocks
@@ -45,7 +47,7 @@ class Scheduler:
 
     def ask_for_pixels(self) -> list[WantPixels]:
         """Oldest first. A sequence holds only its next pictures, and has their blocks: so it can always use them up."""
-        room = MAX_HELD_PICTURES - sum(len(sequence.held) for sequence in self.sequences.values())
+        room = MAX_HELD_PICTURES - sum(not held.is_tail for each in self.sequences.values() for held in each.held)
         wanted: list[WantPixels] = []
         for lease, sequence in self.sequences.items():
             while len(wanted) < room and (picture := sequence.unasked_picture) and picture.end <= self._room(sequence):
@@ -55,9 +57,12 @@ class Scheduler:
         return wanted
 
     def next_to_encode(self) -> tuple[Sequence, HeldPicture] | None:
-        """The caller replaces its pixels with its embeddings."""
         waiting = ((each, held) for each in self.sequences.values() for held in each.held if held.pixels is not None)
         return next(waiting, None)
+
+    def encoded(self, held: HeldPicture, embeddings: NDArray[np.float32]) -> None:
+        held.pixels, held.embeddings = None, embeddings
+        self._tails.keep(held.picture, embeddings)
 
     def plan(self) -> list[Chunk]:
         """Spend the token budget on the gaps between known and computed tokens. What is not ready sits out."""
@@ -99,6 +104,16 @@ class Scheduler:
     def let_go(self, sequence: Sequence, error: str | None = None) -> Progress:
         del self.sequences[sequence.placed.lease]
         return Progress(sequence.placed.lease, sequence.computed, sequence.unreported_blocks, None, True, error)
+
+    def _admit(self, place: Place) -> Sequence:
+        sequence = Sequence(
+            place, list(place.tokens), list(place.blocks), place.computed, place.suspect, len(place.blocks)
+        )
+        sequence.pictures_asked = sum(picture.end <= place.computed for picture in place.pictures)
+        while (picture := sequence.unasked_picture) and (tail := self._tails.find(picture, place.computed)) is not None:
+            sequence.held.append(HeldPicture(picture, embeddings=tail, is_tail=True))
+            sequence.pictures_asked += 1
+        return sequence
 
     def _room(self, sequence: Sequence) -> int:
         return len(sequence.blocks) * self._block_size

@@ -16,7 +16,8 @@ class HeldPicture:
 
     picture: Picture
     pixels: bytes | None = None
-    embeddings: NDArray[np.float32] | None = None
+    embeddings: NDArray[np.float32] | None = None  # of its last tokens: at least those that are not computed
+    is_tail: bool = False  # Its embeddings belong to `Tails`, and take nothing from the budget.
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ from ipc.pictures import Picture, Pixels, WantPixels
 from ipc.sampling import Sampling, Token
 from worker.batch import grid_positions, pack, unpack
 from worker.scheduler import MAX_HELD_PICTURES, Scheduler
+from worker.tails import Tails
 
 BLOCK_SIZE = 16
 
 
 def place(lease, length, spans=(), computed=0, blocks=None, **sampling):
-    pictures = [Picture(b"", start, end, 1, 1, 0) for start, end in spans]
+    pictures = [Picture(b"%d %d" % (lease, start), start, end, 1, 1, 0) for start, end in spans]
     blocks = list(range(1, length // BLOCK_SIZE + 2)) if blocks is None else blocks
     return Place(
         lease, [lease] * length, length, length + 3, [], Sampling(**sampling), blocks, computed, False, pictures
@@ -54,7 +56,7 @@ def test_each_row_gets_its_embedding_from_one_encoding_within_the_budget(seed):
             assert held.picture == sequence.placed.pictures[int(held.pixels)]
             encoded[sequence.placed.lease, held.picture.start] += 1
             rows = [[sequence.placed.lease, position] for position in range(held.picture.start, held.picture.end)]
-            held.pixels, held.embeddings = None, np.array(rows, np.float32)
+            scheduler.encoded(held, np.array(rows, np.float32))
         if chunks := scheduler.plan():
             batch = unpack(pack(chunks))
             rows = np.stack([batch.tokens, batch.positions], axis=1)
@@ -83,6 +85,31 @@ def test_the_oldest_sequence_is_served_first_unless_it_lacks_blocks():
     scheduler.handle(Grown(1, [2]))
     scheduler.handle(Withdraw(2))
     assert scheduler.ask_for_pixels() == [WantPixels(1, 0), WantPixels(1, 1), WantPixels(1, 2)]
+
+
+@pytest.mark.parametrize(("computed", "rows"), [(32, range(29, 37)), (35, range(32, 37)), (16, None)])
+def test_a_hit_that_ends_in_a_pictures_last_block_needs_no_encoding(computed, rows):
+    scheduler, first = Scheduler(BLOCK_SIZE, 8, 100), place(1, 45, [(3, 40)])
+    scheduler.handle(first)
+    scheduler.ask_for_pixels()
+    scheduler.handle(Pixels(1, 0, b"rgb"))
+    scheduler.encoded(scheduler.next_to_encode()[1], np.arange(37, dtype=np.float32)[:, None])
+    scheduler.handle(Withdraw(1))
+    scheduler.handle(replace(first, lease=2, computed=computed))
+    if rows:
+        assert not scheduler.ask_for_pixels()
+        assert unpack(pack(scheduler.plan())).embeddings.ravel().tolist() == list(rows)
+    else:
+        assert scheduler.ask_for_pixels() == [WantPixels(2, 0)] and not scheduler.plan()
+
+
+def test_the_tails_that_are_kept_are_the_last_used(monkeypatch):
+    monkeypatch.setattr("worker.tails.MAX_TAIL_BYTES", 2 * 4 * 4)
+    tails, pictures = Tails(BLOCK_SIZE), [Picture(b"%d" % i, 0, 20, 1, 1, 0) for i in range(3)]
+    for picture in pictures:
+        tails.keep(picture, np.zeros((20, 1), np.float32))
+        tails.find(pictures[0], 16)
+    assert [tails.find(picture, 16) is not None for picture in pictures] == [True, False, True]
 
 
 def test_grid_positions_are_the_same_however_the_prompt_is_cut():

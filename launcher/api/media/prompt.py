@@ -55,7 +55,9 @@ class Media:
         if images > MAX_IMAGES:
             raise invalid("messages", f"a request may hold at most {MAX_IMAGES} images", "too_many_images")
 
-    async def expand(self, tokens: list[int], images: Sequence[tuple[str, str]], lifted: Lifted) -> Prompt:
+    async def expand(
+        self, tokens: list[int], images: Sequence[tuple[str, str]], lifted: Lifted, salt: str = ""
+    ) -> Prompt:
         """`images` are each one's parameter and URL. Their pixels count as held until the calling task ends."""
         if lifted.keys() - {url for _, url in images}:
             raise ApiError(413, "The body is too large outside its images.", code="request_too_large")
@@ -68,7 +70,9 @@ class Media:
         with ExitStack() as until_decoded:
             try:
                 async with asyncio.TaskGroup() as group:
-                    reads = [group.create_task(self._read(p, lifted.get(url, url), until_decoded)) for p, url in images]
+                    reads = [
+                        group.create_task(self._read(p, lifted.get(url, url), salt, until_decoded)) for p, url in images
+                    ]
             except* ApiError as errors:
                 raise errors.exceptions[0] from None
             read = [each.result() for each in reads]
@@ -93,7 +97,7 @@ class Media:
             )
             raise ApiError(400, message, param="messages", code="context_length_exceeded")
 
-    async def _read(self, param: str, url: str | memoryview, until: ExitStack) -> _Image:
+    async def _read(self, param: str, url: str | memoryview, salt: str, until: ExitStack) -> _Image:
         source: str | memoryview | bytearray = url
         with _blaming(param):
             if isinstance(url, memoryview) or is_data_url(url):
@@ -102,12 +106,14 @@ class Media:
                 source = await self._fetcher.fetch(url, partial(self._shelf.reserve, until))
             else:
                 raise Refused("this server has no --allowed-media-domains, so it takes only data URLs")
-            return await asyncio.get_running_loop().run_in_executor(self._reader, self._inspect, param, source)
+            return await asyncio.get_running_loop().run_in_executor(self._reader, self._inspect, param, source, salt)
 
-    def _inspect(self, param: str, source: str | memoryview | bytearray) -> _Image:
+    def _inspect(self, param: str, source: str | memoryview | bytearray, salt: str) -> _Image:
         assert self._preprocessor and self._decoder
         file = bytes(source if isinstance(source, bytearray) else read_data_url(source))
-        digest = sha256(sha256(self._preprocessor.settings).digest() + sha256(file).digest()).digest()
+        # With the salt in it, no cache that is keyed by it can tell one tenant what another has sent.
+        parts = (self._preprocessor.settings, salt.encode(), file)
+        digest = sha256(b"".join(sha256(part).digest() for part in parts)).digest()
         return _Image(param, file, digest, self._preprocessor.layout(*self._decoder.upright_size(file)))
 
     async def _pixels(self, images: list[_Image], until: ExitStack) -> list[bytes]:
