@@ -111,7 +111,8 @@ def reserved_bytes(config: Config) -> int:
 
 def _choose(config: Config, choices: list[Choice]) -> Resolved:
     values = dict(config) | {choice.setting: choice.value for choice in choices}
-    return Resolved.model_construct(**values | {"choices": [*values.get("choices", []), *choices]})
+    values["choices"] = [*values.get("choices", []), *choices]
+    return Resolved.model_construct(**values)
 
 
 def _apply(config: Resolved, rules: list[Rule]) -> Resolved:

@@ -3,12 +3,13 @@
 import json
 import os
 import sys
+from importlib import import_module
 
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The card's runtime prints to standard output as it loads.
-    from paddle.base import core
+    core = import_module("paddle.base.core")  # Only an XPU build has these functions.
 
     for line in sys.stdin:
         readings = [

@@ -18,7 +18,8 @@ class Discovery:
 
 
 def discover(*, built_in_runner: bool) -> Discovery:
-    reasons, idle = [], False
+    reasons: list[str] = []
+    idle = False
     for kind in VENDORS:
         try:
             count = _count_usable(kind, built_in_runner)
