@@ -50,7 +50,7 @@ def scale(
 
 
 def _print_status(snapshot: dict[str, Any], as_json: bool) -> None:
-    if as_json:
+    if as_json or "events" not in snapshot:  # A launcher from before an upgrade lacks the tables' figures.
         print(json.dumps(snapshot, indent=2))
     else:
         from launcher.monitor.tables import print_status

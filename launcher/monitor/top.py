@@ -33,7 +33,7 @@ class Screen:
         self._fetch = fetch
         self.snapshot = fetch("")
         self.scrolled = 0  # lines
-        self._points: deque[Json] = deque(maxlen=_MOST_POINTS)
+        self._points: deque[Json] = deque(fetch("/history")["points"], _MOST_POINTS)
         self._trouble: str | None = None
 
     def poll(self) -> None:
@@ -73,7 +73,7 @@ class Screen:
 
 def watch(fetch: Callable[[str], Json]) -> None:
     """With no terminal, it prints the status once."""
-    screen, due = Screen(fetch), 0.0
+    screen, due = Screen(fetch), time.monotonic() + _INTERVAL_S
     if not (sys.stdout.isatty() and sys.stdin.isatty()):
         print_status(screen.snapshot)
         return
