@@ -34,6 +34,19 @@ class Kernels:
         out: Address,
         /,
     ) -> None: ...
+    def tower_linear(
+        self,
+        rows: int,
+        inputs: int,
+        outputs: int,
+        x: Address,
+        weight: Address,
+        bias: Address,
+        gelu: int,
+        add: bool,
+        out: Address,
+        /,
+    ) -> None: ...
     def layer_norm(
         self, rows: int, width: int, x: Address, weight: Address, bias: Address, epsilon: float, out: Address, /
     ) -> None: ...

@@ -71,15 +71,19 @@ struct attention {
     float *out;
 };
 
+typedef bool linear_kernel(struct threads *threads, const struct linear *linear);
+
 /* The kernels that are compiled once for each instruction set. They return false when out of memory. */
 struct version {
     const char *name;
     bool (*runs_here)(void);
-    bool (*linear)(struct threads *threads, const struct linear *linear);
+    linear_kernel *linear;
+    linear_kernel *tower_linear; /* for many rows, with no norm or gate; it need not round as `linear` does */
     bool (*attend)(struct threads *threads, const struct attention *attention);
 };
 
 extern const struct version avx512_bf16, avx512, avx2, plain, plain_bf16;
+linear_kernel avx512_tower_linear, avx2_tower_linear;
 
 /* These wait for memory, not for arithmetic, so they have one version. */
 void store_kv(struct threads *threads, const struct store_kv *store);

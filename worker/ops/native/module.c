@@ -11,7 +11,7 @@ static const struct version *const versions[] = {
 };
 
 struct call {
-    enum { EMBED, LINEAR, LAYER_NORM, STORE_KV, ATTEND, CALLBACK } kind;
+    enum { EMBED, LINEAR, TOWER_LINEAR, LAYER_NORM, STORE_KV, ATTEND, CALLBACK } kind;
     union {
         struct embedding embedding;
         struct linear linear;
@@ -77,6 +77,17 @@ static PyObject *kernels_linear(Kernels *self, PyObject *arguments) {
     return enqueue(self, (struct call){LINEAR, .linear = l});
 }
 
+static PyObject *kernels_tower_linear(Kernels *self, PyObject *arguments) {
+    struct linear l = {0};
+    int gelu, add;
+    if (!PyArg_ParseTuple(arguments, "iiiO&O&O&ipO&", &l.rows, &l.inputs, &l.outputs, ADDRESS(l.x),
+                          ADDRESS(l.matrix.weight), ADDRESS(l.matrix.bias), &gelu, &add, ADDRESS(l.out)))
+        return NULL;
+    l.gelu = gelu;
+    l.add = add;
+    return enqueue(self, (struct call){TOWER_LINEAR, .linear = l});
+}
+
 static PyObject *kernels_layer_norm(Kernels *self, PyObject *arguments) {
     struct layer_norm n;
     if (!PyArg_ParseTuple(arguments, "iiO&O&O&fO&", &n.rows, &n.width, ADDRESS(n.x), ADDRESS(n.weight), ADDRESS(n.bias),
@@ -113,6 +124,7 @@ static bool run_call(Kernels *self, const struct call *call, PyThreadState *pyth
         case LAYER_NORM: layer_norm(self->threads, &call->norm); return true;
         case STORE_KV: store_kv(self->threads, &call->store); return true;
         case LINEAR: if (self->version->linear(self->threads, &call->linear)) return true; break;
+        case TOWER_LINEAR: if (self->version->tower_linear(self->threads, &call->linear)) return true; break;
         case ATTEND: if (self->version->attend(self->threads, &call->attention)) return true; break;
         case CALLBACK: break;
     }
@@ -166,6 +178,7 @@ static PyTypeObject kernels_type = {
     .tp_dealloc = (destructor)kernels_free,
     .tp_methods = (PyMethodDef[]){
         {"linear", (PyCFunction)kernels_linear, METH_VARARGS},
+        {"tower_linear", (PyCFunction)kernels_tower_linear, METH_VARARGS},
         {"layer_norm", (PyCFunction)kernels_layer_norm, METH_VARARGS},
         {"store_kv", (PyCFunction)kernels_store_kv, METH_VARARGS},
         {"attend", (PyCFunction)kernels_attend, METH_VARARGS},

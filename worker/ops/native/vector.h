@@ -19,6 +19,7 @@
 
 typedef float vector __attribute__((vector_size(4 * LANES)));
 typedef uint32_t bit_vector __attribute__((vector_size(4 * LANES)));
+typedef int32_t integer_vector __attribute__((vector_size(4 * LANES)));
 
 INLINE vector broadcast(float value) { return value - (vector){0}; }
 

@@ -21,5 +21,5 @@ INLINE vector maximum(vector a, vector b) { return _mm256_max_ps(a, b); }
 
 static bool runs_here(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
-const struct version avx2 = {"avx2", runs_here, run_linear, run_attention};
+const struct version avx2 = {"avx2", runs_here, run_linear, avx2_tower_linear, run_attention};
 #endif

@@ -19,5 +19,5 @@ static bool runs_here(void) {
            __builtin_cpu_supports("avx512bw");
 }
 
-const struct version avx512 = {"avx512", runs_here, run_linear, run_attention};
+const struct version avx512 = {"avx512", runs_here, run_linear, avx512_tower_linear, run_attention};
 #endif

@@ -30,5 +30,5 @@ INLINE vector step(vector sums, vector weights, const operand *x) {
 
 static bool runs_here(void) { return avx512.runs_here() && __builtin_cpu_supports("avx512bf16"); }
 
-const struct version avx512_bf16 = {"avx512_bf16", runs_here, run_linear, run_attention};
+const struct version avx512_bf16 = {"avx512_bf16", runs_here, run_linear, run_linear, run_attention};
 #endif

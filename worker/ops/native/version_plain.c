@@ -13,4 +13,4 @@ INLINE vector maximum(vector a, vector b) { return choose((bit_vector)(a > b), a
 
 static bool runs_here(void) { return true; }
 
-const struct version plain = {"plain", runs_here, run_linear, run_attention};
+const struct version plain = {"plain", runs_here, run_linear, run_linear, run_attention};

@@ -27,4 +27,4 @@ INLINE vector step(vector sums, vector weights, const operand *x) {
 
 static bool runs_here(void) { return true; }
 
-const struct version plain_bf16 = {"plain_bf16", runs_here, run_linear, run_attention};
+const struct version plain_bf16 = {"plain_bf16", runs_here, run_linear, run_linear, run_attention};
