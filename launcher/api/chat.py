@@ -1,10 +1,12 @@
 """From a chat's body to its order: the prompt that the template writes, and the form that the reply must take."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from launcher.api.errors import ApiError, invalid
 from launcher.api.fields import Json
 from launcher.api.grammar.build import Grammar, build_grammar
+from launcher.api.media.prompt import Prompt
+from launcher.api.messages import as_parts
 from launcher.api.model import ServedModel
 from launcher.api.order import Order, check_model_name, make_order, tokenize
 from launcher.api.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING, CallFormat
@@ -14,7 +16,16 @@ from launcher.api.template import ChatTemplate
 from launcher.api.tool_fields import Function, NamedChoice
 
 
-def order_chat(model: ServedModel, data: bytes) -> Order:
+@dataclass(frozen=True)
+class Chat:
+    body: ChatBody
+    tokens: list[int]  # with one placeholder for each image
+    images: list[tuple[str, str]]  # each one's field and URL
+    rules: ReplyRules
+    grammar: Grammar | None
+
+
+def read_chat(model: ServedModel, data: bytes) -> Chat:
     body = parse(ChatBody, data)
     check_model_name(model, body.model)
     if body.top_logprobs and not body.logprobs:
@@ -26,10 +37,20 @@ def order_chat(model: ServedModel, data: bytes) -> Order:
     if functions and body.tool_choice == "auto":
         _check_free_choice(template, model.call_format)
 
+    images = [
+        (f"messages[{m}].content[{p}].image_url", part.image_url.url)
+        for m, message in enumerate(body.messages)
+        for p, part in enumerate(message.content)
+        if part.image_url
+    ]
+    model.media.check_count(len(images))
+
     messages = [form for each in body.messages for form in _fitted(each.for_template(), template, model.call_format)]
+    if model.takes_images:  # Such a model's template may read only lists of parts.
+        messages = [each | {"content": as_parts(each["content"])} for each in messages]
     tools = {"tools": [tool.model_dump(exclude_unset=True) for tool in body.tools]} if functions else {}
     text = template.render(messages, body.chat_template_kwargs | tools)
-    prompt = tokenize(model, text, "messages", add_special_tokens=False)  # the template writes them itself
+    tokens = tokenize(model, text, "messages", add_special_tokens=False)  # the template writes them itself
 
     rules = ReplyRules(
         starts_thinking=template.knows_thinking and text.rstrip().endswith(THINK_OPENING),
@@ -39,9 +60,15 @@ def order_chat(model: ServedModel, data: bytes) -> Order:
         parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice),
     )
     may_think = template.knows_thinking and not text.rstrip().endswith(THINK_CLOSING)
-    grammar = _grammar(model, body, functions, rules, may_think)
-    logprobs = body.top_logprobs if body.logprobs else None
-    return replace(make_order(model, body, [prompt], "messages", logprobs, model.max_model_len, grammar), reply=rules)
+    return Chat(body, tokens, images, rules, _grammar(model, body, functions, rules, may_think))
+
+
+def order_chat(model: ServedModel, chat: Chat, prompt: Prompt) -> Order:
+    """`prompt` is the chat's tokens with its images put in."""
+    logprobs = chat.body.top_logprobs if chat.body.logprobs else None
+    order = make_order(model, chat.body, [prompt.tokens], "messages", logprobs, model.max_model_len, chat.grammar)
+    jobs = [replace(job, pictures=prompt.pictures, pixels=prompt.pixels) for job in order.jobs]
+    return replace(order, jobs=jobs, reply=chat.rules)
 
 
 def _callable_functions(body: ChatBody) -> dict[str, Function]:

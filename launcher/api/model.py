@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -10,11 +11,13 @@ from jinja2 import TemplateSyntaxError
 
 from ipc.errors import Refused
 from launcher.api.errors import ApiError
+from launcher.api.media.prompt import Media
 from launcher.api.reply.formats import CallFormat, choose_format
 from launcher.api.schema import SamplingFields, validate
 from launcher.api.template import ChatTemplate
 from launcher.api.vocabulary import Vocabulary
 from launcher.config import Config
+from worker.models.images import load_preprocessor
 
 if TYPE_CHECKING:
     from launcher.model_files import ModelFiles
@@ -42,6 +45,8 @@ class ServedModel:
     vocabulary: Vocabulary
     template: ChatTemplate | None
     call_format: CallFormat | None
+    media: Media
+    takes_images: bool
     end_tokens: list[int]
     sampling_defaults: dict[str, Any]  # a value for each of `SamplingFields`
 
@@ -56,6 +61,7 @@ class ServedModel:
         config: dict[str, Any],
         chat_template: str | None,
         tool_call_parser: str | None = None,
+        media_domains: Sequence[str] = (),
     ) -> Self:
         """Blocks. `config` is config.json; `chat_template` is a file's path or a template's text. Raises `Refused`."""
         vocabulary = _load_vocabulary(folder / "tokenizer.json")
@@ -68,6 +74,7 @@ class ServedModel:
         if "eos_token" in special_tokens and (token_id := vocabulary.id_of(special_tokens["eos_token"])) is not None:
             end_tokens.add(token_id)
         template = _load_template(chat_template, folder, tokenizer_config, special_tokens)
+        preprocessor = load_preprocessor(folder, config)
         return cls(
             name=name,
             vocab_size=vocab_size,
@@ -75,6 +82,8 @@ class ServedModel:
             vocabulary=vocabulary,
             template=template,
             call_format=choose_format(tool_call_parser, template.source if template else ""),
+            media=Media(preprocessor, max_model_len, list(media_domains)),
+            takes_images=preprocessor is not None,
             end_tokens=sorted(token_id for token_id in end_tokens if 0 <= token_id < vocab_size),
             sampling_defaults=_sampling_defaults(generation_config),
         )
@@ -89,6 +98,7 @@ def load_served_model(config: Config, files: "ModelFiles") -> ServedModel:
         config=files.config,
         chat_template=config.chat_template,
         tool_call_parser=config.tool_call_parser,
+        media_domains=config.allowed_media_domains,
     )
 
 

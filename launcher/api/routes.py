@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from ipc.errors import Refused
 from launcher.api.access import Access
-from launcher.api.chat import order_chat
+from launcher.api.chat import order_chat, read_chat
 from launcher.api.errors import ApiError, printable
 from launcher.api.fields import Json
 from launcher.api.generation import Generation
@@ -37,8 +37,8 @@ class Routes:
         self._open_generations: set[Generation] = set()
 
         table: list[tuple[str, str, Check | None, Handler]] = [
-            ("POST", "/v1/chat/completions", access.check_use, partial(self._generate, order_chat, ChatShape)),
-            ("POST", "/v1/completions", access.check_use, partial(self._generate, order_completion, CompletionShape)),
+            ("POST", "/v1/chat/completions", access.check_use, self._chat),
+            ("POST", "/v1/completions", access.check_use, self._complete),
             ("GET", "/ping", None, self._ping),
             ("GET", "/health", None, self._health),
             ("GET", "/v1/models", access.check_use, self._list_models),
@@ -70,18 +70,22 @@ class Routes:
             raise Unavailable(self._service.unready_reason() or "The model is not loaded yet.")
         return model
 
-    async def _generate(
-        self,
-        make_order: Callable[[ServedModel, bytes], Order],
-        make_shape: Callable[[ServedModel, Order], Shape],
-        request: Request,
-    ) -> Response:
+    async def _chat(self, request: Request) -> Response:
         model = self._model()
-        order = await self._intake.take(request, partial(make_order, model))
+        chat, lifted = await self._intake.take_with_images(request, partial(read_chat, model))
+        order = order_chat(model, chat, await model.media.expand(chat.tokens, chat.images, lifted))
+        return await self._answer(request, model, order, ChatShape(model, order))
+
+    async def _complete(self, request: Request) -> Response:
+        model = self._model()
+        order = await self._intake.take(request, partial(order_completion, model))
+        return await self._answer(request, model, order, CompletionShape(model, order))
+
+    async def _answer(self, request: Request, model: ServedModel, order: Order, shape: Shape) -> Response:
         if order.grammar:
             await self._grammars.check(order.grammar)
         generation = Generation(self._service, order, model.vocabulary, request.state.request_id)
-        return AnswerResponse(generation, make_shape(model, order), self._open_generations)
+        return AnswerResponse(generation, shape, self._open_generations)
 
     async def _ping(self, request: Request) -> Response:
         return json_response({})

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from ipc.errors import Refused
-from launcher.api.chat import order_chat
 from launcher.api.errors import ApiError
 from launcher.api.model import ServedModel
 from launcher.api.order import order_completion
 from launcher.api.template import ChatTemplate
+from tests.chats import order_chat
 
 DATA = Path(__file__).parents[1] / "data"
 HELLO = [{"role": "user", "content": "hello"}]

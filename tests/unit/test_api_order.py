@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from ipc.codec import decode, encode
-from launcher.api.chat import order_chat
 from launcher.api.errors import ApiError
 from launcher.api.model import ServedModel
 from launcher.api.order import order_completion
 from launcher.api.schema import ChatBody, CompletionBody
+from tests.chats import order_chat
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 MODEL = ServedModel.load(TINY, name="tiny", vocab_size=384, max_model_len=64, config={}, chat_template=None)

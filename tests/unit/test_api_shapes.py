@@ -4,20 +4,18 @@ import json
 from pathlib import Path
 
 from ipc.sampling import Token
-from launcher.api.chat import order_chat
 from launcher.api.choice import Piece
 from launcher.api.model import ServedModel
 from launcher.api.order import order_completion
 from launcher.api.reply.parts import Part
 from launcher.api.shapes import ChatShape, CompletionShape
+from tests.chats import order_chat
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 MODEL = ServedModel.load(TINY, name="tiny", vocab_size=384, max_model_len=64, config={}, chat_template=None)
 AWKWARD = -(0.1 + 0.2)
 TOKEN = Token(2, AWKWARD, [1, 0], [-5e-324, float("-inf")])
 PIECE = Piece(0, True, [Part("content", "a\u2028b")], [TOKEN], [0], "stop")
-    0, True, [Part("content", "a\u2028b")], [Token(2, AWKWARD, [1, 0], [-5e-324, float("-inf")])], [0], "stop"
-)
 
 
 def test_a_completions_logprobs_are_exact_and_finite_and_include_the_sampled_token():

@@ -1,0 +1,183 @@
+"""Reasoning and tool calls in a model's output, however that is cut into tokens."""
+
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ipc.sampling import Token
+from launcher.api.choice import Choice
+from launcher.api.model import ServedModel
+from launcher.api.shapes import ChatShape
+from launcher.service import Output
+from tests.chats import BARE_TEMPLATE, TAGGED_TEMPLATE, TOOLS, add_up, calls_of, order_chat
+
+TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
+TAGGED, BARE = (
+    ServedModel.load(TINY, name="m", vocab_size=384, max_model_len=4096, config={}, chat_template=template)
+    for template in (TAGGED_TEMPLATE, BARE_TEMPLATE)
+)
+OSLO, TIME = '{"name": "weather", "arguments": {"city": "Oslo"}}', '{"name": "time", "arguments": {}}'
+BARE_OSLO, BARE_TIME = (call.replace("arguments", "parameters") for call in (OSLO, TIME))
+OSLO_CALL, TIME_CALL = ("weather", '{"city": "Oslo"}'), ("time", "{}")
+
+
+def tagged(call):
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+class AnyTokens:
+    """A vocabulary with a token for each of these byte strings."""
+
+    special_ids = frozenset()
+
+    def __init__(self, tokens):
+        self.bytes_of = tokens.__getitem__
+
+    def id_of(self, token):
+        return None
+
+
+def order(model, **fields):
+    body = {"messages": [{"role": "user", "content": "hi"}], "tools": TOOLS, "seed": 1} | fields
+    return order_chat(model, json.dumps(body).encode())
+
+
+def pieces_of(order, tokens, reason):
+    choice = Choice(0, AnyTokens([*tokens, b""]), order)
+    for token_id in range(len(tokens) + 1):
+        if piece := choice.add(Output(Token(token_id), reason if token_id == len(tokens) else None, 0)):
+            yield piece
+            if piece.finish_reason:
+                return
+
+
+def whole(model, order, text, reason="stop"):
+    [piece] = pieces_of(order, [text.encode()], reason)
+    choice = json.loads(ChatShape(model, order).choice(piece))
+    return choice["message"], choice["finish_reason"]
+
+
+def streamed(model, order, tokens, reason="stop"):
+    order = replace(order, stream=True)
+    shape = ChatShape(model, order)
+    return [json.loads(chunk) for piece in pieces_of(order, tokens, reason) for chunk in shape.chunks(piece)]
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "content", "calls"),
+    [
+        (TAGGED, tagged(OSLO), None, [OSLO_CALL]),
+        (TAGGED, f"Let me see.\n{tagged(OSLO)}\n{tagged(TIME)}\n", "Let me see.", [OSLO_CALL, TIME_CALL]),
+        (TAGGED, f"One {tagged(TIME)} more.", "One more.", [TIME_CALL]),
+        (TAGGED, tagged('{"arguments": {"city":"Oslo"}, "name": "weather"}'), None, [OSLO_CALL]),
+        (TAGGED, tagged('{"name": "time"}'), None, [TIME_CALL]),
+        (TAGGED, '<tool_call>{"name": ' + tagged(TIME), '<tool_call>{"name":', [TIME_CALL]),
+        (BARE, BARE_OSLO, None, [OSLO_CALL]),
+        (BARE, f"<|python_tag|>{BARE_OSLO}; {BARE_TIME}\n{OSLO}\n", None, [OSLO_CALL, TIME_CALL, OSLO_CALL]),
+        (BARE, '{"type": "function", "name": "time", "parameters": {}}', None, [TIME_CALL]),
+    ],
+)
+def test_calls(model, text, content, calls):
+    message, reason = whole(model, order(model), text)
+    assert (message["content"], calls_of(message), reason) == (content, calls, "tool_calls")
+    assert len({call["id"] for call in message["tool_calls"]}) == len(calls)
+
+
+@pytest.mark.parametrize("city", ["</tool_call>", '}}"{', "\\", "马\n", "\ud83d"])
+def test_arguments_may_hold_anything(city):
+    call = json.dumps({"name": "weather", "arguments": {"city": city}})
+    [(_, arguments)] = calls_of(whole(TAGGED, order(TAGGED), tagged(call))[0])
+    assert json.loads(arguments.encode()) == {"city": city}
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [
+        *[(TAGGED, text) for text in (" a < b \n", "<tool_cal", "<tool_call>", f"<tool_call>{OSLO}", OSLO, "<thin")],
+        *[(TAGGED, tagged(call)) for call in ("hello", OSLO[:-1], OSLO + "}", "[]", "{}", '{"name": []}')],
+        (TAGGED, tagged(OSLO.replace("weather", "unknown"))),
+        (TAGGED, tagged(OSLO.replace('"Oslo"', "1e999"))),
+        (TAGGED, tagged('{"name": "time", "arguments": 5}')),
+        pytest.param(
+            TAGGED, tagged('{"name": "time", "arguments": {"a": ' + "[" * 3000 + "]" * 3000 + "}}"), id="deep"
+        ),
+        (TAGGED, "I <think> not </think>"),
+        *[(BARE, text) for text in (f"Try {BARE_OSLO}", f"{BARE_OSLO} is a call", BARE_OSLO[:-1], "; x", "\n", "")],
+        (BARE, '{"name": "time", "age": 3}'),
+    ],
+)
+def test_what_only_looks_like_a_call_is_text(model, text):
+    assert whole(model, order(model), text) == ({"role": "assistant", "content": text, "refusal": None}, "stop")
+
+
+def test_without_a_tool_to_call_a_call_is_text():
+    for fields in ({"tools": None}, {"tool_choice": "none"}):
+        assert whole(TAGGED, order(TAGGED, **fields), tagged(OSLO))[0]["content"] == tagged(OSLO)
+
+
+def test_without_parallel_calls_the_first_ends_the_reply():
+    message, reason = whole(TAGGED, order(TAGGED, parallel_tool_calls=False), tagged(OSLO) + tagged(TIME))
+    assert (message["content"], calls_of(message), reason) == (None, [OSLO_CALL], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("lead", "text", "reasoning", "content"),
+    [
+        ("", "<think>\nOne,\n\ntwo.\n</think>\n\nThree. ", "One,\n\ntwo.", "Three. "),
+        ("", "\n<think>\n\n</think>\n\nHi", None, "Hi"),
+        ("", "<think>Cut short </thi", "Cut short </thi", ""),
+        ("", f"<think>{tagged(OSLO)}</think>No.", tagged(OSLO), "No."),
+        ("<think>\n", "Hm.</think>Yes.", "Hm.", "Yes."),
+        ("<think>\n\n</think>\n\n", "Yes.", None, "Yes."),
+    ],
+)
+def test_reasoning(lead, text, reasoning, content):
+    message, _ = whole(TAGGED, order(TAGGED, chat_template_kwargs={"lead": lead}), text)
+    assert (message.get("reasoning_content"), message["content"], calls_of(message)) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize(("model", "text"), [(TAGGED, tagged(OSLO)), (BARE, BARE_OSLO)])
+def test_a_forced_calls_arguments_are_sent_as_they_come(model, text):
+    forced = order(model, tool_choice="required")
+    chunks = streamed(model, forced, [letter.encode() for letter in text])
+    fragments = [call["function"] for each in chunks for call in each["choices"][0]["delta"].get("tool_calls", [])]
+    assert fragments == [{"name": "weather", "arguments": ""}, *({"arguments": letter} for letter in OSLO_CALL[1])]
+
+    for reason in ("length", "stop"):  # as by a stop string
+        message, given = whole(model, forced, text[: text.index("slo")], reason)
+        assert (calls_of(message), given) == ([("weather", '{"city": "O')], reason)
+    assert whole(model, forced, text[:20], "length")[0]["content"] == text[:20]
+
+
+FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<", "</", "{", "}", '"', "\\"]
+FRAGMENTS += [" ", "\n", ";", "a", "马", "🐎", OSLO, BARE_TIME, tagged(OSLO), tagged(TIME), tagged(OSLO[:-2])]
+
+
+def test_however_the_output_is_cut_the_deltas_add_up_to_the_whole_reply():
+    variants = [{}, {"tools": None}, {"parallel_tool_calls": False}, {"stop": ["a马", "e}"]}]
+    variants += [{"chat_template_kwargs": {"lead": "<think>"}}, {"tool_choice": "required"}]
+    orders = [(model, order(model, **fields)) for model in (TAGGED, BARE) for fields in variants]
+    with_calls = with_reasoning = 0
+    for seed in range(1500):
+        rng = random.Random(seed)
+        model, asked = orders[seed % len(orders)]
+        text = rng.choice(["", "<think>a b</think>\n"])
+        if asked.reply.forced:
+            text += f"{tagged(OSLO)}\n{tagged(TIME)}" if model is TAGGED else BARE_OSLO
+            text = text[: rng.randrange(2 * len(text))]
+        else:
+            text += "".join(rng.choices(FRAGMENTS, k=rng.randrange(7)))
+        data, reason = text.encode(), rng.choice(["stop", "length"])
+        cuts = sorted(rng.choices(range(len(data) + 1), k=rng.randrange(len(data) + 1)))
+        tokens = [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
+
+        message, _ = expected = whole(model, asked, text, reason)
+        assert add_up(streamed(model, asked, tokens, reason)) == expected, seed
+        with_calls += "tool_calls" in message
+        with_reasoning += "reasoning_content" in message
+        if message.keys() == {"role", "content", "refusal"} and "<think>" not in text and not asked.stops:
+            assert message["content"] == text or asked.reply.starts_thinking, seed
+    assert with_calls > 150 and with_reasoning > 200

@@ -1,0 +1,210 @@
+"""What tools and schemas do to a prompt and to a grammar, and which of them are refused."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from ipc.errors import Refused
+from ipc.sampling import Token
+from launcher.api.choice import Choice
+from launcher.api.errors import ApiError
+from launcher.api.grammar.checker import GrammarChecker
+from launcher.api.model import ServedModel
+from launcher.api.reply.formats import FORMATS
+from launcher.api.reply.parts import Part
+from launcher.service import Output
+from tests.chats import BARE_TEMPLATE, DIGIT, TAGGED_TEMPLATE, TOOLS, json_schema, named, order_chat, record, tool
+
+TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
+HI = {"role": "user", "content": "hi"}
+CALLS = [
+    {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}},
+    {"id": "b", "type": "function", "function": {"name": "time", "arguments": ""}},
+]
+HISTORY = [HI, {"role": "assistant", "content": None, "tool_calls": CALLS}]
+HISTORY += [{"role": "tool", "tool_call_id": "a", "content": "rain"}]
+
+
+def load(template=None, parser=None, folder=TINY):
+    return ServedModel.load(
+        folder,
+        name="m",
+        vocab_size=400,
+        max_model_len=4096,
+        config={"eos_token_id": 2},
+        chat_template=template,
+        tool_call_parser=parser,
+    )
+
+
+PLAIN, TAGGED, BARE = load(), load(TAGGED_TEMPLATE), load(BARE_TEMPLATE)
+
+
+def chat(model, **fields):
+    return order_chat(model, json.dumps({"messages": [HI], **fields}).encode())
+
+
+def prompt(model, **fields):
+    return b"".join(map(model.vocabulary.bytes_of, chat(model, **fields).jobs[0].prompt)).decode()
+
+
+def refusal(model, **fields):
+    with pytest.raises(ApiError) as raised:
+        chat(model, **fields)
+    assert raised.value.status == 400
+    return raised.value
+
+
+def test_the_format_comes_from_the_template_unless_the_flag_names_one():
+    assert [model.call_format for model in (PLAIN, TAGGED, BARE)] == [None, FORMATS["qwen"], FORMATS["llama3"]]
+    assert load(TAGGED_TEMPLATE, "llama3").call_format == FORMATS["llama3"]
+    with pytest.raises(Refused, match="--tool-call-parser cannot be 'xml': use qwen or llama3"):
+        load(parser="xml")
+
+
+def test_auto_needs_a_template_that_shows_tools_and_a_known_format():
+    assert "--chat-template" in str(refusal(PLAIN, tools=TOOLS))
+    assert "--chat-template" in str(refusal(load("tools {# tools #}{{ messages }}", "qwen"), tools=TOOLS))
+    assert "--tool-call-parser" in str(refusal(load("{{ tools }}"), tools=TOOLS))
+    for choice in ("none", "required", named("time")):
+        assert prompt(PLAIN, tools=TOOLS, tool_choice=choice) == prompt(PLAIN)
+
+
+def test_the_template_gets_tools_calls_and_results():
+    text = prompt(TAGGED, messages=HISTORY, tools=TOOLS)
+    assert all(json.dumps(each) in text for each in TOOLS)
+    assert '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>' in text
+    assert '<tool_call>{"name": "time", "arguments": {}}</tool_call>' in text and "tool\nrain" in text
+    assert prompt(TAGGED, tools=TOOLS, tool_choice="none") == prompt(TAGGED)
+
+
+@pytest.mark.parametrize("model", [PLAIN, BARE])
+def test_earlier_calls_reach_a_template_that_would_drop_or_refuse_them(model):
+    text = prompt(model, messages=HISTORY)
+    assert '{"name": "weather", "parameters": {"city": "Oslo"}}' in text
+    assert '{"name": "time", "parameters": {}}' in text
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "O', '{"a": "\\ud83d"}', "NaN"])
+def test_arguments_that_are_not_json_stay_text(arguments):
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]}
+    assert json.dumps(arguments) in prompt(TAGGED, messages=[message])
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tools": [tool("a"), tool("a")]}, "same name"),
+        ({"tools": [tool('a"b')]}, "tools[0].function.name"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": TOOLS, "tool_choice": named("other")}, "no function named 'other'"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "none, auto, required"),
+        ({"tools": [tool("a", DIGIT)], "tool_choice": "required"}, "must be object"),
+        ({"response_format": json_schema({"title": "a" * 200_000})}, "the limit is 131072"),
+        ({"messages": [HI | {"tool_calls": CALLS}]}, "only an assistant"),
+    ],
+)
+def test_refusals_name_their_cause(fields, words):
+    assert words in str(refusal(TAGGED, **fields))
+
+
+@pytest.fixture(params=["text", "added", "special"])
+def tagged(request, tmp_path):
+    """The model, and a test of its grammars, with each way that a tokenizer may have of writing the tags."""
+    saved = json.loads((TINY / "tokenizer.json").read_bytes())
+    if request.param != "text":
+        for token_id, tag in enumerate(["<think>", "</think>", "<tool_call>", "</tool_call>"], 384):
+            added = {"id": token_id, "content": tag, "special": request.param == "special"}
+            saved["added_tokens"].append(saved["added_tokens"][0] | added)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    model, tokenizer = load(TAGGED_TEMPLATE, folder=tmp_path), LLTokenizer(json.dumps(saved), 400, [2])
+
+    def allows(text, **fields):
+        matcher = LLMatcher(tokenizer, chat(model, **fields).jobs[0].sampling.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        token_ids = model.vocabulary.encode(text, add_special_tokens=False).ids
+        return matcher.consume_tokens(token_ids) and matcher.is_accepting()
+
+    return model, allows
+
+
+WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+THOUGHT = "<think>\nHm <b>.\n</think>\n\n"
+
+
+def test_forced_calls(tagged):
+    _, allows = tagged
+    required = {"tools": TOOLS, "tool_choice": "required"}
+    assert all(allows(text, **required) for text in (WEATHER, f"{TIME}\n{WEATHER}", THOUGHT + TIME))
+    assert not any(allows(text, **required) for text in ("", "No.", THOUGHT, WEATHER.replace("city", "town")))
+    assert not allows(f"{TIME}\n{TIME}", **required, parallel_tool_calls=False)
+    only_time = {"tools": TOOLS, "tool_choice": named("time")}
+    assert [allows(text, **only_time) for text in (TIME, WEATHER, f"{TIME}\n{TIME}")] == [True, False, False]
+
+
+def test_a_schema_leaves_room_for_thought_and_for_calls(tagged):
+    _, allows = tagged
+    answer, fields = '{"n": 1}', {"response_format": json_schema(record(n=DIGIT))}
+    assert all(allows(text, **fields) for text in (answer, '{"n":1}', THOUGHT + answer))
+    assert not any(allows(text, **fields) for text in (TIME, '{"n": 11}', "{\n", THOUGHT + THOUGHT + answer))
+    assert allows(TIME, tools=TOOLS, **fields) and allows(answer, tools=TOOLS, **fields)
+    opened = fields | {"chat_template_kwargs": {"lead": "<think>\n"}}
+    assert allows("Hm.</think>" + answer, **opened) and not allows(answer, **opened)
+    assert not allows(THOUGHT + answer, **fields, chat_template_kwargs={"lead": THOUGHT})
+
+
+def test_tags_are_seen_even_if_they_are_special_tokens(tagged):
+    model, _ = tagged
+    choice = Choice(0, model.vocabulary, chat(model, tools=TOOLS))
+    for token_id in model.vocabulary.encode(THOUGHT + TIME, add_special_tokens=False).ids:
+        choice.add(Output(Token(token_id), None, 0))
+    piece = choice.add(Output(Token(2), "stop", 0))
+    assert piece.parts == [Part("reasoning_content", "Hm <b>."), Part("name", "time"), Part("arguments", "{}")]
+
+
+def test_a_grammars_end_is_the_answers_even_under_ignore_eos():
+    assert chat(PLAIN, response_format={"type": "json_object"}, ignore_eos=True).jobs[0].end_tokens == [2]
+
+
+CHAIN = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(4000)} | {"4000": DIGIT}
+BAD_SCHEMAS = [
+    ({"type": "foo"}, "Invalid type: foo"),
+    ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+    ({"type": "string", "pattern": "(?=a)" + "b" * 5000}, "look-around"),
+    ({"type": "string", "format": "colour"}, "Unknown format: colour"),
+    ({"$ref": "#/$defs/missing"}, "/$defs/missing"),
+    ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
+    ({"$ref": "#"}, "no JSON value satisfies it"),
+    ({"$defs": CHAIN, "$ref": "#/$defs/0"}, "nested too deeply"),
+    ({"anyOf": [{"properties": {f"{i}{j}": {} for j in range(2500)}} for i in "abcd"]}, "over 1 s to compile"),
+]
+
+
+def test_the_checker_names_what_is_wrong_and_outlives_it():
+    async def check_all():
+        checker = GrammarChecker()
+        grammars = [chat(PLAIN, response_format=json_schema(schema)).grammar for schema, _ in BAD_SCHEMAS]
+        bad_tool = tool("bad", record(a={"type": "foo"}))
+        grammars.append(chat(TAGGED, tools=[bad_tool, *TOOLS], tool_choice="required").grammar)
+        grammars.append(chat(TAGGED, tools=TOOLS, tool_choice="required").grammar)
+        results = await asyncio.gather(*map(checker.check, grammars), return_exceptions=True)
+        [process] = [each for each in psutil.Process().children() if "grammar.trial" in " ".join(each.cmdline())]
+        checker.close()
+        async with asyncio.timeout(60):
+            while process.is_running():
+                await asyncio.sleep(0.01)
+        await checker.check(grammars[-1])
+        assert checker._process is None, "an accepted grammar is remembered"
+        return results
+
+    *errors, tool_error, accepted = asyncio.run(check_all())
+    for error, (_, words) in zip(errors, BAD_SCHEMAS, strict=True):
+        assert (error.status, error.param) == (400, "response_format") and words in str(error), str(error)
+        assert len(str(error)) < 600 and "%json" not in str(error)
+    assert str(tool_error) == "Invalid 'tools[0].function.parameters': Invalid type: foo."
+    assert accepted is None
