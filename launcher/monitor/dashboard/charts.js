@@ -7,7 +7,8 @@ const [HEIGHT, TOP, BOTTOM, LEFT] = [124, 16, 106, 42];
 const [SHORTEST_SPAN_S, LONGEST_SPAN_S] = [60, 600];
 const SMOOTHING_POINTS = 5; // as the snapshot's rates
 const LONGEST_BRIDGE_S = 10;
-const READOUT_REACH_S = 3;
+const READOUT_REACH_PX = 5;
+const LEVELS = ["info", "warning", "error"]; // The worst is drawn on top.
 
 function recentRate(name) {
   return (_, index, points) => {
@@ -17,8 +18,9 @@ function recentRate(name) {
 }
 
 // A chart's first series is its headline. `now` reads the snapshot, and `at` a point of the history, if it is drawn.
-function describe({ requests, latency: { first_token_s: first, between_tokens_s: between }, tiers }) {
+function describe({ requests, latency: { window_s, first_token_s: first, between_tokens_s: between }, tiers }) {
   const [device, host] = ["device", "host"].map((name) => tiers.find((tier) => tier.tier === name));
+  const worstGap = Math.max(0, ...points.slice(-window_s).map((point) => point.longest_gap_s ?? 0)) || null;
   return [
     { title: "Throughput", format: rate, least: 10, series: [
       { name: "output tokens/s", now: requests.tokens_per_s, at: recentRate("tokens_per_s") },
@@ -30,7 +32,7 @@ function describe({ requests, latency: { first_token_s: first, between_tokens_s:
     ] },
     { title: "Time between tokens", format: latency, least: 0.01, series: [
       { name: "median", now: between?.p50, at: (point) => point.between_tokens_s },
-      { name: "worst", now: points.at(-1)?.longest_gap_s, at: (point) => point.longest_gap_s },
+      { name: "worst", now: worstGap, at: (point) => point.longest_gap_s },
     ] },
     { title: "Cache fill", format: percent, least: 1, series: [
       { name: "device", now: device?.fill, at: (point) => point.fill.device },
@@ -66,7 +68,7 @@ function plot(chart, x, span, picked) {
   const most = roundUp(Math.max(chart.least, ...lines.flat().map((value) => value ?? 0)));
   const y = (value) => BOTTOM - ((BOTTOM - TOP) * value) / most;
   const traces = lines.map((values) => runs(values, x, y));
-  const events = snapshot.events.filter((event) => x(event.time) >= LEFT);
+  const events = LEVELS.flatMap((level) => snapshot.events.filter((each) => each.level === level && x(each.time) >= LEFT));
   return h(
     "svg",
     { viewBox: `0 0 ${width} ${HEIGHT}`, height: HEIGHT, role: "img", "aria-label": chart.title },
@@ -84,7 +86,7 @@ function plot(chart, x, span, picked) {
       const at = x(event.time).toFixed(1);
       const stem = event.level === "info" ? "" : `M${at},${TOP - 4}V${BOTTOM}`;
       return h("g.mark", { class: event.level }, h("path", { d: stem }), h("circle", { cx: at, cy: TOP - 8, r: 3 }));
-    }).sort((a, b) => a.attributes.class.endsWith("error") - b.attributes.class.endsWith("error")),
+    }),
     picked && h("line.cursor", { x1: x(picked.time), x2: x(picked.time), y1: TOP, y2: BOTTOM }),
   );
 }
@@ -97,11 +99,11 @@ function draw() {
   const pointedTime = pointer == null ? NaN : snapshot.time - (1 - pointer) * span;
   const index = points.findIndex((point) => Math.abs(point.time - pointedTime) <= 0.6);
   const picked = points[index];
-  const nearby = snapshot.events.filter((event) => Math.abs(event.time - pointedTime) <= READOUT_REACH_S);
+  const nearby = snapshot.events.filter((event) => Math.abs(x(event.time) - x(pointedTime)) <= READOUT_REACH_PX);
   const cards = describe(snapshot).map((chart) => {
     const readouts = chart.series.map((series, n) =>
-      h("span", h("b", chart.format(picked ? series.at(picked, index, points) : series.now)),
-        !series.unplotted && h(`i.swatch.series-${n}`), series.name));
+      h("span", n > 0 && !series.unplotted && h(`i.swatch.series-${n}`),
+        h("b", chart.format(picked ? series.at(picked, index, points) : series.now)), series.name));
     return h("figure.panel", h("figcaption", h("h2", chart.title), h("p.readouts", readouts)),
       h("div.plot", width > LEFT && plot(chart, x, span, picked)));
   });

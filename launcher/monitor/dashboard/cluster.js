@@ -24,12 +24,12 @@ function trouble({ state, failure, last_exit: exit, silent_s, running }, now) {
 
 function processCard(process, place, now, ...contents) {
   const problem = trouble(process, now);
-  const usage = process.pid ? `${cpu(process.cpu_percent)} CPU · ${bytes(process.memory_bytes)}` : "down";
+  const usage = process.pid ? `${cpu(process.cpu_percent)} CPU · ${bytes(process.memory_bytes)}` : "not running";
   return h(
     "button.process",
     { class: tone(process.state), "data-process": process.name, "data-state": process.state },
-    h("span.title", h("b", process.name), h("span.note", place), badge(process.state)),
-    h("span.note", usage),
+    h("span.title", h("b", process.name), badge(process.state)),
+    h("span.note", `${place} · ${usage}`),
     contents,
     problem && h("span.trouble", problem),
   );
@@ -80,7 +80,7 @@ function roleCard(role, snapshot) {
 
 export function showCluster(snapshot) {
   const roles = Object.keys(ROLES).filter((role) => snapshot.replicas.some((replica) => replica.role === role));
-  const handOff = h("div.hand-off", h("b", count(snapshot.requests.hand_offs)), h("i"), "hand-offs");
+  const handOff = h("div.hand-off", h("i"), h("b", count(snapshot.requests.hand_offs)), "hand-offs");
   const cards = roles.map((role, index) => [index > 0 && handOff, roleCard(role, snapshot)]);
   render(find("#cluster"), roles.length ? cards : h("p.note", "No replica has been placed yet."));
 }

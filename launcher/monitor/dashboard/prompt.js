@@ -37,7 +37,8 @@ async function ask(content, isChat, signal) {
     tokens = usage?.completion_tokens ?? tokens;
     render(answer, text);
   }
-  return `${plural(tokens, "token")} in ${elapsed()}, the first after ${first ?? elapsed()} · ${response.headers.get("X-Request-Id")}`;
+  const timing = `${plural(tokens, "token")} in ${elapsed()}, the first after ${first ?? elapsed()}`;
+  return [timing, h("br"), h("code", { title: "For paddock logs --request" }, response.headers.get("X-Request-Id"))];
 }
 
 form.addEventListener("submit", async (event) => {

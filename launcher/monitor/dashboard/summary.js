@@ -5,32 +5,38 @@ import { count, duration, plural } from "./format.js";
 import { figure, tone } from "./parts.js";
 
 const HEADLINES = { ready: "Healthy", degraded: "Degraded", starting: "Starting", draining: "Stopping" };
+const SIGNS = { good: "✓", busy: "…" };
 const MOST_NAMED = 3;
 
-function explain({ hosts, cache_managers, replicas, workers, launcher }) {
-  const problems = [
+function listProblems({ hosts, cache_managers, replicas }) {
+  return [
     ...hosts.filter((host) => host.state !== "up").map((host) => `host ${host.name} is ${host.state}`),
     ...[...cache_managers, ...replicas]
       .filter((each) => each.state !== "ready")
       .map((each) => `${each.name} ${each.state === "failed" ? "has failed" : `is ${each.state}`}`),
     ...(cache_managers.some((manager) => manager.store?.state === "down") ? ["the store is down"] : []),
   ];
-  if (problems.length > MOST_NAMED) problems.splice(MOST_NAMED, Infinity, `and ${problems.length - MOST_NAMED} more`);
+}
+
+function explain({ workers, launcher }, problems) {
+  const more = problems.length > MOST_NAMED ? `, and ${problems.length - MOST_NAMED} more` : "";
   const ready = workers.filter((worker) => worker.state === "ready").length;
   const counted = workers.length ? `${ready} of ${plural(workers.length, "worker")} ready` : "No workers yet";
-  return `${counted} · ${problems.join(", ") || `up ${duration(launcher.uptime_s)}`}`;
+  return `${counted} · ${problems.slice(0, MOST_NAMED).join(", ") + more || `up ${duration(launcher.uptime_s)}`}`;
 }
 
 export function showSummary(snapshot) {
   const { state, requests } = snapshot;
   const restarts = [...snapshot.replicas, ...snapshot.cache_managers].reduce((sum, each) => sum + each.restarts, 0);
-  const headline = HEADLINES[state] ?? state;
+  const problems = listProblems(snapshot);
+  const mood = state === "ready" && problems.length ? "warn" : tone(state);
+  const headline = state === "ready" && problems.length ? "Serving" : HEADLINES[state] ?? state;
   document.title = `${headline} · Paddock`;
   render(find("#model"), snapshot.model);
   render(
     find("#summary"),
-    h("div.verdict", { class: tone(state) }, h("i", state === "ready" ? "✓" : tone(state) === "busy" ? "…" : "!"),
-      h("div", h("h2", headline), h("p.note", explain(snapshot)))),
+    h("div.verdict", { class: mood }, h("i", SIGNS[mood] ?? "!"),
+      h("div", h("h2", headline), h("p.note", explain(snapshot, problems)))),
     h(
       "dl.figures",
       figure("Running", count(requests.running)),
