@@ -32,6 +32,8 @@ class CacheManager:
     def __init__(self, child: Child, task: Manage) -> None:
         self._child, self._task = child, task
         self._workers = Hub()
+        # Before the store, whose thread must not see the environment that starts Mooncake's engine.
+        self._peers = PeerLink(task.peers, task.shapes[0], task.block_size) if task.peers else None
         self._store = None
         if task.store_backend:
             context = StoreContext(task.store_url, task.model_identity, task.role, task.block_size, task.shapes)
@@ -40,7 +42,6 @@ class CacheManager:
         self._copier = Copier(self._store)
         self._grants = Grants()
         self._own: dict[str, list[Pool]] = {}  # by replica, then rank
-        self._peers = PeerLink(task.peers, task.shapes[0], task.block_size) if task.peers else None
         self._server = PeerServer(self._peers, self._own, self._copier.fail) if self._peers else None
         self._has_started = False
         self._devices: dict[str, list[str]] = {}

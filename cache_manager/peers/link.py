@@ -1,19 +1,18 @@
 """What a cache manager's server and its fetches share."""
 
-import importlib
 from collections.abc import Hashable
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 import numpy as np
 import zmq
-from numpy.typing import NDArray
 
 from cache_manager.peers.frames import Pieces
+from cache_manager.peers.mooncake import Mooncake
+from cache_manager.stores.protocol import Bytes
 from ipc.kv import KVShape
 from ipc.messages import PeerSettings
 
-Bytes = NDArray[np.uint8]
-STALL_S = 3.0  # A peer that sends nothing for this long is given up.
 _MAX_FRAME_PIECES = 2  # ZMQ hangs up on a longer frame without reading it.
 
 
@@ -26,8 +25,8 @@ class Carrier(Protocol):
     def frame(self, piece: Bytes) -> Any:
         """What the answer holds."""
 
-    def collect(self, frame: memoryview) -> Bytes:
-        """The piece, in memory that nothing writes any more. Raise OSError if it cannot be had."""
+    def collect(self, host: str, frame: memoryview) -> Future[Bytes]:
+        """The piece, in memory that nothing writes any more. Raise ValueError if the frame is malformed."""
 
 
 class InFrames:
@@ -37,8 +36,10 @@ class InFrames:
     def frame(self, piece: Bytes) -> Bytes:
         return piece
 
-    def collect(self, frame: memoryview) -> Bytes:
-        return np.frombuffer(frame, np.uint8)
+    def collect(self, host: str, frame: memoryview) -> Future[Bytes]:
+        piece: Future[Bytes] = Future()
+        piece.set_result(np.frombuffer(frame, np.uint8))
+        return piece
 
 
 class PeerLink:
@@ -46,9 +47,7 @@ class PeerLink:
         self.settings = settings
         self.pieces = Pieces(shape, block_size)
         self.dropped_frames = 0
-        self.carrier: Carrier = InFrames()
-        if settings.protocol == "mooncake":
-            self.carrier = importlib.import_module("cache_manager.peers.mooncake").Mooncake(settings, self.pieces)
+        self.carrier: Carrier = Mooncake(settings, self.pieces) if settings.protocol == "mooncake" else InFrames()
         # ZMQ encrypts on its context's threads. With a context of their own, pieces delay no other message.
         self._context = zmq.Context(io_threads=2)
 

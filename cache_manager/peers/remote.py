@@ -5,21 +5,22 @@ land late.
 """
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import zmq
 
 from cache_manager.peers.frames import NUMBER, WINDOW, Request
-from cache_manager.peers.link import STALL_S, PeerLink
+from cache_manager.peers.link import PeerLink
 from cache_manager.pools.copies import copy_blocks
 from cache_manager.pools.interface import Pool
+from cache_manager.stores.protocol import Bytes
 from cache_manager.transfer import Transfer
 from ipc.curve import secure_client
 
-_CLOSE_POLL_MS = 20
+STALL_S = 3.0  # A peer that sends nothing for this long is given up.
+_CLOSE_POLL_S = 0.02
 _IDLE_HEARTBEAT_MS = 30_000  # finds a connection that a firewall has forgotten before a fetch does
 
 
@@ -30,6 +31,7 @@ class Remote:
         self.address = address
         self._link, self._replica = link, replica
         self._endpoint, _, server = address.rpartition("/")
+        self._host = self._endpoint.removeprefix("tcp://").rpartition(":")[0]
         self._server = bytes.fromhex(server)
         self._lane = ThreadPoolExecutor(1, "fetch")
         self._waiting: deque[Transfer] = deque()  # The first is running.
@@ -73,30 +75,34 @@ class Remote:
             if not asked:
                 return
             request, places = asked.popleft()
-            piece = self._link.carrier.collect(self._await_answer(socket, request.number))
-            shape = pieces.shape(request.layers, len(places))
-            if piece.size != math.prod(shape):
+            try:
+                piece = self._receive(socket, request.number).reshape(pieces.shape(request.layers, len(places)))
+            except ValueError as error:
                 self._link.dropped_frames += 1
-                raise ConnectionError(f"it sent {piece.size} bytes in place of {math.prod(shape)}")
-            arrived = Pool("cpu", piece.reshape(shape), first_layer=request.layers.start)
+                raise ConnectionError(f"its answer is malformed: {error}") from None
+            arrived = Pool("cpu", piece, first_layer=request.layers.start)
             copy_blocks([arrived], targets, [(i, block) for i, block in enumerate(places)])
             for transfer in self._waiting.copy():
                 transfer.progress += 1
 
-    def _await_answer(self, socket: zmq.Socket[bytes], number: int) -> memoryview:
-        # Polls are counted, not seconds, so that a pause of this process is not blamed on the peer.
-        for _ in range(int(STALL_S * 1000 / _CLOSE_POLL_MS)):
-            has_answer = socket.poll(_CLOSE_POLL_MS)
+    def _receive(self, socket: zmq.Socket[bytes], number: int) -> Bytes:
+        self._await(lambda: socket.poll(int(_CLOSE_POLL_S * 1000)))
+        echo, frame = socket.recv_multipart(copy=False)
+        if echo.bytes != NUMBER.pack(number):
+            raise ValueError("it has the wrong number")
+        if not len(frame):
+            raise ConnectionError("it does not have those blocks")
+        piece = self._link.carrier.collect(self._host, frame.buffer)
+        self._await(lambda: wait([piece], _CLOSE_POLL_S).done)
+        return piece.result()
+
+    def _await(self, poll: Callable[[], object]) -> None:
+        """Polls are counted, not seconds, so that a pause of this process is not blamed on the peer."""
+        for _ in range(int(STALL_S / _CLOSE_POLL_S)):
             if self._closed:
                 raise ConnectionAbortedError("its pools were closed")
-            if has_answer:
-                frames = socket.recv_multipart(copy=False)
-                if len(frames) != 2 or frames[0].bytes != NUMBER.pack(number):
-                    self._link.dropped_frames += 1
-                    raise ConnectionError("its answer is malformed")
-                if not len(frames[1]):
-                    raise ConnectionError("it does not have those blocks")
-                return frames[1].buffer
+            if poll():
+                return
         raise TimeoutError(f"it sent nothing for {STALL_S:g} s")
 
     def _connect(self) -> zmq.Socket[bytes]:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import select
+import sys
 
 import numpy as np
 
@@ -28,8 +29,8 @@ def split(ranks, layers=3, head_bytes=8):
 class Host:
     """What a cache manager has for copying: one replica's pools, which start out random, a copier and a server."""
 
-    def __init__(self, shapes, seed, protocol="zmq", host="127.0.0.1", port=0, secret=SECRET):
-        self.link = PeerLink(PeerSettings(protocol, host, host, port, secret), shapes[0], BLOCK_SIZE)
+    def __init__(self, shapes, seed, protocol="zmq", bind="127.0.0.1", port=0, secret=SECRET):
+        self.link = PeerLink(PeerSettings(protocol, bind, bind, port, secret), shapes[0], BLOCK_SIZE)
         self.pools = [create_pool("cpu:0", "test", shape, BLOCKS, BLOCK_SIZE) for shape in shapes]
         whole = np.random.default_rng(seed).integers(0, 256, shapes[0].whole().pool_shape(BLOCKS + 1, BLOCK_SIZE), "u1")
         for pool, shape in zip(self.pools, shapes, strict=True):
@@ -62,3 +63,10 @@ class Host:
         """A copy of the pools, as one that holds every head."""
         tiles = {pool.first_head + i: pool.array[:, :, :, i] for pool in self.pools for i in range(pool.array.shape[3])}
         return np.stack([tiles[head] for head in sorted(tiles)], 3)
+
+
+if __name__ == "__main__":  # a host that only serves
+    protocol, bind, port, head_bytes = sys.argv[1:]
+    host = Host(split(2, 3, int(head_bytes)), 1, protocol, bind, int(port))
+    print(host.server.address, flush=True)
+    sys.stdin.read()

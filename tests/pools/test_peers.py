@@ -48,7 +48,7 @@ def test_a_fixed_port_on_either_kind_of_address(host):
     except OSError:
         pytest.skip(f"this machine has no {host}")
     port = free_port()
-    there = Host(split(1), 1, host=host, port=port)
+    there = Host(split(1), 1, bind=host, port=port)
     assert f":{port}/" in there.server.address
     assert_fetches(there, Host(split(1), 2))
 
