@@ -1,5 +1,6 @@
 """The routes, and who may call each."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -43,6 +44,7 @@ class Routes:
             ("GET", "/health", None, self._health),
             ("GET", "/v1/models", access.check_use, self._list_models),
             ("GET", "/v1/models/{name:path}", access.check_use, self._get_model),
+            ("GET", "/openapi.json", access.check_use, self._openapi),
             ("GET", "/v1/cluster", access.check_use, self._cluster),
             ("POST", "/v1/cluster/stop", access.check_control, self._stop),
             ("POST", "/v1/cluster/restart", access.check_control, self._restart),
@@ -73,7 +75,9 @@ class Routes:
     async def _chat(self, request: Request) -> Response:
         model = self._model()
         chat, lifted = await self._intake.take_with_images(request, partial(read_chat, model))
-        order = order_chat(model, chat, await model.media.expand(chat.tokens, chat.images, lifted))
+        order = order_chat(
+            model, chat, await model.media.expand(chat.tokens, chat.images, lifted, chat.body.cache_salt)
+        )
         return await self._answer(request, model, order, ChatShape(model, order))
 
     async def _complete(self, request: Request) -> Response:
@@ -112,6 +116,11 @@ class Routes:
             "owned_by": "paddock",
             "max_model_len": model.max_model_len,
         }
+
+    async def _openapi(self, request: Request) -> Response:
+        from launcher.api.openapi.document import describe_api  # It imports routes that are added to these.
+
+        return json_response(await asyncio.to_thread(describe_api, self._model()))
 
     async def _cluster(self, request: Request) -> Response:
         return json_response(self._service.snapshot())
