@@ -1,5 +1,6 @@
 """Chooses a token from one row of logits. The result depends on that row and the journal, and on nothing else."""
 
+import itertools
 import math
 import struct
 from hashlib import blake2b
@@ -11,6 +12,7 @@ from ipc.sampling import Sampling, Token
 
 Logits = NDArray[np.float32]
 _SEGMENT = 256
+_LOWEST_EXPONENT = -80  # Its weight is too small ever to be drawn. Below it lie subnormal numbers, which are slow.
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -24,16 +26,16 @@ def sample(
     if scores is not logits:
         chosen = _best(scores)
     if sampling.temperature > 0:
-        chosen = _draw(scores, scores[chosen], sampling, _uniform(sampling, len(tokens)))
+        chosen = _draw(scores, scores[chosen], sampling, len(tokens))
     return Token(chosen) if sampling.logprobs is None else score(logits, chosen, sampling.logprobs)
 
 
 def score(logits: Logits, token: int, alternatives: int) -> Token:
     """The model's own log-probability of a token, and its likeliest alternatives."""
     shifted = logits - logits[_best(logits)]
-    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _FLOAT32.min)
-    top = _largest(logprobs, alternatives)
-    return Token(token, float(logprobs[token]), top.tolist(), logprobs[top].tolist())
+    top = _largest(shifted, alternatives).tolist()
+    logprob, *top_logprobs = np.maximum(shifted[[token, *top]] - np.log(np.exp(shifted).sum()), _FLOAT32.min).tolist()
+    return Token(token, logprob, top, top_logprobs)
 
 
 def _best(logits: Logits) -> int:
@@ -43,8 +45,9 @@ def _best(logits: Logits) -> int:
     return best
 
 
-def _uniform(sampling: Sampling, position: int) -> float:
-    bits = blake2b(struct.pack("<3Q", sampling.seed, sampling.choice, position), digest_size=8).digest()
+def _uniform(sampling: Sampling, position: int, attempt: int) -> float:
+    key = struct.pack("<2Q2I", sampling.seed, sampling.choice, position, attempt)
+    bits = blake2b(key, digest_size=8).digest()
     return (int.from_bytes(bits, "little") >> 11) / 2**53
 
 
@@ -73,35 +76,40 @@ def _largest(values: Logits, count: int) -> NDArray[np.intp]:
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
-def _draw(scores: Logits, highest: float, sampling: Sampling, uniform: float) -> int:
+def _draw(scores: Logits, highest: float, sampling: Sampling, position: int) -> int:
     kept = _largest(scores, sampling.top_k) if 0 < sampling.top_k < len(scores) else None
     weights = (scores if kept is None else scores[kept]) - highest
     with np.errstate(over="ignore"):
-        weights /= np.float32(max(sampling.temperature, float(_FLOAT32.tiny)))
-    np.exp(weights, out=weights)
-    if sampling.top_p < 1:
-        nucleus = _nucleus(weights, sampling.top_p)
-        kept, weights = (nucleus if kept is None else kept[nucleus]), weights[nucleus]
-    index = _invert(weights, uniform)
+        weights *= np.float32(1 / max(sampling.temperature, float(_FLOAT32.tiny)))
+    np.exp(weights.clip(_LOWEST_EXPONENT, 0, out=weights), out=weights)
+    bounds = _segment_bounds(weights)
+    enough = sampling.top_p * bounds[-1]
+    # A token is within `top_p` if the heavier ones add up to less. Drawing until one is, each time from those heavier
+    # than the last, is exact, needs no sort, and seldom takes a second round.
+    for attempt in itertools.count():
+        index = _invert(weights, bounds, _uniform(sampling, position, attempt))
+        if sampling.top_p == 1 or weights[index] == 1:
+            break
+        weights *= weights > weights[index]
+        bounds = _segment_bounds(weights)
+        if bounds[-1] < enough:
+            break
     return index if kept is None else int(kept[index])
 
 
-def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
-    """The heaviest indices that reach `top_p` of the total, and any that tie with the lightest of them."""
-    total = float(weights.sum())
-    # Weights below this floor add up to less than the share that is dropped, so they need no sorting.
-    candidates = np.flatnonzero(weights >= min((1 - top_p) * total / len(weights), 1.0))
-    descending = np.sort(weights[candidates])[::-1]
-    last = min(int(np.searchsorted(descending.cumsum(dtype=np.float64), top_p * total)), len(descending) - 1)
-    nucleus: NDArray[np.intp] = candidates[weights[candidates] >= descending[last]]
-    return nucleus
+def _segment_bounds(weights: Logits) -> NDArray[np.float64]:
+    """The running sum at the end of each segment. One over a whole vocabulary would be slow."""
+    whole = len(weights) - len(weights) % _SEGMENT
+    sums = np.empty(whole // _SEGMENT + 1, np.float32)
+    np.einsum("ij->i", weights[:whole].reshape(-1, _SEGMENT), out=sums[:-1])  # thrice as fast as `sum`
+    sums[-1] = weights[whole:].sum()
+    return sums.cumsum(dtype=np.float64)
 
 
-def _invert(weights: Logits, uniform: float) -> int:
-    """The index at that quantile. Two levels, since a running sum over a whole vocabulary is slow."""
-    bounds = np.add.reduceat(weights, np.arange(0, len(weights), _SEGMENT)).cumsum(dtype=np.float64)
+def _invert(weights: Logits, bounds: NDArray[np.float64], uniform: float) -> int:
+    """The index at that quantile."""
     target = uniform * bounds[-1]
-    segment = min(int(np.searchsorted(bounds, target, "right")), int(bounds.argmax()))
+    segment = min(int(bounds.searchsorted(target, "right")), int(bounds.argmax()))
     inner = weights[segment * _SEGMENT : (segment + 1) * _SEGMENT].cumsum(dtype=np.float64)
-    offset = np.searchsorted(inner, target - (bounds[segment - 1] if segment else 0), "right")
+    offset = inner.searchsorted(target - (bounds[segment - 1] if segment else 0), "right")
     return segment * _SEGMENT + min(int(offset), int(inner.argmax()))  # Rounding must not pick a weight of 0.

@@ -64,3 +64,15 @@ def test_penalties_and_bias_move_the_choice_but_not_the_log_probabilities(settin
 def test_logits_that_are_not_finite_are_an_error(logits):
     with pytest.raises(FloatingPointError):
         sample(np.array(logits, np.float32), Sampling(), [1], 1)
+
+
+@pytest.mark.parametrize("top_p", [0.05, 0.5, 0.95])
+def test_top_p_over_many_tokens_matches_a_sort(top_p):
+    logits = np.random.default_rng(0).normal(size=300).astype(np.float32)
+    order = np.argsort(-logits)
+    shares = np.exp(logits[order].astype(float)) / np.exp(logits.astype(float)).sum()
+    nucleus = order[: np.searchsorted(shares.cumsum(), top_p) + 1]
+    drawn = Counter(sample(logits, Sampling(seed, 0, 1.0, top_p), [1], 1).id for seed in range(3000))
+    assert drawn.keys() <= set(nucleus)
+    wanted = shares[: len(nucleus)].cumsum()
+    assert np.cumsum([drawn[token] / 3000 for token in nucleus]) == pytest.approx(wanted / wanted[-1], abs=0.03)
