@@ -1,0 +1,63 @@
+"""A card made of the CPU: the CUDA kernels' own source, compiled by g++ over warp.h."""
+
+import ctypes
+import mmap
+import re
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from worker.ops.cuda.kernels import Kernels, source
+
+_PROT_NONE = 0
+
+
+@cache
+def emulated_kernels(geometry):
+    text = source(geometry, Path(__file__).with_name("warp.h"))
+    text += "".join(f"\nEXPORT({name})" for name in re.findall(r"__global__ void (?:__\S+.*?\) )?(\w+)\(", text))
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [
+            "-std=c++17",
+            "-O1",
+            "-shared",
+            "-fPIC",
+            "-U_FORTIFY_SOURCE",
+            "-fno-strict-aliasing",
+            "-fno-gnu-unique",
+        ]
+        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", f"{folder}/kernels.so"], input=text.encode(), check=True)
+        library = ctypes.CDLL(f"{folder}/kernels.so")
+
+    def launch(name, grid, arguments):
+        assert min(grid) > 0 and max(grid[1:]) < 65536
+        function = getattr(library, f"launch_{name}")
+        function.restype = ctypes.c_bool
+        assert function(*grid, (ctypes.c_int64 * len(arguments))(*arguments), len(arguments)), "wrong argument count"
+
+    return Kernels(geometry, launch)
+
+
+class EmulatedCard:
+    """Each array ends at a page that may not be touched, so that an access past its end is a fault."""
+
+    def __init__(self):
+        self._arrays = {}
+
+    def kernels(self, geometry):
+        return emulated_kernels(geometry)
+
+    def put(self, array):
+        size = array.nbytes + -array.nbytes % mmap.PAGESIZE
+        memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, _PROT_NONE)
+        copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+        copy[:] = array
+        self._arrays[copy.ctypes.data] = copy
+        return copy.ctypes.data
+
+    def get(self, address):
+        return self._arrays[address].copy()

@@ -1,0 +1,79 @@
+"""What the CUDA kernels must do, on a real card and on the emulated one. A subclass gives the fixture `card`."""
+
+import numpy as np
+import pytest
+
+from worker.ops.bfloat16 import NAN, narrow, widen
+from worker.ops.cuda import kernels
+from worker.ops.cuda.kernels import Paging, parts_floats
+from worker.ops.interface import Geometry
+from worker.ops.reference import AttentionCase
+
+GROUPED = Geometry(query_heads=6, kv_heads=2, head_dim=64, block_size=48, norm_epsilon=1e-5)
+WIDE_GROUP = Geometry(query_heads=17, kv_heads=1, head_dim=16, block_size=16, norm_epsilon=1e-6)
+UNGROUPED = Geometry(query_heads=2, kv_heads=2, head_dim=128, block_size=64, norm_epsilon=1e-6)
+MIXED = [range(1), range(5, 5), range(37), range(130, 131), range(47, 50), range(90, 107), range(0)]
+DECODE = [range(length, length + 1) for length in (0, 1, 2, 3, 14, 15, 16, 17, 63, 64, 333)]
+
+
+class LoadedCase:
+    """A case's arrays on a card. Those that the kernels must fill start as NaN."""
+
+    def __init__(self, card, geometry, case, pool=None):
+        rows, self.card, self.case, self.kernels = case.rows, card, case, card.kernels(geometry)
+        arrays = map(card.put, (rows.positions, rows.starts, rows.block_tables))
+        self.paging = Paging(*arrays, len(rows.positions), *rows.block_tables.shape)
+        self.pool = pool or card.put(case.pool)
+        self.cache = (self.pool, self.pool + case.pool[0].nbytes)
+        norms = 0 if case.head_norms is None else card.put(case.head_norms)
+        self.inputs = (card.put(case.qkv), norms, card.put(case.rotation))
+        heads = np.full((self.paging.rows, geometry.query_heads * geometry.head_dim), NAN, np.uint16)
+        self.queries, self.out = card.put(heads), card.put(heads)
+        floats = parts_floats(geometry, self.paging.rows, self.paging.sequences)
+        self.scratch = card.put(np.full(floats, np.nan, np.float32))
+
+    def store_kv(self):
+        self.kernels.store_kv(self.paging, *self.cache, *self.inputs, self.queries)
+
+    def attend(self):
+        self.kernels.attend(self.paging, *self.cache, self.queries, self.scratch, self.out)
+
+    def check(self):
+        return self.case.check(self.card.get(self.pool), self.card.get(self.out))
+
+
+class KernelContract:
+    @pytest.mark.parametrize("geometry", [GROUPED, WIDE_GROUP, UNGROUPED], ids=["grouped", "wide", "ungrouped"])
+    @pytest.mark.parametrize(("chunks", "head_norms"), [(MIXED, True), (DECODE, False)], ids=["mixed", "decode"])
+    @pytest.mark.parametrize("most_parts", [1, 3, kernels.MOST_PARTS])
+    def test_the_kv_write_and_attention_match_numpy(self, card, monkeypatch, geometry, chunks, head_norms, most_parts):
+        monkeypatch.setattr(kernels, "MOST_PARTS", most_parts)
+        loaded = LoadedCase(card, geometry, AttentionCase(geometry, chunks, head_norms=head_norms))
+        loaded.store_kv()
+        loaded.attend()
+        assert loaded.check() < 0.015
+
+    def test_nan_in_one_sequence_reaches_no_other(self, card):
+        case = AttentionCase(GROUPED, [range(20, 22)] * 3)
+        case.pool[:, case.rows.block_tables[1]] = NAN
+        loaded = LoadedCase(card, GROUPED, case)
+        loaded.store_kv()
+        loaded.attend()
+        spoiled = np.isnan(widen(card.get(loaded.out)))
+        assert spoiled[2:4].all() and not spoiled[[0, 1, 4, 5]].any()
+
+    @pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 37), (3, 576)])
+    def test_the_norm_matches_numpy(self, card, rows, width):
+        x, weight = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((rows, width), width))
+        x[0] *= 0.003  # where epsilon matters
+        out = card.put(np.zeros((rows, width), np.uint16))
+        card.kernels(GROUPED).rms_norm(card.put(x), card.put(weight), out, rows, width)
+        expected = x / np.sqrt((x * x).mean(1, keepdims=True) + GROUPED.norm_epsilon) * weight
+        np.testing.assert_allclose(widen(card.get(out)), expected, rtol=0.005)
+
+    def test_the_gate_holds_far_from_zero(self, card):
+        gates = narrow(np.array([-1e30, -200, -20, -3, -0.5, 0, 0.5, 3, 20, 200, 1e30] * 13))
+        up, out = narrow(np.linspace(-2, 2, len(gates))), card.put(np.zeros_like(gates))
+        card.kernels(GROUPED).gate(card.put(gates), card.put(up), out, len(gates))
+        expected = widen(gates) * np.exp(-np.logaddexp(0, -widen(gates))) * widen(up)
+        np.testing.assert_allclose(widen(card.get(out)), expected, rtol=0.005, atol=1e-25)

@@ -1,0 +1,118 @@
+// Stands in for worker/ops/cuda/primitives.cu and for CUDA itself, so that g++ can run the kernels' own source.
+//
+// The 32 lanes of a warp are fibers that take turns. Lanes meet at each shuffle and matrix product, and if they do not
+// all come to the same kind of meeting, which on a card is undefined, the process aborts.
+
+#include <algorithm>
+#include <cmath>
+#include <csetjmp>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <ucontext.h>
+#include <utility>
+
+#define __device__
+#define __global__
+#define __launch_bounds__(threads)
+
+using std::min;
+struct alignas(8) uint2 { unsigned x, y; };
+struct dim3 { unsigned x, y, z; };
+static dim3 threadIdx, blockIdx, gridDim;
+
+inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+namespace warp {
+enum Kind { START, SHUFFLE, PRODUCT };
+struct Offer { Kind kind; unsigned words[6]; };
+
+static jmp_buf lanes[32], host;
+static Offer offers[2][32];  // A lane is at most one meeting ahead of another.
+static int meetings[32], lane;
+static unsigned first_thread;
+static std::function<void()> kernel;
+
+inline void pass_to(jmp_buf from, jmp_buf to) {
+    threadIdx.x = first_thread + lane;
+    if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+inline const Offer *meet(Offer offer) {
+    const int self = lane;
+    Offer *all = offers[meetings[self]++ % 2];
+    all[self] = offer;
+    if (all[0].kind != offer.kind) std::fputs("the lanes of a warp diverged\n", stderr), std::abort();
+    lane = (self + 1) % 32;
+    pass_to(lanes[self], offer.kind == START && self == 31 ? host : lanes[lane]);
+    return all;
+}
+
+static void run_lane() {
+    if (!_setjmp(lanes[lane])) _longjmp(host, 1);
+    for (;;) kernel(), meet({START});
+}
+
+// Only a lane's first entry uses ucontext, whose switches are system calls.
+static const bool started = [] {
+    static char stacks[32][1 << 16];
+    for (lane = 0; lane < 32; lane++) {
+        ucontext_t context;
+        getcontext(&context);
+        context.uc_stack = {stacks[lane], 0, sizeof stacks[lane]};
+        makecontext(&context, run_lane, 0);
+        if (!_setjmp(host)) setcontext(&context);
+    }
+    lane = 0;
+    return true;
+}();
+
+template <typename... Parameters, size_t... I>
+void launch(void (*function)(Parameters...), dim3 grid, const long long *arguments, std::index_sequence<I...>) {
+    static_assert(((sizeof(Parameters) == 8) && ...), "the host passes every argument as 64 bits");
+    kernel = [=] { function((Parameters)arguments[I]...); };
+    gridDim = grid;
+    for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
+        for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
+            for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++)
+                for (first_thread = 0; first_thread < 32 * WARPS; first_thread += 32) pass_to(host, lanes[0]);
+}
+
+template <typename... Parameters>
+bool launch(void (*function)(Parameters...), dim3 grid, const long long *arguments, size_t count) {
+    if (count == sizeof...(Parameters)) launch(function, grid, arguments, std::index_sequence_for<Parameters...>());
+    return count == sizeof...(Parameters);
+}
+}  // namespace warp
+
+#define EXPORT(name)                                                                                               \
+    extern "C" bool launch_##name(unsigned x, unsigned y, unsigned z, const long long *arguments, unsigned count) { \
+        return warp::launch(name, {x, y, z}, arguments, (size_t)count);                                            \
+    }
+
+inline float __shfl_xor_sync(unsigned, float value, int distance) {
+    const warp::Offer *all = warp::meet({warp::SHUFFLE, {__builtin_bit_cast(unsigned, value)}});
+    return __uint_as_float(all[warp::lane ^ distance].words[0]);
+}
+
+inline unsigned pack(float low, float high) {
+    auto to_nearest_even = [](float value) {
+        const unsigned bits = __builtin_bit_cast(unsigned, value);
+        return std::isnan(value) ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    return to_nearest_even(low) | to_nearest_even(high) << 16;
+}
+
+// mma.m16n8k16 for bfloat16, with the fragments that the PTX manual gives for it.
+inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    const warp::Offer *all = warp::meet({warp::PRODUCT, {a[0], a[1], a[2], a[3], b0, b1}});
+    auto element = [](unsigned word, int k) { return __uint_as_float(k % 2 ? word & 0xffff0000u : word << 16); };
+    for (int i = 0; i < 4; i++) {
+        const int row = warp::lane / 4 + 8 * (i / 2), column = 2 * (warp::lane % 4) + i % 2;
+        for (int k = 0; k < 16; k++)
+            c[i] += element(all[4 * (row % 8) + k % 8 / 2].words[row / 8 + 2 * (k / 8)], k) *
+                    element(all[4 * column + k % 8 / 2].words[4 + k / 8], k);
+    }
+}

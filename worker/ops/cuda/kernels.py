@@ -1,0 +1,92 @@
+"""The CUDA kernels' source and their launches, on raw addresses. This needs neither Paddle nor the driver."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from worker.ops.interface import Geometry
+
+WARPS = 4  # in a thread block
+BUNDLE = 16  # as in attention.cu
+BUSY_WARPS = 2048  # About as many as a large card runs at once. A step with fewer cuts its contexts into parts.
+MOST_PARTS = 64
+_PRIMITIVES = Path(__file__).with_name("primitives.cu")
+
+Launch = Callable[[str, tuple[int, int, int], Sequence[int]], None]  # a kernel's name, its grid, its arguments
+
+
+class Paging(NamedTuple):
+    """The addresses of a `Rows`' three arrays on the card, and their sizes."""
+
+    positions: int
+    starts: int
+    block_tables: int
+    rows: int
+    sequences: int
+    table_width: int
+
+
+def source(geometry: Geometry, primitives: Path = _PRIMITIVES) -> str:
+    """One translation unit, with the model's sizes as constants so that a head stays in registers."""
+    constants = {
+        "QUERY_HEADS": geometry.query_heads,
+        "KV_HEADS": geometry.kv_heads,
+        "HEAD_DIM": geometry.head_dim,
+        "BLOCK_SIZE": geometry.block_size,
+        "NORM_EPSILON": f"{geometry.norm_epsilon:e}f",
+        "WARPS": WARPS,
+    }
+    files = [primitives, *(Path(__file__).with_name(name) for name in ("rows.cu", "attention.cu"))]
+    defines = [f"#define {name} {value}" for name, value in constants.items()]
+    return "\n".join(defines + [f'#line 1 "{file.name}"\n{file.read_text()}' for file in files])
+
+
+def parts_floats(geometry: Geometry, rows: int, sequences: int) -> int:
+    """The size of the scratch array that `attend` takes."""
+    return rows * geometry.query_heads * _parts(geometry, rows, sequences) * (geometry.head_dim + 2)
+
+
+def most_parts_floats(geometry: Geometry, rows: int) -> int:
+    """The largest `parts_floats` of any step of up to this many rows."""
+    return max(rows * geometry.query_heads, BUNDLE * BUSY_WARPS) * (geometry.head_dim + 2)
+
+
+class Kernels:
+    """Each method only enqueues. Activations are bfloat16, but for the norm's input. Weights are float32."""
+
+    def __init__(self, geometry: Geometry, launch: Launch) -> None:
+        self._geometry, self._launch = geometry, launch
+
+    def rms_norm(self, x: int, weight: int, out: int, rows: int, width: int) -> None:
+        self._launch("rms_norm", _grid(rows), (x, weight, out, rows, width))
+
+    def gate(self, gates: int, up: int, out: int, elements: int) -> None:
+        """`silu(gates) * up`."""
+        self._launch("gate", _grid(-(-elements // 32)), (gates, up, out, elements))
+
+    def store_kv(
+        self, paging: Paging, keys: int, values: int, qkv: int, head_norms: int, rotation: int, queries: int
+    ) -> None:
+        """As `Ops.store_kv`. `head_norms` may be 0."""
+        heads = self._geometry.query_heads + 2 * self._geometry.kv_heads
+        arguments = (*paging, keys, values, qkv, head_norms, rotation, queries)
+        self._launch("store_kv", _grid(paging.rows * heads), arguments)
+
+    def attend(self, paging: Paging, keys: int, values: int, queries: int, scratch: int, out: int) -> None:
+        geometry, sizes = self._geometry, (paging.rows, paging.sequences)
+        parts, elements = _parts(geometry, *sizes), paging.rows * geometry.query_heads * geometry.head_dim
+        grid = _grid(_bundles(geometry, *sizes), geometry.kv_heads, parts)
+        self._launch("attend_parts", grid, (*paging, keys, values, queries, scratch))
+        self._launch("merge_parts", _grid(-(-elements // 32)), (scratch, parts, out, elements))
+
+
+def _grid(warps: int, y: int = 1, z: int = 1) -> tuple[int, int, int]:
+    return -(-warps // WARPS), y, z
+
+
+def _bundles(geometry: Geometry, rows: int, sequences: int) -> int:
+    return rows * (geometry.query_heads // geometry.kv_heads) // BUNDLE + sequences
+
+
+def _parts(geometry: Geometry, rows: int, sequences: int) -> int:
+    return min(max(BUSY_WARPS // (_bundles(geometry, rows, sequences) * geometry.kv_heads), 1), MOST_PARTS)

@@ -1,0 +1,73 @@
+"""Compiles the kernels with NVRTC, loads them on a card, and launches them through the driver."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver, nvrtc
+
+from cache_manager.pools.driver import call, enter
+from ipc.errors import Refused
+from worker.ops.cuda.kernels import WARPS, Kernels, source
+from worker.ops.interface import Geometry
+
+OLDEST_ARCHITECTURE = 80  # the first with bfloat16 on its tensor cores
+_MOST_ARGUMENTS = 16
+
+
+def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
+    """The card's primary context, which is Paddle's too, becomes this thread's."""
+    enter(card)
+    module = call(driver.cuModuleLoadData, compile_kernels(geometry, _architecture(card)))
+    on_stream = driver.CUstream(stream)
+    # A launch copies its arguments, also into a graph, so one array serves them all.
+    values = (ctypes.c_int64 * _MOST_ARGUMENTS)()
+    addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)(*(ctypes.addressof(values) + 8 * i for i in range(len(values))))
+
+    @cache
+    def function(name: str) -> Any:
+        return call(driver.cuModuleGetFunction, module, name.encode())
+
+    def launch(name: str, grid: tuple[int, int, int], arguments: Sequence[int]) -> None:
+        values[: len(arguments)] = arguments
+        block, shared_bytes = (32 * WARPS, 1, 1), 0
+        parameters = ctypes.addressof(addresses)
+        call(driver.cuLaunchKernel, function(name), *grid, *block, shared_bytes, on_stream, parameters, 0)
+
+    return Kernels(geometry, launch)
+
+
+def compile_kernels(geometry: Geometry, architecture: int) -> bytes:
+    """A cubin, which a driver older than NVRTC can still load. This needs no card."""
+    program = _checked(*nvrtc.nvrtcCreateProgram(source(geometry).encode(), b"kernels.cu", 0, [], []))
+    try:
+        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"--use_fast_math"]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(_checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+            _checked(*nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC could not compile for sm_{architecture}: {log[:-1].decode(errors='replace')}")
+        cubin = bytearray(_checked(*nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _architecture(card: int) -> int:
+    device, attributes = call(driver.cuDeviceGet, card), driver.CUdevice_attribute
+    major: int = call(driver.cuDeviceGetAttribute, attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor: int = call(driver.cuDeviceGetAttribute, attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    if 10 * major + minor < OLDEST_ARCHITECTURE:
+        raise Refused(
+            f"gpu:{card} has compute capability {major}.{minor}, but bfloat16 needs 8.0 (Ampere) or later: "
+            "choose another card with --device-ids, or use --device cpu."
+        )
+    return 10 * major + minor
+
+
+def _checked(status: Any, result: Any = None) -> Any:
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"NVRTC failed with {status.name}")
+    return result
