@@ -42,12 +42,12 @@ def capture_sizes(most: int) -> list[int]:
 
 
 def is_decode(batch: Batch) -> bool:
-    return batch.embeddings is None and len(batch.tokens) == len(batch.block_tables) == len(batch.logit_rows)
+    one_row_each = bool((np.diff(batch.starts) == 1).all())
+    return one_row_each and batch.embeddings is None and len(batch.logit_rows) == len(batch.tokens)
 
 
 @dataclass(frozen=True)
 class _Graph(Generic[Buffer, Result]):
-    batch: Batch
     buffers: list[Buffer]
     replay: Callable[[], Result]
 
@@ -57,49 +57,40 @@ class DecodeGraphs(Generic[Buffer, Result]):
         self, recorder: Recorder[Buffer], prepare: Prepare[Buffer, Result], most_rows: int, table_width: int
     ) -> None:
         """Capture every size. The pool must be mapped already, as its address is recorded too."""
-        self._recorder, self._prepare = recorder, prepare
+        self._recorder, self._prepare, self._table_width = recorder, prepare, table_width
         # The largest goes first, so that the others can reuse its working memory.
-        self._graphs = [self._capture(size, table_width) for size in reversed(capture_sizes(most_rows))][::-1]
+        self._graphs = {size: self._capture(size) for size in reversed(capture_sizes(most_rows))}
 
     def replay(self, batch: Batch) -> Result | None:
         """The step's result, with the padding's rows after its own. None if the step must run eagerly."""
-        graph = next((graph for graph in self._graphs if len(graph.batch.tokens) >= len(batch.tokens)), None)
-        if graph is None or not is_decode(batch):
+        size = min((size for size in self._graphs if size >= len(batch.tokens)), default=None)
+        if size is None or not is_decode(batch):
             return None
-        _fill(graph.batch, batch)
+        graph = self._graphs[size]
         buffers = iter(graph.buffers)
-        self._prepare(graph.batch, lambda array: self._recorder.overwrite(next(buffers), array))
+        self._prepare(self._pad(batch, size), lambda array: self._recorder.overwrite(next(buffers), array))
         return graph.replay()
 
-    def _capture(self, size: int, table_width: int) -> _Graph[Buffer, Result]:
-        batch, buffers = _padding(size, table_width), []
+    def _capture(self, size: int) -> _Graph[Buffer, Result]:
+        buffers = []
 
         def upload(array: NDArray[Any]) -> Buffer:
             buffers.append(self._recorder.upload(array))
             return buffers[-1]
 
-        return _Graph(batch, buffers, self._recorder.capture(self._prepare(batch, upload)))
+        return _Graph(buffers, self._recorder.capture(self._prepare(self._pad(None, size), upload)))
 
-
-def _padding(size: int, table_width: int) -> Batch:
-    """Each row is the first token of a sequence of its own, in the block that is never leased."""
-    return Batch(
-        tokens=np.zeros(size, np.int32),
-        positions=np.zeros(size, np.int32),
-        starts=np.arange(size + 1, dtype=np.int32),
-        block_tables=np.full((size, table_width), SCRATCH_BLOCK, np.int32),
-        logit_rows=np.arange(size, dtype=np.int32),
-        grid_positions=np.zeros((3, size), np.int32),
-    )
-
-
-def _fill(static: Batch, batch: Batch) -> None:
-    """The rows past the batch's become padding again: an earlier step's would write into blocks now leased anew."""
-    count, width = batch.block_tables.shape
-    assert static.grid_positions is not None
-    static.tokens[:count], static.tokens[count:] = batch.tokens, 0
-    static.positions[:count], static.positions[count:] = batch.positions, 0
-    static.block_tables[:count, :width], static.block_tables[count:, 0] = batch.block_tables, SCRATCH_BLOCK
-    static.grid_positions[:] = static.positions
-    if batch.grid_positions is not None:
-        static.grid_positions[:, :count] = batch.grid_positions
+    def _pad(self, batch: Batch | None, size: int) -> Batch:
+        """A padding row is the first token of a sequence of its own, in the block that is never leased."""
+        tokens, positions, grid = np.zeros(size, np.int32), np.zeros(size, np.int32), np.zeros((3, size), np.int32)
+        tables = np.full((size, self._table_width), SCRATCH_BLOCK, np.int32)
+        if batch is not None:
+            count, width = batch.block_tables.shape
+            tokens[:count], positions[:count], tables[:count, :width] = (
+                batch.tokens,
+                batch.positions,
+                batch.block_tables,
+            )
+            grid[:, :count] = batch.positions if batch.grid_positions is None else batch.grid_positions
+        starts = np.arange(size + 1, dtype=np.int32)
+        return Batch(tokens, positions, starts, tables, logit_rows=starts[:-1], grid_positions=grid)

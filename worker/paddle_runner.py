@@ -5,37 +5,62 @@ import warnings
 
 warnings.filterwarnings("ignore", "No ccache found")  # Importing Paddle warns of a tool that only its JIT builds use.
 
-import numpy as np
-import paddle
-from numpy.typing import NDArray
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from worker.backend import Backend, open_backend, use_device
+from worker.graphs import DecodeGraphs, capture_sizes
 from worker.models.decoder import Decoder
 from worker.models.images import with_image_settings
 from worker.models.spec import describe, split
 from worker.models.stored import map_plan
 from worker.models.tower import make_tower
 from worker.models.weights import decoder_plan, decoder_weights
-from worker.ops.choice import choose_ops, warm_up
-from worker.ops.interface import Geometry, LayerCache, Rows
-from worker.runner import Batch, RunnerContext
+from worker.ops.choice import warm_up
+from worker.ops.interface import Geometry, LayerCache, Rows, Upload
+from worker.ops.upload import layer_caches, upload
+from worker.runner import Batch, Group, RunnerContext
 
+use_device("cpu")  # A build for cards would start on the first card, and make a context there.
 warm_up()  # A spare process imports this module and waits, so a restart does not pay for first calls.
 
 
 class PaddleRunner:
-    def __init__(self, context: RunnerContext) -> None:
+    """It catches no error of a device: that ends the worker, whose replacement starts with a fresh context."""
+
+    def __init__(
+        self, context: RunnerContext, open_backend: Callable[[str, Geometry, int, Group], Backend] = open_backend
+    ) -> None:
         spec, group = describe(context.config), context.group
         shard = spec.shard(group.rank, group.size)
         query_heads, kv_heads = len(shard.query_heads), len(shard.kv_heads)
         geometry = Geometry(query_heads, kv_heads, spec.head_dim, context.block_size, spec.norm_epsilon)
-        ops, self.description = choose_ops(geometry, context.threads)
+        self._backend = open_backend(context.device, geometry, context.threads, group)
+        self._recorder = self._backend.recorder if context.use_cudagraph else None
+        self._graph_rows = min(context.max_num_seqs, context.max_num_batched_tokens)
+        self.description = self._backend.description + (", with graphs" if self._recorder else "")
         self.kv_shape = spec.kv_shape(group.rank, group.size)
 
-        rows = context.max_num_batched_tokens
+        ops = self._backend.ops
         widths = [spec.hidden_size, (query_heads + 2 * kv_heads) * spec.head_dim, len(shard.intermediate)]
-        activations = 2 * rows * sum(widths)
-        logits = context.max_num_seqs * spec.vocab_size * (1 if group.size == 1 else 3)  # shares, gathered, joined
-        self.working_bytes = 4 * (activations + logits) + ops.scratch_bytes(rows, max(widths), context.max_model_len)
+
+        def step_bytes(rows: int) -> int:
+            return 4 * 2 * rows * sum(widths) + ops.scratch_bytes(rows, max(widths), context.max_model_len)
+
+        logits = context.max_num_seqs * spec.vocab_size
+        self.working_bytes = step_bytes(context.max_num_batched_tokens)
+        if context.device.startswith("cpu"):
+            self.working_bytes += 4 * logits * (1 if group.size == 1 else 3)  # shares, gathered, joined
+        else:
+            self.working_bytes += (2 + 4) * logits // group.size  # as computed, and widened
+        if self._recorder:  # Graphs have working memory of their own, and each keeps its logits.
+            kept_rows = sum(capture_sizes(self._graph_rows))
+            self.working_bytes += step_bytes(self._graph_rows) + 2 * kept_rows * len(shard.vocab)
 
         plan = decoder_plan(spec, group.rank, group.size)
         if spec.vision:
@@ -45,29 +70,36 @@ class PaddleRunner:
                 plan |= self._tower.plan
                 self.working_bytes += self._tower.working_bytes(ops)
 
-        self._ops, self._stored, self._progress = ops, map_plan(plan, ops, context), context.progress
-        self._group = group
-        self._block_size = context.block_size
+        self._context, self._group, self._stored = context, group, map_plan(plan, ops, context)
         self._vocab_shares = [len(share) for share in split(range(spec.vocab_size), group.size)]
-        self._decoder = Decoder(spec, decoder_weights(spec, self._stored), ops, group, context.progress)
+        self._decoder = Decoder(spec, decoder_weights(spec, self._stored), ops, self._backend.all_reduce, context)
         self._caches: list[LayerCache] = []
+        self._graphs: DecodeGraphs[Tensor, Tensor | None] | None = None
 
-    def attach(self, pool: NDArray[np.uint8]) -> None:
-        self._caches = [
-            LayerCache(paddle.from_dlpack(keys), paddle.from_dlpack(values)) for keys, values in pool.view(np.int16)
-        ]
+    def attach(self, pool: Any) -> None:
+        self._caches = layer_caches(pool)
+        if self._recorder:
+            table_width = -(-self._context.max_model_len // self._context.block_size)
+            self._graphs = DecodeGraphs(self._recorder, self._prepare, self._graph_rows, table_width)
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
-        rows = Rows(*(np.ascontiguousarray(a, np.int32) for a in (batch.positions, batch.starts, batch.block_tables)))
-        rows.check(self._block_size, blocks=self._caches[0].keys.shape[0])
-        share = self._decoder.forward(batch, rows, self._caches)
+        rows = Rows(batch.positions, batch.starts, batch.block_tables)
+        rows.check(self._context.block_size, blocks=self._caches[0].keys.shape[0])
+        share = self._graphs.replay(batch) if self._graphs else None
+        if share is None:
+            share = self._prepare(batch, upload)()
+        self._backend.finish()  # Also with no logits to wait for: the step's blocks are published next.
+        self._context.progress()  # A graph reports none.
         if share is None:
             return np.empty((0, sum(self._vocab_shares)), np.float32)
-        logits = np.asarray(np.from_dlpack(share), np.float32)
+        logits = np.asarray(np.from_dlpack(share.astype("float32").cpu()), np.float32)[: len(batch.logit_rows)]
         return logits if self._group.size == 1 else self._join_shares(logits)
 
     def encode(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        return self._tower.encode(pixels, self._stored, self._ops, self._progress)
+        return self._tower.encode(pixels, self._stored, self._backend.ops, self._context.progress)
+
+    def _prepare(self, batch: Batch, upload: Upload) -> Callable[[], Tensor | None]:
+        return partial(self._decoder.run, self._decoder.prepare(batch, upload), self._caches)
 
     def _join_shares(self, share: NDArray[np.float32]) -> NDArray[np.float32]:
         missing = self._vocab_shares[0] - share.shape[1]

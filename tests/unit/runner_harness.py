@@ -48,14 +48,26 @@ def page_aligned(size):
 class Replica:
     """Pass another replica's `weights` and `pools` to restart it."""
 
-    def __init__(self, folder, size=1, threads=1, block_size=16, blocks=256, config=None, weights=None, pools=None):
+    def __init__(
+        self,
+        folder,
+        size=1,
+        threads=1,
+        block_size=16,
+        blocks=256,
+        config=None,
+        weights=None,
+        pools=None,
+        runner=PaddleRunner,
+        max_num_seqs=512,
+    ):
         self.block_size = block_size
         self.weights = weights or {}
         self.progress_calls = 0
         config = config or json.loads((folder / "config.json").read_text())
         slots, barrier = [None] * size, threading.Barrier(size, timeout=10)
         self.runners = [
-            PaddleRunner(
+            runner(
                 RunnerContext(
                     model_path=folder,
                     config=config,
@@ -64,7 +76,7 @@ class Replica:
                     group=ThreadGroup(rank, slots, barrier),
                     block_size=block_size,
                     max_model_len=4096,
-                    max_num_seqs=512,
+                    max_num_seqs=max_num_seqs,
                     max_num_batched_tokens=512,
                     progress=self._progress,
                     shared_weights=lambda size, fill, rank=rank: self._shared_weights(rank, size, fill),
@@ -73,8 +85,8 @@ class Replica:
             for rank in range(size)
         ]
         self.pools = pools or [self._pool_of_nans(runner.kv_shape, blocks) for runner in self.runners]
-        for runner, pool in zip(self.runners, self.pools, strict=True):
-            runner.attach(pool)
+        with ThreadPoolExecutor(size) as threads:  # Capturing a graph takes all the ranks.
+            list(threads.map(lambda runner, pool: runner.attach(pool), self.runners, self.pools))
         self._free_blocks = np.random.default_rng(0).permutation(np.arange(1, blocks)).tolist()
 
     def _progress(self):

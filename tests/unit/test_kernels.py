@@ -11,7 +11,8 @@ from ml_dtypes import bfloat16
 
 from ipc.errors import Refused
 from worker.ops import choice, layout
-from worker.ops.interface import Geometry, LayerCache, Linear, Rows
+from worker.ops.interface import Geometry, Linear, Rows
+from worker.ops.upload import layer_caches, upload
 
 VERSIONS = [name for name in choice.runnable() if name != "paddle"]
 SMALL = Geometry(query_heads=2, kv_heads=1, head_dim=16, block_size=16, norm_epsilon=1e-5)
@@ -71,19 +72,20 @@ class Attention:
         self.rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         blocks = len(lengths) * -(-max(lengths) // block_size)
         self.tables = np.random.default_rng(0).permutation(blocks).astype(np.int32).reshape(len(lengths), -1)
-        self.pool = np.full((2, blocks, geometry.kv_heads, block_size * head_dim), -1, np.int16)
-        self.cache = LayerCache(*map(paddle.from_dlpack, self.pool))
+        self.pool = np.full((2, blocks, geometry.kv_heads, block_size * head_dim), 0xFFFF, np.uint16)
+        (self.cache,) = layer_caches(self.pool[None].view(np.uint8))
 
     def store(self, chunks):
         """`chunks` maps a sequence to a range of its positions."""
         positions = np.concatenate(list(chunks.values())).astype(np.int32)
         rows = Rows(positions, np.cumsum([0, *map(len, chunks.values())], dtype=np.int32), self.tables[list(chunks)])
         qkv = paddle.to_tensor(np.concatenate([self.qkv[sequence][chunk] for sequence, chunk in chunks.items()]))
-        queries = self.ops.store_kv(qkv, self.norms, paddle.to_tensor(self.rotation[positions]), rows, self.cache)
+        rotation, paging = paddle.to_tensor(self.rotation[positions]), self.ops.page(rows, upload)
+        queries = self.ops.store_kv(qkv, self.norms, rotation, paging, self.cache)
         return result(self.ops, queries), rows
 
     def attend(self, queries, rows):
-        return result(self.ops, self.ops.attend(paddle.to_tensor(queries), rows, self.cache))
+        return result(self.ops, self.ops.attend(paddle.to_tensor(queries), self.ops.page(rows, upload), self.cache))
 
     def step(self, chunks):
         return self.attend(*self.store(chunks))
@@ -128,7 +130,7 @@ def test_silu_holds_far_from_zero(version):
 @pytest.mark.parametrize("name", ["plain", "paddle"])
 def test_embedding_gives_rows_and_zeros_outside_the_table(name):
     ops = choice.make_ops(name, SMALL, 1)
-    actual = result(ops, ops.embed(make_linear(ops, 0, 37, 21), np.int32([36, 0, -1, 17, 37])))
+    actual = result(ops, ops.embed(make_linear(ops, 0, 37, 21), upload(np.int32([36, 0, -1, 17, 37]))))
     table = (normal(0, 37, 21) * 21**-0.5).astype(bfloat16).astype(np.float32)
     assert (actual == [table[36], table[0], np.zeros(21), table[17], np.zeros(21)]).all()
 

@@ -6,13 +6,13 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
 from worker.models.checkpoint import Checkpoint
 from worker.ops.bfloat16 import widen
 from worker.ops.interface import Linear, Ops
+from worker.ops.upload import place_weights
 from worker.runner import RunnerContext
 
 ALIGNMENT = 64  # a cache line
@@ -78,9 +78,7 @@ def map_plan(plan: Plan, ops: Ops, context: RunnerContext) -> Stored:
                 context.progress()
 
     memory = context.shared_weights(starts[-1], fill)
-    vectors = {
-        name: paddle.from_dlpack(memory[places[name]].view(np.float32)) for name in plan if len(shapes[name]) == 1
-    }
+    vectors = {name: place_weights(memory[places[name]].view(np.float32)) for name in plan if len(shapes[name]) == 1}
     linears = {
         name: Linear(shape[0], shape[1], ops.map_matrix(*shape, memory[places[name]]), vectors.get(f"{name}.bias"))
         for name, shape in shapes.items()

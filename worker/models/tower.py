@@ -92,7 +92,7 @@ class PatchTower(ABC):
     def _positions(self, places: NDArray[np.int32], stored: Stored, ops: Ops) -> Tensor:
         """The trained table of positions, stretched bilinearly over the picture and sampled at its patches' centres."""
         side = self._spec.trained_side
-        table = ops.embed(stored.linears["vision.positions"], np.arange(side**2, dtype=np.int32))
+        table = ops.embed(stored.linears["vision.positions"], upload(np.arange(side**2, dtype=np.int32)))
         ops.wait()
         exact = ((places + 0.5) * side / (places.max(axis=1, keepdims=True) + 1) - 0.5).clip(0, side - 1)
         before = np.floor(exact)

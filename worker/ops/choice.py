@@ -9,9 +9,9 @@ import paddle
 from numpy.typing import NDArray
 
 from ipc.errors import Refused
-from worker.ops.interface import Geometry, LayerCache, Linear, Ops, Rows
+from worker.ops.interface import Geometry, Linear, Ops, Rows
 from worker.ops.portable import PortableOps
-from worker.ops.upload import upload
+from worker.ops.upload import layer_caches, upload
 
 PADDLE = "paddle"
 NOT_BUILT = "the native kernels were not built: install a C compiler, then install Paddock again"
@@ -81,12 +81,12 @@ def _small_layer(name: str) -> NDArray[np.float32]:
         return Linear(outputs, inputs, ops.map_matrix(outputs, inputs, memory), None)
 
     positions = np.arange(count, dtype=np.int32)
-    rows = Rows(positions, np.array([0, count], np.int32), np.zeros((1, 1), np.int32))
-    layer_cache = LayerCache(*map(paddle.from_dlpack, np.zeros((2, 1, 1, block_size * head_dim), np.int16)))
+    rows = ops.page(Rows(positions, np.array([0, count], np.int32), np.zeros((1, 1), np.int32)), upload)
+    (layer_cache,) = layer_caches(np.zeros((1, 2, 1, 1, 2 * block_size * head_dim), np.uint8))
     norm = paddle.from_dlpack(np.ones(width, np.float32))
     rotation = paddle.from_dlpack(random.random((count, head_dim), np.float32))
 
-    hidden = ops.embed(linear(count, width), positions)
+    hidden = ops.embed(linear(count, width), upload(positions))
     queries = ops.store_kv(ops.project(hidden, norm, linear(2 * width, width)), None, rotation, rows, layer_cache)
     hidden = ops.project_into(ops.attend(queries, rows, layer_cache), linear(width, width), hidden, True)
     activated = ops.project_gated(hidden, norm, linear(width, width), linear(width, width))

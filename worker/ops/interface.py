@@ -1,13 +1,22 @@
-"""What the models ask of an op set. Activations are contiguous float32 tensors, one row per token."""
+"""What the models ask of an op set. Importing this needs no Paddle.
+
+Activations are contiguous float32 tensors, one row per token. On a card, the results of `project`, `project_gated`,
+`store_kv` and `attend` may be bfloat16 instead.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from paddle import Tensor
 
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+Upload = Callable[[NDArray[Any]], "Tensor"]
 Gelu = Literal["erf", "tanh"]  # the exact function, or its usual approximation
 
 
@@ -39,7 +48,7 @@ class LayerNorm:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer of the pool: `[blocks, kv_heads, block_size * head_dim]` bfloat16 bits, as int16. See layout.py."""
+    """One layer of the pool: `[blocks, kv_heads, block_size * head_dim]` bfloat16. See layout.py."""
 
     keys: Tensor
     values: Tensor
@@ -66,7 +75,7 @@ class Rows:
         if tables.min() < 0 or tables.max() >= blocks:
             raise ValueError("a block lies outside the pool")
 
-    def select(self, rows: NDArray[np.int32]) -> "Rows":
+    def select(self, rows: NDArray[np.int32]) -> Rows:
         return Rows(self.positions[rows], np.searchsorted(rows, self.starts).astype(np.int32), self.block_tables)
 
 
@@ -80,13 +89,16 @@ class Ops(Protocol):
         """Put `[outputs, inputs]` floats, or bfloat16 as bfloat16.py has it, in that format."""
 
     def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
-        """Wrap what `write_matrix` wrote, copying nothing."""
+        """What `write_matrix` wrote, on the device. On the CPU this copies nothing."""
 
     def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
         """The most memory that an op needs beside its arguments and result, which are at most `widest` wide."""
 
-    def embed(self, table: Linear, ids: NDArray[np.int32]) -> Tensor:
-        """The table's rows. An id outside the table gives zeros."""
+    def page(self, rows: Rows, upload: Upload) -> Any:
+        """The `paging` that every layer's `store_kv` and `attend` take. It is the only op that may upload."""
+
+    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+        """The table's rows, for int32 ids. An id outside the table gives zeros."""
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
         """`linear(rms_norm(x))`."""
@@ -98,14 +110,14 @@ class Ops(Protocol):
         """`linear(x)`, plus `target` if `add`. The result may take the target's memory."""
 
     def store_kv(
-        self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, rows: Rows, cache: LayerCache
+        self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, paging: Any, cache: LayerCache
     ) -> Tensor:
         """Normalise and rotate the query and key heads, write the keys and values, and return the queries.
 
         `head_norms` is the queries' weights, then the keys'. A row of `rotation` is its cosines, then its sines.
         """
 
-    def attend(self, queries: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
+    def attend(self, queries: Tensor, paging: Any, cache: LayerCache) -> Tensor:
         """Causal attention. `store_kv` has just written each of these sequences' last position."""
 
     def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
@@ -124,4 +136,4 @@ class Ops(Protocol):
         """Call this after the ops so far, and before the next. It may read and change their results."""
 
     def wait(self) -> None:
-        """Finish the ops so far, so that their results can be read."""
+        """After this, Paddle's own ops can read the results so far. It does not wait for a card."""

@@ -15,8 +15,9 @@ from paddle import Tensor
 
 from worker.ops import layout
 from worker.ops.bfloat16 import narrow
-from worker.ops.interface import Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows
+from worker.ops.interface import Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows, Upload
 from worker.ops.native._kernels import Kernels
+from worker.ops.upload import upload
 
 if TYPE_CHECKING:
     from worker.ops.native._kernels import Paging
@@ -48,7 +49,6 @@ class NativeOps:
         self._embedded, self._projected, self._gated, self._queries, self._attended = (Result() for _ in range(5))
         self._normalised, self._dense, self._tower_queries, self._tower_kv = (Result() for _ in range(4))
         self._queued_arguments: list[object] = []  # kept alive, since the queue holds only addresses
-        self._latest: tuple[Rows, Paging] | None = None
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return 2 * math.prod(_padded(outputs, inputs))
@@ -67,12 +67,15 @@ class NativeOps:
     def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
         return 4 * rows * (widest + layout.PANEL)
 
-    def embed(self, table: Linear, ids: NDArray[np.int32]) -> Tensor:
-        ids = np.ascontiguousarray(ids, np.int32)
-        out = self._embedded.shaped(len(ids), table.inputs)
+    def page(self, rows: Rows, upload: Upload) -> tuple["Paging", list[Tensor]]:
+        tensors = [upload(array) for array in (rows.positions, rows.starts, rows.block_tables)]
+        return _paging(self._geometry, *tensors), tensors
+
+    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+        count = ids.shape[0]
+        out = self._embedded.shaped(count, table.inputs)
         self._queued_arguments += (table, ids, out)
-        weight = table.weight.data_ptr()
-        self._kernels.embed(len(ids), table.inputs, table.outputs, ids.ctypes.data, weight, out.data_ptr())
+        self._kernels.embed(count, table.inputs, table.outputs, ids.data_ptr(), table.weight.data_ptr(), out.data_ptr())
         return out
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
@@ -87,13 +90,13 @@ class NativeOps:
         return self._linear(x.shape[0], x, None, linear, None, add, target)
 
     def store_kv(
-        self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, rows: Rows, cache: LayerCache
+        self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, paging: Any, cache: LayerCache
     ) -> Tensor:
         geometry = self._geometry
-        queries = self._queries.shaped(len(rows.positions), geometry.query_heads * geometry.head_dim)
-        self._queued_arguments += (qkv, head_norms, rotation, rows, cache, queries)
+        queries = self._queries.shaped(qkv.shape[0], geometry.query_heads * geometry.head_dim)
+        self._queued_arguments += (qkv, head_norms, rotation, paging, cache, queries)
         self._kernels.store_kv(
-            self._paging(rows),
+            paging[0],
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
             qkv.data_ptr(),
@@ -104,11 +107,11 @@ class NativeOps:
         )
         return queries
 
-    def attend(self, queries: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
-        out = self._attended.shaped(len(rows.positions), self._geometry.query_heads * self._geometry.head_dim)
-        self._queued_arguments += (queries, rows, cache, out)
+    def attend(self, queries: Tensor, paging: Any, cache: LayerCache) -> Tensor:
+        out = self._attended.shaped(*queries.shape)
+        self._queued_arguments += (queries, paging, cache, out)
         keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
-        self._kernels.attend(self._paging(rows), keys, values, queries.data_ptr(), out.data_ptr())
+        self._kernels.attend(paging[0], keys, values, queries.data_ptr(), out.data_ptr())
         return out
 
     def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
@@ -131,9 +134,9 @@ class NativeOps:
         """The decoder's two kernels, over a cache of its own. Each query claims the last position, so sees all."""
         count, head_dim = qkv.shape[0], qkv.shape[1] // (3 * heads)
         blocks = -(-count // TOWER_BLOCK_SIZE)
-        table, starts = np.arange(blocks, dtype=np.int32)[None], np.array([0, count], np.int32)
-        written = Rows(np.arange(count, dtype=np.int32), starts, table)
-        asking = Rows(np.full(count, count - 1, np.int32), starts, table)
+        paged = upload(np.array([0, count], np.int32)), upload(np.arange(blocks, dtype=np.int32)[None])
+        written = upload(np.arange(count, dtype=np.int32)), *paged
+        asking = upload(np.full(count, count - 1, np.int32)), *paged
         geometry = Geometry(heads, heads, head_dim, TOWER_BLOCK_SIZE, 0)
 
         tiles_bytes = 2 * blocks * TOWER_BLOCK_SIZE * heads * (head_dim + -head_dim % layout.PANEL)
@@ -141,8 +144,8 @@ class NativeOps:
         self._queued_arguments += (qkv, rotation, written, asking, cache, out)
         keys, values, queries = cache.data_ptr(), cache.data_ptr() + tiles_bytes, out.data_ptr()
         turns = 0 if rotation is None else rotation.data_ptr()
-        self._kernels.store_kv(_paging(geometry, written), keys, values, qkv.data_ptr(), turns, 0, 0, queries)
-        self._kernels.attend(_paging(geometry, asking), keys, values, queries, queries)  # A task reads, then writes.
+        self._kernels.store_kv(_paging(geometry, *written), keys, values, qkv.data_ptr(), turns, 0, 0, queries)
+        self._kernels.attend(_paging(geometry, *asking), keys, values, queries, queries)  # A task reads, then writes.
         return out
 
     def then(self, callback: Callable[[], None]) -> None:
@@ -182,18 +185,11 @@ class NativeOps:
         )
         return out
 
-    def _paging(self, rows: Rows) -> "Paging":
-        """Worked out once for all the layers of a step."""
-        if self._latest is None or self._latest[0] is not rows:
-            self._latest = (rows, _paging(self._geometry, rows))
-        return self._latest[1]
 
-
-def _paging(geometry: Geometry, rows: Rows) -> "Paging":
-    sequences, table_width = rows.block_tables.shape
-    positions, starts, tables = (a.ctypes.data for a in (rows.positions, rows.starts, rows.block_tables))
+def _paging(geometry: Geometry, positions: Tensor, starts: Tensor, tables: Tensor) -> "Paging":
+    sequences, table_width = tables.shape
     shape = (geometry.query_heads, geometry.kv_heads, geometry.head_dim, geometry.block_size, sequences, table_width)
-    return (*shape, positions, starts, tables)
+    return (*shape, positions.data_ptr(), starts.data_ptr(), tables.data_ptr())
 
 
 def _padded(outputs: int, inputs: int) -> tuple[int, int]:
