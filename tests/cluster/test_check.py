@@ -4,7 +4,8 @@ import json
 
 from launcher.check.findings import format_findings
 from launcher.check.probe import Probe, run_probes
-from tests.cluster.harness import ROOT, TINY, is_alive, paddock, wait_for
+from tests.cluster.harness import TINY, is_alive, paddock, wait_for
+from tests.doubles.cards import card_environment
 from tests.doubles.nvml import card, nvml_environment
 
 
@@ -24,7 +25,7 @@ def test_this_machine_passes_and_a_killed_worker_is_timed():
 
 def test_cards_are_tested_as_far_as_they_can_be_without_their_paddle():
     environment = nvml_environment([card("GPU-a"), card("GPU-b", compute_mode=3)])
-    environment |= {"PYTHONPATH": f"{ROOT}/tests/doubles:{ROOT}", "CUDA_DOUBLE_CARDS": "2"}
+    environment |= card_environment("gpu")
     _, rows = check("--device=gpu", **environment, CUDA_VISIBLE_DEVICES="0,1")
     assert all(rows[name]["result"] == "ok" for name in ("driver", "gpu:0", "pool on gpu:0", "pool on gpu:1", "copies"))
     assert "580.65.06, for CUDA up to 12.8" in rows["driver"]["detail"]

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import threading
+from uuid import UUID
 
 import numpy as np
 from cuda.bindings import driver
@@ -90,6 +91,13 @@ def cuDeviceGetCount():
 def cuDeviceGet(ordinal):
     _require(0 <= ordinal < _count(), "INVALID_DEVICE")
     return driver.CUdevice(ordinal)
+
+
+@_call(1)
+def cuDeviceGetUuid(device):
+    uuid, name = driver.CUuuid(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(device)]
+    ctypes.memmove(uuid.getPtr(), UUID(name[4:]).bytes, 16)
+    return uuid
 
 
 @_call(1)

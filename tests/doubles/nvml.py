@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
+from uuid import UUID
 
 
 def card(uuid, *, near=(), major=9, compute_mode=0, allowed=True):
@@ -18,7 +19,7 @@ def mig(uuid, slot, gpu_instance, compute_instance=0):
 
 def nvml_environment(cards=2, driver="580.65.06"):
     """For a new process. `cards` is a number or a list of lines, and an empty `driver` is one that is not loaded."""
-    lines = [card(f"GPU-{index:08x}-0") for index in range(cards)] if isinstance(cards, int) else cards
+    lines = [card(f"GPU-{UUID(int=index + 1 << 96)}") for index in range(cards)] if isinstance(cards, int) else cards
     return {"LD_LIBRARY_PATH": _build().name, "NVML_DOUBLE": "\n".join(lines), "NVML_DOUBLE_DRIVER": driver}
 
 

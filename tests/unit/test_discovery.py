@@ -14,6 +14,7 @@ from launcher.devices.inventory import take_inventory
 from launcher.devices.paddle_build import find_paddle
 from launcher.machine import allowed_cores
 from tests.cluster.harness import ROOT
+from tests.doubles.cards import card_environment
 from tests.doubles.nvml import card, mig, nvml_environment
 
 GIB = 1 << 30
@@ -139,6 +140,13 @@ def test_a_host_that_offers_no_devices_needs_no_cards():
     for kind in ("cpu", "gpu", "xpu"):
         inventory = take_inventory(kind, [], 4)
         assert (inventory.devices, inventory.environment, read_cards(inventory)) == ([], {}, [])
+
+
+def test_the_tests_for_real_cards_hold_on_the_doubles():
+    environment = os.environ | card_environment("gpu") | nvml_environment() | {"CUDA_VISIBLE_DEVICES": "1,0"}
+    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu/test_discovery.py", "-k", "not whole and not reversed"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout
 
 
 XPU_CORE = """
