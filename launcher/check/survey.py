@@ -16,6 +16,7 @@ _COPIES_S = 13.0  # They are timed, so they run alone.
 _SERVING_S = 1800.0  # It may have to download the model.
 _MEMORY, _MODEL = "launcher.check.memory_trials", "worker.trials"
 
+_DEVICES_ADVICE = "`nvidia-smi -L` or `xpu-smi` lists the cards within reach. A container must be given its cards."
 _POOL_ADVICE = {
     "cpu": "A pool is a memfd that is opened through /proc/PID/fd: a sandbox must allow that, and memfd_create.",
     "gpu": "Two processes must share the card through CUDA IPC. It needs free memory and the default compute mode: "
@@ -50,7 +51,7 @@ def survey(config: Config, serving: dict[str, Any] | None) -> Iterator[Finding]:
     try:
         inventory = take_inventory(kind, config.device_ids, 1)
     except Refused as refusal:
-        yield Finding("devices", "failed", str(refusal), "In a container, pass the cards in, as with --gpus all.")
+        yield Finding("devices", "failed", str(refusal), _DEVICES_ADVICE)
         return
     yield from facts.devices(inventory)
     yield facts.shared_memory(inventory)

@@ -12,7 +12,7 @@ def inventory():
     try:
         return take_inventory("gpu", None, 1)
     except Refused as refusal:
-        pytest.skip(f"needs an NVIDIA card, but {refusal}")
+        pytest.skip(f"needs an NVIDIA card: {refusal}")
 
 
 @pytest.fixture(scope="module", autouse=True)
