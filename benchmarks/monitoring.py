@@ -1,136 +1,144 @@
-"""What watching costs: `batch` alone and watched, in turns, and the CPU of an idle cluster.
+"""What `paddock top`, the dashboard and a scrape each second cost `batch`, and what an idle cluster uses.
 
-The watchers are `paddock top`, the dashboard in headless Chromium, and a scrape each second. They share the cluster's
-cores, which an operator's browser would not: `--no-browser` leaves out Chromium, and makes its requests instead.
+It needs `chromium` on the PATH. The browser runs on the cluster's own cores, and draws without a card.
 """
 
 import argparse
 import os
-import pty
 import shlex
-import shutil
+import signal
 import statistics
 import subprocess
+import tempfile
+import termios
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
-from common import MODEL, PADDOCK, Paddock, print_machine
+import psutil
+from common import PADDOCK, Paddock, print_machine, wait_until
+
+CHROMIUM = (
+    "chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync --no-proxy-server --window-size=1440,900 --remote-debugging-port=0"
+)
+START_UP_S = 10  # A browser is busy for a while after it has loaded the page.
 
 
-def cpu_seconds(processes):
-    """To the nanosecond: psutil's ticks of 10 ms would lose an idle process."""
-    files = [path for process in processes for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")]
-    total = 0
-    for path in files:
-        with suppress(OSError):
-            total += int(path.read_text().split()[0])
-    return total / 1e9
+def family(pid):
+    return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+
+
+def cpu_s(processes):
+    return sum(sum(process.cpu_times()[:4]) for process in processes)
+
+
+@contextmanager
+def running(command, **options):
+    with subprocess.Popen(shlex.split(command), start_new_session=True, **options) as process:
+        try:
+            yield process
+            assert process.poll() is None, f"{command} ended with status {process.returncode}"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 @contextmanager
 def top(server):
-    terminal, child_end = pty.openpty()
-    command = [*shlex.split(PADDOCK), "top", "--url", server.url]
-    with subprocess.Popen(command, stdin=child_end, stdout=child_end) as process:
-        os.close(child_end)
-        with subprocess.Popen(["cat"], stdin=terminal, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
-            try:
-                yield
-                assert process.poll() is None, "top has ended"
-            finally:
-                process.terminate()
-    os.close(terminal)
+    """This and the other watchers yield a function that gives their CPU time so far."""
+
+    def read_screen():
+        with suppress(OSError):
+            while os.read(screen, 1 << 16):
+                pass
+        os.close(screen)
+
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (40, 120))
+    threading.Thread(target=read_screen, daemon=True).start()
+    environment = os.environ | {"TERM": "xterm-256color"}
+    with running(f"{PADDOCK} top --url {server.url}", stdin=terminal, stdout=terminal, env=environment) as process:
+        os.close(terminal)
+        yield lambda: cpu_s(family(process.pid))
 
 
 @contextmanager
 def dashboard(server):
-    from playwright.sync_api import sync_playwright
+    def is_polling():
+        sockets = [each for process in family(browser.pid) for each in process.net_connections()]
+        return any(each.status == "ESTABLISHED" and each.raddr.port == server.port for each in sockets)
 
-    def browse():  # Playwright's event loop cannot share a thread with the load's.
-        with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-            page.goto(server.url)
-            opened.set()
-            done.wait()
-
-    opened, done = threading.Event(), threading.Event()
-    thread = threading.Thread(target=browse, daemon=True)
-    thread.start()
-    try:
-        assert opened.wait(60), "the dashboard did not open"
-        yield
-    finally:
-        done.set()
-        thread.join()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        command = f"{CHROMIUM} --user-data-dir={profile} {'--no-sandbox' * (os.geteuid() == 0)} {server.url}"
+        with running(command, stderr=subprocess.DEVNULL) as browser:
+            yield lambda: cpu_s(family(browser.pid))
+            wait_until(is_polling, 5)
 
 
 @contextmanager
-def polling(server, paths):
-    def poll():
+def scraper(server):
+    def scrape():
         while not done.wait(1):
-            for path in paths:
-                with server.request(path.format(second_ago=time.time() - 1)) as response:
-                    statuses.add(response.status)
-                    response.read()
+            with server.request("/metrics") as response:
+                assert b"paddock:" in response.read()
+            used[0] = time.thread_time()
 
-    done, statuses = threading.Event(), set()
-    thread = threading.Thread(target=poll)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-    assert statuses == {200}
+    done, used = threading.Event(), [0.0]
+    with ThreadPoolExecutor(1) as pool:
+        scraping = pool.submit(scrape)
+        try:
+            yield lambda: used[0]
+        finally:
+            done.set()
+        scraping.result()
 
 
-@contextmanager
-def watched(server, browser):
-    page_requests = ["/v1/cluster", "/v1/cluster/history?after={second_ago}"]
+def measure(server, watchers, work):
+    """What `work` gives, and the share of one core that each party used meanwhile."""
     with ExitStack() as stack:
-        stack.enter_context(top(server))
-        stack.enter_context(polling(server, ["/metrics"]))
-        stack.enter_context(dashboard(server) if browser else polling(server, page_requests))
-        time.sleep(3)  # Their own start is not the cost of watching.
-        yield
-
-
-def idle_percent(server, seconds):
-    processes = server.processes()
-    before = cpu_seconds(processes)
-    time.sleep(seconds)
-    return 100 * (cpu_seconds(processes) - before) / seconds
+        clocks = {watcher.__name__: stack.enter_context(watcher(server)) for watcher in watchers}
+        clocks["launcher"] = lambda: sum(psutil.Process(server.process.pid).cpu_times()[:2])
+        clocks["cluster"] = lambda: cpu_s(server.processes())
+        time.sleep(START_UP_S if watchers else 1)
+        start, before = time.perf_counter(), {name: clock() for name, clock in clocks.items()}
+        result = work()
+        return result, {
+            name: (clock() - before[name]) / (time.perf_counter() - start) for name, clock in clocks.items()
+        }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--flags", default="", help="for paddock serve")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=4, help="pairs of runs, with and without the watchers")
+    parser.add_argument("--requests", type=int, default=64, help="in each run")
     parser.add_argument("--idle-seconds", type=float, default=30)
-    parser.add_argument("--browser", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     print_machine()
-    with Paddock(arguments.flags, arguments.model) as server:
-        server.run_workload("batch")
+    watchers, cores = (top, dashboard, scraper), len(os.sched_getaffinity(0))
+    runs = {(): [], watchers: []}
+    with Paddock() as server:
+        server.run_workload("batch", requests=min(arguments.requests, 32), output_tokens=8)
         server.settle()
-        idle = idle_percent(server, arguments.idle_seconds)
-        print(f"idle: {idle:.2f}% of a core, for {len(server.processes())} processes", flush=True)
+        _, idle = measure(server, (), lambda: time.sleep(arguments.idle_seconds))
+        print(f"idle: the whole cluster uses {idle['cluster']:.2%} of a core", flush=True)
+        for turn in range(arguments.rounds):
+            for chosen in sorted(runs, reverse=turn % 2):  # Each goes first in turn, so that a steady drift cancels.
+                runs[chosen].append(
+                    measure(server, chosen, lambda: server.run_workload("batch", requests=arguments.requests))
+                )
+                print(f"batch, {'watched' if chosen else 'alone':7}: {runs[chosen][-1][0]:.1f} tokens/s", flush=True)
 
-        def run_watched():
-            with watched(server, arguments.browser):
-                return server.run_workload("batch")
+    def share(chosen, name):
+        return statistics.median(shares[name] for _, shares in runs[chosen])
 
-        ratios = []
-        for number in range(arguments.rounds):
-            runs = [("alone", lambda: server.run_workload("batch")), ("watched", run_watched)]
-            rates = {name: run() for name, run in (runs[::-1] if number % 2 else runs)}
-            ratios.append(rates["watched"] / rates["alone"])
-            print(f"batch: {rates['alone']:.1f} tokens/s alone, {rates['watched']:.1f} watched", flush=True)
-        if ratios:
-            print(f"watched/alone: median {statistics.median(ratios):.3f}, from {min(ratios):.3f} to {max(ratios):.3f}")
+    losses = [1 - watched / alone for (alone, _), (watched, _) in zip(*runs.values(), strict=True)]
+    print(f"watching costs batch {statistics.median(losses):.1%} (pairs from {min(losses):.1%} to {max(losses):.1%})")
+    extra = {watcher.__name__: share(watchers, watcher.__name__) for watcher in watchers}
+    extra["launcher's extra"] = share(watchers, "launcher") - share((), "launcher")
+    parts = ", ".join(f"{name} {each / cores:.2%}" for name, each in extra.items())
+    print(f"by CPU time it takes {sum(extra.values()) / cores:.2%} of the {cores} cores: {parts}")
 
 
 if __name__ == "__main__":
