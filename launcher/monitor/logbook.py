@@ -42,7 +42,7 @@ class Logbook(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.cursor += 1
-        line = {"id": self.cursor} | line_of(record)
+        line: Line = {"id": self.cursor, **line_of(record)}
         line["text"] = _shorten(line["text"])
         if line["request"]:
             self._request_lines.append(line)
@@ -54,7 +54,7 @@ class Logbook(logging.Handler):
             self._events.append(shared | {"kind": kind, "text": _shorten(vars(record)["text"])})
 
     def _lines_of(self, process: str) -> deque[Line]:
-        lines = self._lines[process] = self._lines.pop(process, None) or deque(maxlen=MAX_LINES)
+        lines = self._lines[process] = self._lines.pop(process, deque(maxlen=MAX_LINES))
         if len(self._lines) > MAX_PROCESSES:
             del self._lines[next(iter(self._lines))]
         return lines
@@ -84,7 +84,7 @@ class Logbook(logging.Handler):
 
 def _concerns(line: Line, name: str) -> bool:
     """An event belongs to the launcher, which tells of it, and to its subject, which may be a whole replica."""
-    subject = line.get("subject", line["process"])
+    subject = line.get("subject") or line["process"]
     return _is_within(line["process"], name) or _is_within(subject, name) or _is_within(name, subject)
 
 

@@ -80,7 +80,7 @@ class _Scrape(Collector):
             ({"state": state}, sum(each["state"] == state for each in snapshot["hosts"])) for state in ("up", "lost")
         ]
         yield _gauge("hosts", "Hosts in each state.", hosts)
-        waiting = [({}, snapshot["requests"]["waiting"])]
+        waiting: Samples = [({}, snapshot["requests"]["waiting"])]
         yield _gauge("cluster_requests_waiting", "Requests that no replica is computing, placed or not.", waiting)
         outcomes = [({"outcome": outcome}, snapshot["requests"][outcome]) for outcome in TRAFFIC.outcomes]
         yield _counter("requests", "Requests that were accepted and have ended.", outcomes)
