@@ -74,9 +74,10 @@ class StrictRecorder:
         return replay
 
     def _recorded(self, function):
-        def call(*arguments):
-            outcome = function(*arguments)
+        def call(*arguments, **options):
+            outcome = function(*arguments, **options)
             if self._calls is not None:
+                assert not options
                 self._calls.append((function, arguments, outcome))
             return outcome
 

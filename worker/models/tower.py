@@ -1,5 +1,6 @@
 """The vision tower that the models share, over any op set: SigLIP's transformer, between patches and a connector."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from importlib import import_module
@@ -49,7 +50,8 @@ class PatchTower(ABC):
         # Of the hidden size: the stream, its norm, attention's result, and three while positions are blended.
         activations = patches * (2 * pixels + 6 * spec.hidden_size + widest) + spec.trained_side**2 * spec.hidden_size
         scratch = ops.encoder_scratch_bytes(patches, max(widest, pixels), spec.heads, spec.head_dim)
-        return 4 * activations + 2 * self.picture_bytes + scratch
+        matrices = (sum(math.prod(piece.shape) for piece in pieces) for pieces in self.plan.values())
+        return 4 * (activations + max(matrices)) + 2 * self.picture_bytes + scratch  # `dense` may convert its matrix.
 
     def encode(
         self, pixels: NDArray[np.uint8], stored: Stored, ops: Ops, progress: Callable[[], None]
@@ -66,16 +68,16 @@ class PatchTower(ABC):
             return layer_norm_of(stored, name, spec.norm_epsilon)
 
         rotation, hidden = self.rotation(places), self._positions(places, stored, ops)
-        hidden = ops.project_into(self._patches(pixels, places), linears["vision.patches"], hidden, True)
+        hidden = ops.dense(self._patches(pixels, places), linears["vision.patches"], onto=hidden)
         for layer in (f"vision.{index}" for index in range(spec.layers)):
             qkv = ops.dense(ops.layer_norm(hidden, norm(f"{layer}.attention_norm")), linears[f"{layer}.qkv"])
             ops.then(progress)
             attended = ops.attend_all(qkv, spec.heads, rotation)
             ops.then(progress)
-            hidden = ops.project_into(attended, linears[f"{layer}.output"], hidden, True)
+            hidden = ops.dense(attended, linears[f"{layer}.output"], onto=hidden)
             activated = ops.dense(ops.layer_norm(hidden, norm(f"{layer}.mlp_norm")), linears[f"{layer}.up"], "tanh")
             ops.then(progress)
-            hidden = ops.project_into(activated, linears[f"{layer}.down"], hidden, True)
+            hidden = ops.dense(activated, linears[f"{layer}.down"], onto=hidden)
             ops.then(progress)
         tokens = self.connect(ops.layer_norm(hidden, norm("vision.final_norm")), stored, ops)
         ops.wait()

@@ -126,8 +126,11 @@ class Ops(Protocol):
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         """`x` may be this op's last result."""
 
-    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None) -> Tensor:
-        """`gelu(linear(x))`. `x` may be this op's last result."""
+    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None, onto: Tensor | None = None) -> Tensor:
+        """`gelu(linear(x))`, plus `onto`, whose memory the result may take. `x` may be this op's last result.
+
+        It is for hundreds of rows, and need not round as the decoder's ops do.
+        """
 
     def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
         """Attention of every row to every row, with no cache. Heads have any even width. `rotation` is as above."""

@@ -83,9 +83,10 @@ class PortableOps:
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         return functional.layer_norm(x, x.shape[1], norm.weight, norm.bias, norm.epsilon)
 
-    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None) -> Tensor:
+    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None, onto: Tensor | None = None) -> Tensor:
         product = self._apply(linear, x).astype("float32")
-        return functional.gelu(product, gelu == "tanh") if gelu else product
+        activated = functional.gelu(product, gelu == "tanh") if gelu else product
+        return activated if onto is None else activated + onto
 
     def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
         count, slab = qkv.shape[0], TOWER_SLAB[self._dtype]

@@ -29,7 +29,6 @@ class Kernels:
         bias: Address,
         gate_weight: Address,
         gate_bias: Address,
-        gelu: int,
         add: bool,
         out: Address,
         /,

@@ -66,13 +66,12 @@ static PyObject *kernels_embed(Kernels *self, PyObject *arguments) {
 }
 
 static PyObject *kernels_linear(Kernels *self, PyObject *arguments) {
-    struct linear l;
-    int gelu, add;
-    if (!PyArg_ParseTuple(arguments, "iiiO&O&fO&O&O&O&ipO&", &l.rows, &l.inputs, &l.outputs, ADDRESS(l.x),
+    struct linear l = {0};
+    int add;
+    if (!PyArg_ParseTuple(arguments, "iiiO&O&fO&O&O&O&pO&", &l.rows, &l.inputs, &l.outputs, ADDRESS(l.x),
                           ADDRESS(l.norm), &l.epsilon, ADDRESS(l.matrix.weight), ADDRESS(l.matrix.bias),
-                          ADDRESS(l.gate.weight), ADDRESS(l.gate.bias), &gelu, &add, ADDRESS(l.out)))
+                          ADDRESS(l.gate.weight), ADDRESS(l.gate.bias), &add, ADDRESS(l.out)))
         return NULL;
-    l.gelu = gelu;
     l.add = add;
     return enqueue(self, (struct call){LINEAR, .linear = l});
 }

@@ -126,9 +126,22 @@ class NativeOps:
         self._kernels.layer_norm(rows, width, x.data_ptr(), weight, bias, norm.epsilon, out.data_ptr())
         return out
 
-    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None) -> Tensor:
+    def dense(self, x: Tensor, linear: Linear, gelu: Gelu | None = None, onto: Tensor | None = None) -> Tensor:
         rows = x.shape[0]  # The kernel has copied all of x before it writes any result.
-        return self._linear(rows, x, None, linear, None, False, self._dense.shaped(rows, linear.outputs), gelu)
+        out = self._dense.shaped(rows, linear.outputs) if onto is None else onto
+        self._queued_arguments += (x, linear, out)
+        self._kernels.tower_linear(
+            rows,
+            linear.inputs,
+            linear.outputs,
+            x.data_ptr(),
+            linear.weight.data_ptr(),
+            0 if linear.bias is None else linear.bias.data_ptr(),
+            GELU_CODES[gelu],
+            onto is not None,
+            out.data_ptr(),
+        )
+        return out
 
     def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
         """The decoder's two kernels, over a cache of its own. Each query claims the last position, so sees all."""
@@ -165,7 +178,6 @@ class NativeOps:
         gate: Linear | None,
         add: bool,
         out: Tensor,
-        gelu: Gelu | None = None,
     ) -> Tensor:
         self._queued_arguments += (x, norm, linear, gate, out)
         self._kernels.linear(
@@ -179,7 +191,6 @@ class NativeOps:
             0 if linear.bias is None else linear.bias.data_ptr(),
             0 if gate is None else gate.weight.data_ptr(),
             0 if gate is None or gate.bias is None else gate.bias.data_ptr(),
-            GELU_CODES[gelu],
             add,
             out.data_ptr(),
         )
