@@ -10,10 +10,12 @@ import pytest
 from PIL import Image
 
 from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, Sequence, log_softmax
-from worker.models.images import load_preprocessor
+from worker.models.images import load_preprocessor, with_image_settings
 from worker.ops.choice import runnable
+from worker.runner import Encoder
 
 OCR = DATA / "models" / "tiny-paddleocr_vl"
+TINY_MODELS = ["tiny-paddleocr_vl", "tiny-smolvlm"]
 FASTEST = runnable()[0]
 
 
@@ -63,12 +65,46 @@ def cases_of(name):
     return json.loads((DATA / f"{name}.json").read_text(encoding="utf-8"))["cases"]
 
 
+@pytest.mark.parametrize("model", TINY_MODELS)
 @pytest.mark.parametrize(("kernels", "ranks"), [(name, 1) for name in runnable()] + [(FASTEST, 3), ("paddle", 2)])
-def test_paddleocr_gives_its_reference_answers(monkeypatch, kernels, ranks):
+def test_the_tiny_models_give_their_reference_answers(monkeypatch, kernels, ranks, model):
     monkeypatch.setenv("PADDOCK_KERNELS", kernels)
-    errors = reference_errors(OCR, cases_of("tiny-paddleocr_vl"), ranks)
+    errors = reference_errors(DATA / "models" / model, cases_of(model), ranks)
     assert errors.max() <= TOLERANCE
     assert errors.mean() <= MEAN_TOLERANCE / 3
+
+
+def noise(height, width):
+    return np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+
+
+def test_only_a_model_that_sees_is_an_encoder():
+    assert all(isinstance(runner, Encoder) for runner in Replica(OCR, 2).runners)
+    assert not isinstance(Replica(DATA / "models" / "tiny-llama").runners[0], Encoder)
+
+
+def test_a_result_is_the_callers_and_every_layer_reports_progress():
+    replica = Replica(OCR)
+    (runner,), replica.progress_calls = replica.runners, 0
+    first = runner.encode(noise(56, 84))
+    assert replica.progress_calls >= 2
+    kept = first.copy()
+    runner.encode(noise(224, 224))
+    np.testing.assert_array_equal(first, kept)
+    np.testing.assert_array_equal(runner.encode(noise(56, 84)), kept)
+
+
+@pytest.mark.parametrize("shape", [(560, 560), (42, 56), (0, 28)])
+def test_a_picture_that_preprocessing_cannot_make_is_an_error(shape):
+    with pytest.raises(ValueError, match="no picture of shape"):
+        Replica(OCR).runners[0].encode(noise(*shape))
+
+
+def test_a_restart_needs_no_files(tmp_path):
+    config = with_image_settings(OCR, json.loads((OCR / "config.json").read_text()))
+    first = Replica(OCR, config=config)
+    second = Replica(tmp_path, config=config, weights=first.weights)
+    np.testing.assert_array_equal(first.runners[0].encode(noise(56, 56)), second.runners[0].encode(noise(56, 56)))
 
 
 @pytest.mark.heavy
