@@ -69,6 +69,8 @@ class Ledger:
         """Hand out what can be handed out. Call it after each round of events, and now and then."""
         self._now = now
         for move in self.moves.values():
+            if move.progress != move.transfer.progress:
+                move.progress, move.deadline = move.transfer.progress, max(move.deadline, now + TRANSFER_DEADLINE_S)
             if not move.stuck and now > move.deadline:
                 # Its blocks stay held, since it may yet write to them. The request starts again on others.
                 move.stuck = True
@@ -305,7 +307,9 @@ class Ledger:
 
     def _store_run(self, move: Move, first: int, end: int) -> StoreRun:
         lease = move.lease
-        run = BlockRun(lease.keys[first:end], lease.tokens[: end * self.block_size], first, lease.opened.salted)
+        first_image = min((picture.start for picture in lease.opened.pictures), default=None)
+        tokens = lease.tokens[: end * self.block_size]
+        run = BlockRun(lease.keys[first:end], tokens, first, lease.opened.salted, first_image)
         return StoreRun(run, [self._place(move, i) for i in range(first, end)])
 
     def _start(self, move: Move, then: Callable[[bool, int], None] | None) -> None:

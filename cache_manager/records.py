@@ -45,4 +45,5 @@ class Move:
     held: list[tuple[BlockIndex, int]] = field(default_factory=list)
     spills: dict[bytes, int] = field(default_factory=dict)  # evicted keys, and their blocks in the host pool
     deadline: float = 0.0
+    progress: int = 0  # the transfer's, when the deadline was set
     stuck: bool = False

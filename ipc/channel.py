@@ -15,13 +15,13 @@ import zmq
 from ipc.codec import decode, encode
 
 
-def _socket(kind: int) -> zmq.Socket[bytes]:
+def open_socket(kind: int) -> zmq.Socket[bytes]:
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.linger = socket.sndhwm = socket.rcvhwm = 0
     return socket
 
 
-def _frames(socket: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
+def frames(socket: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
     while int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
         yield socket.recv_multipart()
 
@@ -32,7 +32,7 @@ class Hub:
     def __init__(self) -> None:
         # An abstract socket has no path to be too long, to collide or to be left behind; the filter makes it private.
         self.address = f"ipc://@paddock-{secrets.token_hex(12)}"
-        self.socket = _socket(zmq.ROUTER)
+        self.socket = open_socket(zmq.ROUTER)
         self.socket.router_mandatory = True
         self.socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
         self.socket.bind(self.address)
@@ -46,13 +46,13 @@ class Hub:
 
     def receive(self) -> Iterator[tuple[int, Any]]:
         """Yield what has arrived, without waiting."""
-        for identity, data in _frames(self.socket):
+        for identity, data in frames(self.socket):
             yield int(identity), decode(data)
 
 
 class Line:
     def __init__(self, address: str, incarnation: int) -> None:
-        self.socket = _socket(zmq.DEALER)
+        self.socket = open_socket(zmq.DEALER)
         self.socket.identity = b"%d" % incarnation
         self.socket.reconnect_ivl = -1  # A hub that has gone never comes back, and its address must get nothing more.
         self.socket.connect(address)
@@ -63,5 +63,5 @@ class Line:
 
     def receive(self) -> Iterator[Any]:
         """Yield what has arrived, without waiting."""
-        for (data,) in _frames(self.socket):
+        for (data,) in frames(self.socket):
             yield decode(data)

@@ -12,13 +12,15 @@ from typing import NoReturn, TypeVar
 from setproctitle import setproctitle
 
 from ipc.channel import Line
+from ipc.errors import Refused
 from ipc.libc import libc
 from ipc.memory import Handle
 from ipc.messages import Hello
 from ipc.pulse import Pulse
+from ipc.version import LAUNCHER_VERSION_VARIABLE, VERSION
 
 T = TypeVar("T")
-IDLE_POLL_MS = 100
+IDLE_POLL_MS = 150  # well within the shortest --hang-timeout
 STACK_SIGNAL = signal.SIGUSR1  # The child prints its Python stack and dies.
 FATAL_PREFIX = "fatal: "  # opens a child's last line, if an exception ended it
 _PR_SET_PDEATHSIG = 1
@@ -66,6 +68,8 @@ def run_child(title: str, main: Callable[[Child], None]) -> NoReturn:
         faulthandler.register(STACK_SIGNAL, chain=True)
         logging.basicConfig(level=logging.INFO, format="%(message)s")
         sys.path.append(os.getcwd())  # A user's runner or store is found there, but can shadow nothing.
+        if (launchers := os.environ.get(LAUNCHER_VERSION_VARIABLE)) != VERSION:
+            raise Refused(f"Paddock {VERSION} was installed under a launcher of {launchers or '0.1.0'}: restart that.")
         child = Child()
         set_title(title)
         main(child)

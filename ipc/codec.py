@@ -35,4 +35,8 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    return msgpack.unpackb(data, ext_hook=_unpack)
+    """Raises `ValueError`, whatever is wrong with the bytes."""
+    try:
+        return msgpack.unpackb(data, ext_hook=_unpack)
+    except (TypeError, KeyError, RecursionError, msgpack.UnpackException) as error:
+        raise ValueError(f"not a message: {error!r:.100}") from None

@@ -5,7 +5,7 @@ from typing import Any
 
 from ipc.codec import message
 from ipc.kv import KVShape
-from ipc.memory import Handle
+from ipc.memory import Handle, PoolHandle
 
 
 @message
@@ -57,7 +57,7 @@ class PeerSettings:
     protocol: str  # zmq or mooncake
     bind: str  # the IP address to listen on
     host: str  # where they reach it. If that is not known, it is `bind`, a wildcard that each agent replaces.
-    port: int  # It may take this port and the next; 0 picks free ones.
+    port: int  # It may take this port and the next two; 0 picks free ones.
     secret: bytes  # see `ipc.curve`
 
 
@@ -99,7 +99,7 @@ class Pools:
 
     replica: str
     shapes: list[KVShape]
-    handles: list[Handle]
+    handles: list[PoolHandle]
     attempt: int = 0
 
 
@@ -137,7 +137,7 @@ class Claim:
 class Grant:
     """Cache manager to worker."""
 
-    handle: Handle
+    handle: PoolHandle
 
 
 @message

@@ -3,11 +3,11 @@
 import importlib
 import pkgutil
 import sys
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from ipc.version import VERSION
 from launcher import commands
 from launcher.client import ClusterError
 from launcher.commands.common import leave
@@ -26,7 +26,7 @@ for module in pkgutil.iter_modules(commands.__path__):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"paddock {metadata.version('paddock')}")
+        print(f"paddock {VERSION}")
         leave(0)
 
 

@@ -12,6 +12,7 @@ from ipc.errors import Refused
 MAX_NUM_SEQS = 512  # on every device
 MAX_WORKERS = 1024
 CONFIG_VERSION = 1
+COUNT_SETTINGS = {"mixed": "data_parallel_size", "prefill": "prefill", "decode": "decode"}  # by role
 BUILT_IN_RUNNER = "worker.paddle_runner:PaddleRunner"
 
 
@@ -107,7 +108,7 @@ class Config(BaseModel):
         "zmq", "How KV moves between hosts: zmq or mooncake."
     )
     cache_transfer_port: Int = _setting(
-        0, "First of this host's four ports for KV between hosts; 0 picks free ones.", ge=0, le=65532
+        0, "First of this host's six ports for KV between hosts; 0 picks free ones.", ge=0, le=65530
     )
     ray_address: str | None = _setting(None, "A Ray cluster that places the workers, such as auto.", min_length=1)
 

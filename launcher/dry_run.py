@@ -12,14 +12,14 @@ from launcher.devices.discovery import require
 from launcher.devices.inventory import Inventory, assume_inventory, take_inventory
 from launcher.model_files import prepare_model
 from launcher.names import manager_name, worker_name
-from launcher.plan import ReplicaPlan, count_workers, lay_out, roles
+from launcher.plan import OWN_NODE, ReplicaPlan, Site, count_workers, lay_out, roles
 from launcher.reports import table
 from launcher.rules import has_other_hosts
 
 
 def make_plan(config: Config) -> dict[str, Any]:
     inventory, notes = _survey(config)
-    replicas = lay_out(config, inventory.devices, inventory.cores)
+    replicas = lay_out(config, {OWN_NODE: Site(inventory)}, only_on=[OWN_NODE] if has_other_hosts(config) else None)
     if has_other_hosts(config):
         notes.append("This is only this host's part: replicas are placed on other hosts as those join.")
     files = prepare_model(config, weights=False)

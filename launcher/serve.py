@@ -5,11 +5,9 @@ import gc
 import json
 import logging
 import os
-import resource
 import shlex
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,7 +16,10 @@ from ipc.errors import Refused
 from launcher.config import Config
 from launcher.console import open_log, stage
 from launcher.engine import Engine
-from launcher.model_files import content_digest, load_served_model, prepare_model
+from launcher.hosts.addresses import read_token
+from launcher.model_files import content_digest, prepare_model
+from launcher.rules import has_other_hosts
+from launcher.supervision.process import prepare_to_spawn
 
 log = logging.getLogger(__name__)
 
@@ -30,43 +31,49 @@ class Failed(Exception):
 def serve(config: Config, owner_fd: int | None) -> None:
     """Run until asked to stop. `owner_fd` is a `Cluster`'s socket: it gets the URL, and its closing is a stop."""
     set_title(f"launcher {config.model}")
-    open_log(config.log_dir)
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
-    # The cores belong to the workers' kernels, not to idle thread pools.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    open_log(config.log_dir, config.log_format, config.log_prompts)
+    prepare_to_spawn()
     # Not `asyncio.run`, which would wait for a download that a signal has made needless.
-    asyncio.new_event_loop().run_until_complete(_run(config, _listen(config), owner_fd))
+    asyncio.new_event_loop().run_until_complete(_run(config, owner_fd))
 
 
-def _listen(config: Config) -> socket.socket:
+def _listen(host: str, port: int, port_flag: str) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=4096)
     except (OSError, UnicodeError) as error:
         cause = str(error).partition(" (while")[0].rpartition("] ")[2]
-        raise Refused(
-            f"Cannot listen on {config.host} port {config.port} ({cause}): choose another --port or --host."
-        ) from None
+        raise Refused(f"Cannot listen on {host} port {port} ({cause}): choose another {port_flag} or --host.") from None
 
 
-async def _run(config: Config, listener: socket.socket, owner_fd: int | None) -> None:
+async def _run(config: Config, owner_fd: int | None) -> None:
+    listener = _listen(config.host, config.port, "--port")
+    metrics_listener = _listen(config.host, config.metrics_port, "--metrics-port") if config.metrics_port else None
+    token = read_token() if config.listen else ""
     engine = Engine(config)
+    if config.listen:
+        engine.hosts.listen(config.listen, token)
     _stop_on_signals(engine, owner_fd)
-    from launcher.api.server import ApiServer  # Imported only now, beside the workers' own imports.
+    # Imported only now, beside the workers' own imports.
+    from launcher.api.model import load_served_model
+    from launcher.api.server import ApiServer
 
     async def load() -> None:
         stage("download", f"{config.model}, unless it is already here")
         files = await asyncio.to_thread(prepare_model, config)
         api.model = await asyncio.to_thread(load_served_model, config, files)
-        engine.start(files, await asyncio.to_thread(content_digest, files) if config.kvcache_storage_backend else b"")
+        is_shared = config.kvcache_storage_backend or has_other_hosts(config)
+        engine.start(files, await asyncio.to_thread(content_digest, files) if is_shared else b"")
         gc.freeze()
 
-    api = ApiServer(engine, listener, api_key=config.api_key, admin_key=os.environ.get("PADDOCK_ADMIN_KEY") or None)
+    api = ApiServer(
+        engine,
+        listener,
+        monitor=engine.monitor,
+        metrics_listener=metrics_listener,
+        api_key=config.api_key,
+        admin_key=os.environ.get("PADDOCK_ADMIN_KEY") or None,
+    )
     await api.start()
     supervising = asyncio.create_task(engine.supervise(_announcer(config, listener, owner_fd)))
     loading = asyncio.create_task(load())

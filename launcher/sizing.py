@@ -1,5 +1,6 @@
-"""How many blocks each pool gets. On CPU, one budget for the host is divided among all its pools."""
+"""How many blocks each pool of a host gets. CPU pools divide one budget; among cards, the fullest decides."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ipc.errors import Refused
@@ -13,14 +14,17 @@ GIB = 1 << 30
 @dataclass(frozen=True)
 class PoolSizes:
     shapes: dict[str, list[KVShape]]  # by role, then rank
-    device_blocks: int  # The same in every pool, so that any request fits any replica.
+    device_blocks: int  # Each pool holds at least one request of the longest length.
     host_blocks: int  # for each role
 
     def replica_bytes(self, role: str, block_size: int) -> int:
         return (self.device_blocks + 1) * sum(shape.block_bytes(block_size) for shape in self.shapes[role])
 
 
-def size_pools(config: Config, shapes: dict[str, list[KVShape]], free_bytes: int) -> PoolSizes:
+def size_pools(
+    config: Config, shapes: dict[str, list[KVShape]], free_bytes: int, cards: Sequence[tuple[KVShape, int]] = ()
+) -> PoolSizes:
+    """`free_bytes` is the host's. `cards` has, for each worker on a card, its shape and the bytes left for its pool."""
     assert config.max_model_len and config.gpu_memory_utilization
     size = config.block_size
     wholes = {shape.whole() for each in shapes.values() for shape in each}
@@ -35,12 +39,15 @@ def size_pools(config: Config, shapes: dict[str, list[KVShape]], free_bytes: int
         roles(config)[role][0] * shape.block_bytes(size) for role, each in shapes.items() for shape in each
     )
     per_request = -(-config.max_model_len // size)
-    affordable = int(max(free_bytes - host_bytes, 0) * config.gpu_memory_utilization) // row_bytes
+    budgets = [(shape.block_bytes(size), free) for shape, free in cards] or [(row_bytes, free_bytes - host_bytes)]
+    room = min(max(free, 0) / block_bytes for block_bytes, free in budgets)
+    affordable = int(room * config.gpu_memory_utilization)
     blocks = config.num_gpu_blocks_override or min(affordable, per_request * config.max_num_seqs)
-    if host_bytes + blocks * row_bytes > free_bytes:
+    if blocks > room or host_bytes > free_bytes:
+        on_cards = f", and the fullest card has room for {int(room)} blocks" if cards else ""
         raise Refused(
             f"The pools need {readable(blocks * row_bytes)} on the devices and {readable(host_bytes)} on the host, "
-            f"but {readable(free_bytes)} of memory is free: "
+            f"but {readable(free_bytes)} of memory is free{on_cards}: "
             "lower --swap-space, --num-cpu-blocks or --num-gpu-blocks-override."
         )
     if blocks < per_request:

@@ -10,13 +10,13 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.config import Config
+from launcher.hosts.roster import Hosts
 from launcher.monitor.logbook import Logbook
 from launcher.monitor.records import TIER_COUNTS, Json, Records
 from launcher.monitor.totals import Totals
 from launcher.monitor.traffic import TRAFFIC
 from launcher.monitor.vitals import Sampler, Vitals
 from launcher.routing.router import Router
-from launcher.supervision.host import Host
 from launcher.supervision.supervisor import Supervisor
 
 HISTORY_POINTS = 600  # one a second
@@ -29,7 +29,7 @@ Mark = tuple[float, dict[str, Counter[str]]]  # each replica's totals, at a read
 
 
 class Monitor:
-    def __init__(self, config: Config, supervisor: Supervisor, router: Router, hosts: Host) -> None:
+    def __init__(self, config: Config, supervisor: Supervisor, router: Router, hosts: Hosts) -> None:
         self.logbook = Logbook()
         logging.getLogger().addHandler(self.logbook)
         self.history: deque[Json] = deque(maxlen=HISTORY_POINTS)

@@ -1,15 +1,17 @@
 """Reads the supervisor's, the router's and the hosts' records. It asks no child, so no child can make it slow."""
 
-import socket
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from launcher.config import Config
+from launcher.hosts.roster import Hosts
 from launcher.monitor.totals import Reading
+from launcher.monitor.vitals import Vitals
 from launcher.names import worker_name
 from launcher.routing.router import Router
-from launcher.supervision.host import Host
+from launcher.supervision.report import ProcessReport
 from launcher.supervision.supervisor import Supervisor
 from launcher.supervision.units import Phase, Unit
 
@@ -23,14 +25,15 @@ class Records:
     config: Config
     supervisor: Supervisor
     router: Router
-    host: Host
+    hosts: Hosts
 
     def describe(self) -> Json:
         """The parts of the snapshot that need no history."""
-        node = socket.gethostname()
+        reports = {host: host.report() for host in self.hosts.by_node.values()}
+        named = {each.name: each for report in reports.values() for each in report.processes}
         backend = self.config.kvcache_storage_backend
         managers = [
-            self._process(manager.name, manager)
+            self._process(manager.name, manager, named)
             | {
                 "pools": [asdict(pool) for pool in manager.usage.pools],
                 "store": {"backend": backend, "state": manager.usage.store_state or "down"} if backend else None,
@@ -48,20 +51,22 @@ class Records:
             }
             for rank, device in enumerate(replica.plan.devices):
                 place = {"replica": name, "rank": rank, "device": device}
-                workers.append(self._process(worker_name(name, rank), replica) | place | counts)
+                workers.append(self._process(worker_name(name, rank), replica, named) | place | counts)
         return {
-            "hosts": [{"name": node, "state": "up", "cards": []}],
+            "hosts": [
+                {"name": host.name, "address": host.address, "state": "up", "cards": list(map(asdict, report.cards))}
+                for host, report in reports.items()
+            ],
+            "dropped_frames": self.hosts.dropped_frames
+            + sum(each.usage.dropped_frames for each in self.supervisor.managers.values()),
             "cache_managers": managers,
             "workers": workers,
             "spares": [
-                {
-                    "pid": each.pid,
-                    "node": node,
-                    "state": "ready" if each.backlog is None else "starting",
-                    "cpu_percent": None,
-                    "memory_bytes": None,
-                }
-                for each in self.host.spares
+                {"pid": each.pid, "node": host.name, "state": "ready" if each.has_imported else "starting"}
+                | asdict(each.vitals)
+                for host, report in reports.items()
+                for each in report.processes
+                if not each.name
             ],
             "replicas": replicas,
         }
@@ -90,12 +95,25 @@ class Records:
 
     def _unit(self, unit: Unit) -> Json:
         state = _STATES.get(unit.phase, "restarting" if unit.starts > 1 or unit.failure else "starting")
-        return {"role": unit.role, "node": socket.gethostname(), "state": state, "restarts": _restarts(unit)}
+        return {
+            "role": unit.role,
+            "node": unit.node or self.hosts.own.name,
+            "state": state,
+            "restarts": _restarts(unit),
+        }
 
-    def _process(self, name: str, unit: Unit) -> Json:
-        pid = self.host.named[name].pid if name in self.host.named else None
-        unknown = dict.fromkeys(("uptime_s", "silent_s", "cpu_percent", "memory_bytes", "last_exit"))
-        return {"name": name, "pid": pid} | self._unit(unit) | {"failure": unit.failure} | unknown
+    def _process(self, name: str, unit: Unit, named: dict[str | None, ProcessReport]) -> Json:
+        report, ended = named.get(name), self.supervisor.exits.get(name)
+        return {
+            "name": name,
+            "pid": report and report.pid,
+            **self._unit(unit),
+            "failure": unit.failure,
+            "uptime_s": report and round(report.uptime_s, 1),
+            "silent_s": report and round(report.silent_s, 1),
+            **asdict(report.vitals if report else Vitals()),
+            "last_exit": ended and {"cause": ended.cause, "time": round(time.time() - self.supervisor.now + ended.at)},
+        }
 
 
 def _restarts(unit: Unit) -> int:

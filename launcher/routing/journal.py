@@ -9,6 +9,8 @@ from ipc.leases import Source
 from ipc.sampling import Token
 from launcher.service import Failure, Job, Output
 
+STRIKES_TO_SUSPECT = 2
+
 
 @dataclass
 class Totals:

@@ -10,26 +10,21 @@ import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from typing import Protocol
 
 from cache_manager.keys import chain, digest
-from ipc.leases import Advance, End, Feed, Filled, KeyChanges, Open, Place, Preempt, Progress, Report, Source, Withdraw
+from ipc.leases import End, Feed, Filled, KeyChanges, Preempt, Progress, Report, Withdraw
 from ipc.pictures import Pixels, WantPixels
 from launcher.config import Config
 from launcher.monitor.events import note
-from launcher.names import manager_name, worker_name
+from launcher.names import manager_name
 from launcher.plan import ReplicaPlan
 from launcher.routing.fleet import Fleet
-from launcher.routing.journal import Journal, Lease, LeaseState, ReplicaView, Totals
+from launcher.routing.journal import STRIKES_TO_SUSPECT, Journal, Lease, LeaseState, ReplicaView, Totals
+from launcher.routing.leases import Leases, Outbox, trace
 from launcher.service import Failure, Job, Output
 
 log = logging.getLogger(__name__)
-STRIKES_TO_SUSPECT = 2
 CONVICTIONS_TO_FAIL = 2
-
-
-class Outbox(Protocol):
-    def send(self, name: str, message: object) -> None: ...
 
 
 class Router:
@@ -40,7 +35,7 @@ class Router:
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # It outlasts the replicas.
         self._fleet = Fleet()
         self.journals: dict[int, Journal] = {}
-        self._leases: dict[int, Lease] = {}
+        self._leases = Leases(config.block_size, outbox, self._fleet)
         self._queue: list[Journal] = []  # those with no home, oldest first
         self._ids = itertools.count(1)
         self._last_ready_at = 0.0
@@ -89,21 +84,23 @@ class Router:
                 self.totals[sender].steps += message.step_s > 0
                 self.totals[sender].step_s += message.step_s
                 for progress in message.progress:
-                    if (lease := self._leases.get(progress.lease)) and lease.has_writer:
+                    if (lease := self._leases.by_id.get(progress.lease)) and lease.has_writer:
                         self._record(lease, progress)
                         self._advance(lease.journal)
-            case WantPixels() if (lease := self._leases.get(message.lease)) and lease.state is LeaseState.RUNNING:
-                self._tell_worker(lease, Pixels(lease.id, message.picture, lease.journal.job.pixels[message.picture]))
-            case Filled() if lease := self._leases.get(message.lease):
+            case WantPixels() if (lease := self._leases.by_id.get(message.lease)) and lease.state is LeaseState.RUNNING:
+                self._leases.tell_worker(
+                    lease, Pixels(lease.id, message.picture, lease.journal.job.pixels[message.picture])
+                )
+            case Filled() if lease := self._leases.by_id.get(message.lease):
                 lease.state = LeaseState.SEALED if lease.lends else LeaseState.FILLED
                 lease.blocks, lease.count = list(message.blocks), message.count
                 if not lease.journal.releasing:  # Otherwise its source may have been reused under the copy.
-                    self._publish(lease)
+                    self._leases.publish(lease)
                 self._advance(lease.journal)
-            case Preempt() if lease := self._leases.get(message.lease):
+            case Preempt() if lease := self._leases.by_id.get(message.lease):
                 lease.journal.releasing = True
                 lease.replica.totals.preemptions += 1
-                _trace(lease, "preempted")
+                trace(lease, "preempted")
                 self._advance(lease.journal)
             case KeyChanges() if replica := self.replicas.get(message.replica):
                 self._fleet.note_keys(replica, message.gained, message.lost)
@@ -113,9 +110,8 @@ class Router:
         journal, replica, token = lease.journal, lease.replica, progress.token
         if progress.computed > lease.count:
             journal.has_progress, journal.convictions = True, 0
-            replica.totals.computed_prompt_tokens += (
-                progress.computed - lease.count - bool(token and journal.has_output)
-            )
+            decoded = bool(token and journal.has_output)
+            replica.totals.computed_prompt_tokens += progress.computed - lease.count - decoded
         if progress.scores:
             journal.scores += progress.scores[len(journal.scores) - lease.count :]  # The others were computed again.
         lease.count = progress.computed
@@ -132,11 +128,10 @@ class Router:
             replica.totals.generated_tokens += 1
             output = Output(token, journal.finish_reason, journal.cached_tokens, replica.name, scores)
             if output.finish_reason:
-                _trace(lease, f"finished ({output.finish_reason})")
                 self._conclude(journal, output)
             elif not journal.ended:
                 journal.deliver(output)
-        self._publish(lease)
+        self._leases.publish(lease)
 
     def _conclude(self, journal: Journal, last: Output | Failure) -> None:
         if not journal.ended:
@@ -175,7 +170,7 @@ class Router:
         for lease in self._interrupt(replica):
             replica.abandoned.append(lease.id)
             lease.journal.releasing = True
-            self._forget(lease)
+            self._leases.forget(lease)
         self._advance_all()
 
     def blame(self, name: str, suspect: int, cause: str, refund: Callable[[], None]) -> bool:
@@ -206,7 +201,7 @@ class Router:
                 replica.abandoned.clear()
                 for lease in list(replica.leases.values()):
                     lease.journal.releasing = True
-                    self._forget(lease)
+                    self._leases.forget(lease)
         self._advance_all()
 
     def _interrupt(self, replica: ReplicaView) -> list[Lease]:
@@ -215,7 +210,7 @@ class Router:
         going_on = [lease for lease in running if not lease.journal.ended]
         for lease in going_on:
             lease.journal.interrupted = True
-            _trace(lease, "lost its worker")
+            trace(lease, "lost its worker")
         if going_on:
             note("resumed", replica.name, f"resumed {len(going_on)} request(s) that {replica.name} was running")
         return running
@@ -231,12 +226,12 @@ class Router:
         for lease in journal.leases:
             if lease.state is LeaseState.RUNNING and (journal.releasing or not lease.replica.ready):
                 lease.state = LeaseState.LEAVING
-                self._tell_worker(lease, Withdraw(lease.id))
+                self._leases.tell_worker(lease, Withdraw(lease.id))
         if journal.releasing:
             if any(lease.has_writer for lease in journal.leases):
                 return
             for lease in journal.leases:
-                self._end(lease)
+                self._leases.end(lease)
             journal.releasing = False
         if journal.ended:
             self._set_queued(journal, False)
@@ -252,7 +247,7 @@ class Router:
         # Going back to the donor's replica needs no copy and no room, so two full pools never wait for each other.
         way_back = donor.replica if donor and donor.replica.ready else None
         if home and not home.blocks and (not home.replica.ready or way_back not in (None, home.replica)):
-            self._end(home)
+            self._leases.end(home)
             home = None
         if not home:
             self._set_queued(journal, way_back is None)
@@ -265,19 +260,19 @@ class Router:
         if not (donor := journal.donor):
             return True
         if donor.state is LeaseState.FILLED and donor.replica.ready:
-            self._place(donor, len(journal.tokens) + 1)
+            self._leases.place(donor, len(journal.tokens) + 1)
         if donor.state is LeaseState.FILLING and donor.replica.ready:
             return False
         count = donor.count - donor.count % self.config.block_size if donor.has_writer else donor.count
         if count > max(home.count, donor.offered):
             home.state, donor.offered = LeaseState.FILLING, count
-            self._tell_manager(home, Feed(home.id, donor.as_source(count)))
+            self._leases.tell_manager(home, Feed(home.id, donor.as_source(count)))
             return False
         if not donor.has_writer:
             if donor.replica.role == "prefill" != home.replica.role and journal.has_output:
                 home.replica.totals.hand_offs += 1
-                _trace(home, f"handed off from {donor.replica.name}")
-            self._end(donor)
+                trace(home, f"handed off from {donor.replica.name}")
+            self._leases.end(donor)
         return not donor.has_writer
 
     def _run(self, journal: Journal, home: Lease) -> None:
@@ -287,22 +282,18 @@ class Router:
             return
         computer = home.replica
         long_enough = len(journal.tokens) - home.count >= self.config.min_remote_prefill_tokens
-        if (
-            "prefill" in self._fleet.ready_roles
-            and computer.role != "prefill"
-            and long_enough
-            and not journal.has_output
-        ):
+        has_helper = "prefill" in self._fleet.ready_roles and computer.role != "prefill"
+        if has_helper and long_enough and not journal.has_output:
             computer = self._fleet.choose("prefill", journal.keys, math.inf)
         may_borrow, journal.may_borrow = journal.may_borrow, False
         blocks_held = (home.count + 1) // self.config.block_size  # The last token is always computed.
         if may_borrow and (lender := self._fleet.find_lender(computer, journal.keys, blocks_held)):
-            journal.donor = self._open(journal, lender, len(journal.tokens), None, lends=True)
+            journal.donor = self._leases.open(journal, lender, len(journal.tokens), None, lends=True)
         elif computer is not home.replica:
             source = home.as_source(home.count) if home.count else None
-            journal.donor = self._open(journal, computer, len(journal.tokens) + 1, source)
+            journal.donor = self._leases.open(journal, computer, len(journal.tokens) + 1, source)
         else:
-            self._place(home, journal.max_len)
+            self._leases.place(home, journal.max_len)
 
     def _dispatch(self) -> None:
         """Give free slots to queued requests. Prefill replicas are homes only when no other replica is ready."""
@@ -321,84 +312,6 @@ class Router:
             del self._queue[bisect_left(self._queue, journal.id, key=lambda each: each.id)]
         journal.queued = queued
 
-    # Leases
-
     def _open_home(self, journal: Journal, replica: ReplicaView) -> None:
         source = journal.donor.as_source(journal.donor.count) if journal.donor else None
-        journal.home = self._open(journal, replica, journal.max_len, source)
-
-    def _open(
-        self, journal: Journal, replica: ReplicaView, max_len: int, source: Source | None, *, lends: bool = False
-    ) -> Lease:
-        lease = Lease(next(self._ids), journal, replica, len(journal.tokens), lends)
-        self._leases[lease.id] = replica.leases[lease.id] = lease
-        self._fleet.refile(replica)
-        message = Open(
-            lease=lease.id,
-            replica=replica.name,
-            priority=journal.id,
-            root=journal.root,
-            salted=bool(journal.job.cache_salt),
-            tokens=list(journal.tokens),
-            max_len=max_len,
-            source=source,
-            pictures=list(journal.job.pictures),
-            private=journal.private,
-            lends=lends,
-        )
-        self._tell_manager(lease, message)
-        return lease
-
-    def _place(self, lease: Lease, max_len: int) -> None:
-        journal, job = lease.journal, lease.journal.job
-        lease.state = LeaseState.RUNNING
-        if not journal.has_progress:
-            journal.cached_tokens = lease.count
-        place = Place(
-            lease=lease.id,
-            tokens=list(journal.tokens),
-            prompt_len=len(job.prompt),
-            max_len=max_len,
-            end_tokens=job.end_tokens,
-            sampling=job.sampling,
-            blocks=list(lease.blocks),
-            computed=lease.count,
-            suspect=journal.strikes >= STRIKES_TO_SUSPECT,
-            pictures=list(job.pictures),
-        )
-        self._tell_worker(lease, place)
-        _trace(lease, "resumed" if journal.interrupted else "placed")
-        lease.replica.totals.resumed += journal.interrupted
-        journal.interrupted = False
-
-    def _publish(self, lease: Lease) -> None:
-        if (full_blocks := lease.count // self.config.block_size) > lease.blocks_published:
-            tokens = lease.journal.tokens
-            self._tell_manager(lease, Advance(lease.id, lease.count, tokens[lease.tokens_told :]))
-            lease.blocks_published, lease.tokens_told = full_blocks, len(tokens)
-
-    def _end(self, lease: Lease) -> None:
-        self._tell_manager(lease, End(lease.id, lease.journal.keep_blocks or not lease.journal.ended))
-        self._forget(lease)
-
-    def _forget(self, lease: Lease) -> None:
-        del self._leases[lease.id], lease.replica.leases[lease.id]
-        self._fleet.refile(lease.replica)
-        if lease.journal.home is lease:
-            lease.journal.home = None
-        else:
-            lease.journal.donor = None
-
-    def _tell_manager(self, lease: Lease, message: object) -> None:
-        self._outbox.send(lease.replica.manager, message)
-
-    def _tell_worker(self, lease: Lease, message: object) -> None:
-        self._outbox.send(worker_name(lease.replica.name, 0), message)
-
-
-def _trace(lease: Lease, what: str) -> None:
-    """A line of a request's path."""
-    journal, worker = lease.journal, worker_name(lease.replica.name, 0)
-    facts = (journal.job.request_id, what, worker, lease.count, len(journal.tokens))
-    extra = {"request": journal.job.request_id, "process": worker}
-    log.debug("request %s: %s on %s, with the KV of %d of %d tokens", *facts, extra=extra)
+        journal.home = self._leases.open(journal, replica, journal.max_len, source)

@@ -1,11 +1,12 @@
 """One child process: its output, its signs of life, and its end."""
 
 import asyncio
-import logging
 import os
+import resource
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,23 +14,50 @@ from functools import partial
 from pathlib import Path
 
 from ipc.child import FATAL_PREFIX, STACK_SIGNAL, die_with
+from ipc.memory import Memfd
 from ipc.pulse import Pulse, create_pulse
+from ipc.version import LAUNCHER_VERSION_VARIABLE, VERSION
 from launcher.supervision.units import Death
 from launcher.supervision.watchdog import Signs
 
-log = logging.getLogger(__name__)
 _PIPE_BYTES = 1 << 16
 _STACK_DUMP_S = 0.2
-_SECRETS = ("PADDOCK_API_KEY", "PADDOCK_ADMIN_KEY")
+_SECRETS = ("PADDOCK_API_KEY", "PADDOCK_ADMIN_KEY", "PADDOCK_CLUSTER_TOKEN")
+
+
+def prepare_to_spawn() -> None:
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    # The cores belong to the workers' kernels, not to idle thread pools.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 class Process:
-    def __init__(self, module: str, address: str, incarnation: int, arguments: list[str], on_exit: Callable[[], None]):
+    def __init__(
+        self,
+        module: str,
+        arguments: list[str],
+        variables: dict[str, str],
+        address: str,
+        incarnation: int,
+        *,
+        on_line: Callable[[str, str], None],
+        on_exit: Callable[[], None],
+    ) -> None:
         self.name: str | None = None  # A spare has none.
         self.incarnation = incarnation
         self.backlog: list[object] | None = []  # messages that wait for its `Hello`
-        self.keeps: object = None  # shared memory that must last as long as it does
+        self.group: Memfd | None = None  # of its replica's ranks, which must last as long as they do
         self.doomed = False
+        self.started_at = self.progressed_at = time.monotonic()
+        self._on_line = on_line
+        self._work_seen = 0
+        self._starved_s = 0.0  # summed over the looks that saw no work
+        self._run_delay_s: float | None = None  # the kernel's total, if the last look read it
         self._hang: str | None = None
         self._lines: deque[str] = deque(maxlen=12)
         self._partial_line = b""
@@ -38,6 +66,7 @@ class Process:
         self._pulse = Pulse(handle)
         ties = [address, str(incarnation), str(handle.fd), str(handle.inode)]
         environment = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+        environment |= variables | {LAUNCHER_VERSION_VARIABLE: VERSION}
         self._output, child_end = os.pipe()
         try:
             self._popen = subprocess.Popen(
@@ -59,12 +88,22 @@ class Process:
         self._loop.add_reader(self._output, self._read_output)
         self._loop.add_reader(self._pidfd, on_exit)
 
+    @property
+    def is_serving(self) -> bool:
+        return self._pulse.watched and not self.doomed
+
     def signs(self) -> Signs:
-        pulse, stopped, starved_ns = self._pulse, False, 0
-        with suppress(OSError):  # Not every kernel keeps scheduler statistics.
-            stopped = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] in b"Tt"
-            starved_ns = int(Path(f"/proc/{self.pid}/schedstat").read_bytes().split()[1])
-        return Signs(pulse.work, pulse.waits, self.doomed or not (pulse.watched or stopped), starved_ns / 1e9)
+        """/proc is read only for a process that has done no work since the last look."""
+        pulse, stopped, work = self._pulse, False, self._pulse.work
+        earlier_s, self._run_delay_s = self._run_delay_s, None
+        if work != self._work_seen:
+            self._work_seen, self.progressed_at = work, time.monotonic()
+        else:
+            with suppress(OSError):  # Not every kernel keeps scheduler statistics.
+                stopped = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] in b"Tt"
+                self._run_delay_s = int(Path(f"/proc/{self.pid}/schedstat").read_bytes().split()[1]) / 1e9
+                self._starved_s += 0 if earlier_s is None else self._run_delay_s - earlier_s
+        return Signs(work, pulse.waits, self.doomed or not (pulse.watched or stopped), self._starved_s)
 
     def kill(self) -> None:
         """End it, and whatever it started. Until it is reaped, no other process can have its id."""
@@ -119,4 +158,4 @@ class Process:
     def _log(self, line: bytes) -> None:
         if text := line.decode(errors="backslashreplace").rstrip():
             self._lines.append(text)
-            log.info("[%s] %s", self.name or "spare", text)
+            self._on_line(self.name or "spare", text)

@@ -2,29 +2,30 @@
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready, Usage
+from ipc.errors import Refused
+from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready, RemotePools, Usage
 from launcher.config import Config
+from launcher.monitor.events import note
 from launcher.names import manager_name, worker_name
 from launcher.plan import ReplicaPlan
 from launcher.routing.router import Router
 from launcher.supervision.budget import WINDOW_S, RestartBudget
-from launcher.supervision.units import STARTING, Death, Manager, Phase, Replica, Unit
+from launcher.supervision.units import KILL_DEADLINE_S, STARTING, Death, Exit, Manager, Phase, Replica, Unit
 
-log = logging.getLogger(__name__)
-KILL_DEADLINE_S = 10.0
 _DRAIN_DEADLINE_S = 60.0  # A replica lets go within one step, unless it is hung.
 
-# Sizes the pools, from what each role's ranks reported, and gives each role's cache manager its task.
-Sizer = Callable[[dict[str, list[Loaded]]], dict[str, Manage]]
+# Takes a host, and its replicas' roles and reports. Gives each role's cache manager its task, or raises `Refused`.
+Sizer = Callable[[str, list[tuple[str, list[Loaded]]]], dict[str, Manage]]
 
 
 class Processes(Protocol):
     def start_replica(self, plan: ReplicaPlan) -> None: ...
-    def start_manager(self, name: str) -> None: ...
+    def start_manager(self, name: str, node: str) -> None: ...
     def send(self, name: str, message: object) -> None: ...
     def kill(self, name: str) -> None: ...
 
@@ -32,11 +33,12 @@ class Processes(Protocol):
 class Supervisor:
     def __init__(self, config: Config, processes: Processes, router: Router, sizer: Sizer) -> None:
         self._config, self._processes, self._router, self._sizer = config, processes, router, sizer
-        self.managers: dict[str, Manager] = {}  # by role
+        self.managers: dict[str, Manager] = {}
         self.replicas: dict[str, Replica] = {}
         self.has_served = False
         self.fatal: str | None = None  # why the cluster cannot go on
-        self._tasks: dict[str, Manage] = {}
+        self.exits: dict[str, Exit] = {}  # the last, by process name
+        self.now = 0.0
         self._attempts = itertools.count(1)
         self._unit_of: dict[str, Manager | Replica] = {}  # by process name
         self._first_cause: str | None = None  # since the cluster was last whole
@@ -63,11 +65,14 @@ class Supervisor:
         for replica in self.replicas.values():
             replica.wanted = None
         for plan in plans:
-            name, role = plan.name, plan.role
-            if role not in self.managers:
-                self.managers[role] = Manager(name=manager_name(role), role=role, budget=self._new_budget())
+            name, role, node, owner = plan.name, plan.role, plan.node, manager_name(plan.role, plan.node)
+            if owner not in self.managers:
+                self.managers[owner] = Manager(name=owner, role=role, node=node, budget=self._new_budget())
             if name not in self.replicas:
-                self.replicas[name] = Replica(name=name, role=role, budget=self._new_budget(), plan=plan, wanted=plan)
+                manager, budget = self.managers[owner], self._new_budget()
+                self.replicas[name] = Replica(
+                    name=name, role=role, node=node, budget=budget, manager=manager, plan=plan, wanted=plan
+                )
                 self._router.add(plan)
             replica = self.replicas[name]
             replica.wanted = plan
@@ -76,7 +81,7 @@ class Supervisor:
     def replace(self, name: str) -> None:
         """Restart a replica when its turn comes, also one that was given up."""
         replica = self.replicas[name]
-        for unit in (self.managers[replica.role], replica):
+        for unit in (replica.manager, replica):
             if unit.phase is Phase.GIVEN_UP and not unit.alive:
                 unit.phase, unit.due = Phase.DOWN, 0.0
                 unit.budget.reset()
@@ -98,22 +103,35 @@ class Supervisor:
                 unit.attached.add(name)
             case Manager(), Listening():
                 if unit.phase is Phase.OPENING:
-                    self._manager_listens(unit, message.address)
+                    self._manager_listens(unit, message)
             case Manager(), Pools():
                 self._pools_opened(unit, message)
+            case Manager(), Usage() if unit.phase is Phase.STOPPING:
+                return
             case Manager(), Usage():
-                unit.usage = message
+                self._note_usage(unit, message)
                 return
             case _:
                 self._router.handle(unit.name, message)
                 return
         self.reconcile(now)
 
-    def _manager_listens(self, manager: Manager, address: str) -> None:
-        manager.phase, manager.address = Phase.READY, address
+    def _manager_listens(self, manager: Manager, listening: Listening) -> None:
+        manager.phase, manager.listening = Phase.READY, listening
+        note("ready", manager.name, f"{manager.name} is ready")
         for peer in self._peers(manager):
             for pools in peer.pools.values():
-                self._processes.send(manager.name, pools)
+                self._introduce(pools, peer, manager)
+
+    def _introduce(self, pools: Pools, owner: Manager, reader: Manager) -> None:
+        remote = RemotePools(pools.replica, owner.listening.peer_address)
+        self._processes.send(reader.name, pools if reader.node == owner.node else remote)
+
+    def _note_usage(self, manager: Manager, usage: Usage) -> None:
+        if (state := usage.store_state) != manager.usage.store_state and manager.phase is Phase.READY:
+            level = logging.INFO if state == "up" else logging.WARNING
+            note(f"store_{state}", manager.name, f"the store of {manager.name} is {state}", level)
+        manager.usage = usage
 
     def _pools_opened(self, manager: Manager, pools: Pools) -> None:
         replica = self.replicas.get(pools.replica)
@@ -121,10 +139,10 @@ class Supervisor:
             return
         if manager.pools.setdefault(pools.replica, pools) is pools:
             for peer in self._peers(manager):
-                self._processes.send(peer.name, pools)
+                self._introduce(pools, manager, peer)
         replica.phase = Phase.ATTACHING
         for name in sorted(replica.alive):
-            self._processes.send(name, Attach(manager.address))
+            self._processes.send(name, Attach(manager.listening.address))
 
     def on_death(self, death: Death, now: float) -> None:
         unit = self._unit_of[death.name]
@@ -138,54 +156,91 @@ class Supervisor:
             if unit.phase is Phase.GIVEN_UP and not unit.alive:
                 self._router.seal(unit.name)
         if unit.phase not in (Phase.STOPPING, Phase.GIVEN_UP):  # So the rank that failed first is the one named.
-            self._fail(unit, f"{who} {death.cause}", now, death.last_lines)
+            self.exits[death.name] = Exit(death.cause, now)
+            kind, where = "hung" if death.cause.startswith("hung") else "died", unit.node and f" on host {unit.node}"
+            self._fail(unit, f"{who}{where} {death.cause}", now, kind, death.name, death.last_lines)
         self.reconcile(now)
+
+    def lose_host(self, node: str, cause: str, now: float) -> None:
+        """Nothing more is heard of its processes, and none of its memory is used again: so they count as reaped."""
+        lost = [unit for unit in self.units if unit.node == node]
+        self.exits |= {name: Exit(cause, now) for unit in lost for name in unit.alive}
+        self._router.lose({unit.name for unit in lost})
+        for unit in lost:
+            if isinstance(unit, Replica):
+                self._remove(unit)
+            else:
+                del self.managers[unit.name]
 
     # Correcting
 
     def reconcile(self, now: float) -> None:
         """Call it after changing what is wanted, and now and then."""
-        if self.fatal:
+        self.now = now
+        if self.fatal or not self.replicas:
             return
         for unit in self.units:
             if unit.phase in STARTING and now > unit.due:
                 timeout = self._config.startup_timeout
-                self._fail(unit, f"{unit.name} was not ready within --startup-timeout ({timeout:g} s)", now, [])
+                cause = f"{unit.name} was not ready within --startup-timeout ({timeout:g} s)"
+                self._fail(unit, cause, now, "hung", unit.name)
             if unit.phase is Phase.STOPPING and (not unit.alive or now > unit.due):
                 self._stopped(unit, now)
         if self.fatal:
             return
-        if not self._tasks and all(len(r.loaded) == len(r.plan.devices) for r in self.replicas.values()):
-            self._tasks = self._sizer({r.role: [r.loaded[n] for n in _names(r.plan)] for r in self.replicas.values()})
+        self._size_pools(now)
         for manager in self.managers.values():
             self._correct_manager(manager, now)
         for replica in list(self.replicas.values()):
             self._correct_replica(replica, now)
         if self.all_ready:
             self.has_served, self._first_cause = True, None
-        elif all(replica.phase is Phase.GIVEN_UP for replica in self.replicas.values()):
+        elif self.replicas and all(replica.phase is Phase.GIVEN_UP for replica in self.replicas.values()):
             self.fatal = f"No replica is left to serve. The first cause: {self._first_cause}."
+
+    def _size_pools(self, now: float) -> None:
+        """A host's new cache managers get their tasks together, once all their replicas have loaded."""
+        waiting = defaultdict(list)
+        for replica in self.replicas.values():
+            if not replica.manager.task and replica.manager.phase is Phase.LOADING and replica.phase in STARTING:
+                waiting[replica.node].append(replica)
+        for node, replicas in waiting.items():
+            if any(len(replica.loaded) < len(replica.plan.devices) for replica in replicas):
+                continue
+            managers = dict.fromkeys(replica.manager for replica in replicas)
+            try:
+                tasks = self._sizer(node, [(r.role, [r.loaded[name] for name in _names(r.plan)]) for r in replicas])
+            except Refused as error:
+                if not self.has_served:
+                    raise
+                for manager in managers:
+                    self._fail(manager, f"{manager.name} can have no pools. {error}", now, "failed", manager.name)
+            else:
+                for manager in managers:
+                    manager.task = tasks[manager.role]
 
     def _correct_manager(self, manager: Manager, now: float) -> None:
         if manager.phase is Phase.DOWN and now >= manager.due:
             self._begin(manager, [manager.name], now)
-            self._processes.start_manager(manager.name)
-        if manager.phase is Phase.LOADING and self._tasks:
+            self._processes.start_manager(manager.name, manager.node)
+        if manager.phase is Phase.LOADING and manager.task:
             manager.phase = Phase.OPENING
-            self._processes.send(manager.name, self._tasks[manager.role])
+            self._processes.send(manager.name, manager.task)
 
     def _correct_replica(self, replica: Replica, now: float) -> None:
-        manager, view = self.managers[replica.role], self._router.replicas[replica.name]
+        manager, view = replica.manager, self._router.replicas[replica.name]
         ranks = len(replica.plan.devices)
         if replica.phase is Phase.READY and (replica.wanted is None or (replica.stale and self._may_replace())):
             replica.phase, replica.due = Phase.DRAINING, now + _DRAIN_DEADLINE_S
-            log.info("%s is to %s, and moves its requests away", replica.name, "restart" if replica.wanted else "leave")
+            aim = "restart" if replica.wanted else "leave"
+            note("draining", replica.name, f"{replica.name} is to {aim}, and moves its requests away")
             self._router.set_ready(replica.name, False)
         if replica.phase is Phase.DRAINING and (not view.running or now > replica.due):
-            self._stop(replica, now)
+            self._stop(replica, now, "was asked")
         if replica.phase in (Phase.DOWN, Phase.GIVEN_UP) and replica.wanted is None:
             if not view.leases and not replica.alive:  # Until then its pool is the source of requests that are moving.
                 self._remove(replica)
+                note("left", replica.name, f"{replica.name} has left")
         elif replica.phase is Phase.DOWN and manager.phase is Phase.GIVEN_UP:
             replica.phase, replica.stale, replica.failure = Phase.GIVEN_UP, False, manager.failure
         elif replica.phase is Phase.DOWN and replica.wanted and now >= replica.due and self._has_devices(replica):
@@ -198,8 +253,7 @@ class Supervisor:
             self._processes.send(manager.name, OpenPools(replica.name, replica.plan.devices, replica.attempt))
         elif replica.phase is Phase.ATTACHING and len(replica.attached) == ranks:
             replica.phase = Phase.READY
-            if self.has_served:
-                log.info("%s is ready", replica.name)
+            note("ready", replica.name, f"{replica.name} is ready")
             self._router.set_ready(replica.name, True)
 
     def _may_replace(self) -> bool:
@@ -207,25 +261,31 @@ class Supervisor:
         return all(replica.phase in (Phase.READY, Phase.GIVEN_UP) for replica in self.replicas.values())
 
     def _has_devices(self, replica: Replica) -> bool:
-        held = {device for other in self.replicas.values() if other.alive for device in other.plan.devices}
+        neighbours = (other for other in self.replicas.values() if other.node == replica.node and other.alive)
+        held = {device for other in neighbours for device in other.plan.devices}
         return replica.wanted is not None and held.isdisjoint(replica.wanted.devices)
 
     def _begin(self, unit: Manager | Replica, names: list[str], now: float) -> None:
         unit.phase, unit.due, unit.failure = Phase.LOADING, now + self._config.startup_timeout, None
         unit.alive = set(names)
         unit.starts += 1
+        note("started", unit.name, f"{unit.name} is {'starting' if unit.starts == 1 else 'restarting'}")
         self._unit_of |= dict.fromkeys(names, unit)
 
-    def _fail(self, unit: Unit, cause: str, now: float, last_lines: list[str]) -> None:
-        log.error("%s%s", cause, "".join(f"\n    | {line}" for line in last_lines))
+    def _fail(
+        self, unit: Unit, cause: str, now: float, kind: str, subject: str, last_lines: Sequence[str] = ()
+    ) -> None:
+        note(kind, subject, cause, logging.ERROR, "".join(f"\n    | {line}" for line in last_lines))
         unit.failure, self._first_cause = cause, self._first_cause or cause
         if not self.has_served:
             self.fatal = self.fatal or f"Start-up failed: {cause}."
-        self._stop(unit, now)
+        self._stop(unit, now, cause)
 
-    def _stop(self, unit: Unit, now: float) -> None:
+    def _stop(self, unit: Unit, now: float, reason: str) -> None:
         unit.phase, unit.due = Phase.STOPPING, now + KILL_DEADLINE_S
         for name in sorted(unit.alive):
+            if name not in self.exits or self.exits[name].at < now:  # Otherwise it is the hung one.
+                self.exits[name] = Exit(f"was stopped, as {reason}", now)
             self._processes.kill(name)
         if isinstance(unit, Manager):
             self._router.lose({unit.name})
@@ -233,8 +293,8 @@ class Supervisor:
                 self._close_pools(unit, name)
             unit.usage = Usage([], "down" if unit.usage.store_state else None)
             for replica in self.replicas.values():
-                if replica.role == unit.role and replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
-                    self._stop(replica, now)
+                if replica.manager is unit and replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
+                    self._stop(replica, now, reason)
         else:
             self._router.set_ready(unit.name, False)
 
@@ -249,7 +309,8 @@ class Supervisor:
         if unit.alive or delay is None:
             spent = f"it has spent --max-restarts ({self._config.max_restarts}) within {WINDOW_S:g} s"
             reason = f"SIGKILL did not end it within {KILL_DEADLINE_S:g} s" if unit.alive else spent
-            log.error("%s is given up: %s; `paddock restart` tries again", unit.name, reason)
+            text = f"{unit.name} is given up: {reason}; `paddock restart` tries again"
+            note("given_up", unit.name, text, logging.ERROR)
             unit.phase, unit.failure = Phase.GIVEN_UP, unit.failure or reason
             self._first_cause = self._first_cause or f"{unit.name}: {reason}"
         else:
@@ -259,10 +320,9 @@ class Supervisor:
             (self._router.abandon if unit.alive else self._router.seal)(unit.name)
 
     def _remove(self, replica: Replica) -> None:
-        self._close_pools(self.managers[replica.role], replica.name)
+        self._close_pools(replica.manager, replica.name)
         del self.replicas[replica.name]
         self._router.remove(replica.name)
-        log.info("%s has left", replica.name)
 
     def _close_pools(self, owner: Manager, replica: str) -> None:
         owner.pools.pop(replica, None)

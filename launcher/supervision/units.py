@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ipc.messages import Loaded, Pools, Usage
+from ipc.codec import message
+from ipc.messages import Listening, Loaded, Manage, Pools, Usage
 from launcher.plan import ReplicaPlan
 from launcher.supervision.budget import RestartBudget
+
+KILL_DEADLINE_S = 10.0
 
 
 class Phase(Enum):
@@ -22,7 +25,7 @@ class Phase(Enum):
 STARTING = (Phase.LOADING, Phase.OPENING, Phase.ATTACHING)
 
 
-@dataclass(frozen=True)
+@message
 class Death:
     """A process has ended, or has been killed as hung and has yet to end."""
 
@@ -33,10 +36,17 @@ class Death:
     reaped: bool = True
 
 
+@dataclass(frozen=True)
+class Exit:
+    cause: str
+    at: float
+
+
 @dataclass(eq=False, kw_only=True)
 class Unit:
     name: str
     role: str
+    node: str
     budget: RestartBudget
     phase: Phase = Phase.DOWN
     due: float = 0.0  # when the phase's wait ends
@@ -47,13 +57,15 @@ class Unit:
 
 @dataclass(eq=False, kw_only=True)
 class Manager(Unit):
-    address: str = ""
+    task: Manage | None = None
+    listening: Listening = field(default_factory=lambda: Listening(""))
     usage: Usage = field(default_factory=lambda: Usage([], None))
     pools: dict[str, Pools] = field(default_factory=dict)
 
 
 @dataclass(eq=False, kw_only=True)
 class Replica(Unit):
+    manager: Manager
     plan: ReplicaPlan  # as it was last started
     wanted: ReplicaPlan | None  # None once it is to leave
     stale: bool = False  # It is to be replaced when its turn comes.

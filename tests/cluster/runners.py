@@ -92,8 +92,8 @@ class Hash:
                 raise ValueError("a token that this model cannot bear")
             values = self.salts + tokens + 1000 * positions
             self.pool[:, :, table[positions // size], :, positions % size] = np.moveaxis(values, -1, 0)
-            if end - 1 in batch.logit_rows:
-                every = np.arange(positions[-1] + 1)
+            for row in batch.logit_rows[(start <= batch.logit_rows) & (batch.logit_rows < end)]:
+                every = np.arange(batch.positions[row] + 1)
                 kv = self.pool[:, :, table[every // size], :, every % size].astype(np.int64)
                 checks.append(int((kv * kv % 65_521).sum()) % 65_521)
                 poisoned.append(NAN_TOKEN in tokens)

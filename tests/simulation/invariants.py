@@ -35,5 +35,8 @@ def check_writers(manager, workers):
         assert block in index.holds, "a block has a writer but is free for another"
         assert block not in index.key_of, "a findable block has a writer"
     for transfer in manager.copies:
-        written += {target for _, target in transfer.copies} | set(transfer.read.places if transfer.read else [])
+        pool = manager.ledger.moves[transfer].lease.pool
+        is_closed = pool not in manager.ledger.pools.values()  # A pool that now has its name is other memory.
+        targets = {target for _, target in transfer.copies} | set(transfer.read.places if transfer.read else [])
+        written += [target for target in targets if not (is_closed and target.pool == pool.index.name)]
     assert len(written) == len(set(written)), "a block has two writers"

@@ -11,7 +11,7 @@ from cache_manager.ledger import Ledger
 from cache_manager.transfer import HOST
 from ipc.kv import KVShape
 from ipc.leases import Report
-from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready
+from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready, RemotePools
 from ipc.sampling import Token
 from worker.scheduler import Scheduler
 
@@ -33,8 +33,8 @@ def new_memory():
 
 
 class Process:
-    def __init__(self, world, name):
-        self.world, self.name = world, name
+    def __init__(self, world, name, node):
+        self.world, self.name, self.node = world, name, node
         self.inbox = deque()  # from the launcher
         self.outbox = deque()  # to the launcher
         self.state = "running"  # or "hung", or "killed": it has been sent SIGKILL, and may still finish its step
@@ -49,7 +49,7 @@ class Process:
 
 class Worker(Process):
     def __init__(self, world, name, plan, rank):
-        super().__init__(world, name)
+        super().__init__(world, name, plan.node)
         self.plan, self.rank = plan, rank
         config = world.config
         self.scheduler = Scheduler(BLOCK_SIZE, config.max_num_seqs, config.max_num_batched_tokens)
@@ -111,8 +111,8 @@ class Worker(Process):
 
 
 class Manager(Process):
-    def __init__(self, world, name):
-        super().__init__(world, name)
+    def __init__(self, world, name, node):
+        super().__init__(world, name, node)
         self.ledger = self.task = None
         self.memory = {HOST: new_memory()}
         self.leaders, self.lines = {}, []
@@ -131,7 +131,7 @@ class Manager(Process):
             case Manage():
                 self.task = message
                 self.ledger = Ledger(BLOCK_SIZE, message.host_blocks, message.store_backend is not None)
-                self.outbox.append(Listening(self))
+                self.outbox.append(Listening(self, self))
             case OpenPools(replica):
                 if replica not in self.ledger.pools:
                     self.ledger.add_pool(replica, self.task.device_blocks)
@@ -140,11 +140,16 @@ class Manager(Process):
                 self.outbox.append(Pools(replica, [SHAPE], [self.memory[replica]], message.attempt))
             case Pools():
                 self.memory[message.replica] = message.handles[0]
+            case RemotePools(replica, peer) if replica in peer.memory:
+                self.memory[replica] = peer.memory[replica]
+            case RemotePools():
+                pass
             case ClosePools(replica):
                 self.memory.pop(replica, None)
                 self.ledger.pools.pop(replica, None)
             case _:
                 self.ledger.handle(message)
+                self.world.seen["lent prefix"] += getattr(message, "lends", False)
         self.settle()
 
     def copy(self, transfer):

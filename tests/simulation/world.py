@@ -8,14 +8,15 @@ import random
 import sys
 from collections import Counter
 
-from launcher.rules import resolve
-
 from ipc.messages import Manage
 from ipc.sampling import Sampling
+from launcher.capacity import Capacity
 from launcher.config import Config
+from launcher.devices.inventory import Inventory
 from launcher.names import worker_name
-from launcher.plan import lay_out
+from launcher.plan import Site
 from launcher.routing.router import Router
+from launcher.rules import resolve
 from launcher.service import Failure, Job
 from launcher.supervision.supervisor import Supervisor
 from launcher.supervision.units import Death
@@ -27,7 +28,7 @@ FAULTY_EVENTS = 1500
 HEALING_EVENTS = 60_000
 TICK_S = 0.25
 MAX_LEN = 40
-DEVICES = [f"cpu:{index}" for index in range(12)]
+SITE = Site(Inventory("cpu", [f"cpu:{index}" for index in range(12)], [0, 1, 2, 3], {}, {}))
 
 
 class Client:
@@ -73,14 +74,16 @@ class World:
             self.config,
             self,
             self.router,
-            lambda loaded: {role: Manage(role, BLOCK_SIZE, [SHAPE], *sizes, "", b"") for role in loaded},
+            lambda _, loaded: {role: Manage(role, BLOCK_SIZE, [SHAPE], *sizes, "", b"") for role, _ in loaded},
         )
         self.watchdog = Watchdog(2.0)
         self.now, self.faulty, self.fault_rate = 0.0, False, rng.choice([0.2, 1, 3])
         self.processes, self.clients, self.store, self.seen = {}, {}, {}, Counter()
         self.prefixes = [rng.choices(range(5), k=24) for _ in range(3)]
-        self.plans = []
-        self.follow(self.config)
+        self.nodes = rng.choice([[], [], ["b"], ["b", "c"]])  # the hosts that may come and go
+        self.capacity = Capacity(self.config, self.supervisor.replicas)
+        self.capacity.sites = dict.fromkeys(["", *self.nodes], SITE)
+        self.scale(self.config)
 
     # The host, as the supervisor and the router see it
 
@@ -90,8 +93,8 @@ class World:
             assert name not in self.processes, "a worker started before its predecessor was reaped"
             self.processes[name] = Worker(self, name, plan, rank)
 
-    def start_manager(self, name):
-        self.processes[name] = Manager(self, name)
+    def start_manager(self, name, node):
+        self.processes[name] = Manager(self, name, node)
 
     def send(self, name, message):
         if name in self.processes:
@@ -107,10 +110,22 @@ class World:
         self.seen[name] += happens
         return happens
 
-    def follow(self, config):
-        self.plans = lay_out(config, DEVICES, [0, 1, 2, 3], self.plans)
-        self.supervisor.set_plan(self.plans)
+    def scale(self, config):
+        self.capacity.adopt(config, self.capacity.try_out(config))
+        self.follow()
+
+    def follow(self):
+        self.supervisor.set_plan(self.capacity.plans)
         self.supervisor.reconcile(self.now)
+
+    def lose_or_join(self, node):
+        if node in self.capacity.sites:
+            self.processes = {name: each for name, each in self.processes.items() if each.node != node}
+            self.capacity.drop(node, for_good=False)
+            self.supervisor.lose_host(node, "cut off", self.now)
+        else:
+            self.capacity.add(node, SITE, 0)
+        self.follow()
 
     def submit(self):
         rng = self.random
@@ -121,7 +136,7 @@ class World:
 
     def reap(self, process):
         del self.processes[process.name]  # What it had not yet sent is lost.
-        if lease := self.router._leases.get(process.suspect):
+        if lease := self.router._leases.by_id.get(process.suspect):
             self.clients[lease.journal.id].alone_at_a_kill += 1
         self.supervisor.on_death(Death(process.name, "died", [], process.suspect), self.now)
 
@@ -156,11 +171,13 @@ class World:
             rng.choice(running).state = "killed"
         elif running and self.fault("hang", 0.0005):
             rng.choice(running).state = "hung"
-        elif self.fault("restart", 0.001):
-            supervisor.replace(rng.choice(self.plans).name)
+        elif self.nodes and self.fault("host", 0.002):
+            self.lose_or_join(rng.choice(self.nodes))
+        elif self.capacity.plans and self.fault("restart", 0.001):
+            supervisor.replace(rng.choice(self.capacity.plans).name)
         elif all(replica.wanted for replica in supervisor.replicas.values()) and self.fault("scale", 0.001):
             roles = [name for name in ("data_parallel_size", "prefill", "decode") if getattr(self.config, name)]
-            self.follow(self.config.model_copy(update={name: rng.randint(1, 3) for name in roles}))
+            self.scale(self.config.model_copy(update={name: rng.randint(1, 3) for name in roles}))
 
     def advance(self):
         """One event, of any that could come next: so every message can be late."""

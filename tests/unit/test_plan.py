@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 import pytest
-from launcher.rules import resolve
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
 from launcher.config import Config, make_config, read_config_file
+from launcher.devices.inventory import Inventory
 from launcher.machine import allowed_cores, free_memory
-from launcher.plan import lay_out, list_devices
+from launcher.plan import Site, lay_out
+from launcher.rules import resolve
 from launcher.sizing import size_pools
 
 MIB = 1 << 20
@@ -59,7 +60,8 @@ def test_a_bad_config_file_names_the_cause(tmp_path, data, cause):
 )
 def test_cores_are_split_evenly_or_shared(cores, wanted):
     settings, cores = config(data_parallel_size=2, tensor_parallel_size=2), list(range(cores))
-    assert [share for plan in lay_out(settings, list_devices(settings, cores), cores) for share in plan.cores] == wanted
+    site = Site(Inventory("cpu", [f"cpu:{index}" for index in range(8)], cores, {}, {}))
+    assert [share for plan in lay_out(settings, {"": site}) for share in plan.cores] == wanted
 
 
 def test_pools_share_the_free_memory_and_stop_at_what_the_batch_can_use():

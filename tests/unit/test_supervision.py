@@ -3,8 +3,7 @@
 from ipc.sampling import Sampling
 from launcher.service import Job
 from launcher.supervision.budget import WINDOW_S, RestartBudget
-from launcher.supervision.supervisor import KILL_DEADLINE_S
-from launcher.supervision.units import Phase
+from launcher.supervision.units import KILL_DEADLINE_S, Phase
 from launcher.supervision.watchdog import Signs, Watchdog
 from tests.simulation.world import Client, World
 
@@ -40,7 +39,7 @@ def test_time_without_a_core_is_not_a_hang():
 
 
 def test_a_worker_that_sigkill_cannot_end_is_given_up_and_its_requests_move():
-    world = next(world for world in map(World, range(100)) if world.config.data_parallel_size == 2)
+    world = next(world for world in map(World, range(100)) if world.config.data_parallel_size == 2 and not world.nodes)
     while not world.supervisor.has_served:
         world.advance()
     client = Client(Job([1, 2, 3], Sampling(), 30, []))

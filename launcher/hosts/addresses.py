@@ -1,0 +1,52 @@
+"""The cluster's token, and the addresses of its hosts."""
+
+import os
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from ipc.errors import Refused
+from ipc.messages import PeerSettings
+
+TOKEN_VARIABLE = "PADDOCK_CLUSTER_TOKEN"
+_SHORTEST_TOKEN = 16
+
+
+def read_token() -> str:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip(" \t\r\n\ufeff")  # It may have been read from a file.
+    if len(token) < _SHORTEST_TOKEN:
+        raise Refused(
+            f"Traffic between hosts needs {TOKEN_VARIABLE}, which is {'too short' if token else 'not set'}. "
+            f"Make one, and give every host the same: export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
+        )
+    return token
+
+
+def split_address(text: str, what: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and parts.port is not None and parts.netloc == text:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise Refused(f"{what} cannot be {text!r}: write it as HOST:PORT, or as [IPV6]:PORT.")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def wildcard(like: str) -> str:
+    return "::" if ":" in like else "0.0.0.0"
+
+
+def peer_settings(protocol: str, own_ip: str, advertised: str | None, port: int, secret: bytes) -> PeerSettings:
+    """An advertised address may belong to a NAT, so it is never the one that is bound."""
+    if advertised:
+        advertised = advertised.strip("[]")
+        return PeerSettings(protocol, wildcard(advertised + own_ip), advertised, port, secret)
+    return PeerSettings(protocol, own_ip, own_ip, port, secret)
+
+
+def for_role(peers: PeerSettings, role: str) -> PeerSettings:
+    """A host has up to two cache managers, and each takes three ports."""
+    return replace(peers, port=peers.port + 3) if peers.port and role == "decode" else peers

@@ -1,0 +1,116 @@
+"""`paddock join`: offers this host's devices to a launcher, again and again until it is told to stop."""
+
+import asyncio
+import logging
+import secrets
+import signal
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ipc.curve import stretch
+from ipc.errors import Refused
+from launcher.config import BUILT_IN_RUNNER, Config
+from launcher.devices.discovery import require
+from launcher.devices.inventory import take_inventory
+from launcher.hosts import messages
+from launcher.hosts.addresses import TOKEN_VARIABLE, peer_settings, read_token, split_address
+from launcher.hosts.messages import Dismiss, Offer, Welcome
+from launcher.hosts.session import WRONG_TOKEN, Session
+from launcher.hosts.uplink import find_route
+from launcher.model_files import content_digest, prepare_model
+from launcher.plan import count_workers
+from launcher.supervision.host import Host, Listener
+
+log = logging.getLogger(__name__)
+_RETRY_S = 0.5
+_FAILED_HANDSHAKES = 3  # One alone may be a launcher that was just ending.
+
+
+@dataclass(frozen=True)
+class Joining:
+    launcher: str  # HOST:PORT
+    name: str
+    role: str | None
+    own_settings: dict[str, object]  # They take the place of the cluster's on this host.
+
+
+class Agent:
+    def __init__(self, joining: Joining) -> None:
+        self._joining = joining
+        self._launcher, self._port = split_address(joining.launcher, "The launcher's address")
+        self._secret = stretch(read_token())
+        self._id = secrets.token_hex(16)
+        self._session: Session | None = None
+        self._signals = 0
+
+    async def run(self) -> None:
+        """Returns after a requested stop. Raises `Refused`."""
+        joining = asyncio.create_task(self._keep_joining())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, joining)
+        await asyncio.wait([joining])
+        if not joining.cancelled():
+            joining.result()
+
+    def _on_signal(self, joining: asyncio.Task[None]) -> None:
+        self._signals += 1
+        if self._session and self._session.host:
+            log.info("leaving, once this host's requests have moved away; a second signal leaves at once")
+            self._session.leave(at_once=self._signals > 1)
+        else:
+            joining.cancel()
+
+    async def _keep_joining(self) -> None:
+        last, repeats, was_welcome = None, 0, False
+        while True:
+            end = await self._try_once()
+            was_welcome |= bool(self._session and self._session.host)
+            if end.then == messages.REFUSED:
+                raise Refused(f"The launcher at {self._joining.launcher} refused this host. {end.reason}")
+            if end.then == messages.STOP or self._signals:
+                log.info("stopped: %s", end.reason)
+                return
+            repeats = repeats + 1 if end == last and not (self._session and self._session.host) else 1
+            if end is WRONG_TOKEN and repeats == _FAILED_HANDSHAKES and not was_welcome:
+                raise Refused(
+                    f"{self._joining.launcher} did not accept this host's {TOKEN_VARIABLE}: give it the launcher's "
+                    "token, and check that the port is the one in the launcher's --listen."
+                )
+            if repeats == 1:
+                log.warning("not joined to %s (%s); trying again", self._joining.launcher, end.reason)
+            last, self._session = end, None
+            await asyncio.sleep(_RETRY_S)
+
+    async def _try_once(self) -> Dismiss:
+        try:
+            own_ip, launcher_ip = await find_route(self._launcher, self._port)
+        except (OSError, UnicodeError) as error:
+            return Dismiss(messages.RETRY, str(error))
+        self._session = Session(launcher_ip, self._port, self._secret)
+        return await self._session.run(partial(self._prepare, own_ip, launcher_ip))
+
+    async def _prepare(self, own_ip: str, launcher_ip: str, welcome: Welcome, listener: Listener) -> tuple[Host, Offer]:
+        per_host = {"device_ids": None, "advertise_address": None}
+        other_model = {"revision": None} if "model" in self._joining.own_settings else {}
+        config = Config.model_validate(welcome.config | per_host | other_model | self._joining.own_settings)
+        await asyncio.to_thread(require, config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
+        inventory = await asyncio.to_thread(take_inventory, config.device, config.device_ids, count_workers(config))
+        files = await asyncio.to_thread(prepare_model, config.model_copy(update={"max_model_len": None}))
+        content = await asyncio.to_thread(content_digest, files)
+        host = Host(config, inventory, listener)
+        host.settings = replace(welcome.settings, model_path=str(files.folder), fingerprint=files.fingerprint)
+        protocol, port = config.cache_transfer_protocol, config.cache_transfer_port
+        # Unless they are named, a CPU's devices are only the most that its cores can be split into.
+        workers = len(inventory.devices) if config.device_ids or inventory.environment else 0
+        return host, Offer(
+            agent=self._id,
+            name=self._joining.name,
+            role=self._joining.role,
+            inventory=inventory,
+            workers=workers,
+            model_config=files.config,
+            content=content,
+            block_size=config.block_size,
+            peers=peer_settings(protocol, own_ip, config.advertise_address, port, self._secret),
+            launcher_address=launcher_ip,
+        )
