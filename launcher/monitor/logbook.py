@@ -47,7 +47,7 @@ class Logbook(logging.Handler):
         if line["request"]:
             self._request_lines.append(line)
         else:
-            self._lines_of(line.get("subject", line["process"])).append(line)
+            self._lines_of(line.get("subject") or line["process"]).append(line)
         if kind := line.get("event"):
             self.event_counts[kind] += 1
             shared = {name: line[name] for name in ("id", "time", "subject", "level")}
