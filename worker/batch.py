@@ -1,6 +1,6 @@
 """A step's plan as one flat array, which rank 0 sends to the others, and as the `Batch` that a runner takes."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,11 +36,9 @@ def pack(chunks: list[Chunk]) -> NDArray[np.int32]:
         tables += sequence.blocks + [SCRATCH_BLOCK] * (width - len(sequence.blocks))
         logit_rows += range(len(tokens) - chunk.logit_rows, len(tokens))
     grid = _grid_of_step(chunks, positions)
-    lengths = [
-        *map(len, (tokens, positions, starts, tables, logit_rows, embedded_rows, grid)),
-        sum(map(len, embeddings)),
-    ]
-    numbers = np.array([*lengths, *tokens, *positions, *starts, *tables, *logit_rows, *embedded_rows], np.int32)
+    lists = (tokens, positions, starts, tables, logit_rows, embedded_rows)
+    lengths = [*map(len, lists), len(grid), sum(map(len, embeddings))]
+    numbers = np.fromiter(chain(lengths, *lists), np.int32)
     return np.concatenate([numbers, grid, *embeddings])
 
 

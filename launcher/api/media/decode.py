@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from ipc.errors import Refused
 
@@ -52,7 +52,7 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise Image.DecompressionBombError
         yield image
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Refused("it is not a PNG, JPEG, WebP or GIF file, or its start is damaged") from None
     except Image.DecompressionBombError:
         raise Refused(_TOO_LARGE) from None
@@ -77,7 +77,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):
             srgb = ImageCms.createProfile("sRGB")
-            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image  # type: ignore[arg-type]
+            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         page, image = Image.new("RGB", image.size, "white"), image.convert("RGBA")
         page.paste(image, mask=image)

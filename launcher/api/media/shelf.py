@@ -29,7 +29,7 @@ class Shelf:
         self._threads = ThreadPoolExecutor(threads, "decode-images")
         self._held: dict[bytes, _Entry] = {}
         self._spare: dict[bytes, _Entry] = {}  # oldest first
-        self._spare_bytes = self.held_bytes = 0
+        self._spare_bytes = self._held_bytes = 0
 
     def reserve(self, until: ExitStack, size: int) -> None:
         self._take(size)
@@ -43,15 +43,17 @@ class Shelf:
             self._take(size)
             if digest in self._spare:
                 self._spare_bytes -= size
-            self._held[digest] = self._spare.pop(digest, None) or _Entry(self._threads.submit(prepare), size)
+                self._held[digest] = self._spare.pop(digest)
+            else:
+                self._held[digest] = _Entry(self._threads.submit(prepare), size)
         self._held[digest].users += 1
         until.callback(self._release, digest)
         return self._held[digest].pixels
 
     def _take(self, size: int) -> None:
-        if self.held_bytes + size > MAX_HELD_BYTES:
+        if self._held_bytes + size > MAX_HELD_BYTES:
             raise ApiError(429, "Open requests hold too many images; try again soon.", code="queue_full")
-        self.held_bytes += size
+        self._held_bytes += size
 
     def _release(self, digest: bytes) -> None:
         entry = self._held[digest]
@@ -59,7 +61,7 @@ class Shelf:
         if entry.users:
             return
         del self._held[digest]
-        self.held_bytes -= entry.size
+        self._held_bytes -= entry.size
         if not entry.pixels.cancel() and entry.pixels.done() and not entry.pixels.exception():
             self._spare[digest] = entry
             self._spare_bytes += entry.size
