@@ -1,5 +1,6 @@
 """From a chat's body to its order: the prompt that the template writes, and the form that the reply must take."""
 
+import json
 from dataclasses import dataclass, replace
 
 from launcher.api.errors import ApiError, invalid
@@ -102,9 +103,12 @@ def _fitted(message: Json, template: ChatTemplate, call_format: CallFormat | Non
     calls = message.pop("tool_calls", None)
     if not calls:
         return [message]
-    if not template.takes_calls:
-        lines = [message["content"], *((call_format or PLAIN_JSON).write(call["function"]) for call in calls)]
-        return [message | {"content": "\n".join(filter(None, lines))}]
+    if not template.takes_calls:  # As prose: shown JSON, such a model repeats it where it should answer.
+        functions = [call["function"] for call in calls]
+        told = [
+            f"I called {each['name']} with {json.dumps(each['arguments'], ensure_ascii=False)}." for each in functions
+        ]
+        return [message | {"content": "\n".join([message["content"], *told]).lstrip()}]
     if call_format is None or call_format.parallel:
         return [message | {"tool_calls": calls}]
     return [message | {"tool_calls": [call]} | ({"content": ""} if index else {}) for index, call in enumerate(calls)]

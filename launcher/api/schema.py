@@ -9,6 +9,7 @@ from launcher.api.errors import ApiError, invalid, printable
 from launcher.api.fields import Json, JsonObject, PlainJson, Text, well_formed
 from launcher.api.messages import Message
 from launcher.api.tool_fields import MAX_TOOLS, ResponseFormat, Tool, ToolChoice
+from launcher.config import MAX_WORKERS
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
@@ -142,9 +143,9 @@ class RestartBody(JsonObject):
 
 
 class ScaleBody(JsonObject):
-    data_parallel_size: int | None = Field(None, ge=0, lt=_INT32_END)
-    prefill: int | None = Field(None, ge=0, lt=_INT32_END)
-    decode: int | None = Field(None, ge=0, lt=_INT32_END)
+    data_parallel_size: int | None = Field(None, ge=0, le=MAX_WORKERS)
+    prefill: int | None = Field(None, ge=0, le=MAX_WORKERS)
+    decode: int | None = Field(None, ge=0, le=MAX_WORKERS)
 
 
 Body = TypeVar("Body", bound=JsonObject)

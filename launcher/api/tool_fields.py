@@ -7,6 +7,7 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapV
 from launcher.api.fields import Json, JsonObject, PlainJson, Text
 
 MAX_TOOLS = 512
+_MAY_ADD_PROPERTIES = {"additionalProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
 
 FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 
@@ -18,9 +19,16 @@ class Function(JsonObject):
     strict: bool | None = None
 
     def arguments_schema(self) -> Json:
-        if not self.parameters:
-            return {"type": "object", "additionalProperties": False}
-        return {"type": "object", **self.parameters}
+        """A function takes no argument that it does not list, or a model may make up one after another."""
+        schema: Json = {"type": "object", **(self.parameters or {"properties": {}})}
+        listed, required = schema.get("properties"), schema.get("required", [])
+        lists_them_all = (
+            isinstance(listed, dict)
+            and isinstance(required, list)
+            and listed.keys() >= set(map(str, required))
+            and schema.keys().isdisjoint(_MAY_ADD_PROPERTIES)
+        )
+        return schema | {"additionalProperties": False} if lists_them_all else schema
 
 
 class Tool(JsonObject):

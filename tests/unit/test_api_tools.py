@@ -82,9 +82,9 @@ def test_the_template_gets_tools_calls_and_results():
     assert prompt(TAGGED, tools=TOOLS, tool_choice="none") == prompt(TAGGED)
 
 
-@pytest.mark.parametrize("model", [PLAIN, BARE])
-def test_earlier_calls_reach_a_template_that_would_drop_or_refuse_them(model):
-    text = prompt(model, messages=HISTORY)
+def test_earlier_calls_reach_a_template_that_would_drop_or_refuse_them():
+    assert 'I called weather with {"city": "Oslo"}.\nI called time with {}.' in prompt(PLAIN, messages=HISTORY)
+    text = prompt(BARE, messages=HISTORY)
     assert '{"name": "weather", "parameters": {"city": "Oslo"}}' in text
     assert '{"name": "time", "parameters": {}}' in text
 
@@ -145,6 +145,13 @@ def test_forced_calls(tagged):
     assert not allows(f"{TIME}\n{TIME}", **required, parallel_tool_calls=False)
     only_time = {"tools": TOOLS, "tool_choice": named("time")}
     assert [allows(text, **only_time) for text in (TIME, WEATHER, f"{TIME}\n{TIME}")] == [True, False, False]
+
+
+def test_a_function_takes_only_the_arguments_that_it_lists(tagged):
+    _, allows = tagged
+    for more, allowed in [({}, False), ({"additionalProperties": True}, True), ({"required": ["city"]}, True)]:
+        tools = [tool("weather", {"properties": {"day": DIGIT}} | more)]
+        assert allows(WEATHER, tools=tools, tool_choice="required") == allowed
 
 
 def test_a_schema_leaves_room_for_thought_and_for_calls(tagged):

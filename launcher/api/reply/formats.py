@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 
 from ipc.errors import Refused
-from launcher.api.fields import Json
 
 THINK_OPENING, THINK_CLOSING = "<think>", "</think>"
 
@@ -23,10 +22,6 @@ class CallFormat:
     def head(self, name: str) -> str:
         """What a call has before its arguments, inside its tags."""
         return f'{{"name": {json.dumps(name)}, "{self.arguments_key}": '
-
-    def write(self, function: Json) -> str:
-        call = f"{self.head(function['name'])}{json.dumps(function['arguments'], ensure_ascii=False)}}}"
-        return f"{self.opening}\n{call}\n{self.closing}".strip()
 
 
 FORMATS = {
