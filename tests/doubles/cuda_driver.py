@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from tests.doubles import card_memory
 
-MAX_PITCH = int(os.environ.get("CARD_DOUBLE_MAX_PITCH", 2**31 - 1))
+MAX_PITCH = 2**31 - 1
 allocations, pinned, links, retained = {}, {}, set(), set()
 _started = threading.Event()
 _calls = {}
@@ -52,7 +52,7 @@ def _call(results=0):
                 _require(_started.is_set() or function.__name__ == "cuInit", "NOT_INITIALIZED")
                 value = function(*arguments)
             except _Refusal as refusal:
-                return (driver.CUresult[f"CUDA_ERROR_{refusal}"], *[None] * results)
+                return (getattr(driver.CUresult, f"CUDA_ERROR_{refusal}"), *[None] * results)
             return (driver.CUresult.CUDA_SUCCESS, *(value if results > 1 else [value] * results))
 
         _calls[function.__name__] = checked

@@ -1,6 +1,5 @@
 """Two ends of a link between hosts, in this process, on loopback."""
 
-import itertools
 import os
 import select
 import sys
@@ -13,17 +12,10 @@ from cache_manager.peers.remote import Remote
 from cache_manager.peers.server import PeerServer
 from cache_manager.pools import create_pool
 from cache_manager.transfer import Location, Transfer
-from ipc.kv import KVShape
 from ipc.messages import PeerSettings
+from tests.pools.blocks import BLOCK_SIZE, BLOCKS, PAIRS, copied, split
 
 SECRET = bytes(range(64))
-BLOCK_SIZE, BLOCKS = 4, 24
-
-
-def split(ranks, layers=3, head_bytes=8):
-    """Three heads over any number of ranks: unevenly over two, with copies over four."""
-    firsts = [3 * rank // ranks for rank in range(ranks + 1)]
-    return [KVShape(layers, 3, a, max(b - a, 1), head_bytes, "test") for a, b in itertools.pairwise(firsts)]
 
 
 class Host:
@@ -63,6 +55,13 @@ class Host:
         """A copy of the pools, as one that holds every head."""
         tiles = {pool.first_head + i: pool.array[:, :, :, i] for pool in self.pools for i in range(pool.array.shape[3])}
         return np.stack([tiles[head] for head in sorted(tiles)], 3)
+
+
+def assert_fetches(there, here, address=None):
+    expected = copied(there.heads(), here.heads())
+    here.know(address or there.server.address)
+    assert here.fetch(PAIRS)
+    assert np.array_equal(here.heads(), expected)
 
 
 if __name__ == "__main__":  # a host that only serves

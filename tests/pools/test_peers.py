@@ -11,19 +11,14 @@ import zmq
 from cache_manager.peers import remote
 from cache_manager.peers.frames import NUMBER, PIECE_BYTES, Pieces, Request
 from ipc.curve import secure_client, secure_server
-from tests.pools.peers import BLOCK_SIZE, BLOCKS, SECRET, Host, split
+from tests.pools.blocks import (
+    BLOCK_SIZE,
+    BLOCKS,
+    PAIRS,
+    split,
+)
+from tests.pools.peers import SECRET, Host, assert_fetches
 from tests.stores.servers import free_port, wait_until
-
-PAIRS = [(3, 9), (4, 10), (5, 11), (20, 1), (BLOCKS, 2), (1, BLOCKS)]
-
-
-def assert_fetches(there, here):
-    expected = here.heads()
-    for start, to in PAIRS:
-        expected[:, :, to] = there.heads()[:, :, start]
-    here.know(there.server.address)
-    assert here.fetch(PAIRS)
-    assert np.array_equal(here.heads(), expected)
 
 
 @pytest.fixture

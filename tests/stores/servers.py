@@ -125,7 +125,7 @@ def mooncake_server(tmp_path):
         importlib.import_module("mooncake.store")
     except ImportError as error:
         require(False, f'needs: pip install ".[mooncake]", and the libraries in docs/store.md ({error})')
-    with _loopback_only():
+    with loopback_only():
         yield from _serving(MooncakeMaster(tmp_path))
 
 
@@ -138,7 +138,7 @@ def _serving(server):
 
 
 @contextmanager
-def _loopback_only():
+def loopback_only():
     """Mooncake's clients listen on every interface. So this thread, and what it starts, sees only loopback."""
     with open("/proc/thread-self/ns/net") as original:
         assert _libc.setns(_private_network(), _CLONE_NEWNET) == 0

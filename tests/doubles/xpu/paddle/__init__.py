@@ -8,6 +8,7 @@ current card. A copy to or from pinned memory, or between cards, happens only wh
 import math
 import os
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ from tests.doubles import card_memory
 _UINT8 = 2
 _default = SimpleNamespace(card=0)
 _queued = {}
+_allocations = weakref.WeakSet()
 
 
 class _Thread(threading.local):
@@ -104,6 +106,7 @@ def empty(shape, dtype):
         raise MemoryError("out of memory on XPU")
     tensor, allocation = Tensor(), card_memory.allocate(_thread.card, size)
     tensor._dense = DenseTensor(allocation.bytes, shape, _thread.card, allocation)
+    _allocations.add(allocation)
     return tensor
 
 
@@ -121,13 +124,15 @@ def _memory(name, size):
     return size
 
 
+def _memory_used(name):
+    return sum(each.bytes.size for each in list(_allocations) if each.card == _index(name))
+
+
 base = SimpleNamespace(
     core=SimpleNamespace(DenseTensor=DenseTensor, CPUPlace=lambda: "cpu", eager=SimpleNamespace(Tensor=Tensor))
 )
 device = SimpleNamespace(
     set_device=_set_device,
     synchronize=_synchronize,
-    xpu=SimpleNamespace(
-        memory_total=lambda name: _memory(name, card_memory.CARD_BYTES), memory_used=lambda name: _memory(name, 1 << 20)
-    ),
+    xpu=SimpleNamespace(memory_total=lambda name: _memory(name, card_memory.CARD_BYTES), memory_used=_memory_used),
 )

@@ -1,0 +1,40 @@
+"""What only the double of Paddle can show. test_contract.py runs this in a process that has it."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from cache_manager.pools import create_host_pool, create_pool, open_pool
+from cache_manager.pools.copies import copy_blocks
+from cache_manager.pools.interface import DeviceError
+from tests.pools.blocks import BLOCK_SIZE, BLOCKS, PAIRS, WHOLE, other_process, replica
+
+CARDS = ["xpu:0", "xpu:1"]
+TRY_OPEN = "try: open_pool(handle, WHOLE, BLOCK_SIZE)\nexcept OSError as error: print(error)\nelse: print('opened')"
+
+
+def test_a_handle_is_refused_in_its_exporter_on_a_wrong_card_and_once_freed():
+    (pool,) = replica(CARDS, 1, 1)
+    handle = pool.handle
+    with pytest.raises(OSError, match="exporter"):
+        open_pool(handle, WHOLE, BLOCK_SIZE)
+    with other_process(TRY_OPEN, replace(handle, device="xpu:1")) as (_, said):
+        assert "cannot be opened on card 1" in said
+    del pool
+    with other_process(TRY_OPEN, handle) as (_, said):
+        assert "cannot open the pool on xpu:0" in said
+
+
+def test_the_host_pool_is_pinned():
+    assert create_host_pool("xpu:1", "test", WHOLE, BLOCKS, BLOCK_SIZE).array.get_tensor().place == "pinned"
+
+
+def test_whatever_paddle_raises_is_a_device_error(tmp_path, monkeypatch):
+    with pytest.raises(DeviceError, match="out of memory"):
+        create_pool("xpu:0", "test", WHOLE, 10**9, BLOCK_SIZE)
+    pools = replica(CARDS, 1, 1)
+    (tmp_path / "fault").write_text(str(os.getpid()))
+    monkeypatch.setenv("CARD_DOUBLE_FAULT", str(tmp_path / "fault"))
+    with pytest.raises(DeviceError, match="kernel exception"):
+        copy_blocks(pools, pools, PAIRS)
