@@ -91,5 +91,5 @@ def open_log(log_dir: str | None, log_format: str = "text", log_prompts: bool = 
         handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     logging.basicConfig(handlers=handlers)
     logging.captureWarnings(True)
-    logging.getLogger("launcher").setLevel(logging.INFO)
+    logging.getLogger("launcher").setLevel(logging.DEBUG)
     logging.getLogger("launcher.prompts").setLevel(logging.INFO if log_prompts else logging.WARNING)

@@ -1,0 +1,205 @@
+"""The monitor's parts, with no cluster."""
+
+import json
+import logging
+import mmap
+import os
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+
+from launcher import console
+from launcher.monitor import figures, logbook
+from launcher.monitor.events import note
+from launcher.monitor.layout import unstyled
+from launcher.monitor.tables import print_status
+from launcher.monitor.top import Screen
+from launcher.monitor.totals import Reading, Totals
+from launcher.monitor.vitals import Sampler, Vitals
+from tests.cluster.harness import ROOT, wait_for
+
+log = logging.getLogger("launcher.test")
+HOSTILE = "\x1b]0;title\x07\x1b[2J[bold]{x}\r\u202e"
+
+
+@pytest.fixture
+def book(caplog):
+    caplog.set_level(logging.DEBUG, "launcher")
+    book = logbook.Logbook()
+    logging.getLogger().addHandler(book)
+    yield book
+    logging.getLogger().removeHandler(book)
+
+
+def texts(book, name=None, request=None, after=0, limit=100):
+    return [line["text"] for line in book.read(name, request, after, limit)[0]]
+
+
+def test_lines_are_found_by_process_replica_and_request(book):
+    log.info("a", extra={"source": "mixed-1.0"})
+    log.info("b")
+    log.debug("c", extra={"source": "mixed-1.1", "request": "r"})
+    cursor = book.cursor
+    log.info("d", extra={"source": "mixed-10.0"})
+    note("ready", "mixed-1", "e")
+    assert texts(book) == list("abcde")
+    assert (texts(book, "mixed-1"), texts(book, "mixed-1.0"), texts(book, "launcher")) == (
+        list("ace"),
+        list("ae"),
+        list("be"),
+    )
+    assert (texts(book, request="r"), texts(book, after=cursor), texts(book, limit=2)) == (
+        ["c"],
+        list("de"),
+        list("de"),
+    )
+
+
+def test_a_talkative_process_pushes_out_only_its_own_lines(book):
+    log.info("last words", extra={"source": "quiet"})
+    for number in range(logbook.MAX_LINES + 1):
+        log.info("%d", number, extra={"source": "loud"})
+    log.info("x" * 100_000, extra={"source": "long"})
+    assert texts(book, "quiet") == ["last words"]
+    assert texts(book, "loud", limit=10_000)[0] == "1"
+    assert len(texts(book, "long")[0]) < logbook.MAX_CHARACTERS + 30
+    for number in range(logbook.MAX_PROCESSES):
+        log.info("hello", extra={"source": f"cache-mixed@{number}"})
+    assert not book.knows("quiet")
+
+
+def test_events_are_bounded_and_only_the_log_has_their_details(book):
+    for number in range(logbook.MAX_EVENTS + 5):
+        note("died", "mixed-0.0", f"death {number}", logging.ERROR, "\n    | a line")
+    events = book.events()
+    assert (len(events), events[0]["text"], events[0]["level"]) == (logbook.MAX_EVENTS, "death 5", "error")
+    assert book.event_counts["died"] == logbook.MAX_EVENTS + 5
+    assert texts(book, "mixed-0")[-1].endswith("| a line")
+
+
+def test_the_file_rotates_and_each_record_is_one_line_of_json(tmp_path):
+    script = f"""
+import logging
+from launcher import console
+console.FILE_BYTES = 1000
+console.open_log({str(tmp_path)!r}, "json")
+log = logging.getLogger("launcher.test")
+for number in range(100):
+    log.info("two\\nlines %d", number)
+logging.getLogger("launcher.prompts").info("a prompt")
+log.debug("placed", extra={{"request": "r", "source": "mixed-0.0"}})
+"""
+    printed = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True
+    ).stderr
+    assert [json.loads(line)["text"] for line in printed.splitlines()] == [f"two\nlines {n}" for n in range(100)]
+    assert len(list(tmp_path.iterdir())) == console.OLD_FILES + 1
+    assert all(path.stat().st_size <= 1000 and "prompt" not in path.read_text() for path in tmp_path.iterdir())
+    last = json.loads((tmp_path / "paddock.log").read_text().splitlines()[-1])
+    assert (last["level"], last["process"], last["request"], last["text"]) == ("debug", "mixed-0.0", "r", "placed")
+
+
+def test_totals_carry_on_when_their_keeper_is_replaced():
+    totals = Totals()
+    for readings, wanted in [([("a", 5)], 5), ([("a", 7), ("b", 1)], 8), ([], 8), ([("c", 9)], 17), ([("c", 9)], 17)]:
+        totals.update(Reading("key", keeper, {"n": n}) for keeper, n in readings)
+        assert totals.sums["key"]["n"] == wanted
+
+
+def test_a_shared_page_counts_once():
+    size = 128 << 20
+    script = (
+        f"import mmap, os; pages = mmap.mmap(-1, {size}); child = os.fork(); sum(pages[::{mmap.PAGESIZE}]);"
+        "os.write(1, b'%d\\n' % os.getpid()); os.read(0, 1)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        sampler, pids = Sampler(), [int(parent.stdout.readline()) for _ in range(2)]
+        wait_for(lambda: all(None not in vars(each).values() for each in sampler.latest(pids).values()))
+        assert size < sum(each.memory_bytes for each in sampler.latest(pids).values()) < 1.3 * size
+    wait_for(lambda: sampler.latest([parent.pid]) == {parent.pid: Vitals()})
+
+
+def test_a_memory_read_that_blocks_holds_up_nobody(monkeypatch):
+    released, reads = threading.Event(), []
+
+    def blocked(process):
+        reads.append(process.pid)
+        released.wait()
+        raise psutil.NoSuchProcess(process.pid)
+
+    monkeypatch.setattr(psutil.Process, "memory_full_info", blocked)
+    sampler, pid = Sampler(), os.getpid()
+    try:
+        wait_for(lambda: sampler.latest([pid])[pid].cpu_percent is not None)
+        assert reads == [pid]
+    finally:
+        released.set()
+
+
+@pytest.mark.parametrize(
+    ("show", "values", "wanted"),
+    [
+        (figures.count, [None, 0, 4.44, 9999, 12_345, 5e7], "-,0,4.4,9999,12k,50M"),
+        (figures.size, [None, 0, 999, 1000, 20 << 20, 3 << 39], "-,0,999 B,1.0 KiB,20 MiB,1.5 TiB"),
+        (figures.duration, [0.0034, 0.021, 0.9999, 75], "3.4 ms,21 ms,1.0 s,1m15s"),
+        (figures.age, [-0.1, 59.9, 3700, 400 * 86400], "0s,59s,1h01m,400d00h"),
+    ],
+)
+def test_figures(show, values, wanted):
+    assert ",".join(map(show, values)) == wanted
+
+
+def crowded_snapshot():
+    """Every figure is as wide as it gets, and every text is long and hostile."""
+    text, node, huge = HOSTILE * 30, "node-" + "x" * 58, 9999
+    process = {"node": node, "pid": 4_194_304, "state": "restarting", "uptime_s": 3e7, "silent_s": 599, "failure": text}
+    process |= {"cpu_percent": 12_800, "memory_bytes": 999 << 30, "last_exit": {"cause": text, "time": 0}}
+    rates = {"running": 512, "waiting": 512, "tokens_per_s": huge, "prompt_tokens_per_s": huge}
+    counts = "finished failed cancelled hand_offs resumed preemptions prompt_tokens cached_tokens"
+    replica = {"name": "prefill-100", "role": "prefill", "state": "restarting", "step_s": 59.9, "restarts": huge}
+    card = {"device": "gpu:15", "name": "NVIDIA " * 9, "used_bytes": None, "total_bytes": 8e10, "load_percent": 100}
+    tier = dict.fromkeys(["bytes", "read_bytes", "written_bytes", "hit_tokens"], 999 << 30)
+    return {
+        "state": "degraded",
+        "model": text,
+        "time": 1e6,
+        "launcher": process,
+        "hosts": [{"name": node, "state": "up", "cards": [card]}, {"name": HOSTILE, "state": "lost", "cards": []}],
+        "cache_managers": [process | {"name": f"cache-prefill@{node}", "store": {"state": "down"}, "state": "failed"}],
+        "workers": [process | {"name": f"prefill-100.{rank}", "device": "cpu:1023"} for rank in range(16)],
+        "spares": [],
+        "replicas": [replica | rates | {"cache_fill": 1}],
+        "tiers": [tier | {"tier": name, "used": 1, "fill": 1, "hit_rate": 1} for name in ("device", "store")],
+        "requests": rates | dict.fromkeys(counts.split(), huge),
+        "latency": {name: {"p50": 0.999, "p99": 599} for name in ("first_token_s", "between_tokens_s")},
+        "events": [{"time": 0, "level": "error", "text": f"event {number} {text}"} for number in range(9)],
+    }
+
+
+def test_the_status_fits_80_columns_and_stays_text(capsys):
+    print_status(crowded_snapshot())
+    lines = capsys.readouterr().out.split("\n")
+    assert [line for line in lines if len(line) > 80 or not line.isprintable()] == []
+    assert all(
+        word in "".join(lines) for word in ("degraded", "prefill-100.15", "store   down", "given up", "[bold]{x}")
+    )
+    assert console.format_line(
+        {"time": 0, "level": "info"} | dict.fromkeys(["process", "request", "text"], HOSTILE)
+    ).isprintable()
+
+
+@pytest.mark.parametrize(("width", "height"), [(80, 24), (200, 90)])
+def test_top_fills_its_screen_and_scrolls_to_every_process(width, height):
+    points = [{"time": second, "tokens_per_s": second, "longest_gap_s": None} for second in range(600)]
+    screen, seen = Screen(lambda path: {"points": points} if path else crowded_snapshot()), ""
+    screen.poll()
+    for _ in range(70):
+        lines = [unstyled(line) for line in screen.draw(width, height)]
+        assert len(lines) == height and all(line.isprintable() and len(line) <= width for line in lines)
+        assert "degraded" in lines[0] and "event 8" in "".join(lines)
+        seen += "\n".join(lines)
+        screen.scrolled += 1
+    assert all(f"prefill-100.{rank} " in seen for rank in range(16)) and "█  max 599" in seen
