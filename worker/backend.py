@@ -35,6 +35,10 @@ def use_device(device: str) -> None:
         return
     if not (paddle.is_compiled_with_cuda() if kind == "gpu" else paddle.is_compiled_with_xpu()):
         raise Refused(f"This build of Paddle cannot use {device}: install one for {kind.upper()}, or use --device cpu.")
+    if kind == "gpu":
+        from cache_manager.pools.driver import enter
+
+        enter(int(index))  # Paddle's guards restore the thread's earlier card, which must never be card 0 by default.
     os.environ[f"FLAGS_selected_{kind}s"] = index  # The collectives read this, and not the current device.
     paddle.set_device(device)
 

@@ -1,0 +1,48 @@
+"""The CUDA kernels on a card, against numpy."""
+
+import numpy as np
+import pytest
+
+from tests.emulation.kernel_contract import DECODE, GROUPED, KernelContract, LoadedCase
+from worker.ops.interface import Geometry
+from worker.ops.reference import AttentionCase
+
+
+@pytest.fixture(scope="module")
+def card(cards):
+    from tests.gpu.card import RealCard  # It needs the gpu extra, which collecting the tests must not.
+
+    card = RealCard(int(cards[0].partition(":")[2]))
+    yield card
+    card.free()
+
+
+class TestOnTheCard(KernelContract):
+    pass
+
+
+@pytest.mark.parametrize("head_dim", [80, 128, 256])
+def test_a_step_of_a_real_models_size(card, head_dim):
+    geometry = Geometry(query_heads=14, kv_heads=2, head_dim=head_dim, block_size=64, norm_epsilon=1e-6)
+    chunks = [range(1500, 2012), *(range(97 * i, 97 * i + 1) for i in range(40)), range(300)]
+    loaded = LoadedCase(card, geometry, AttentionCase(geometry, chunks))
+    loaded.store_kv()
+    loaded.attend()
+    assert loaded.check() < 0.015
+
+
+def test_a_graph_captured_over_padding_replays_a_real_step(card):
+    case = AttentionCase(GROUPED, DECODE)
+    loaded = LoadedCase(card, GROUPED, case)
+    inputs = {loaded.paging.positions: case.rows.positions, loaded.paging.block_tables: case.rows.block_tables}
+    for address, array in inputs.items():
+        card.put(np.zeros_like(array), address)
+    loaded.store_kv()
+    loaded.attend()
+    assert (card.get(loaded.pool)[:, 1:] == case.pool[:, 1:]).all()
+
+    replay = card.capture(lambda: (loaded.store_kv(), loaded.attend()))
+    for address, array in (inputs | {loaded.pool: case.pool}).items():
+        card.put(array, address)
+    replay()
+    assert loaded.check() < 0.015
