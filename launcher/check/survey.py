@@ -1,5 +1,6 @@
 """Which checks this machine gets, in which order, and the advice for each."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from launcher.devices.discovery import discover
 from launcher.devices.inventory import Inventory, take_inventory
 
 _PROBES_S = 42.0
-_COPIES_S = 13.0  # They are timed, so they run alone.
+_ALL_PROBES_S = 55.0  # The copies are timed, so they run alone, in what the others leave of this.
 _SERVING_S = 1800.0  # It may have to download the model.
 _MEMORY, _MODEL = "launcher.check.memory_trials", "worker.trials"
 
@@ -57,11 +58,11 @@ def survey(config: Config, serving: dict[str, Any] | None) -> Iterator[Finding]:
     yield facts.shared_memory(inventory)
 
     has_paddle = paddle.result == "ok"
-    probes = list(_probes(inventory, has_paddle))
+    probes, end = list(_probes(inventory, has_paddle)), time.monotonic() + _ALL_PROBES_S
     yield from run_probes([each for each in probes if isinstance(each, Probe)], inventory.environment, _PROBES_S)
     yield from (each for each in probes if isinstance(each, Finding))
     copies = Probe("copies", f"{_MEMORY}:copies", [inventory.devices[:2]], _COPY_ADVICE)
-    yield from run_probes([copies], inventory.environment, _COPIES_S)
+    yield from run_probes([copies], inventory.environment, round(end - time.monotonic()))
     if serving is None or not has_paddle:
         yield Finding("serving", "skipped", "name a model to try it" if serving is None else "needs Paddle")
     else:
