@@ -10,7 +10,7 @@ import { showEvents, showHosts, showTiers } from "./lists.js";
 import { aimPrompt } from "./prompt.js";
 import { showSummary } from "./summary.js";
 
-const POLL_MS = 1000;
+const POLL_MS = 2000;
 const MOST_POINTS = 600;
 const PANELS = [showSummary, showCharts, showCluster, showEvents, showTiers, showHosts, showDetail, aimPrompt];
 const [main, lostNotice, keyForm] = ["main", "#lost", "#api-key"].map(find);
@@ -48,8 +48,8 @@ function askForKey() {
 async function refresh() {
   let snapshot, history;
   try {
-    snapshot = await get("v1/cluster");
-    history = await get(`v1/cluster/history?after=${points.at(-1)?.time ?? 0}`);
+    const after = points.at(-1)?.time ?? 0;
+    [snapshot, history] = await Promise.all([get("v1/cluster"), get(`v1/cluster/history?after=${after}`)]);
   } catch (error) {
     return error.needsKey ? askForKey() : showLost(error);
   }
@@ -59,12 +59,12 @@ async function refresh() {
   for (const show of PANELS) show(snapshot, points);
 }
 
-// An animation frame never comes to a hidden tab, which therefore costs the cluster nothing.
 async function poll() {
+  if (document.hidden) return document.addEventListener("visibilitychange", poll, { once: true });
   try {
     await refresh();
   } finally {
-    if (keyForm.hidden) setTimeout(() => requestAnimationFrame(poll), POLL_MS);
+    if (keyForm.hidden) setTimeout(poll, POLL_MS);
   }
 }
 

@@ -8,9 +8,9 @@ const HEADLINES = { ready: "Healthy", degraded: "Degraded", starting: "Starting"
 const SIGNS = { good: "✓", busy: "…" };
 const MOST_NAMED = 3;
 
-function listProblems({ hosts, cache_managers, replicas }) {
+function listProblems({ cache_managers, replicas, missing_replicas: missing }) {
   return [
-    ...hosts.filter((host) => host.state !== "up").map((host) => `host ${host.name} is ${host.state}`),
+    ...(missing ? [`${plural(missing, "replica")} waiting for a host`] : []),
     ...[...cache_managers, ...replicas]
       .filter((each) => each.state !== "ready")
       .map((each) => `${each.name} ${each.state === "failed" ? "has failed" : `is ${each.state}`}`),
