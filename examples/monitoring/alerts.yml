@@ -36,11 +36,11 @@ groups:
           summary: "Processes of {{ $labels.instance }} keep dying or hanging. `paddock logs` has their last lines."
 
       - alert: PaddockHostLost
-        expr: paddock:hosts{state="lost"} > 0
+        expr: paddock:missing_replicas > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has lost {{ $value }} host(s)."
+          summary: "{{ $labels.instance }} has lost a host, and {{ $value }} replica(s) wait for `paddock join`."
 
       - alert: PaddockStoreDown
         expr: paddock:store_up == 0

@@ -36,19 +36,18 @@ class ApiServer:
         *,
         api_key: str | None,
         admin_key: str | None,
-        monitor: Monitor | None = None,
-        metrics_listener: socket.socket | None = None,
+        monitor: Monitor,
+        metrics_listener: socket.socket | None,
     ) -> None:
         self.model: ServedModel | None = None  # the model's routes answer 503 until it is set
         self._listener = listener
         self._access = Access(api_key, admin_key)
         self._routes = Routes(service, self._access, lambda: self.model)
         self._apps: dict[socket.socket, ASGIApp] = {listener: self._routes.app}
-        if monitor:
-            views = Views(monitor, service.snapshot)
-            views.add_to(self._routes, self._access)
-            if metrics_listener:
-                self._apps[metrics_listener] = views.metrics_app()
+        views = Views(monitor, service.snapshot)
+        views.add_to(self._routes, self._access)
+        if metrics_listener:
+            self._apps[metrics_listener] = views.metrics_app()
         self._state = ServerState()
         self._listening = ExitStack()
 

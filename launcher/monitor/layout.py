@@ -7,8 +7,17 @@ from typing import Any
 
 from launcher.console import printable
 
-_CODES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "33", "cyan": "36", "alarm": "1;37;41"}
-_STYLE = re.compile(r"\x1b\[[\d;]*m")
+_CODES = {
+    "bold": "1",
+    "dim": "2",
+    "red": "1;31",
+    "green": "32",
+    "yellow": "33",
+    "cyan": "36",
+    "magenta": "35",
+    "alarm": "1;37;41",
+}
+_STYLE = re.compile(r"(\x1b\[[\d;]*m)")
 _WORD_COLUMNS = ("PROCESS", "REPLICA", "TIER", "CARD", "MODEL", "STATE", "DEVICE")
 LABEL_WIDTH = 10
 
@@ -26,6 +35,16 @@ def styled(text: object, style: str = "") -> Styled:
 
 def unstyled(text: str) -> str:
     return _STYLE.sub("", text)
+
+
+def cut(line: str, width: int) -> str:
+    if len(unstyled(line)) <= width:
+        return line
+    parts = _STYLE.split(line)  # Texts and styles take turns.
+    for index in range(0, len(parts), 2):
+        parts[index] = parts[index][:width]
+        width -= len(parts[index])
+    return "".join(parts)
 
 
 def table(rows: Iterable[Row]) -> list[str]:

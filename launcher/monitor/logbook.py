@@ -51,7 +51,10 @@ class Logbook(logging.Handler):
         if kind := line.get("event"):
             self.event_counts[kind] += 1
             shared = {name: line[name] for name in ("id", "time", "subject", "level")}
-            self._events.append(shared | {"kind": kind, "text": _shorten(vars(record)["text"])})
+            event = shared | {"kind": kind, "text": _shorten(vars(record)["text"])}
+            if self._events and self._events[-1]["text"] == event["text"]:  # A retry must not push out the rest.
+                self._events.pop()
+            self._events.append(event)
 
     def _lines_of(self, process: str) -> deque[Line]:
         lines = self._lines[process] = self._lines.pop(process, deque(maxlen=MAX_LINES))

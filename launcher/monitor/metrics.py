@@ -76,15 +76,18 @@ class _Scrape(Collector):
         snapshot = self._snapshot
         states = [({"state": state}, state == snapshot["state"]) for state in _STATES]
         yield _gauge("cluster_state", "1 for the state that the cluster is in.", states)
-        hosts = [
-            ({"state": state}, sum(each["state"] == state for each in snapshot["hosts"])) for state in ("up", "lost")
-        ]
-        yield _gauge("hosts", "Hosts in each state.", hosts)
-        waiting: Samples = [({}, snapshot["requests"]["waiting"])]
-        yield _gauge("cluster_requests_waiting", "Requests that no replica is computing, placed or not.", waiting)
+        for name, text, value in (
+            ("hosts", "Hosts in the cluster, the launcher's included.", len(snapshot["hosts"])),
+            ("missing_replicas", "Replicas that wait for a host, since theirs was lost.", snapshot["missing_replicas"]),
+            ("cluster_requests_waiting", "Requests that no replica is computing.", snapshot["requests"]["waiting"]),
+        ):
+            yield _gauge(name, text, [({}, value)])
+        yield _counter("dropped_frames", "Malformed frames from other hosts.", [({}, snapshot["dropped_frames"])])
         outcomes = [({"outcome": outcome}, snapshot["requests"][outcome]) for outcome in TRAFFIC.outcomes]
         yield _counter("requests", "Requests that were accepted and have ended.", outcomes)
-        counts = {"died": 0, "hung": 0} | dict(self._monitor.logbook.event_counts)  # An alert needs the zero.
+        counts = {"died": 0, "hung": 0, "lost": 0} | dict(
+            self._monitor.logbook.event_counts
+        )  # An alert needs the zero.
         yield _counter("events", "Events of each kind.", [({"kind": kind}, count) for kind, count in counts.items()])
 
     def _replicas(self) -> Iterator[Metric]:

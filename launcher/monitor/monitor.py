@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -68,7 +67,8 @@ class Monitor:
         self._count()
         now, parts = time.monotonic(), self._records.describe()
         pools = _pools_by_tier(parts["cache_managers"])
-        launcher = {"pid": os.getpid(), "node": socket.gethostname(), "uptime_s": round(now - self._began, 1)}
+        dropped_by_managers = sum(each["dropped_frames"] for each in self.manager_totals.sums.values())
+        launcher = {"pid": os.getpid(), "node": self._records.hosts.own.name, "uptime_s": round(now - self._began, 1)}
         return {
             "state": state,
             "model": self._records.config.served_model_name,
@@ -76,6 +76,7 @@ class Monitor:
             "launcher": launcher | asdict(self._vitals),
             **parts,
             "replicas": [replica | self._replica(replica["name"], parts) for replica in parts["replicas"]],
+            "dropped_frames": self._records.hosts.dropped_frames + dropped_by_managers,
             "tiers": self._tiers(pools),
             "requests": self._requests(),
             "latency": {

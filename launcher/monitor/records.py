@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from launcher.config import Config
@@ -26,6 +26,7 @@ class Records:
     supervisor: Supervisor
     router: Router
     hosts: Hosts
+    _dated_exits: dict[str, tuple[object, float]] = field(default_factory=dict)
 
     def describe(self) -> Json:
         """The parts of the snapshot that need no history."""
@@ -41,7 +42,8 @@ class Records:
             for manager in self.supervisor.managers.values()
         ]
         replicas, workers = [], []
-        for name, replica in self.supervisor.replicas.items():
+        for name in sorted(self.supervisor.replicas, key=lambda name: (name.startswith("decode"), len(name), name)):
+            replica = self.supervisor.replicas[name]
             view = self.router.replicas[name]
             replicas.append(self._unit(replica) | {"name": name, "running": view.running, "waiting": view.waiting})
             counts = {
@@ -57,8 +59,6 @@ class Records:
                 {"name": host.name, "address": host.address, "state": "up", "cards": list(map(asdict, report.cards))}
                 for host, report in reports.items()
             ],
-            "dropped_frames": self.hosts.dropped_frames
-            + sum(each.usage.dropped_frames for each in self.supervisor.managers.values()),
             "cache_managers": managers,
             "workers": workers,
             "spares": [
@@ -86,6 +86,8 @@ class Records:
     def manager_counts(self) -> Iterator[Reading[str]]:
         for manager in self.supervisor.managers.values():
             yield Reading(manager.role, manager, {"restarts": _restarts(manager)})
+            if manager.phase is Phase.READY:
+                yield Reading(manager.role, (manager, manager.starts), {"dropped_frames": manager.usage.dropped_frames})
 
     def tier_counts(self) -> Iterator[Reading[tuple[str, str]]]:
         for manager in self.supervisor.managers.values():
@@ -103,7 +105,7 @@ class Records:
         }
 
     def _process(self, name: str, unit: Unit, named: dict[str | None, ProcessReport]) -> Json:
-        report, ended = named.get(name), self.supervisor.exits.get(name)
+        report = named.get(name)
         return {
             "name": name,
             "pid": report and report.pid,
@@ -112,8 +114,16 @@ class Records:
             "uptime_s": report and round(report.uptime_s, 1),
             "silent_s": report and round(report.silent_s, 1),
             **asdict(report.vitals if report else Vitals()),
-            "last_exit": ended and {"cause": ended.cause, "time": round(time.time() - self.supervisor.now + ended.at)},
+            "last_exit": self._last_exit(name),
         }
+
+    def _last_exit(self, name: str) -> Json | None:
+        """The supervisor's clock skips the launcher's stalls, so each exit is dated once, when it is first seen."""
+        if not (ended := self.supervisor.exits.get(name)):
+            return None
+        if name not in self._dated_exits or self._dated_exits[name][0] is not ended:
+            self._dated_exits[name] = ended, round(time.time() - self.supervisor.now + ended.at, 1)
+        return {"cause": ended.cause, "time": self._dated_exits[name][1]}
 
 
 def _restarts(unit: Unit) -> int:

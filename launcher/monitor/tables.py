@@ -10,8 +10,9 @@ from launcher.monitor.figures import age, count, duration, percent, size
 from launcher.monitor.layout import Row, Styled, labelled, spaced, styled, table, unstyled
 
 Json = dict[str, Any]
-_STATE_STYLES = {"ready": "green", "up": "green", "failed": "red", "down": "red", "lost": "red"}
+_STATE_STYLES = {"ready": "green", "up": "green", "failed": "red", "down": "red"}
 _LEVEL_STYLES = {"error": "red", "warning": "yellow"}
+_MOST_EXITS = 4
 _SILENCE_TO_MARK_S = 2
 _SLOW_STEP_FACTOR = 1.5  # over the fastest replica of the same role
 _STATUS_WIDTH, _STATUS_EVENTS, _STATUS_LINES_PER_NOTE = 80, 5, 4
@@ -19,8 +20,8 @@ _STATUS_WIDTH, _STATUS_EVENTS, _STATUS_LINES_PER_NOTE = 80, 5, 4
 
 def print_status(snapshot: Json) -> None:
     room = (_STATUS_WIDTH, _STATUS_LINES_PER_NOTE)
-    notes = [exits(snapshot, *room), events(snapshot["events"][-_STATUS_EVENTS:], *room)]
-    print(as_shown("\n".join(spaced([summary(snapshot, *room), *tables(snapshot), *notes]))))
+    newest = events(snapshot["events"][-_STATUS_EVENTS:], *room)
+    print(as_shown("\n".join(spaced([summary(snapshot, *room), exits(snapshot, *room), *tables(snapshot), newest]))))
 
 
 def as_shown(text: str) -> str:
@@ -45,6 +46,8 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
     model, room = styled(snapshot["model"]), width - len(": degraded")
     title = f"{styled(model if len(model) <= room else '...' + model[3 - room :], 'bold')}: {_state(snapshot['state'])}"
     lines = [labelled(label, text.format(**counts), width, most_lines) for label, text in texts.items()]
+    if missing := snapshot["missing_replicas"]:
+        lines.insert(0, labelled("missing", f"{missing} replica(s), until a host joins", width, most_lines, "red"))
     return [title, *(line for each in lines for line in each)]
 
 
@@ -53,12 +56,11 @@ def tables(snapshot: Json) -> list[list[str]]:
 
 
 def exits(snapshot: Json, width: int, most_lines: int) -> list[str]:
-    """What last ended each process, and why a replica was given up."""
+    """Why the processes that ended last did so, and why a replica was given up."""
     processes, lines = snapshot["cache_managers"] + snapshot["workers"], []
-    for process in processes:
-        if last := process["last_exit"]:
-            ago = age(snapshot["time"] - last["time"])
-            lines += labelled(ago, f"{process['name']} {last['cause']}", width, most_lines)
+    ended = [each["last_exit"] | {"name": each["name"]} for each in processes if each["last_exit"]]
+    for last in sorted(ended, key=lambda each: -each["time"])[:_MOST_EXITS]:
+        lines += labelled(age(snapshot["time"] - last["time"]), f"{last['name']} {last['cause']}", width, most_lines)
     for failure in dict.fromkeys(each["failure"] for each in processes if each["state"] == "failed"):
         lines += labelled("given up", failure, width, most_lines, "red")
     return [styled("AGO       LAST EXIT", "dim"), *lines] if lines else []
@@ -143,7 +145,7 @@ def _cards(snapshot: Json) -> Iterator[Row]:
 
 def _heading(host: Json, snapshot: Json) -> Iterator[Row]:
     if len(snapshot["hosts"]) > 1:
-        yield f"{styled('host ' + host['name'][:64], 'cyan')}: {_state(host['state'])}"
+        yield styled(f"on {host['name'][:64]}:", "cyan")
 
 
 def _state(state: str) -> Styled:

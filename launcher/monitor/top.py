@@ -14,14 +14,14 @@ from contextlib import contextmanager, suppress
 
 from launcher.client import ClusterError
 from launcher.monitor.figures import count, duration, sparkline
-from launcher.monitor.layout import LABEL_WIDTH, spaced, styled
+from launcher.monitor.layout import LABEL_WIDTH, cut, spaced, styled
 from launcher.monitor.tables import Json, as_shown, clock, events, exits, print_status, summary, tables
 
 _INTERVAL_S = 1.0
-_CHARTS = {"tokens/s": ("tokens_per_s", count), "worst gap": ("longest_gap_s", duration)}
+_CHARTS = {"tokens/s": ("tokens_per_s", count, "cyan"), "worst gap": ("longest_gap_s", duration, "magenta")}
 _PEAK_WIDTH = 13
 _MOST_POINTS = 600
-# The alternate screen, no cursor, and long lines cut rather than wrapped.
+# The alternate screen, no cursor, and no wrapping, which wide characters could cause.
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _HOME, _ERASE_LINE = "\x1b[H", "\x1b[2K"
 _SCROLLS = {b"j": 1, b"\x1b[B": 1, b" ": 10, b"\x1b[6~": 10, b"k": -1, b"\x1b[A": -1, b"\x1b[5~": -10}
@@ -48,7 +48,7 @@ class Screen:
         """The title and the newest events stay in sight, around a body that scrolls if it must."""
         snapshot = self.snapshot
         title, *head = summary(snapshot, width, 1)
-        body = spaced([[*head, *self._charts(width)], *tables(snapshot), exits(snapshot, width, 1)])
+        body = spaced([[*head, *self._charts(width)], exits(snapshot, width, 1), *tables(snapshot)])
         shown = max(height - len(body) - 4, height // 12, 1)
         below = ["", *events(snapshot["events"][-shown:], width, 1)]
         room = max(height - len(below) - 2, 0)
@@ -56,15 +56,15 @@ class Screen:
         self.scrolled = min(max(self.scrolled, 0), hidden)
         lines = [self._banner() or title, *body[self.scrolled : self.scrolled + room], *below, *[""] * height]
         footer = f"{clock(snapshot['time'])}  q quits" + (f"; ↑ and ↓ show {hidden} more lines" if hidden else "")
-        return [*lines[: height - 1], styled(footer, "dim")]
+        return [cut(line, width) for line in (*lines[: height - 1], styled(footer, "dim"))]
 
     def _charts(self, width: int) -> Iterator[str]:
         room = max(width - LABEL_WIDTH - _PEAK_WIDTH, 1)
         points = list(self._points)[-room:]
-        for label, (field, show) in _CHARTS.items():
+        for label, (field, show, colour) in _CHARTS.items():
             values = [point[field] for point in points]
             peak = max(filter(None, values), default=None)
-            bars = styled(sparkline(values, peak or 1).rjust(room), "cyan")
+            bars = styled(sparkline(values, peak or 1).rjust(room), colour)
             yield styled(label.ljust(LABEL_WIDTH), "dim") + bars + styled(f"  max {show(peak)}", "dim")
 
     def _banner(self) -> str | None:

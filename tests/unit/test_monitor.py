@@ -78,6 +78,9 @@ def test_events_are_bounded_and_only_the_log_has_their_details(book):
     assert (len(events), events[0]["text"], events[0]["level"]) == (logbook.MAX_EVENTS, "death 5", "error")
     assert book.event_counts["died"] == logbook.MAX_EVENTS + 5
     assert texts(book, "mixed-0")[-1].endswith("| a line")
+    for _ in range(logbook.MAX_EVENTS):
+        note("refused", "cluster", "the same host again")
+    assert [event["kind"] for event in book.events()[-2:]] == ["died", "refused"]
 
 
 def test_the_file_rotates_and_each_record_is_one_line_of_json(tmp_path):
@@ -166,8 +169,9 @@ def crowded_snapshot():
         "state": "degraded",
         "model": text,
         "time": 1e6,
+        "missing_replicas": 3,
         "launcher": process,
-        "hosts": [{"name": node, "state": "up", "cards": [card]}, {"name": HOSTILE, "state": "lost", "cards": []}],
+        "hosts": [{"name": node, "state": "up", "cards": [card]}, {"name": HOSTILE, "state": "up", "cards": []}],
         "cache_managers": [process | {"name": f"cache-prefill@{node}", "store": {"state": "down"}, "state": "failed"}],
         "workers": [process | {"name": f"prefill-100.{rank}", "device": "cpu:1023"} for rank in range(16)],
         "spares": [],
@@ -184,14 +188,15 @@ def test_the_status_fits_80_columns_and_stays_text(capsys):
     lines = capsys.readouterr().out.split("\n")
     assert [line for line in lines if len(line) > 80 or not line.isprintable()] == []
     assert all(
-        word in "".join(lines) for word in ("degraded", "prefill-100.15", "store   down", "given up", "[bold]{x}")
+        word in "".join(lines)
+        for word in ("degraded", "prefill-100.15", "store   down", "given up", "3 replica(s)", "[bold]{x}")
     )
     assert console.format_line(
         {"time": 0, "level": "info"} | dict.fromkeys(["process", "request", "text"], HOSTILE)
     ).isprintable()
 
 
-@pytest.mark.parametrize(("width", "height"), [(80, 24), (200, 90)])
+@pytest.mark.parametrize(("width", "height"), [(80, 24), (200, 90), (50, 20)])
 def test_top_fills_its_screen_and_scrolls_to_every_process(width, height):
     points = [{"time": second, "tokens_per_s": second, "longest_gap_s": None} for second in range(600)]
     screen, seen = Screen(lambda path: {"points": points} if path else crowded_snapshot()), ""

@@ -1,0 +1,301 @@
+"""The snapshot, the logs, the metrics and the commands that show them, on one real prefill/decode cluster."""
+
+import json
+import os
+import pty
+import re
+import select
+import signal
+import socket
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.cluster.harness import (
+    DEADLINE_S,
+    HASH_RUNNER,
+    HTTP,
+    PADDOCK,
+    ROOT,
+    Server,
+    in_background,
+    paddock,
+    prompt,
+    varied_requests,
+    wait_for,
+)
+from tests.cluster.runners import CRASH_TOKEN
+
+EXAMPLES = ROOT / "examples/monitoring"
+PRIVATE = "a prompt that is nobody's business"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("monitoring")
+    settings = {"prefill": 1, "decode": 1, "num_gpu_blocks_override": 128, "num_cpu_blocks": 32, "max_restarts": 50}
+    settings |= {"kvcache_storage_backend": "file", "kvcache_storage_url": folder / "store"}
+    with Server(runner=HASH_RUNNER, log_dir=folder, hang_timeout=4, device_ids="0,1,2", **settings) as server:
+        server.log_file = folder / "paddock.log"
+        yield server
+
+
+def get(server, route, **query):
+    return HTTP.get(server.url + route, params=query).raise_for_status().json()
+
+
+def scrape(server):
+    families = text_string_to_metric_families(HTTP.get(f"{server.url}/metrics").raise_for_status().text)
+    return {(each.name, *each.labels.items()): each.value for family in families for each in family.samples}
+
+
+def total(samples, name):
+    return sum(value for key, value in samples.items() if key[0] == f"paddock:{name}")
+
+
+def assert_never_back(before, after):
+    counters = [key for key in before if key[0].endswith(("_total", "_bucket", "_count", "_sum"))]
+    assert counters and [key for key in counters if after.get(key, -1) < before[key]] == []
+
+
+def events_since(server, snapshot):
+    return [event for event in server.status()["events"] if event["id"] > snapshot["events"][-1]["id"]]
+
+
+@pytest.fixture(scope="module")
+def crash(server):
+    """Requests of every kind, with a kill of the decode worker in their midst."""
+    [whole] = server.ask(prompt(100), max_tokens=60).choices.values()
+    stopped = (prompt(100), {"max_tokens": 60, "stop": [re.findall(r"[!-~]{3}", whole["text"])[-2]]})
+    before, snapshot = scrape(server), server.status()
+    with server.gate(130) as held:
+        finish = server.ask_all([*varied_requests(4), stopped])
+        pid = held()
+        during = scrape(server)
+        os.kill(pid, signal.SIGKILL)
+        server.wait_restarts("decode-0.0", 1)
+    answers = finish()
+    assert answers[-1].choices[0]["finish_reason"] == "stop"
+    server.wait_idle()
+    events = events_since(server, snapshot)
+    return SimpleNamespace(before=before, during=during, after=scrape(server), answers=answers, events=events)
+
+
+def test_token_counters_equal_the_clients_sums_across_a_kill(crash):
+    def growth(name):
+        return total(crash.after, name) - total(crash.before, name)
+
+    generated = sum(answer.usage["completion_tokens"] for answer in crash.answers)
+    choices = sum(len(answer.choices) for answer in crash.answers)
+    assert growth("generation_tokens_total") == generated
+    assert growth("prompt_tokens_total") == sum(answer.usage["prompt_tokens"] for answer in crash.answers)
+    assert growth("cached_prompt_tokens_total") == sum(answer.cached_tokens for answer in crash.answers) > 0
+    assert growth("time_to_first_token_seconds_count") == choices
+    assert growth("time_per_output_token_seconds_count") == generated - choices
+    assert growth("e2e_request_latency_seconds_count") == growth("requests_total") == len(crash.answers)
+    assert growth("restarts_total") == 1 and growth("resumed_requests_total") >= 1 and growth("hand_offs_total") >= 4
+    assert total(crash.during, "num_requests_running") >= 1 and total(crash.during, "gpu_cache_usage_perc") > 0
+    assert total(crash.after, "num_requests_running") == total(crash.after, "gpu_cache_usage_perc") == 0
+    assert_never_back(crash.before, crash.during)
+    assert_never_back(crash.during, crash.after)
+
+
+def test_the_snapshot_tells_what_died_and_why(server, crash):
+    kinds = [event["kind"] for event in crash.events]
+    assert kinds[0] == "died" and {"resumed", "ready"} <= set(kinds)
+    assert crash.events[0]["subject"].startswith("decode-0") and "SIGKILL" in crash.events[0]["text"]
+    assert all(event["text"] in server.log for event in crash.events)
+    assert server.child("decode-0.0")["last_exit"]["cause"] == "was killed by SIGKILL"
+    assert server.child("prefill-0.0")["last_exit"] is None
+    assert server.child("decode-0.0")["uptime_s"] < server.child("prefill-0.0")["uptime_s"]
+
+    def is_measured():
+        status = server.status()
+        processes = [status["launcher"], *status["workers"], *status["cache_managers"]]
+        return all(each["memory_bytes"] and each["cpu_percent"] is not None for each in processes)
+
+    wait_for(is_measured, "every process's vitals")
+    shown = server.run("status")
+    assert shown.returncode == 0 and "decode-0.0 was killed by SIGKILL" in shown.stdout
+    assert max(map(len, shown.stdout.splitlines())) <= 80
+    assert json.loads(server.run("status", "--json").stdout).keys() == server.status().keys()
+
+
+def test_rates_latency_and_tiers_are_in_the_snapshot_and_the_history(server, crash):
+    def busy():
+        server.ask(prompt(200))
+        status = server.status()
+        decode = next(replica for replica in status["replicas"] if replica["role"] == "decode")
+        return decode["tokens_per_s"] and decode["step_s"] and status
+
+    status = wait_for(busy, "a rate")
+    assert 0 < status["latency"]["between_tokens_s"]["p50"] <= status["latency"]["between_tokens_s"]["p99"]
+    tiers = {tier["tier"]: tier for tier in status["tiers"]}
+    assert list(tiers) == ["device", "host", "peer", "store"]
+    assert 0 < tiers["device"]["hit_rate"] < 1 and 0 < tiers["device"]["fill"] < 1 and tiers["peer"]["read_bytes"]
+    points = get(server, "/v1/cluster/history")["points"]
+    assert any(point["tokens_per_s"] and point["longest_gap_s"] and point["fill"]["device"] for point in points)
+    assert get(server, "/v1/cluster/history", after=points[-2]["time"])["points"][0] == points[-1]
+
+
+def promtool(*words, text=None):
+    return subprocess.run(["promtool", *words], input=text, capture_output=True, text=True, timeout=DEADLINE_S)
+
+
+def test_promtool_accepts_the_metrics_and_the_alerts(server):
+    metrics = HTTP.get(f"{server.url}/metrics").text
+    # Its linter keeps colons for recording rules, and says so of every name. It must have no other objection.
+    checked = promtool("check", "metrics", text=metrics.replace("paddock:", "paddock_"))
+    assert (checked.returncode, checked.stderr) == (0, "")
+    remarks = promtool("check", "metrics", text=metrics).stderr.splitlines()
+    assert all(remark.endswith("should not contain ':'") for remark in remarks)
+    assert promtool("check", "rules", "--lint-fatal", EXAMPLES / "alerts.yml").returncode == 0
+
+
+def test_the_examples_and_the_manual_name_only_metrics_that_exist(server, tmp_path):
+    metrics = HTTP.get(f"{server.url}/metrics").text
+    families = set(re.findall(r"^# TYPE (\S+)", metrics, re.MULTILINE))
+    existing = families | {key[0] for key in scrape(server)}
+    for name in ("grafana.json", "alerts.yml"):
+        named = set(re.findall(r"paddock:\w+", (EXAMPLES / name).read_text()))
+        assert named and named <= existing
+    manual = (ROOT / "docs/monitoring.md").read_text()
+    assert [name for name in families if f"`{name.removeprefix('paddock:')}`" not in manual] == []
+
+    panels = json.loads((EXAMPLES / "grafana.json").read_text())["panels"]
+    queries = [re.sub(r"\[\$\w+\]", "[1m]", target["expr"]) for panel in panels for target in panel["targets"]]
+    rules = [{"record": f"query_{number}", "expr": query} for number, query in enumerate(queries)]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "grafana", "rules": rules}]}))
+    assert promtool("check", "rules", tmp_path / "rules.yml").returncode == 0
+
+
+def test_a_request_id_finds_its_path_and_no_log_holds_its_prompt(server):
+    body = {"prompt": PRIVATE * 3, "max_tokens": 4, "ignore_eos": True}
+    HTTP.post(f"{server.url}/v1/completions", json=body, headers={"X-Request-Id": "mine"}).raise_for_status()
+    server.ask(prompt(5))
+    lines = [json.loads(line) for line in server.run("logs", "--request", "mine", "--json").stdout.splitlines()]
+    assert {line["request"] for line in lines} == {"mine"}
+    assert list(dict.fromkeys(line["process"] for line in lines)) == ["launcher", "prefill-0.0", "decode-0.0"]
+    everything = server.run("logs").stdout + server.log_file.read_text()
+    assert everything.count("[prefill-0.0] request mine: ") >= 2 and "request mine" not in server.log
+    assert PRIVATE not in everything + server.log
+    for words, status in ((["--request", "other"], 1), (["decode-7"], 2)):
+        refused = server.run("logs", *words)
+        assert (refused.returncode, refused.stderr.count("\n"), words[-1] in refused.stderr) == (status, 1, True)
+
+
+def read_until(fd, wanted):
+    shown = b""
+    while wanted.encode() not in shown:
+        data = select.select([fd], [], [], DEADLINE_S)[0] and os.read(fd, 1 << 16)
+        assert data, shown[-2000:]
+        shown += data
+    return shown.decode(errors="replace")
+
+
+def test_a_followed_log_gets_what_a_crash_in_native_code_printed(server):
+    command = [*PADDOCK, "logs", "-f", "-n", "1", "--url", server.url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as follower:
+        try:
+            read_until(follower.stdout.fileno(), "\n")
+            failed = server.status()["requests"]["failed"]
+            assert in_background(server.ask, [CRASH_TOKEN]).exception(DEADLINE_S)
+            assert "[decode-0.0] Fatal Python error: Segmentation fault" in read_until(
+                follower.stdout.fileno(), "SIGSEGV"
+            )
+        finally:
+            follower.send_signal(signal.SIGINT)
+        assert follower.stderr.read() == b""
+    server.wait_idle()
+    assert server.status()["requests"]["failed"] == failed + 1
+    own = server.run("logs", "decode-0.0").stdout
+    assert "Segmentation fault" in own and "SIGSEGV" in own and "[prefill-0.0]" not in own
+
+
+def test_top_shows_a_hang_as_it_happens(server):
+    terminal, child_end = pty.openpty()
+    environment = os.environ | {"LINES": "50", "COLUMNS": "100"}
+    with subprocess.Popen(
+        [*PADDOCK, "top", "--url", server.url], stdin=child_end, stdout=child_end, env=environment
+    ) as top:
+        try:
+            assert "hung" not in read_until(terminal, "q quits")
+            server.kill("prefill-0.0", signal.SIGSTOP)
+            wait_for(lambda: (server.child("prefill-0.0")["silent_s"] or 0) > 0.5, "the silence to show")
+            read_until(terminal, "prefill-0.0 hung")
+            os.write(terminal, b"q")
+            read_until(terminal, "\x1b[?1049l")
+            assert top.wait(DEADLINE_S) == 0
+        finally:
+            top.kill()
+            os.close(terminal)
+            os.close(child_end)
+    assert "hung" in [event["kind"] for event in server.status()["events"]]
+    server.wait_idle()
+
+
+def test_counters_outlast_a_cache_manager_and_a_replica(server):
+    HTTP.post(f"{server.url}/v1/cluster/scale", json={"decode": 2}).raise_for_status()
+    server.ask_all(varied_requests(4, 300, 8))()
+    server.wait_idle()
+    before, snapshot = scrape(server), server.status()
+    assert total(before, "cache_asked_tokens_total") > 0
+    HTTP.post(f"{server.url}/v1/cluster/scale", json={"decode": 1}).raise_for_status()
+    server.kill("cache-decode")
+    server.wait_restarts("cache-decode", 1)
+    server.ask(prompt(300, seed=99))
+    server.wait_idle()
+    after = scrape(server)
+    assert_never_back(before, after)
+    asked = ("paddock:cache_asked_tokens_total", ("role", "decode"), ("tier", "device"))
+    assert 200 < after[asked] - before[asked] <= 300
+    assert total(after, "cache_manager_restarts_total") == 1
+    assert "scaled" in [event["kind"] for event in events_since(server, snapshot)]
+
+
+def test_with_no_keys_a_foreign_page_cannot_read_the_logs(server):
+    def status_of(route, **headers):
+        return HTTP.get(server.url + route, headers=headers).status_code
+
+    logs = "/v1/cluster/logs"
+    assert status_of(logs) == status_of(logs, Origin=server.url) == 200
+    assert status_of(logs, Origin="https://page.example") == status_of(logs, Host="rebound.example") == 403
+    assert {status_of(f"{logs}?{query}") for query in ("after=x", "limit=-1", "limit=10001", "name=%1b")} == {400}
+    assert {status_of(f"/static/{name}") for name in ("absent.js", "..%2Fviews.py", "%00")} == {404}
+
+
+def test_keys_the_metrics_port_and_a_json_log_with_prompts():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        refused = paddock("serve", "any", "--port=0", f"--metrics-port={port}")
+        assert refused.returncode == 2 and "--metrics-port" in refused.stderr
+    settings = {"api_key": "chat", "metrics_port": port, "log_format": "json", "log_prompts": True, "spares": False}
+    with Server(runner=HASH_RUNNER, env={"PADDOCK_ADMIN_KEY": "admin"}, wait=False, **settings) as server:
+        server.url = wait_for(lambda: re.search(r'ready: (http[^"]+)', server.log), "the cluster to start")[1]
+
+        def statuses(route):
+            keys = [{}, {"Authorization": "Bearer chat"}, {"Authorization": "Bearer admin"}]
+            return [HTTP.get(server.url + route, headers=headers).status_code for headers in keys]
+
+        assert statuses("/") == statuses("/static/index.html") == [200, 200, 200]
+        assert statuses("/metrics") == statuses("/v1/cluster/history") == [401, 200, 200]
+        assert statuses("/v1/cluster/logs") == [401, 403, 200]
+        assert "default-src 'none'" in HTTP.get(server.url).headers["content-security-policy"]
+        assert "paddock:cluster_state" in HTTP.get(f"http://127.0.0.1:{port}/metrics").text
+        assert {HTTP.get(f"http://127.0.0.1:{port}{route}").status_code for route in ("/", "/v1/cluster")} == {404}
+
+        body = {"prompt": PRIVATE, "max_tokens": 1, "n": 2}
+        reply = HTTP.post(f"{server.url}/v1/completions", json=body, headers={"Authorization": "Bearer chat"})
+        records = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
+        assert [each["request"] for each in records if PRIVATE in each["text"]] == [reply.headers["x-request-id"]]
+        assert PRIVATE in server.run("logs").stdout, "its owner needs no key"
+
+
+@pytest.mark.parametrize("words", [["top"], ["logs", "-f"]])
+def test_with_no_cluster_a_view_says_so_in_one_line(words):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        result = paddock(*words, "--url", f"http://127.0.0.1:{unused.getsockname()[1]}")
+    assert (result.returncode, result.stderr.count("\n"), "No Paddock cluster" in result.stderr) == (1, 1, True)
