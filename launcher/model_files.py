@@ -13,7 +13,6 @@ from typing import Any
 from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.fingerprint import fingerprint
-from launcher.api.model import ServedModel
 from launcher.config import BUILT_IN_RUNNER, Config
 from launcher.machine import free_memory
 from launcher.plan import roles
@@ -70,17 +69,6 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
     if spec and (weights or Path(config.model).is_dir()):
         check_checkpoint(folder, spec)
     return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder))
-
-
-def load_served_model(config: Config, files: ModelFiles) -> ServedModel:
-    return ServedModel.load(
-        files.folder,
-        name=config.served_model_name or config.model,
-        vocab_size=files.vocab_size,
-        max_model_len=files.max_model_len,
-        config=files.config,
-        chat_template=config.chat_template,
-    )
 
 
 def content_digest(files: ModelFiles) -> bytes:
