@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ipc.errors import Refused
 from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, Sequence, log_softmax
 from worker.models.images import load_preprocessor, with_image_settings
 from worker.ops.choice import runnable
@@ -98,6 +99,14 @@ def test_a_result_is_the_callers_and_every_layer_reports_progress():
 def test_a_picture_that_preprocessing_cannot_make_is_an_error(shape):
     with pytest.raises(ValueError, match="no picture of shape"):
         Replica(OCR).runners[0].encode(noise(*shape))
+
+
+def test_smolvlm_over_another_decoder_is_refused():
+    folder = DATA / "models" / "tiny-smolvlm"
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["model_type"] = "qwen2"
+    with pytest.raises(Refused, match="model_type to 'qwen2'"):
+        Replica(folder, config=config)
 
 
 def test_a_restart_needs_no_files(tmp_path):

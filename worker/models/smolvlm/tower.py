@@ -2,7 +2,7 @@
 
 from paddle import Tensor
 
-from worker.models.fields import Config
+from worker.models.fields import Config, require, section
 from worker.models.smolvlm.preprocess import read_settings
 from worker.models.stored import Piece, Stored
 from worker.models.tower import PatchTower
@@ -11,6 +11,7 @@ from worker.ops.interface import Ops
 
 class Tower(PatchTower):
     def __init__(self, config: Config, outputs: int) -> None:
+        require(section(config, "text_config"), "model_type", "llama", "text_config")
         settings = read_settings(config)
         encoder, merge = settings.encoder, settings.merge
         super().__init__(encoder, settings.rules, "model.vision_model", merge, settings.tile_tokens, outputs)
