@@ -258,3 +258,20 @@ def cuStreamSynchronize(stream):
     while queued := _queue(stream):
         source, target = queued.pop(0)
         target()[:] = source()
+
+
+@_call()
+def cuMemcpy(target, source, size):
+    def memory(address):
+        if any(start <= address <= start + length - size for start, length in pinned.items()):
+            return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+        _require(address in allocations and size <= allocations[address].bytes.size, "INVALID_VALUE")
+        return allocations[address].bytes[:size]
+
+    _card()
+    memory(target)[:] = memory(source)
+
+
+@_call()
+def cuCtxSynchronize():
+    cuStreamSynchronize(driver.CU_STREAM_PER_THREAD)
