@@ -6,7 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 import msgpack
 
 T = TypeVar("T")
-_MESSAGE = 1  # msgpack's extension code
+_MESSAGE = b""  # the one key of a map that holds a message; no map from JSON has it
 _classes: dict[str, type] = {}
 
 
@@ -22,11 +22,13 @@ def _pack(value: object) -> object:
     name = type(value).__name__
     if _classes.get(name) is not type(value):
         raise TypeError(f"{name} is not a message")
-    return msgpack.ExtType(_MESSAGE, encode([name, *vars(value).values()]))
+    return {_MESSAGE: [name, *vars(value).values()]}
 
 
-def _unpack(_code: int, data: bytes) -> object:
-    name, *fields = decode(data)
+def _unpack(mapping: dict[Any, Any]) -> object:
+    if _MESSAGE not in mapping:
+        return mapping
+    name, *fields = mapping[_MESSAGE]
     return _classes[name](*fields)
 
 
@@ -37,6 +39,6 @@ def encode(value: object) -> bytes:
 def decode(data: bytes) -> Any:
     """Raises `ValueError`, whatever is wrong with the bytes."""
     try:
-        return msgpack.unpackb(data, ext_hook=_unpack)
-    except (TypeError, KeyError, RecursionError, msgpack.UnpackException) as error:
+        return msgpack.unpackb(data, object_hook=_unpack)
+    except (TypeError, KeyError, msgpack.UnpackException) as error:
         raise ValueError(f"not a message: {error!r:.100}") from None

@@ -161,6 +161,11 @@ class Engine:
         self._tell(self._supervisor.lose_host, node, cause)
         self._tell(self._follow)
 
+    def host_cannot_join(self, cause: str) -> None:
+        note("refused", "cluster", cause, logging.ERROR)
+        if not self._supervisor.has_served:
+            self._supervisor.fatal = self._supervisor.fatal or cause
+
     def _tell(self, method: Callable[..., None], *event: object) -> None:
         """An exception leaves the records in doubt, so it ends the cluster: the event loop would only log it."""
         if not (self._closing or self._error):

@@ -5,18 +5,21 @@ import gc
 import json
 import logging
 import os
+import secrets
 import shlex
 import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 
 from ipc.child import set_title
 from ipc.errors import Refused
 from launcher.config import Config
 from launcher.console import open_log, stage
 from launcher.engine import Engine
-from launcher.hosts.addresses import read_token
+from launcher.hosts.addresses import TOKEN_VARIABLE, join_address, read_token, wildcard
 from launcher.model_files import content_digest, prepare_model
 from launcher.rules import has_other_hosts
 from launcher.supervision.process import prepare_to_spawn
@@ -49,8 +52,9 @@ def _listen(host: str, port: int, port_flag: str) -> socket.socket:
 async def _run(config: Config, owner_fd: int | None) -> None:
     listener = _listen(config.host, config.port, "--port")
     metrics_listener = _listen(config.host, config.metrics_port, "--metrics-port") if config.metrics_port else None
-    token = read_token() if config.listen else ""
-    engine = Engine(config)
+    makes_token = config.ray_address and TOKEN_VARIABLE not in os.environ  # Ray hands it to the agents.
+    token = secrets.token_hex(32) if makes_token else read_token() if has_other_hosts(config) else ""
+    engine = Engine(config.model_copy(update={"device_ids": []}) if config.ray_address else config)
     if config.listen:
         engine.hosts.listen(config.listen, token)
     _stop_on_signals(engine, owner_fd)
@@ -62,6 +66,8 @@ async def _run(config: Config, owner_fd: int | None) -> None:
         stage("download", f"{config.model}, unless it is already here")
         files = await asyncio.to_thread(prepare_model, config)
         api.model = await asyncio.to_thread(load_served_model, config, files)
+        if config.ray_address:
+            await _place_on_ray(config, engine, token)
         is_shared = config.kvcache_storage_backend or has_other_hosts(config)
         engine.start(files, await asyncio.to_thread(content_digest, files) if is_shared else b"")
         gc.freeze()
@@ -91,6 +97,23 @@ async def _run(config: Config, owner_fd: int | None) -> None:
     if failure:
         raise Failed(failure)
     log.info("stopped")
+
+
+async def _place_on_ray(config: Config, engine: Engine, token: str) -> None:
+    if not find_spec("ray"):
+        raise Refused("--ray-address needs Ray: install Paddock with its `ray` extra.")
+    ray_hosts = await asyncio.to_thread(import_module, "launcher.hosts.ray_hosts")
+    placed = await asyncio.to_thread(ray_hosts.RayHosts, config)
+    gate = engine.hosts.gate or engine.hosts.listen(join_address(placed.own_ip, 0), token)
+    engine.hosts_awaited = 1 + placed.count
+    reached_at = config.advertise_address or (placed.own_ip if gate.ip == wildcard(gate.ip) else gate.ip)
+    await asyncio.to_thread(placed.start, join_address(reached_at, gate.port), token)
+
+    def on_refusal(ended: asyncio.Future[str]) -> None:
+        engine.host_cannot_join(f"An agent on Ray has ended. {ended.exception() or ended.result()}")
+
+    for refusal in placed.refusals:
+        asyncio.wrap_future(refusal).add_done_callback(on_refusal)
 
 
 def _stop_on_signals(engine: Engine, owner_fd: int | None) -> None:

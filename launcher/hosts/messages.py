@@ -8,6 +8,7 @@ earlier one counts. `Join` and `Dismiss` are read by other versions too, and mus
 
 from typing import Any
 
+import ipc.leases  # noqa: F401  An agent relays these, and only imported messages can be decoded.
 from ipc.codec import message
 from ipc.messages import PeerSettings, WorkerSettings
 from launcher.devices.inventory import Inventory

@@ -1,6 +1,7 @@
 """An agent's connection to its launcher, for one session."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from ipc.curve import secure_client, tcp_address
 from launcher.hosts.messages import MAX_FRAME_BYTES
 from launcher.supervision.pump import Pump
 
+log = logging.getLogger(__name__)
 _CONNECT_S = 3.0
 
 
@@ -55,7 +57,8 @@ class Uplink:
         self.silent_s = 0.0
         try:
             message = decode(parts[0])
-        except ValueError:
+        except ValueError as error:
+            log.error("the launcher sent a malformed frame: %s", error)
             self.is_broken = True
         else:
             self._deliver(message)
