@@ -3,13 +3,8 @@
 // The 32 lanes of a warp are fibers that take turns. Lanes meet at each shuffle and matrix product, and if they do not
 // all come to the same kind of meeting, which on a card is undefined, the process aborts.
 
-#include <algorithm>
-#include <cmath>
-#include <csetjmp>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <functional>
+#include <setjmp.h>
+#include <stdio.h>
 #include <ucontext.h>
 #include <utility>
 
@@ -17,12 +12,17 @@
 #define __global__
 #define __launch_bounds__(threads)
 
-using std::min;
+// The builtins spare <cmath>, which would double the time to compile.
+#define expf __builtin_expf
+#define exp2f __builtin_exp2f
+#define fmaxf __builtin_fmaxf
+
 struct alignas(8) uint2 { unsigned x, y; };
 struct dim3 { unsigned x, y, z; };
 static dim3 threadIdx, blockIdx, gridDim;
 
-inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+inline int min(int a, int b) { return a < b ? a : b; }
+inline float rsqrtf(float value) { return 1 / __builtin_sqrtf(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 namespace warp {
@@ -33,7 +33,7 @@ static jmp_buf lanes[32], host;
 static Offer offers[2][32];  // A lane is at most one meeting ahead of another.
 static int meetings[32], lane;
 static unsigned first_thread;
-static std::function<void()> kernel;
+static void (*kernel)();
 
 inline void pass_to(jmp_buf from, jmp_buf to) {
     threadIdx.x = first_thread + lane;
@@ -44,7 +44,7 @@ inline const Offer *meet(Offer offer) {
     const int self = lane;
     Offer *all = offers[meetings[self]++ % 2];
     all[self] = offer;
-    if (all[0].kind != offer.kind) std::fputs("the lanes of a warp diverged\n", stderr), std::abort();
+    if (all[0].kind != offer.kind) fputs("the lanes of a warp diverged\n", stderr), __builtin_abort();
     lane = (self + 1) % 32;
     pass_to(lanes[self], offer.kind == START && self == 31 ? host : lanes[lane]);
     return all;
@@ -72,7 +72,10 @@ static const bool started = [] {
 template <typename... Parameters, size_t... I>
 void launch(void (*function)(Parameters...), dim3 grid, const long long *arguments, std::index_sequence<I...>) {
     static_assert(((sizeof(Parameters) == 8) && ...), "the host passes every argument as 64 bits");
-    kernel = [=] { function((Parameters)arguments[I]...); };
+    static void (*current)(Parameters...);
+    static const long long *values;
+    current = function, values = arguments;
+    kernel = [] { current((Parameters)values[I]...); };
     gridDim = grid;
     for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
         for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
@@ -100,19 +103,22 @@ inline float __shfl_xor_sync(unsigned, float value, int distance) {
 inline unsigned pack(float low, float high) {
     auto to_nearest_even = [](float value) {
         const unsigned bits = __builtin_bit_cast(unsigned, value);
-        return std::isnan(value) ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+        return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
     };
     return to_nearest_even(low) | to_nearest_even(high) << 16;
 }
 
 // mma.m16n8k16 for bfloat16, with the fragments that the PTX manual gives for it.
-inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+__attribute__((noinline)) void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     const warp::Offer *all = warp::meet({warp::PRODUCT, {a[0], a[1], a[2], a[3], b0, b1}});
     auto element = [](unsigned word, int k) { return __uint_as_float(k % 2 ? word & 0xffff0000u : word << 16); };
-    for (int i = 0; i < 4; i++) {
-        const int row = warp::lane / 4 + 8 * (i / 2), column = 2 * (warp::lane % 4) + i % 2;
+    for (unsigned i = 0; i < 4; i++) {
+        const unsigned row = warp::lane / 4 + 8 * (i / 2), column = 2 * (warp::lane % 4) + i % 2;
+        float sum = c[i];
+#pragma GCC unroll 16
         for (int k = 0; k < 16; k++)
-            c[i] += element(all[4 * (row % 8) + k % 8 / 2].words[row / 8 + 2 * (k / 8)], k) *
-                    element(all[4 * column + k % 8 / 2].words[4 + k / 8], k);
+            sum += element(all[4 * (row % 8) + k % 8 / 2].words[row / 8 + 2 * (k / 8)], k) *
+                   element(all[4 * column + k % 8 / 2].words[4 + k / 8], k);
+        c[i] = sum;
     }
 }

@@ -30,7 +30,7 @@ def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
         return call(driver.cuModuleGetFunction, module, name.encode())
 
     def launch(name: str, grid: tuple[int, int, int], arguments: Sequence[int]) -> None:
-        values[: len(arguments)] = arguments
+        values[: len(arguments)] = list(arguments)
         block, shared_bytes = (32 * WARPS, 1, 1), 0
         parameters = ctypes.addressof(addresses)
         call(driver.cuLaunchKernel, function(name), *grid, *block, shared_bytes, on_stream, parameters, 0)
@@ -39,7 +39,7 @@ def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
 
 
 def compile_kernels(geometry: Geometry, architecture: int) -> bytes:
-    """A cubin, which a driver older than NVRTC can still load. This needs no card."""
+    """A cubin, which unlike PTX loads on any driver of the same major CUDA version. This needs no card."""
     program = _checked(*nvrtc.nvrtcCreateProgram(source(geometry).encode(), b"kernels.cu", 0, [], []))
     try:
         options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"--use_fast_math"]
