@@ -18,8 +18,8 @@ def shared_pool(device: str) -> str:
     return "two processes saw each other's writes"
 
 
-def copies(devices: list[str]) -> str:
-    return ", ".join(f"{name} {speed / 1e9:.1f} GB/s" for name, speed in copy_speeds(*devices).items())
+def copies(device: str, other_device: str | None = None) -> str:
+    return ", ".join(f"{name} {speed / 1e9:.1f} GB/s" for name, speed in copy_speeds(device, other_device).items())
 
 
 def cpu_all_reduce() -> str:

@@ -61,7 +61,7 @@ def survey(config: Config, serving: dict[str, Any] | None) -> Iterator[Finding]:
     probes, end = list(_probes(inventory, has_paddle)), time.monotonic() + _ALL_PROBES_S
     yield from run_probes([each for each in probes if isinstance(each, Probe)], inventory.environment, _PROBES_S)
     yield from (each for each in probes if isinstance(each, Finding))
-    copies = Probe("copies", f"{_MEMORY}:copies", [inventory.devices[:2]], _COPY_ADVICE)
+    copies = Probe("copies", f"{_MEMORY}:copies", inventory.devices[:2], _COPY_ADVICE)
     yield from run_probes([copies], inventory.environment, round(end - time.monotonic()))
     if serving is None or not has_paddle:
         yield Finding("serving", "skipped", "name a model to try it" if serving is None else "needs Paddle")
