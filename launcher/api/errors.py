@@ -22,6 +22,13 @@ def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, f"Invalid '{param}': {problem}.", param=param, code=code)
 
 
+def too_long(max_model_len: int, param: str, demand: str) -> ApiError:
+    """Clients know this error by its words: LiteLLM by the first ones, and LangChain by the last."""
+    code = "context_length_exceeded"
+    message = f"This model's maximum context length is {max_model_len} tokens. However, {demand} ({code})."
+    return ApiError(400, message, param=param, code=code)
+
+
 def printable(text: str, limit: int = _QUOTED_CHARACTERS) -> str:
     """A client's text, made short and safe to repeat in a message."""
     escaped = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text[:limit])

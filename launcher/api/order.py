@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ipc.sampling import Sampling
-from launcher.api.errors import ApiError, invalid, printable
+from launcher.api.errors import ApiError, invalid, printable, too_long
 from launcher.api.grammar.build import Grammar, build_grammar
 from launcher.api.model import ServedModel
 from launcher.api.reply.parser import ReplyRules
@@ -66,14 +66,11 @@ def check_model_name(model: ServedModel, name: str | None) -> None:
         raise ApiError(404, message, param="model", code="model_not_found")
 
 
-def _too_long(model: ServedModel, param: str, demand: str) -> ApiError:
-    message = f"This model's maximum context length is {model.max_model_len} tokens. However, {demand}."
-    return ApiError(400, message, param=param, code="context_length_exceeded")
-
-
 def _check_length(model: ServedModel, length: int, param: str, qualifier: str = "") -> None:
     if length >= model.max_model_len:
-        raise _too_long(model, param, f"'{param}' takes {qualifier}{length} tokens, which leaves none for an answer")
+        raise too_long(
+            model.max_model_len, param, f"'{param}' takes {qualifier}{length} tokens, which leaves none for an answer"
+        )
 
 
 def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
@@ -111,8 +108,8 @@ def make_order(
         room = model.max_model_len - len(prompt)
         if asked and asked > room:
             limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-            demand = f"you requested {len(prompt) + asked} tokens ({len(prompt)} in '{param}' and {asked} in '{limit}')"
-            raise _too_long(model, param, demand)
+            demand = f"you requested {len(prompt) + asked} tokens, {len(prompt)} in '{param}' and {asked} in '{limit}'"
+            raise too_long(model.max_model_len, param, demand)
         max_tokens = asked or min(default_max_tokens, room)
         seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
         for choice in range(body.n):

@@ -154,11 +154,15 @@ Body = TypeVar("Body", bound=JsonObject)
 def parse(kind: type[Body], data: bytes) -> Body:
     fields = _load_object(data)
     for name, value in fields.items():
-        if value is None or name in kind.model_fields or name in IGNORED or value in NEUTRAL.get(name, ()):
+        if value is None or name in kind.model_fields or name in IGNORED or _is_neutral(name, value):
             continue
         param = printable(name)
         raise ApiError(400, f"The parameter '{param}' is not supported.", param=param, code="unsupported_parameter")
     return validate(kind, fields)
+
+
+def _is_neutral(name: str, value: object) -> bool:
+    return any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in NEUTRAL.get(name, ()))
 
 
 def validate(kind: type[Body], fields: dict[str, Any]) -> Body:

@@ -88,9 +88,9 @@ def test_lm_eval(run, server, tmp_path):
     }
     (tmp_path / "facts.yaml").write_text(json.dumps(task))
     tokenizer = Path(hf_hub_download(MODEL, "tokenizer.json")).parent
-    settings = f"model=m,base_url={server.url}/v1/completions,tokenizer={tokenizer},batch_size=4"
+    settings = f"model=m,base_url={server.url}/v1/completions,tokenizer={tokenizer}"
     words = ["--model", "local-completions", "--model_args", settings, "--tasks", "facts", "--include_path", "."]
-    run("lm_eval", *words, "--output_path", "results")
+    run("lm_eval", *words, "--batch_size", "4", "--output_path", "results")
     [results] = tmp_path.glob("results/*/results*.json")
     assert json.loads(results.read_bytes())["results"]["facts"]["acc,none"] == 1
 
@@ -102,6 +102,8 @@ def test_schemathesis(run):
     with Server(runner=runner, chat_template=TAGGED_TEMPLATE, max_model_len=256) as server:
         words = ["run", f"{server.url}/openapi.json", "--checks", f"{checks},negative_data_rejection", "--seed", "1"]
         words += ["--max-examples", "50"]
-        run("schemathesis", *words, "--exclude-path-regex", "/(stop|scale)$")
+        run("schemathesis", *words, "--exclude-path-regex", "/(stop|scale|restart)$")
+        run("schemathesis", *words[:-1], "5", "--include-path", "/v1/cluster/restart")
         run("schemathesis", *words, "--include-path", "/v1/cluster/scale", "--mode", "negative")  # or it would scale
-        assert "Traceback" not in server.log
+        server.run("stop")
+        assert server.wait_exit() == 0 and "Traceback" not in server.log

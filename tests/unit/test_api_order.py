@@ -122,7 +122,7 @@ BAD_FOR_BOTH = {
     "response_format": ["json", {"type": "xml"}, {"type": "json_schema"}, {"type": "json_schema", "json_schema": {}}],
     "echo": ["yes"],
     "suffix": ["x"],
-    "best_of": [2],
+    "best_of": [2, True],
     "min_p": [0.1],
     "temprature": [0],
 }
@@ -191,7 +191,7 @@ def test_another_models_name_is_a_404():
 def test_past_the_context(ask, fields):
     error = refusal(ask, **fields)
     assert (error.status, error.code) == (400, "context_length_exceeded")
-    assert "maximum context length is 64 tokens" in str(error)
+    assert "maximum context length is 64 tokens" in str(error) and error.code in str(error)
 
 
 def random_json(rng, depth=2):
