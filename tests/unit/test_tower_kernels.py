@@ -1,5 +1,7 @@
 """The ops of a vision tower, in every kernel version that this CPU runs, against Paddle's own ops."""
 
+from unittest.mock import Mock
+
 import ml_dtypes
 import numpy as np
 import paddle
@@ -7,7 +9,7 @@ import pytest
 
 from tests.unit.test_kernels import SMALL, every_version, make_linear, normal, result
 from worker.ops.bfloat16 import narrow, widen
-from worker.ops.choice import make_ops
+from worker.ops.choice import make_ops, runnable
 from worker.ops.interface import LayerNorm, Linear
 
 
@@ -39,10 +41,10 @@ def dense_results(name, x, outputs, threads=2):
 def attention_result(name, rows, heads, head_dim, rotates, threads=2):
     ops = make_ops(name, SMALL, threads)
     # This leaves NaN wherever the next call does not write.
-    result(ops, ops.attend_all(paddle.full([rows + 300, 3 * heads * head_dim], np.nan), heads, None))
+    result(ops, ops.attend_all(paddle.full([rows + 300, 3 * heads * head_dim], np.nan), heads, None, list))
     angles = normal(1, rows, head_dim // 2)
     rotation = paddle.to_tensor(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)) if rotates else None
-    return result(ops, ops.attend_all(paddle.to_tensor(normal(0, rows, 3 * heads * head_dim)), heads, rotation))
+    return result(ops, ops.attend_all(paddle.to_tensor(normal(0, rows, 3 * heads * head_dim)), heads, rotation, list))
 
 
 @every_version
@@ -88,6 +90,15 @@ def test_layer_norm_holds_far_from_zero_and_in_place(rows, width):
 @pytest.mark.parametrize("shape", [(1, 1, 4, True), (257, 2, 72, True), (75, 3, 64, False), (300, 1, 20, False)])
 def test_every_row_attends_to_every_row(version, shape):
     assert_close(attention_result(version, *shape), attention_result("paddle", *shape), 3e-2)  # KV is bfloat16.
+
+
+def test_a_large_picture_reports_progress_within_its_attention():
+    results = []
+    for name in (runnable()[0], "paddle"):
+        ops, reports = make_ops(name, SMALL, 2), Mock()
+        results.append(result(ops, ops.attend_all(paddle.to_tensor(normal(0, 2100, 48)), 1, None, reports)))
+        assert reports.call_count >= 3
+    assert_close(*results, 3e-2)
 
 
 @every_version

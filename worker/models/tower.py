@@ -72,8 +72,7 @@ class PatchTower(ABC):
         for layer in (f"vision.{index}" for index in range(spec.layers)):
             qkv = ops.dense(ops.layer_norm(hidden, norm(f"{layer}.attention_norm")), linears[f"{layer}.qkv"])
             ops.then(progress)
-            attended = ops.attend_all(qkv, spec.heads, rotation)
-            ops.then(progress)
+            attended = ops.attend_all(qkv, spec.heads, rotation, progress)
             hidden = ops.dense(attended, linears[f"{layer}.output"], onto=hidden)
             activated = ops.dense(ops.layer_norm(hidden, norm(f"{layer}.mlp_norm")), linears[f"{layer}.up"], "tanh")
             ops.then(progress)

@@ -132,8 +132,11 @@ class Ops(Protocol):
         It is for hundreds of rows, and need not round as the decoder's ops do.
         """
 
-    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
-        """Attention of every row to every row, with no cache. Heads have any even width. `rotation` is as above."""
+    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None, progress: Callable[[], None]) -> Tensor:
+        """Attention of every row to every row, with no cache. Heads have any even width. `rotation` is as above.
+
+        Its time grows with the square of the rows, so it reports progress as it goes.
+        """
 
     def then(self, callback: Callable[[], None]) -> None:
         """Call this after the ops so far, and before the next. It may read and change their results."""

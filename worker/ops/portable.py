@@ -88,17 +88,18 @@ class PortableOps:
         activated = functional.gelu(product, gelu == "tanh") if gelu else product
         return activated if onto is None else activated + onto
 
-    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
+    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None, progress: Callable[[], None]) -> Tensor:
         count, slab = qkv.shape[0], TOWER_SLAB[self._dtype]
         queries, keys, values = paddle.split(qkv.reshape([count, 3 * heads, -1]), 3, axis=1)
         if rotation is not None:
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
         parts = queries * queries.shape[2] ** -0.5, keys, values
         queries, keys, values = (part.transpose([1, 0, 2]).contiguous().astype(self._dtype) for part in parts)
-        slabs = [
-            paddle.matmul(functional.softmax(paddle.matmul(queries[:, i : i + slab], keys, transpose_y=True)), values)
-            for i in range(0, count, slab)
-        ]
+        slabs = []
+        for first in range(0, count, slab):
+            weights = functional.softmax(paddle.matmul(queries[:, first : first + slab], keys, transpose_y=True))
+            slabs.append(paddle.matmul(weights, values))
+            progress()
         return paddle.concat(slabs, axis=1).astype("float32").transpose([1, 0, 2]).reshape([count, -1])
 
     def then(self, callback: Callable[[], None]) -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 GELU_CODES = {None: 0, "erf": 1, "tanh": 2}  # as in kernels.h
 TOWER_BLOCK_SIZE = 256  # attention.h's span, so that a block never cuts a product short
+TOWER_SLAB = 1024  # queries between two reports of progress
 
 
 class Result:
@@ -116,7 +117,8 @@ class NativeOps:
 
     def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
         keys_and_values = 4 * (rows + TOWER_BLOCK_SIZE) * heads * (head_dim + layout.PANEL)
-        return self.scratch_bytes(rows, widest, rows) + keys_and_values
+        outgrown = 4 * rows * (widest + 8 * heads * head_dim)  # malloc may keep the results of smaller pictures
+        return self.scratch_bytes(rows, widest, rows) + keys_and_values + outgrown
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         rows, width = x.shape
@@ -143,22 +145,26 @@ class NativeOps:
         )
         return out
 
-    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None) -> Tensor:
+    def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None, progress: Callable[[], None]) -> Tensor:
         """The decoder's two kernels, over a cache of its own. Each query claims the last position, so sees all."""
         count, head_dim = qkv.shape[0], qkv.shape[1] // (3 * heads)
         blocks = -(-count // TOWER_BLOCK_SIZE)
-        paged = upload(np.array([0, count], np.int32)), upload(np.arange(blocks, dtype=np.int32)[None])
-        written = upload(np.arange(count, dtype=np.int32)), *paged
-        asking = upload(np.full(count, count - 1, np.int32)), *paged
+        table, last = upload(np.arange(blocks, dtype=np.int32)[None]), upload(np.full(count, count - 1, np.int32))
+        written = upload(np.arange(count, dtype=np.int32)), upload(np.array([0, count], np.int32)), table
         geometry = Geometry(heads, heads, head_dim, TOWER_BLOCK_SIZE, 0)
 
         tiles_bytes = 2 * blocks * TOWER_BLOCK_SIZE * heads * (head_dim + -head_dim % layout.PANEL)
         cache, out = self._tower_kv.shaped(2, tiles_bytes // 4), self._tower_queries.shaped(count, heads * head_dim)
-        self._queued_arguments += (qkv, rotation, written, asking, cache, out)
+        self._queued_arguments += (qkv, rotation, written, last, cache, out)
         keys, values, queries = cache.data_ptr(), cache.data_ptr() + tiles_bytes, out.data_ptr()
         turns = 0 if rotation is None else rotation.data_ptr()
         self._kernels.store_kv(_paging(geometry, *written), keys, values, qkv.data_ptr(), turns, 0, 0, queries)
-        self._kernels.attend(_paging(geometry, *asking), keys, values, queries, queries)  # A task reads, then writes.
+        for first in range(0, count, TOWER_SLAB):
+            slab = upload(np.array([first, min(first + TOWER_SLAB, count)], np.int32))
+            self._queued_arguments.append(slab)
+            # A task reads its queries before it writes their results.
+            self._kernels.attend(_paging(geometry, last, slab, table), keys, values, queries, queries)
+            self.then(progress)
         return out
 
     def then(self, callback: Callable[[], None]) -> None:
