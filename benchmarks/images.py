@@ -35,7 +35,6 @@ async def ask(server, image, question, max_tokens=1):
 
 
 async def second_question(server, size, rounds):
-    await ask(server, fresh_image((size[0], size[0] // 8)), "Warm up.")
     firsts, seconds = [], []
     for _ in range(rounds):
         image = fresh_image(size)
@@ -62,24 +61,31 @@ async def peak_memory(server, size, requests):
     return peak / 1024, sum(int(pool.partition("Rss:")[2].split()[0]) for pool in pools) / 1024
 
 
+def compare_peaks(model, size):
+    peaks = []
+    for requests in (FEW, MANY):
+        with Paddock("--no-spares", model) as server:
+            peak, kv = asyncio.run(peak_memory(server, size, requests))
+        print(f"{requests} requests at once: the worker peaks at {peak:.0f} MiB, {kv:.0f} of them KV", flush=True)
+        peaks.append((peak, peak - kv))
+    whole, own = (many / few for few, many in zip(*peaks, strict=True))
+    print(f"{MANY} against {FEW}: {whole:.2f}x, and {own:.2f}x without the KV pool")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--only", choices=["question", "memory"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--page", type=int, nargs=2, default=[1024, 768], help="size of the image that is asked about")
     parser.add_argument("--strip", type=int, nargs=2, default=[640, 160], help="size of those that come together")
     arguments = parser.parse_args()
     print_machine()
-    with Paddock("--no-spares", arguments.model) as server:
-        asyncio.run(second_question(server, arguments.page, arguments.rounds))
-    peaks = []
-    for requests in (FEW, MANY):
+    if arguments.only != "memory":
         with Paddock("--no-spares", arguments.model) as server:
-            peak, kv = asyncio.run(peak_memory(server, arguments.strip, requests))
-        print(f"{requests} requests at once: the worker peaks at {peak:.0f} MiB, {kv:.0f} of them KV", flush=True)
-        peaks.append((peak, peak - kv))
-    whole, own = (many / few for few, many in zip(*peaks, strict=True))
-    print(f"{MANY} against {FEW}: {whole:.2f}x, and {own:.2f}x without the KV pool")
+            asyncio.run(second_question(server, arguments.page, arguments.rounds))
+    if arguments.only != "question":
+        compare_peaks(arguments.model, arguments.strip)
 
 
 if __name__ == "__main__":

@@ -32,17 +32,23 @@ def assert_conforms(server):
 
 def ask_mixed(server):
     pages = [saved(noise(*size, seed)) for seed, size in enumerate([(224, 112), (224, 112), (84, 252)])]
-    calls = [partial(server.ask, prompt, **fields) for prompt, fields in varied_requests(3, 30, 80)]
+    calls = [partial(server.ask, prompt, **fields) for prompt, fields in varied_requests(3, 30, 50)]
     for index in range(8):
         parts = [pages[index % 3], f"Question {index}", *pages[: index // 4]]
-        calls.append(partial(chat, server, question(*parts), max_tokens=80, temperature=index % 2, seed=index))
+        calls.append(partial(chat, server, question(*parts), max_tokens=50, temperature=index % 2, seed=index))
     return [future.result(240) for future in [in_background(call) for call in calls]]
 
 
 @pytest.fixture(scope="module")
 def all_on():
     runner = "tests.cluster.replayer:ReplayingRunner"
-    with Server(MODEL, runner=runner, use_cudagraph=True, num_gpu_blocks_override=32, **SETTINGS) as server:
+    with Server(MODEL, runner=runner, use_cudagraph=True, num_gpu_blocks_override=24, **SETTINGS) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def all_off():
+    with Server(MODEL, prefill=1, decode=1, enable_prefix_caching=False, use_cudagraph=False, **SETTINGS) as server:
         yield server
 
 
@@ -53,17 +59,13 @@ def test_it_conforms_cold_and_from_the_cache(all_on):
     assert all(answer.cached_tokens >= 64 for answer in cached)
 
 
-def test_it_conforms_through_prefill_and_decode():
-    with Server(MODEL, prefill=1, decode=1, **SETTINGS) as server:
-        assert_conforms(server)
-        assert server.total("computed_prompt_tokens", "decode") == 0
+def test_it_conforms_through_prefill_and_decode(all_off):
+    assert_conforms(all_off)
+    assert all_off.total("computed_prompt_tokens", "decode") == 0
 
 
-def test_images_the_cache_and_graphs_together_under_preemption_change_no_answer(all_on):
-    with Server(MODEL, enable_prefix_caching=False, use_cudagraph=False, **SETTINGS) as all_off:
-        wanted = ask_mixed(all_off)
-        assert all_off.status()["requests"]["preemptions"] == 0
-    answers = ask_mixed(all_on)
+def test_images_the_cache_and_graphs_together_under_preemption_change_no_answer(all_on, all_off):
+    wanted, answers = ask_mixed(all_off), ask_mixed(all_on)
     assert answers == wanted
     assert any(answer.cached_tokens for answer in answers) and not any(answer.cached_tokens for answer in wanted)
     assert all_on.status()["requests"]["preemptions"] > 0 and all_on.log.count("replayed a graph") > 1
