@@ -11,7 +11,7 @@ from importlib import import_module
 
 from ipc.errors import Refused
 from ipc.pictures import Picture
-from launcher.api.errors import ApiError, invalid, printable
+from launcher.api.errors import ApiError, invalid, printable, too_long
 from launcher.api.media.data_urls import Lifted, is_data_url, read_data_url
 from launcher.api.media.shelf import Shelf
 from worker.models.images import Layout, Preprocessor
@@ -91,11 +91,8 @@ class Media:
 
     def _check_length(self, length: int) -> None:
         if length >= self._max_model_len:
-            message = (
-                f"This model's maximum context length is {self._max_model_len} tokens. However, 'messages' takes "
-                f"{length} tokens with its images, which leaves none for an answer."
-            )
-            raise ApiError(400, message, param="messages", code="context_length_exceeded")
+            demand = f"'messages' takes {length} tokens with its images, which leaves none for an answer"
+            raise too_long(self._max_model_len, "messages", demand)
 
     async def _read(self, param: str, url: str | memoryview, salt: str, until: ExitStack) -> _Image:
         source: str | memoryview | bytearray = url
