@@ -43,7 +43,6 @@ class CacheManager:
         self._grants = Grants()
         self._own: dict[str, list[Pool]] = {}  # by replica, then rank
         self._server = PeerServer(self._peers, self._own, self._copier.fail) if self._peers else None
-        self._has_started = False
         self._devices: dict[str, list[str]] = {}
         self._usage: Usage | None = None
         self._stopping = False
@@ -80,9 +79,8 @@ class CacheManager:
             case OpenPools(replica, devices, attempt):
                 if replica not in self._own:
                     self._create(replica, devices)
-                pools = Pools(
-                    replica, self._task.shapes, [pool.handle for pool in self._own[replica] if pool.handle], attempt
-                )
+                handles = [pool.handle for pool in self._own[replica] if pool.handle]
+                pools = Pools(replica, self._task.shapes, handles, attempt)
                 self._grants.offer(pools)
                 self._send_usage()
                 self._child.launcher.send(pools)
@@ -107,6 +105,8 @@ class CacheManager:
 
     def _create(self, replica: str, devices: list[str]) -> None:
         task = self._task
+        if not self._devices:  # The first replica tells what kind of device the host pool is for.
+            self._create_host_pool(devices[0])
         self._own[replica] = [
             create_pool(device, f"{replica}.{rank}", shape, task.device_blocks, task.block_size)
             for rank, (device, shape) in enumerate(zip(devices, task.shapes, strict=True))
@@ -114,14 +114,13 @@ class CacheManager:
         self._copier.add_pool(replica, self._own[replica])
         self._ledger.add_pool(replica, task.device_blocks)
         self._devices[replica] = devices
-        if not self._has_started:  # The first replica tells what kind of device the host pool is for.
-            if task.host_blocks:
-                host = create_host_pool(
-                    devices[0], f"{task.role}-host", task.shapes[0], task.host_blocks, task.block_size
-                )
-                self._copier.add_pool(HOST, [host])
-            self._has_started = True
-            self._child.pulse.begin_watch()  # Not before: pinning a large host pool can take a minute.
+        self._child.pulse.begin_watch()  # Not before: pinning a large host pool can take a minute.
+
+    def _create_host_pool(self, device: str) -> None:
+        task = self._task
+        if task.host_blocks:
+            pool = create_host_pool(device, f"{task.role}-host", task.shapes[0], task.host_blocks, task.block_size)
+            self._copier.add_pool(HOST, [pool])
 
     def _send_output(self) -> None:
         ledger, launcher = self._ledger, self._child.launcher

@@ -7,6 +7,7 @@ import math
 import secrets
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import zmq
 
@@ -49,7 +50,7 @@ class PeerServer:
         except BaseException as error:
             self._on_fatal(error)
 
-    def _answer(self, peer: bytes, request: Request) -> object:
+    def _answer(self, peer: bytes, request: Request) -> Any:
         pools = self._pools.get(request.replica)
         if request.server != self._id or not pools or max(request.blocks) >= pools[0].array.shape[2]:
             return b""

@@ -32,7 +32,7 @@ class CardArray:
         """Numpy builds the capsule and its deleter, and never reads the memory. Only the device is then wrong."""
         capsule = np.asarray(_Disguise(self)).__dlpack__()
         device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + _DEVICE_OFFSET)
-        device[:] = self.__dlpack_device__()
+        device[0], device[1] = self.__dlpack_device__()
         return capsule
 
 

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,11 +30,23 @@ def _on(device: str) -> Iterator[None]:
         raise DeviceError(f"{device} failed: {error}") from error
 
 
+class _Owner:
+    """Paddle would keep a dropped pool's memory for this process, and another role could not have the card."""
+
+    def __init__(self, tensor: Any) -> None:
+        weakref.finalize(self, self._give_back, tensor).atexit = False
+
+    @staticmethod
+    def _give_back(tensor: Any) -> None:
+        tensor.get_tensor()._clear()
+        paddle.device.xpu.empty_cache()
+
+
 def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
     with _on(device):
         tensor = paddle.empty(list(shape), "uint8")
         ticket = list(tensor.get_tensor()._share_xpu())
-    return Pool(device, tensor, handle=CardHandle(device, math.prod(shape), ticket))
+    return Pool(device, tensor, handle=CardHandle(device, math.prod(shape), ticket), keeps=_Owner(tensor))
 
 
 def create_host(device: str, name: str, shape: tuple[int, ...]) -> Pool:

@@ -90,14 +90,16 @@ def test_another_managers_pool_is_a_source_and_cannot_be_opened_once_it_has_died
     assert_holds(targets, copied(noise(1), noise(2)))
 
 
-def test_a_pool_is_taken_from_the_free_bytes(devices):
+def test_a_pool_is_taken_from_the_free_bytes_until_it_is_dropped(devices):
     gc.collect()
     before = free_bytes(devices[0])
     pool = create_pool(devices[0], "test", trial.SHAPE, 100, trial.BLOCK_SIZE)
     if pool.device == "cpu":
         assert before is None
     else:
-        assert before - free_bytes(devices[0]) >= 100 * trial.SHAPE.block_bytes(trial.BLOCK_SIZE)
+        during, size = free_bytes(devices[0]), 100 * trial.SHAPE.block_bytes(trial.BLOCK_SIZE)
+        del pool
+        assert min(before, free_bytes(devices[0])) >= during + size
 
 
 def test_the_trials_of_paddock_check_pass(devices):

@@ -115,6 +115,21 @@ def test_a_malformed_answer_is_a_miss_and_is_counted(impostor, answer):
     assert np.array_equal(here.heads(), before)
 
 
+def test_a_huge_frame_costs_only_its_sender_the_connection():
+    there = Host(split(1), 1)
+    with (
+        zmq.Context.instance().socket(zmq.DEALER) as dealer,
+        dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as events,
+    ):
+        dealer.linger = 0
+        secure_client(dealer, SECRET)
+        dealer.connect(there.server.address.rpartition("/")[0])
+        dealer.send(bytes(3 * PIECE_BYTES))
+        assert events.poll(30_000)
+        dealer.disable_monitor()
+    assert_fetches(there, Host(split(1), 2))
+
+
 def test_the_server_answers_or_counts_every_mangled_request():
     there, rng = Host(split(2), 1), random.Random(0)
     endpoint, _, server = there.server.address.rpartition("/")

@@ -1,10 +1,11 @@
 """The adapter for the AttentionStore SDK, against the double."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from tests.stores.blocks import FOUR_RANKS, ONE_RANK, TWO_RANKS, fill, make_run, read, write
+from tests.stores.blocks import BLOCK_SIZE, FOUR_RANKS, ONE_RANK, TWO_RANKS, fill, make_run, read, write
 from tests.stores.servers import wait_until
 
 
@@ -43,3 +44,15 @@ def test_a_block_needs_the_share_of_every_rank(sdk_folder, connect):
         aside = shard.rename(shard.with_suffix(".aside"))
         assert read(link, make_run(1)) == 0
         aside.rename(shard)
+
+
+@pytest.mark.parametrize(("first_image", "before"), [(0, 0), (2 * BLOCK_SIZE - 1, 1), (2 * BLOCK_SIZE, 2)])
+def test_nothing_is_written_or_read_from_a_prompts_first_image_on(sdk_folder, connect, first_image, before):
+    text = make_run(4)
+    pictured = replace(text, first_image=first_image)
+    fill(connect("attention_store", ""), pictured)
+    assert len(list(sdk_folder.glob("*.shard"))) == before
+    fill(connect("attention_store", ""), text)
+    link = connect("attention_store", "")
+    assert (read(link, text), read(link, pictured)) == (4, before)
+    assert read(link, replace(make_run(1, first_block=3), first_image=first_image)) == 0

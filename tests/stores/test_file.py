@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -50,6 +51,30 @@ def test_the_least_recently_used_blocks_go_and_other_files_stay(connect, tmp_pat
     put_all(store, new)
     assert stored(tmp_path) == {*old.keys, *idle.keys[4:], *new.keys}
     assert (tmp_path / "mine.block").exists()
+
+
+def test_ten_times_more_files_cost_a_write_no_more_looks_at_them(tmp_path, monkeypatch):
+    def looks_per_write(blocks):
+        store, looks, stat = FileStore(context(limited(tmp_path / str(blocks), blocks))), [], os.stat
+        put_all(store, make_run(blocks))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "stat", lambda *path, **options: looks.append(path) or stat(*path, **options))
+            put_all(store, make_run(100, 2))
+        return len(looks) / 100
+
+    assert 0 < looks_per_write(1000) <= 1.1 * looks_per_write(100)
+
+
+def test_mangled_files_are_misses(connect, tmp_path):
+    rng, run, link = random.Random(0), make_run(1), connect("file", tmp_path)
+    path, sound = tmp_path / f"{run.keys[0].hex()}.block", entry_of(run.keys[0]).tobytes()
+    for _ in range(300):
+        start = rng.choice([rng.randrange(48), rng.randrange(len(sound)), len(sound) - rng.randrange(24)])
+        cut = rng.choice([0, 1, 8, 5000, len(sound)])
+        mangled = sound[:start] + rng.randbytes(rng.choice([0, cut])) + sound[start + cut :]
+        path.write_bytes(mangled)
+        assert read(link, run) == (mangled == sound)
+    assert link.state == "up"
 
 
 def test_a_full_store_lists_its_folder_once_in_many_writes(tmp_path, monkeypatch):

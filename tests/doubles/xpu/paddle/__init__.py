@@ -18,7 +18,7 @@ from tests.doubles import card_memory
 _UINT8 = 2
 _default = SimpleNamespace(card=0)
 _queued = {}
-_allocations = weakref.WeakSet()
+_allocations = {}  # As in Paddle, one that no tensor uses any more is kept until the cache is emptied.
 
 
 class _Thread(threading.local):
@@ -43,6 +43,9 @@ class DenseTensor:
 
     def _share_data_with(self, other):
         vars(self).update(vars(other))
+
+    def _clear(self):
+        self.memory = self.holder = None
 
     def _set_dims(self, dims):
         self.dims = list(dims)
@@ -106,7 +109,8 @@ def empty(shape, dtype):
         raise MemoryError("out of memory on XPU")
     tensor, allocation = Tensor(), card_memory.allocate(_thread.card, size)
     tensor._dense = DenseTensor(allocation.bytes, shape, _thread.card, allocation)
-    _allocations.add(allocation)
+    if size > 1:
+        _allocations[allocation] = weakref.ref(tensor._dense)
     return tensor
 
 
@@ -124,6 +128,12 @@ def _memory(name, size):
     return size
 
 
+def _empty_cache():
+    for allocation, user in list(_allocations.items()):
+        if user() is None or user().holder is None:
+            _allocations.pop(allocation, None)
+
+
 def _memory_used(name):
     return sum(each.bytes.size for each in list(_allocations) if each.card == _index(name))
 
@@ -134,5 +144,9 @@ base = SimpleNamespace(
 device = SimpleNamespace(
     set_device=_set_device,
     synchronize=_synchronize,
-    xpu=SimpleNamespace(memory_total=lambda name: _memory(name, card_memory.CARD_BYTES), memory_used=_memory_used),
+    xpu=SimpleNamespace(
+        memory_total=lambda name: _memory(name, card_memory.CARD_BYTES),
+        memory_used=_memory_used,
+        empty_cache=_empty_cache,
+    ),
 )
