@@ -5,7 +5,6 @@ import os
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
 from launcher.config import Config
@@ -21,7 +20,6 @@ from launcher.supervision.supervisor import Supervisor
 HISTORY_POINTS = 600  # one a second
 RATE_WINDOW_S = 5
 LATENCY_WINDOW_S = 60
-_TIERS = ("device", "host", "peer", "store")
 _SHOWN_COUNTS = ("computed_prompt_tokens", "generated_tokens", "hand_offs", "resumed", "preemptions")
 
 Mark = tuple[float, dict[str, Counter[str]]]  # each replica's totals, at a reading of the monotonic clock
@@ -73,7 +71,7 @@ class Monitor:
             "state": state,
             "model": self._records.config.served_model_name,
             "time": round(time.time(), 3),
-            "launcher": launcher | asdict(self._vitals),
+            "launcher": launcher | vars(self._vitals),
             **parts,
             "replicas": [replica | self._replica(replica["name"], parts) for replica in parts["replicas"]],
             "dropped_frames": self._records.hosts.dropped_frames + dropped_by_managers,
@@ -107,23 +105,21 @@ class Monitor:
         }
 
     def _tiers(self, pools: dict[str, list[Json]]) -> list[Json]:
-        tiers = []
-        for tier in _TIERS:
-            sums = [each for (_, name), each in self.tier_totals.sums.items() if name == tier]
-            if sums or tier in pools or (tier == "store" and self._records.config.kvcache_storage_backend):
-                own = pools.get(tier, [])
-                counts = {count: sum(each[count] for each in sums) for count in TIER_COUNTS}
-                tiers.append(
-                    {
-                        "tier": tier,
-                        "bytes": sum(pool["bytes"] for pool in own) or None,
-                        "fill": _share(own, "used_blocks", "cached_blocks"),
-                        "used": _share(own, "used_blocks"),
-                        "hit_rate": _ratio(counts["hit_tokens"], counts["asked_tokens"]),
-                        **counts,
-                    }
-                )
-        return tiers
+        has_peers, has_store = len(self._records.supervisor.managers) > 1, self._records.config.kvcache_storage_backend
+        exists = {"device": True, "host": "host" in pools, "peer": has_peers, "store": bool(has_store)}
+        return [self._tier(tier, pools.get(tier, [])) for tier in exists if exists[tier]]
+
+    def _tier(self, tier: str, pools: list[Json]) -> Json:
+        sums = [each for (_, name), each in self.tier_totals.sums.items() if name == tier]
+        counts = {count: sum(each[count] for each in sums) for count in TIER_COUNTS}
+        return {
+            "tier": tier,
+            "bytes": sum(pool["bytes"] for pool in pools) or None,
+            "fill": _share(pools, "used_blocks", "cached_blocks"),
+            "used": _share(pools, "used_blocks"),
+            "hit_rate": _ratio(counts["hit_tokens"], counts["asked_tokens"]),
+            **counts,
+        }
 
     def _requests(self) -> Json:
         sums = self.replica_totals.sums

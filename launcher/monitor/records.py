@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.config import Config
@@ -36,7 +36,7 @@ class Records:
         managers = [
             self._process(manager.name, manager, named)
             | {
-                "pools": [asdict(pool) for pool in manager.usage.pools],
+                "pools": [vars(pool) for pool in manager.usage.pools],
                 "store": {"backend": backend, "state": manager.usage.store_state or "down"} if backend else None,
             }
             for manager in self.supervisor.managers.values()
@@ -56,14 +56,14 @@ class Records:
                 workers.append(self._process(worker_name(name, rank), replica, named) | place | counts)
         return {
             "hosts": [
-                {"name": host.name, "address": host.address, "state": "up", "cards": list(map(asdict, report.cards))}
+                {"name": host.name, "address": host.address, "state": "up", "cards": list(map(vars, report.cards))}
                 for host, report in reports.items()
             ],
             "cache_managers": managers,
             "workers": workers,
             "spares": [
                 {"pid": each.pid, "node": host.name, "state": "ready" if each.has_imported else "starting"}
-                | asdict(each.vitals)
+                | vars(each.vitals)
                 for host, report in reports.items()
                 for each in report.processes
                 if not each.name
@@ -113,7 +113,7 @@ class Records:
             "failure": unit.failure,
             "uptime_s": report and round(report.uptime_s, 1),
             "silent_s": report and round(report.silent_s, 1),
-            **asdict(report.vitals if report else Vitals()),
+            **vars(report.vitals if report else Vitals()),
             "last_exit": self._last_exit(name),
         }
 

@@ -84,12 +84,16 @@ class Meter:
         else:
             TRAFFIC.between_tokens.add(output.replica, before, now)
 
+    def served_by(self, replica: str) -> None:
+        """A replica has computed a prompt for which no token was asked."""
+        self._replica = replica
+
     def end(self, usage: dict[str, Any], error_status: int | None) -> None:
         """Call it once. A status below 500 means that the client left."""
         now = time.monotonic()
         outcome = "finished" if error_status is None else "cancelled" if error_status < 500 else "failed"
         TRAFFIC.outcomes[outcome] += 1
-        if usage["completion_tokens"]:  # Otherwise no replica is known to have computed its prompt.
+        if self._replica:  # Otherwise no replica is known to have computed its prompt.
             TRAFFIC.prompt_tokens[self._replica] += usage["prompt_tokens"]
             TRAFFIC.cached_tokens[self._replica] += usage["prompt_tokens_details"]["cached_tokens"]
         if error_status is None:
