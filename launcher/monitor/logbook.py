@@ -41,6 +41,12 @@ class Logbook(logging.Handler):
         self._lines: dict[str, deque[Line]] = {}  # by process, the one that has been silent longest first
 
     def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._keep(record)
+        except Exception:  # as in every handler: a faulty log call must not end its caller
+            self.handleError(record)
+
+    def _keep(self, record: logging.LogRecord) -> None:
         self.cursor += 1
         line: Line = {"id": self.cursor, **line_of(record)}
         line["text"] = _shorten(line["text"])

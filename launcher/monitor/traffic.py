@@ -60,7 +60,7 @@ TRAFFIC = Traffic()  # Like the log, it belongs to the process.
 
 
 class Meter:
-    """Follows one request, whose jobs have just been submitted."""
+    """Follows one request, from just before its jobs are submitted."""
 
     def __init__(self, jobs: Sequence[Job], bytes_of: Callable[[int], bytes]) -> None:
         self._began = time.monotonic()
@@ -68,7 +68,7 @@ class Meter:
         self._replica = ""  # of the latest token
         self._extra = {"request": jobs[0].request_id}
         prompts = [job.prompt for job in jobs if job.sampling.choice == 0]
-        log.debug("accepted: %d prompt tokens, %d choice(s)", sum(map(len, prompts)), len(jobs), extra=self._extra)
+        log.debug("received: %d prompt tokens, %d choice(s)", sum(map(len, prompts)), len(jobs), extra=self._extra)
         if prompt_log.isEnabledFor(logging.INFO):
             for prompt in prompts:
                 text = b"".join(map(bytes_of, prompt)).decode(errors="replace")
