@@ -26,7 +26,7 @@ def greedy(tokens, count=24):
     tokens = list(tokens)
     for _ in range(count):
         rows = {"tokens": np.array(tokens), "positions": np.arange(len(tokens)), "starts": [0, len(tokens)]}
-        batch = SimpleNamespace(**rows, block_tables=np.arange(16)[None], logit_rows=[len(tokens) - 1])
+        batch = SimpleNamespace(**rows, block_tables=np.arange(16)[None], logit_rows=np.array([len(tokens) - 1]))
         tokens.append(int(model.forward(batch)[0].argmax()))
     return tokens[-count:]
 
