@@ -1,4 +1,5 @@
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -47,6 +48,7 @@ def test_ray_places_the_hosts_and_replaces_a_lost_node():
     with machines(3) as (head, second, third), ExitStack() as stack:
         address, folder = f"{head.ip}:6379", stack.enter_context(tempfile.TemporaryDirectory())
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "PYTHONUNBUFFERED": "1"}
+        quiet |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         server = Server(wait=False, env=quiet, ray_address=address, runner=HASH_RUNNER, prefill=1, decode=1)
         environment = os.environ | quiet | {"PADDOCK_TEST_CONTROL": str(server.control)}
         stack.enter_context(ray_node(head, environment, "--head", "--port=6379", "--include-dashboard=false"))

@@ -1,0 +1,91 @@
+# A launcher without devices, and two agents. Scaling the agents scales the cluster. First make the secrets:
+#   kubectl create secret generic paddock --from-literal=PADDOCK_CLUSTER_TOKEN=$(openssl rand -hex 32) \
+#     --from-literal=PADDOCK_API_KEY=$(openssl rand -hex 32) --from-literal=PADDOCK_ADMIN_KEY=$(openssl rand -hex 32)
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: paddock-launcher
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # An agent joins one launcher.
+  selector:
+    matchLabels: {app: paddock, part: launcher}
+  template:
+    metadata:
+      labels: {app: paddock, part: launcher}
+    spec:
+      terminationGracePeriodSeconds: 50  # --drain-timeout, and the time to stop the hosts
+      containers:
+        - name: launcher
+          image: paddock
+          args:
+            - serve
+            - HuggingFaceTB/SmolLM2-135M-Instruct
+            - --host=0.0.0.0
+            - --device=cpu
+            - --device-ids=none
+            - --listen=0.0.0.0:7000
+            - --cache-transfer-port=7001
+            - --metrics-port=9000
+          envFrom:
+            - secretRef: {name: paddock}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: join, containerPort: 7000}
+            - {name: metrics, containerPort: 9000}
+          startupProbe:
+            httpGet: {path: /ping, port: http}
+            periodSeconds: 1
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /ping, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+          resources:
+            requests: {cpu: "1", memory: 1Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: paddock
+spec:
+  selector: {app: paddock, part: launcher}
+  ports:
+    - {name: http, port: 8000}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: paddock-join
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # The launcher is not ready until an agent has joined.
+  selector: {app: paddock, part: launcher}
+  ports:
+    - {name: join, port: 7000}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: paddock-agent
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: paddock, part: agent}
+  template:
+    metadata:
+      labels: {app: paddock, part: agent}
+    spec:
+      terminationGracePeriodSeconds: 50  # SIGTERM moves the requests away, within --drain-timeout.
+      containers:
+        - name: agent  # It needs no probe: the launcher watches it, and it restarts its own workers.
+          image: paddock
+          args: [join, "paddock-join:7000"]
+          env:
+            - name: PADDOCK_CLUSTER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: paddock, key: PADDOCK_CLUSTER_TOKEN}
+          resources:
+            limits: {cpu: "4", memory: 8Gi}
