@@ -19,6 +19,7 @@ from PIL import Image
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE = Path(__file__).parents[1] / "tests" / "data" / "images" / "gate.png"
+PEER = Path(__file__).with_name("transformers_peer.py")
 QUESTION = "What does the sign say?"
 
 
@@ -64,7 +65,8 @@ def main():
         server.settle()
         sides = {"Paddock": partial(ask_paddock, server)}
         for dtype in arguments.dtypes:
-            command = [arguments.python, Path(__file__).with_name("transformers_peer.py"), arguments.model, dtype]
+            # Without -I, transformers would take kernels.py in this folder for a package of its own.
+            command = [arguments.python, "-I", PEER, arguments.model, dtype]
             peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             sides[f"transformers, {dtype}"] = partial(ask_transformers, stack.enter_context(peer))
         times = {name: [] for name in sides}
