@@ -1,6 +1,7 @@
 """Images that come inside a request. They are handled piece by piece, since no step here lets other threads run."""
 
 import binascii
+import io
 import json
 import re
 import secrets
@@ -36,7 +37,7 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def read_data_url(url: str | memoryview) -> bytearray:
+def read_data_url(url: str | memoryview) -> bytes:
     """Raises `Refused`."""
     pieces = (
         _unescaped(url) if isinstance(url, memoryview) else (url[i : i + _PIECE] for i in range(0, len(url), _PIECE))
@@ -61,9 +62,9 @@ def _unescaped(text: memoryview) -> Iterator[str]:
         yield json.loads(b'"%b"' % piece)
 
 
-def _from_base64(pieces: Iterable[bytes]) -> bytearray:
+def _from_base64(pieces: Iterable[bytes]) -> bytes:
     """Line breaks, the URL-safe alphabet and missing padding are all common, and all accepted."""
-    file, carried = bytearray(), b""
+    file, carried = io.BytesIO(), b""
     for index, piece in enumerate(pieces):
         if index == 0:
             if not (head := _HEAD.match(piece)):
@@ -71,8 +72,8 @@ def _from_base64(pieces: Iterable[bytes]) -> bytearray:
             piece = piece[head.end() :]
         letters = carried + piece.translate(_FROM_URL_SAFE, b" \t\r\n=")
         whole = len(letters) - len(letters) % 4
-        file += binascii.a2b_base64(letters[:whole], strict_mode=True)
+        file.write(binascii.a2b_base64(letters[:whole], strict_mode=True))
         carried = letters[whole:]
-        check_file_size(len(file))
-    file += binascii.a2b_base64(carried + b"=" * (-len(carried) % 4), strict_mode=True)
-    return file
+        check_file_size(file.tell())
+    file.write(binascii.a2b_base64(carried + b"=" * (-len(carried) % 4), strict_mode=True))
+    return file.getvalue()  # This copies nothing.

@@ -1,6 +1,7 @@
 """Fetches images from the hosts that the operator allows, and from no other."""
 
 import asyncio
+import io
 import ssl
 from collections.abc import Callable
 from contextlib import aclosing
@@ -29,7 +30,7 @@ class Fetcher:
         limits = httpx.Limits(max_connections=64, max_keepalive_connections=0)
         self._transport = httpx.AsyncHTTPTransport(verify=ssl.create_default_context(), limits=limits)
 
-    async def fetch(self, url: str, reserve: Callable[[int], None]) -> bytearray:
+    async def fetch(self, url: str, reserve: Callable[[int], None]) -> bytes:
         """`reserve` is told of the bytes as they arrive. Raises `Refused`."""
         try:
             async with asyncio.timeout(DEADLINE_S):
@@ -41,7 +42,7 @@ class Fetcher:
         except httpx.HTTPError as error:
             raise Refused(f"it could not be fetched ({printable(str(error)) or type(error).__name__})") from None
 
-    async def _follow(self, url: httpx.URL, reserve: Callable[[int], None]) -> bytearray:
+    async def _follow(self, url: httpx.URL, reserve: Callable[[int], None]) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
             self._check(url)
             request = httpx.Request("GET", url, headers=_HEADERS)
@@ -59,16 +60,16 @@ class Fetcher:
             raise Refused(f"'{host}' is not among this server's --allowed-media-domains: send a data URL instead")
 
 
-async def _read(response: httpx.Response, reserve: Callable[[int], None]) -> bytearray:
+async def _read(response: httpx.Response, reserve: Callable[[int], None]) -> bytes:
     if response.status_code != 200:
         raise Refused(f"its host answered with status {response.status_code}")
     check_file_size(int(response.headers.get("content-length", 0)))
-    file = bytearray()
+    file = io.BytesIO()
     async for piece in response.aiter_raw():
-        check_file_size(len(file) + len(piece))
+        check_file_size(file.tell() + len(piece))
         reserve(len(piece))
-        file += piece
-    return file
+        file.write(piece)
+    return file.getvalue()
 
 
 def _host_and_port(domain: str) -> tuple[bytes, int | None]:

@@ -95,7 +95,7 @@ class Media:
             raise too_long(self._max_model_len, "messages", demand)
 
     async def _read(self, param: str, url: str | memoryview, salt: str, until: ExitStack) -> _Image:
-        source: str | memoryview | bytearray = url
+        source: str | memoryview | bytes = url
         with _blaming(param):
             if isinstance(url, memoryview) or is_data_url(url):
                 self._shelf.reserve(until, 2 * len(url))  # the URL and the file
@@ -105,9 +105,9 @@ class Media:
                 raise Refused("this server has no --allowed-media-domains, so it takes only data URLs")
             return await asyncio.get_running_loop().run_in_executor(self._reader, self._inspect, param, source, salt)
 
-    def _inspect(self, param: str, source: str | memoryview | bytearray, salt: str) -> _Image:
+    def _inspect(self, param: str, source: str | memoryview | bytes, salt: str) -> _Image:
         assert self._preprocessor and self._decoder
-        file = bytes(source if isinstance(source, bytearray) else read_data_url(source))
+        file = source if isinstance(source, bytes) else read_data_url(source)
         # With the salt in it, no cache that is keyed by it can tell one tenant what another has sent.
         parts = (self._preprocessor.settings, salt.encode(), file)
         digest = sha256(b"".join(sha256(part).digest() for part in parts)).digest()
