@@ -76,7 +76,9 @@ def test_an_images_blocks_come_back_from_the_host_pool_and_the_store(server):
     assert (again, again.cached_tokens) == (computed, whole_blocks)
     wait_for(lambda: hits("host") >= 64, "hits in the host pool")
 
-    wait_for(lambda: len(list(server.store.glob("*.block"))) >= stored + (whole_blocks + 288) // BLOCK, "the store's writes")
+    wait_for(
+        lambda: len(list(server.store.glob("*.block"))) >= stored + (whole_blocks + 288) // BLOCK, "the store's writes"
+    )
     server.kill(name := server.status()["cache_managers"][0]["name"])
     server.wait_restarts(name, 1)
     wait_for(lambda: server.status()["cache_managers"][0]["store"]["state"] == "up", "the store")
