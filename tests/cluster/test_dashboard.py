@@ -131,7 +131,7 @@ def test_markup_stays_text(page, locked):
 def test_a_lost_launcher_shows_until_it_is_back(page, locked):
     unlock(page, locked, API_KEY)
     notice = page.get_by_text("Lost the launcher")
-    expect(notice).to_have_count(0)
+    expect(notice).to_be_hidden()
     locked.process.send_signal(signal.SIGSTOP)
     try:
         expect(notice).to_be_visible()

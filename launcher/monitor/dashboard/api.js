@@ -11,7 +11,7 @@ export class Refusal extends Error {
 
 // `kind` is "api" or "admin". Each key stands in for the other, since the admin key opens every route.
 export function keyFor(kind) {
-  return sessionStorage.getItem(`${kind}-key`) ?? sessionStorage.getItem("api-key") ?? sessionStorage.getItem("admin-key");
+  return [kind, "api", "admin"].map((each) => sessionStorage.getItem(`${each}-key`)).find((key) => key != null);
 }
 
 export function onKeyEntered(kind, form, then) {

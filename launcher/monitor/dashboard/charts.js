@@ -4,7 +4,7 @@ import { find, h, render } from "./dom.js";
 import { clock, latency, percent, rate } from "./format.js";
 
 const [HEIGHT, TOP, BOTTOM, LEFT] = [124, 16, 106, 42];
-const [SHORTEST_SPAN_S, LONGEST_SPAN_S] = [60, 600];
+const SHORTEST_SPAN_S = 60;
 const SMOOTHING_POINTS = 5; // as the snapshot's rates
 const LONGEST_BRIDGE_S = 10;
 const READOUT_REACH_PX = 5;
@@ -68,7 +68,8 @@ function plot(chart, x, span, picked) {
   const most = roundUp(Math.max(chart.least, ...lines.flat().map((value) => value ?? 0)));
   const y = (value) => BOTTOM - ((BOTTOM - TOP) * value) / most;
   const traces = lines.map((values) => runs(values, x, y));
-  const events = LEVELS.flatMap((level) => snapshot.events.filter((each) => each.level === level && x(each.time) >= LEFT));
+  const inView = snapshot.events.filter((event) => x(event.time) >= LEFT);
+  const events = LEVELS.flatMap((level) => inView.filter((event) => event.level === level));
   return h(
     "svg",
     { viewBox: `0 0 ${width} ${HEIGHT}`, height: HEIGHT, role: "img", "aria-label": chart.title },
@@ -76,7 +77,7 @@ function plot(chart, x, span, picked) {
       h("line.grid", { x1: LEFT, x2: width, y1: y(value), y2: y(value) }),
       h("text.end", { x: LEFT - 6, y: y(value) + 3 }, value ? chart.format(value) : 0),
     ]),
-    h("text", { x: LEFT, y: HEIGHT - 2 }, `${span / 60} min ago`),
+    h("text", { x: LEFT, y: HEIGHT - 2 }, `${+(span / 60).toFixed(1)} min ago`),
     h("text.end", { x: width, y: HEIGHT - 2 }, picked ? clock(picked.time) : "now"),
     h("path.area", { d: traces[0].map((run) => `M${run[0][0]},${BOTTOM}L${run.join(" ")}V${BOTTOM}Z`).join("") }),
     traces
@@ -93,8 +94,7 @@ function plot(chart, x, span, picked) {
 
 function draw() {
   if (!snapshot) return;
-  const minutes = Math.ceil((snapshot.time - (points[0]?.time ?? snapshot.time)) / 60);
-  const span = Math.min(Math.max(60 * minutes, SHORTEST_SPAN_S), LONGEST_SPAN_S);
+  const span = Math.max(snapshot.time - (points[0]?.time ?? snapshot.time), SHORTEST_SPAN_S);
   const x = (time) => width - ((width - LEFT) * (snapshot.time - time)) / span;
   const pointedTime = pointer == null ? NaN : snapshot.time - (1 - pointer) * span;
   const index = points.findIndex((point) => Math.abs(point.time - pointedTime) <= 0.6);

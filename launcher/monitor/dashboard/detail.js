@@ -26,7 +26,8 @@ const FACTS = [
 ];
 
 function showFacts() {
-  const processes = [{ name: "launcher", state: snapshot.state, ...snapshot.launcher }, ...snapshot.workers, ...snapshot.cache_managers];
+  const launcher = { name: "launcher", state: snapshot.state, ...snapshot.launcher };
+  const processes = [launcher, ...snapshot.workers, ...snapshot.cache_managers];
   const process = processes.find((each) => each.name === shown.name) ?? { state: "removed" };
   const { last_exit: exit, failure } = process;
   render(find("#detail-name"), shown.name);

@@ -8,17 +8,18 @@ const TIERS = { device: "Device pools", host: "Host pools", peer: "Other pools",
 
 export function showEvents({ events }) {
   const items = events.toReversed().map(({ level, kind, time, text }) =>
-    h("li", { class: level }, h("b", kind), h("time", clock(time)), h("p", text)));
+    h("li", { class: level }, h("b", kind.replaceAll("_", " ")), h("time", clock(time)), h("p", text)));
   render(find("#events"), items);
 }
 
-const gauge = (used, filled, size) => h("span.gauge", meter(used, filled), `${percent(filled)} of ${bytes(size)}`);
+const gauge = (size, used, filled = used) =>
+  h("span.gauge", meter(used, filled), `${percent(filled)} of ${bytes(size)}`);
 
 export function showTiers({ tiers, requests: { cached_tokens: cached, prompt_tokens: asked } }) {
   render(find("#saving"), asked > 0 && [h("b", percent(cached / asked)), " of prompt tokens came from the cache"]);
   const rows = tiers.map((tier) => [
     TIERS[tier.tier] ?? tier.tier,
-    tier.fill == null ? "–" : gauge(tier.used, tier.fill, tier.bytes),
+    tier.fill == null ? "–" : gauge(tier.bytes, tier.used, tier.fill),
     percent(tier.hit_rate),
     count(tier.hit_tokens),
     bytes(tier.read_bytes),
@@ -38,7 +39,7 @@ export function showHosts({ hosts, launcher, workers, cache_managers, spares }) 
       here(workers).filter((worker) => worker.device === card.device).length,
       "",
       cpu(card.load_percent),
-      card.used_bytes == null ? "–" : gauge(card.used_bytes / card.total_bytes, card.used_bytes / card.total_bytes, card.total_bytes),
+      card.used_bytes == null ? "–" : gauge(card.total_bytes, card.used_bytes / card.total_bytes),
     ]);
     const usage = [cpu(total("cpu_percent")), bytes(total("memory_bytes"))];
     return [[host.name, badge(host.state), here(workers).length, here(spares).length, ...usage], ...cards];

@@ -9,7 +9,7 @@ export const badge = (state) => h("span.state", { class: tone(state) }, state);
 export const figure = (label, value, className) => h("div", { class: className }, h("dt", label), h("dd", value));
 
 // Both are shares of the whole, and `filled` includes `used`.
-export function meter(used, filled = used) {
+export function meter(used, filled) {
   const part = (name, share) => h("rect", { class: name, width: `${(100 * share).toFixed(1)}%`, height: "100%" });
   return h("svg.meter", { "aria-hidden": true }, part("cached", filled ?? 0), part("used", used ?? 0));
 }
