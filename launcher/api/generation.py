@@ -61,7 +61,9 @@ class Generation:
         if isinstance(event, Failure):
             self.fail(ApiError(event.status, event.reason))
             return
-        if not self.order.prompt_only:
+        if self.order.prompt_only:
+            self._meter.served_by(event.replica)
+        else:
             self._meter.token(index, event)
         if piece := self._choices[index].add(event):
             self.pieces.append(piece)

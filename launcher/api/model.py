@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from jinja2 import TemplateSyntaxError
 
@@ -17,10 +17,8 @@ from launcher.api.schema import SamplingFields, validate
 from launcher.api.template import ChatTemplate
 from launcher.api.vocabulary import Vocabulary
 from launcher.config import Config
+from launcher.model_files import ModelFiles
 from worker.models.images import load_preprocessor
-
-if TYPE_CHECKING:
-    from launcher.model_files import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +87,7 @@ class ServedModel:
         )
 
 
-def load_served_model(config: Config, files: "ModelFiles") -> ServedModel:
+def load_served_model(config: Config, files: ModelFiles) -> ServedModel:
     return ServedModel.load(
         files.folder,
         name=config.served_model_name or config.model,

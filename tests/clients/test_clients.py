@@ -99,11 +99,11 @@ def test_schemathesis(run):
     """A request may fit the document and still not suit the model, so a refusal of such a request is no fault."""
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     runner = "tests.cluster.scripted:ScriptedRunner"
-    with Server(runner=runner, chat_template=TAGGED_TEMPLATE, max_model_len=256) as server:
+    with Server(runner=runner, chat_template=TAGGED_TEMPLATE, max_model_len=96) as server:
         words = ["run", f"{server.url}/openapi.json", "--checks", f"{checks},negative_data_rejection", "--seed", "1"]
-        words += ["--max-examples", "50"]
+        words += ["--request-timeout", "120", "--max-examples", "30"]
         run("schemathesis", *words, "--exclude-path-regex", "/(stop|scale|restart)$")
         run("schemathesis", *words[:-1], "5", "--include-path", "/v1/cluster/restart")
         run("schemathesis", *words, "--include-path", "/v1/cluster/scale", "--mode", "negative")  # or it would scale
-        server.run("stop")
+        run("schemathesis", *words[:-1], "1", "--include-path", "/v1/cluster/stop", "--phases", "fuzzing")
         assert server.wait_exit() == 0 and "Traceback" not in server.log

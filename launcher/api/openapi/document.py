@@ -107,13 +107,13 @@ def _request_schemas(model: ServedModel) -> dict[str, Json]:
     bodies = [entry.body for entry in _ENTRIES.values() if entry.body]
     _, found = models_json_schema([(body, "validation") for body in bodies], ref_template=ref("{model}")["$ref"])
     schemas: dict[str, Json] = found["$defs"]
-    for body in (ChatBody, CompletionBody):
-        schemas[body.__name__]["properties"]["model"] = {"enum": [model.name, ""], "default": model.name}
+    for kind in (ChatBody, CompletionBody):
+        schemas[kind.__name__]["properties"]["model"] = {"enum": [model.name, ""], "default": model.name}
     for schema in schemas.values():
         for name, field in schema["properties"].items():
             if name not in schema.get("required", []) and {"type": "null"} not in field.get("anyOf", []):
                 schema["properties"][name] = or_null(field)
-    idle = {name: {"description": "Ignored."} for name in sorted(IGNORED)}
+    idle: Json = {name: {"description": "Ignored."} for name in sorted(IGNORED)}
     idle |= {name: {"description": "Not supported.", "enum": [*values, None]} for name, values in NEUTRAL.items()}
     for body in bodies:
         schema = schemas[body.__name__]
