@@ -10,9 +10,11 @@ const NOTABLE_SILENCE_S = 3;
 const RECENT_EXIT_S = 600;
 
 function poolBar(label, pool) {
-  const [used, filled] = [pool.used_blocks, pool.used_blocks + pool.cached_blocks].map((n) => n / (pool.blocks || 1));
-  const title = `${count(pool.used_blocks)} in use and ${count(pool.cached_blocks)} cached, of ${count(pool.blocks)} blocks`;
-  return h("span.pool", { title }, h("span", label), meter(used, filled), h("span", `${percent(filled)} of ${bytes(pool.bytes)}`));
+  const { used_blocks: used, cached_blocks: cached, blocks } = pool;
+  const title = `${count(used)} in use and ${count(cached)} cached, of ${count(blocks)} blocks`;
+  const filled = (used + cached) / blocks;
+  const size = `${percent(filled)} of ${bytes(pool.bytes)}`;
+  return h("span.pool", { title }, h("span", label), meter(used / blocks, filled), h("span", size));
 }
 
 function trouble({ state, failure, last_exit: exit, silent_s, running }, now) {
