@@ -59,7 +59,8 @@ def agent(split):
     server, second, address, _ = split
     wait_for(lambda: len(server.status()["hosts"]) == 1, "the last host to be lost")
     with Joined(second, server, address, name="b") as joined:
-        wait_for(lambda: server.status()["state"] == "ready" and "b" in nodes(server).values(), "the host to serve")
+        wait_for(lambda: "b" in nodes(server).values(), "the host to join")
+        server.wait_state("ready")
         yield joined
 
 
@@ -125,7 +126,8 @@ def test_a_launcher_without_devices_grows_with_late_hosts_which_lend_their_prefi
             server.wait_started()
             answer = server.ask(tokens)
             with Joined(third, server, address, name="same", advertise_address=third.ip):
-                wait_for(lambda: server.status()["state"] == "ready" and len(nodes(server)) == 2, "a second replica")
+                wait_for(lambda: len(nodes(server)) == 2, "a second replica")
+                server.wait_state("ready")
                 assert nodes(server) == {"mixed-0.0": "same", "mixed-1.0": "same-2"}
                 with server.gate() as held:  # The holder gets too busy to be chosen.
                     results = server.ask_all([(tokens, {})] * 6)
