@@ -33,7 +33,7 @@ def secure_client(socket: zmq.Socket[bytes], secret: bytes) -> None:
 
 
 def _private_key(secret: bytes, side: bytes) -> bytes:
-    return bytes(z85.encode(hashlib.blake2b(side + secret, digest_size=32).digest()))  # type: ignore[no-untyped-call]
+    return bytes(z85.encode(hashlib.blake2b(side + secret, digest_size=32).digest()))
 
 
 @cache
@@ -49,7 +49,7 @@ def _start_doorkeeper(context: zmq.Context[zmq.Socket[bytes]]) -> None:
                     version, number, domain, _, _, _, key = socket.recv_multipart()
                 except zmq.ContextTerminated:
                     return
-                status = b"200" if z85.encode(key) == domain else b"400"  # type: ignore[no-untyped-call]
+                status = b"200" if z85.encode(key) == domain else b"400"
                 socket.send_multipart([version, number, status, b"", b"", b""])
 
     threading.Thread(target=answer, name="zap", daemon=True).start()
