@@ -80,11 +80,11 @@ def test_bad_input_names_its_field_and_reaches_no_worker(cluster):
         ("completions", f'"prompt": "a", "max_tokens": {"9" * 5000}', "max_tokens"),
         ("completions", '"prompt": "a", "logit_bias": {"384": 1}', "logit_bias"),
         ("completions", r'"prompt": "a", "cache_salt": "\udfff"', "cache_salt"),
-        ("completions", '"prompt": "a", "echo": true', "echo"),
+        ("completions", '"prompt": "a", "suffix": "b"', "suffix"),
         ("chat/completions", '"messages": []', "messages"),
         ("chat/completions", r'"messages": [{"role": "user", "content": "\ud800"}]', "messages[0].content"),
         ("chat/completions", user + ', "logprobs": true, "top_logprobs": 21', "top_logprobs"),
-        ("chat/completions", user + ', "tools": [{"type": "function"}]', "tools"),
+        ("chat/completions", user + ', "tools": [{"type": "function"}]', "tools[0].function"),
     ]
     computed = worker_total(cluster, "computed_prompt_tokens")
     for route, fields, param in cases:
