@@ -80,7 +80,7 @@ def _progress_bar(total: int) -> Iterator[Callable[[Stream], None]]:
         return
     from rich import console, progress
 
-    columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), "{task.description}"]
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), "{task.description}")
     with progress.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=2, transient=True) as bar:
         task, failures = bar.add_task("", total=total), 0
 
