@@ -1,16 +1,30 @@
 """The `paddock` command."""
 
-import importlib
-import pkgutil
+import gc
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from ipc.version import VERSION
-from launcher import commands
 from launcher.client import ClusterError
 from launcher.commands.common import leave
+
+# Each command is the function of its name in a module of launcher/commands. The help lists them in this order.
+_MODULES = {
+    "serve": "serve",
+    "join": "join",
+    "status": "control",
+    "top": "watch",
+    "logs": "watch",
+    "bench": "bench",
+    "scale": "control",
+    "restart": "control",
+    "stop": "control",
+    "check": "check",
+}
+_ALLOCATIONS_PER_COLLECTION = 20_000  # At Python's 700, a tenth of the start-up goes to collecting nothing.
 
 app = typer.Typer(
     help="Paddock runs a language model on a cluster of workers, and keeps it serving when one dies.",
@@ -19,9 +33,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for module in pkgutil.iter_modules(commands.__path__):
-    for command in getattr(importlib.import_module(f"launcher.commands.{module.name}"), "COMMANDS", []):
-        app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -40,8 +51,12 @@ def _options(
 def main() -> None:
     if not sys.platform.startswith("linux"):
         leave(2, "Paddock runs on Linux only.")
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    words = sys.argv[1:] or ["--help"]
+    for name in words[:1] if words[0] in _MODULES else _MODULES:  # One command does not wait for another's imports.
+        app.command()(getattr(import_module(f"launcher.commands.{_MODULES[name]}"), name))
     try:
-        leave(app(sys.argv[1:] or ["--help"], prog_name="paddock", standalone_mode=False) or 0)
+        leave(app(words, prog_name="paddock", standalone_mode=False) or 0)
     except ClusterError as error:
         leave(2 if error.http_status == 400 else 1, str(error))
     except typer.TyperException as error:

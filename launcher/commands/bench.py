@@ -83,6 +83,3 @@ def _read_fields(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise Refused(f"--body is not JSON: {error}.") from None
     raise Refused('--body must be a JSON object, such as {"temperature": 0.8}.')
-
-
-COMMANDS = [bench]

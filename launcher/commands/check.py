@@ -52,6 +52,3 @@ def check(
     report = {"ok": is_sound, "checks": list(map(asdict, findings))}
     print(json.dumps(report, indent=2) if as_json else format_findings(findings))
     leave(0 if is_sound else 1)
-
-
-COMMANDS = [check]

@@ -56,6 +56,3 @@ def _print_status(snapshot: dict[str, Any], as_json: bool) -> None:
         from launcher.monitor.tables import print_status
 
         print_status(snapshot)
-
-
-COMMANDS = [status, stop, restart, scale]

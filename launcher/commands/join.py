@@ -61,6 +61,3 @@ def join(
     except Refused as error:
         leave(2, str(error))
     leave(0)
-
-
-COMMANDS = [join]

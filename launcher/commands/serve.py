@@ -83,4 +83,3 @@ def _add_settings_as_flags() -> None:
 
 
 _add_settings_as_flags()
-COMMANDS = [serve]

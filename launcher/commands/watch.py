@@ -48,6 +48,3 @@ def logs(
         time.sleep(_FOLLOW_INTERVAL_S)
     if request and lines and not reply["lines"]:
         leave(1, f"The log has no line of request {request}: check the id, or search the file in --log-dir.")
-
-
-COMMANDS = [top, logs]
