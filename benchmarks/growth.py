@@ -1,0 +1,79 @@
+"""What one unit of work costs Paddock's own processes, at a usual size and at ten times that.
+
+The model is the echo example, which computes next to nothing. A ratio near 1 means no growth beyond the job's own.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+from common import Paddock, print_machine
+
+FLAGS = "--runner examples.echo_runner:EchoRunner --no-spares --block-size 16"
+
+
+def cost(flags, *, fill=None, per="completed", **load):
+    """CPU seconds of the launcher, the cache manager and the worker."""
+
+    def cpu_s():
+        return sum(sum(process.cpu_times()[:2]) for process in server.processes())
+
+    with Paddock(f"{FLAGS} {flags}") as server:
+        server.bench("batch", **fill or {"output_tokens": 2})
+        server.settle()
+        before = cpu_s()
+        summary = server.bench("batch", **load)
+        server.settle()
+        return (cpu_s() - before) / summary[per]
+
+
+def filling(blocks):
+    return {"requests": blocks // 250 + 1, "concurrency": 2, "prompt_tokens": 4000, "output_tokens": 1}
+
+
+def pool_blocks(size):
+    return cost(f"--num-gpu-blocks-override {size}", fill=filling(size), requests=800, output_tokens=4)
+
+
+def waiting_requests(size):
+    return cost("--max-num-seqs 8", concurrency=size, requests=4000, prompt_tokens=16, output_tokens=2)
+
+
+def open_streams(size):
+    return cost("--max-num-seqs 512", per="output_tokens", concurrency=size, requests=500, output_tokens=60)
+
+
+def prompt_tokens(size):
+    load = {"concurrency": 4, "requests": 800_000 // size, "prompt_tokens": size, "output_tokens": 1}
+    return cost("", per="prompt_tokens", **load)
+
+
+def store_files(size):
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"--kvcache-storage-backend file --kvcache-storage-url {folder}"
+        result = cost(flags, fill=filling(size), requests=400, output_tokens=4)
+        files = sum(len(names) for _, _, names in os.walk(folder))
+    assert files >= size / 2, f"the store has only {files} files"
+    return result
+
+
+def main():
+    os.chdir(Path(__file__).parents[1])
+    print_machine()
+    for measure, size, unit in [
+        (pool_blocks, 4000, "request"),
+        (waiting_requests, 400, "request"),
+        (open_streams, 50, "token"),
+        (prompt_tokens, 800, "prompt token"),
+        (store_files, 4000, "request"),
+    ]:
+        small, large = measure(size), measure(10 * size)
+        print(
+            f"{measure.__name__.replace('_', ' '):18}{size:6} -> {10 * size:6}: "
+            f"{small * 1e6:8.1f} -> {large * 1e6:8.1f} us a {unit}, {large / small:.2f}x",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
