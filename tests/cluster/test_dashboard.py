@@ -16,7 +16,8 @@ API_KEY, ADMIN_KEY = "chat", "clé-钥"
 
 @pytest.fixture(scope="module")
 def browser():
-    assert shutil.which("chromium"), "these tests need chromium on the PATH"
+    if not shutil.which("chromium"):
+        pytest.skip("needs: apt-get install chromium fonts-dejavu-core")
     expect.set_options(timeout=1000 * DEADLINE_S)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE.split())
