@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ipc.kv import KVShape
 
-PIECE_BYTES = 1 << 20  # unless one layer of one block is larger
+PIECE_BYTES = 2 << 20  # unless one layer of one block is larger
 WINDOW = 8  # requests that a connection may have unanswered
 NUMBER = struct.Struct("<Q")
 _MAX_BLOCKS = 1024

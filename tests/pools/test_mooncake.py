@@ -15,7 +15,7 @@ from tests.pools.blocks import PAIRS, split
 from tests.pools.peers import Host, assert_fetches
 from tests.stores.servers import loopback_only, require
 
-HEAD_BYTES = 20_000
+HEAD_BYTES = 30_000
 SHAPES = split(1, 3, HEAD_BYTES)
 
 

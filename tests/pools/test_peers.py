@@ -31,7 +31,7 @@ def impostor():
 
 
 @pytest.mark.parametrize(("there", "here"), [(1, 1), (2, 1), (1, 4), (4, 2)])
-@pytest.mark.parametrize("head_bytes", [8, 20_000], ids=["many blocks to a piece", "two pieces to a block"])
+@pytest.mark.parametrize("head_bytes", [8, 30_000], ids=["many blocks to a piece", "two pieces to a block"])
 def test_blocks_cross_between_any_splits(there, here, head_bytes):
     assert_fetches(Host(split(there, 3, head_bytes), 1), Host(split(here, 3, head_bytes), 2))
 
