@@ -10,6 +10,7 @@ from paddle import Tensor
 from worker.ops.interface import LayerCache
 
 _current_place: Any = paddle.framework._current_expected_place  # type: ignore[attr-defined]
+_empty: Any = paddle._C_ops.empty  # type: ignore[attr-defined]  # `paddle.empty` takes six times as long.
 
 
 def upload(array: NDArray[Any]) -> Tensor:
@@ -17,7 +18,7 @@ def upload(array: NDArray[Any]) -> Tensor:
 
     In Paddle 3.3, `to_tensor` and `from_dlpack` each leak about 100 bytes a call, and this does not.
     """
-    return overwrite(paddle.empty([0], array.dtype), array)
+    return overwrite(_empty([0], paddle.uint8, _current_place()), array)  # It takes the array's shape and dtype.
 
 
 def overwrite(tensor: Tensor, array: NDArray[Any]) -> Tensor:
