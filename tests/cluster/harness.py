@@ -30,10 +30,11 @@ HTTP = httpx.Client(timeout=DEADLINE_S, trust_env=False, limits=httpx.Limits(max
 
 def wait_for(condition, what="a condition", timeout_s=DEADLINE_S):
     """Return the condition's first true value."""
-    deadline = time.monotonic() + timeout_s
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - started
+        assert waited_s < timeout_s, f"timed out waiting for {what}"
+        time.sleep(min(0.02 + waited_s / 10, 0.1))  # Asking takes the cores from what is awaited.
     return value
 
 

@@ -14,7 +14,7 @@ DEVICES = ["cpu", "gpu", "xpu"]
 # The program is imported once, and forked for each command line.
 DRIVER = """
 import json, os, sys, tempfile
-import launcher.cli, launcher.dry_run, launcher.serve
+import launcher.cli, launcher.commands.serve, launcher.dry_run, launcher.serve
 for words in json.load(sys.stdin):
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         if not os.fork():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.harness import HASH_RUNNER, RequestFailed, Server, prompt, varied_requests, wait_for
+from tests.cluster.harness import HASH_RUNNER, HTTP, RequestFailed, Server, prompt, varied_requests, wait_for
 from tests.cluster.runners import NAN_TOKEN
 from tests.stores.servers import redis_server  # noqa: F401
 
@@ -45,12 +45,14 @@ def count_pools(server, host_pool):
 
 
 @pytest.mark.parametrize(
-    ("roles", "host_pool", "store", "replicas", "ranks"),
-    list(itertools.product([["mixed"], ["decode", "prefill"]], [False, True], [False, True], [1, 2], [1, 2])),
+    ("roles", "host_pool", "store", "ranks"),
+    list(itertools.product([["mixed"], ["decode", "prefill"]], [False, True], [False, True], [1, 2])),
     ids=str,
 )
-def test_the_matrix(request, roles, host_pool, store, replicas, ranks):
-    settings = {"data_parallel_size" if role == "mixed" else role: replicas for role in roles}
+def test_the_matrix(request, roles, host_pool, store, ranks):
+    """With one replica of each role, and then with two."""
+    counts = ["data_parallel_size" if role == "mixed" else role for role in roles]
+    settings = dict.fromkeys(counts, 1) | {"device_ids": ",".join(map(str, range(2 * len(roles) * ranks)))}
     if store:
         redis = request.getfixturevalue("redis_server")
         settings |= {"kvcache_storage_backend": "redis", "kvcache_storage_url": redis.url}
@@ -63,14 +65,17 @@ def test_the_matrix(request, roles, host_pool, store, replicas, ranks):
         return count_pools(server, host_pool)
 
     with Server(runner=HASH_RUNNER, **settings) as server:
-        before = look()
-        victims = [f"{role}-0.{ranks - 1}" for role in roles]
-        for victim in victims:
-            server.kill(victim)
-        for victim in victims:
-            server.wait_restarts(victim, 1)
-        assert look() == before
-        server.wait_idle()
+        for replicas in (1, 2):
+            HTTP.post(f"{server.url}/v1/cluster/scale", json=dict.fromkeys(counts, replicas)).raise_for_status()
+            before = look()
+            assert len(before) == len(roles) * (replicas * ranks + host_pool)
+            victims = {name: server.child(name)["restarts"] for name in (f"{role}-0.{ranks - 1}" for role in roles)}
+            for victim in victims:
+                server.kill(victim)
+            for victim, restarts in victims.items():
+                server.wait_restarts(victim, restarts + 1)
+            assert look() == before
+            server.wait_idle()
 
 
 def test_with_the_real_model_after_load_aborts_and_errors():

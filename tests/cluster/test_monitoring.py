@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -141,6 +142,8 @@ def test_rates_latency_and_tiers_are_in_the_snapshot_and_the_history(server, cra
 
 
 def promtool(*words, text=None):
+    if not shutil.which("promtool"):
+        pytest.skip("needs promtool, which comes with Prometheus")
     return subprocess.run(["promtool", *words], input=text, capture_output=True, text=True, timeout=DEADLINE_S)
 
 

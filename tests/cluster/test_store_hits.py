@@ -21,7 +21,7 @@ def private_weight_hashes(tmp_path, monkeypatch):
 
 
 def serve(backend, url, model=TINY, **settings):
-    return Server(model, kvcache_storage_backend=backend, kvcache_storage_url=url or None, **settings)
+    return Server(model, kvcache_storage_backend=backend, kvcache_storage_url=url or None, spares=False, **settings)
 
 
 def ask(server, tokens, *, cached, **fields):
