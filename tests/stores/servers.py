@@ -17,6 +17,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from ipc.child import die_with
+
 PASSWORD = "hunter2-s3cr3t"
 _CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -51,7 +53,13 @@ class Server:
     def start(self):
         log_path = self.folder / f"server-{self.port}.log"
         with open(log_path, "ab") as log:
-            self.process = subprocess.Popen(self.command, cwd=self.folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                self.command,
+                cwd=self.folder,
+                stdout=log,
+                stderr=log,
+                preexec_fn=functools.partial(die_with, os.getpid()),
+            )
         wait_until(lambda: self.process.poll() is not None or self._listens())
         assert self.process.poll() is None, log_path.read_text()
 
