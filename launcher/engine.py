@@ -50,7 +50,7 @@ class Engine:
         self._error: Exception | None = None
         if self.hosts_awaited == 1 and inventory.devices:
             self._capacity.try_out(config)  # Refuse a layout before the model is fetched.
-            self.hosts.own.keep_spares(count_workers(config))  # They do their imports meanwhile.
+            self.hosts.own.keep_spares(min(count_workers(config), len(inventory.cores)))  # They import meanwhile.
 
     # Its life
 

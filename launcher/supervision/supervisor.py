@@ -189,7 +189,7 @@ class Supervisor:
         if self.fatal:
             return
         self._size_pools(now)
-        for manager in self.managers.values():
+        for manager in list(self.managers.values()):
             self._correct_manager(manager, now)
         for replica in list(self.replicas.values()):
             self._correct_replica(replica, now)
@@ -220,7 +220,13 @@ class Supervisor:
                     manager.task = tasks[manager.role]
 
     def _correct_manager(self, manager: Manager, now: float) -> None:
-        if manager.phase is Phase.DOWN and now >= manager.due:
+        if not manager.task and all(replica.manager is not manager for replica in self.replicas.values()):
+            # Its replicas left before they had loaded, so it would wait for a task for ever.
+            if not manager.alive:
+                del self.managers[manager.name]
+            elif manager.phase is not Phase.STOPPING:
+                self._stop(manager, now, "it had no replica")
+        elif manager.phase is Phase.DOWN and now >= manager.due:
             self._begin(manager, [manager.name], now)
             self._processes.start_manager(manager.name, manager.node)
         if manager.phase is Phase.LOADING and manager.task:

@@ -33,9 +33,10 @@ class Machine:
         subprocess.run([*self.prefix, "sh", "-ec", script], check=True, timeout=DEADLINE_S)
 
     @contextmanager
-    def cut_off(self):
-        """Its packets vanish both ways, so no connection is told."""
-        chains = (f"chain {hook} {{ type filter hook {hook} priority 0; {side} eth0 drop; }};" for hook, side in _HOOKS)
+    def cut_off(self, only=""):
+        """Its packets vanish both ways, so no connection is told. `only` is a further nftables match."""
+        rule = "chain {0} {{ type filter hook {0} priority 0; {1} eth0 {2} drop; }};"
+        chains = (rule.format(hook, side, only) for hook, side in _HOOKS)
         self.run(f"nft 'table inet cut {{ {' '.join(chains)} }}'")
         try:
             yield

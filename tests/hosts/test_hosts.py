@@ -3,6 +3,8 @@ import pytest
 from tests.cluster.harness import HASH_RUNNER, Server, assert_conforms, is_alive, prompt, varied_requests, wait_for
 from tests.hosts.network import TOKEN, Joined, can_isolate, join_port, machines
 
+KV_PORT = 7100
+
 
 def nodes(server, kind="workers"):
     return {each["name"]: each["node"] for each in server.status()[kind]}
@@ -36,6 +38,7 @@ def test_prefill_on_one_host_and_decode_on_another_give_the_reference_answers():
 def split():
     """Prefill is on the launcher's host, and decode waits for another. The answers are those of an undisturbed run."""
     settings = {"runner": HASH_RUNNER, "prefill": 1, "decode": 1, "device_ids": 0, "host_timeout": 3, "spares": False}
+    settings["cache_transfer_port"] = KV_PORT if can_isolate() else 0
     with (
         machines(2) as (first, second),
         Server(wait=False, env=TOKEN, listen="0.0.0.0:0", nnodes=2, **settings) as server,
@@ -93,6 +96,15 @@ def test_a_link_is_cut_and_healed_under_load(split, agent):
     assert under_load(server)() == answers
     assert server.total("generated_tokens", "decode") > before
     server.wait_idle()
+
+
+@pytest.mark.skipif(not can_isolate(), reason="a firewall needs network namespaces")
+def test_a_hand_off_that_a_firewall_stalls_is_computed_instead(split, agent):
+    server, second, _, answers = split
+    (tokens, fields), before = varied_requests(1)[0], server.total("computed_prompt_tokens", "decode")
+    with second.cut_off(f"tcp dport {KV_PORT}"):
+        assert server.ask(tokens, **fields, cache_salt="firewall") == answers[0]
+    assert server.total("computed_prompt_tokens", "decode") - before == len(tokens)
 
 
 def test_a_remote_worker_dies_and_then_its_host_leaves(split, agent):

@@ -26,7 +26,7 @@ def test_every_request_finishes_whatever_fails():
         (Ledger, "_end", "reversed(lease.blocks)", "reversed(lease.blocks[1:])", "leaked"),
         (Router, "_record", "journal.tokens.append(token.id)", REPEAT_AFTER_A_CRASH, "twice|after the last"),
         (Ledger, "_place", "self._hold(move, place)", "pass", "two writers|wrong KV"),
-        (Router, "_feed_home", "donor.count - donor.count % self._config.block_size", "donor.count + 1", "wrong KV"),
+        (Router, "_feed_home", "donor.count - donor.count % self.config.block_size", "donor.count + 1", "wrong KV"),
     ],
     ids=["lease ended under its worker", "leak", "token repeated", "block reused under a copy", "early hand-off"],
 )
