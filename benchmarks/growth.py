@@ -12,15 +12,19 @@ from common import Paddock, print_machine
 FLAGS = "--runner examples.echo_runner:EchoRunner --no-spares --block-size 16"
 
 
-def cost(flags, *, fill=None, per="completed", **load):
+def cost(flags, *, fill=None, is_full=lambda: True, per="completed", **load):
     """CPU seconds of the launcher, the cache manager and the worker."""
 
     def cpu_s():
         return sum(sum(process.cpu_times()[:2]) for process in server.processes())
 
     with Paddock(f"{FLAGS} {flags}") as server:
-        server.bench("batch", **fill or {"output_tokens": 2})
-        server.settle()
+        for _ in range(20):  # A store drops the writes that it cannot keep up with.
+            server.bench("batch", **fill or {"output_tokens": 2})
+            server.settle()
+            if is_full():
+                break
+        assert is_full()
         before = cpu_s()
         summary = server.bench("batch", **load)
         server.settle()
@@ -50,11 +54,12 @@ def prompt_tokens(size):
 
 def store_files(size):
     with tempfile.TemporaryDirectory() as folder:
+
+        def is_full():
+            return sum(len(names) for _, _, names in os.walk(folder)) >= size
+
         flags = f"--kvcache-storage-backend file --kvcache-storage-url {folder}"
-        result = cost(flags, fill=filling(size), requests=400, output_tokens=4)
-        files = sum(len(names) for _, _, names in os.walk(folder))
-    assert files >= size / 2, f"the store has only {files} files"
-    return result
+        return cost(flags, fill=filling(size // 2), is_full=is_full, requests=200, output_tokens=4)
 
 
 def main():

@@ -47,6 +47,7 @@ class MooncakeStore:
             )
         )
         self._lock = threading.Lock()  # The client must not be closed under a call.
+        self._is_closed = False  # A call to a closed client crashes the process, and one may be waiting for the lock.
 
     @staticmethod
     def check_url(url: str) -> None:
@@ -56,7 +57,7 @@ class MooncakeStore:
         name = _name(block)
         with self._lock:
             # Mooncake logs an error for each get that misses, and none for this.
-            if not _checked(self._client.is_exist(name)):
+            if self._is_closed or not _checked(self._client.is_exist(name)):
                 return False
             value = self._client.get_buffer(name)
             if value is None or value.size() != entry.size:
@@ -67,13 +68,14 @@ class MooncakeStore:
 
     def put(self, block: Block, entry: Bytes) -> None:
         with self._lock:
-            result = self._client.upsert(_name(block), entry.data)
+            result = 0 if self._is_closed else self._client.upsert(_name(block), entry.data)
         if result == _NO_ROOM:
             raise OSError("Mooncake has no room: start a mooncake_client that lends memory, or set segment_gib")
         _checked(result)
 
     def close(self) -> None:
         with self._lock:
+            self._is_closed = True
             self._client.close()
 
 

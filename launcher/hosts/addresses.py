@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from ipc.errors import Refused
@@ -41,6 +42,8 @@ def wildcard(like: str) -> str:
 
 def peer_settings(protocol: str, own_ip: str, advertised: str | None, port: int, secret: bytes) -> PeerSettings:
     """An advertised address may belong to a NAT, so it is never the one that is bound."""
+    if protocol == "mooncake" and not find_spec("mooncake"):
+        raise Refused("--cache-transfer-protocol mooncake needs Paddock's `mooncake` extra on every host: install it.")
     if advertised:
         advertised = advertised.strip("[]")
         return PeerSettings(protocol, wildcard(advertised + own_ip), advertised, port, secret)

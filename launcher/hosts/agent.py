@@ -97,9 +97,10 @@ class Agent:
         inventory = await asyncio.to_thread(take_inventory, config.device, config.device_ids, count_workers(config))
         files = await asyncio.to_thread(prepare_model, config.model_copy(update={"max_model_len": None}))
         content = await asyncio.to_thread(content_digest, files)
+        protocol, port = config.cache_transfer_protocol, config.cache_transfer_port
+        peers = peer_settings(protocol, own_ip, config.advertise_address, port, self._secret)
         host = Host(config, inventory, listener)
         host.settings = replace(welcome.settings, model_path=str(files.folder), fingerprint=files.fingerprint)
-        protocol, port = config.cache_transfer_protocol, config.cache_transfer_port
         # Unless they are named, a CPU's devices are only the most that its cores can be split into.
         workers = len(inventory.devices) if config.device_ids or inventory.environment else 0
         return host, Offer(
@@ -111,6 +112,6 @@ class Agent:
             model_config=files.config,
             content=content,
             block_size=config.block_size,
-            peers=peer_settings(protocol, own_ip, config.advertise_address, port, self._secret),
+            peers=peers,
             launcher_address=launcher_ip,
         )

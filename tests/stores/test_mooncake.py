@@ -1,4 +1,6 @@
-from tests.stores.blocks import make_run, read, write
+from cache_manager.stores import entries
+from cache_manager.stores.registry import load_backend
+from tests.stores.blocks import context, make_run, read, write
 from tests.stores.servers import Server, wait_until
 
 
@@ -19,3 +21,11 @@ def test_blocks_lost_with_their_lender_are_misses(mooncake_server, connect):
     wait_until(lambda: read(link, run) == 3)
     mooncake_server.lender.kill()
     assert read(link, run) == 0
+
+
+def test_a_call_that_comes_after_the_close_is_harmless(mooncake_server):
+    settings = context(mooncake_server.url)
+    store, block, entry = load_backend("mooncake")(settings), make_run(1).block(0), entries.allocate(settings)
+    store.close()
+    store.put(block, entry)
+    assert not store.get(block, entry)
