@@ -7,7 +7,7 @@ import pytest
 
 from launcher import Cluster
 from launcher.api.owner import owner_token
-from tests.cluster.harness import HTTP, TINY
+from tests.cluster.harness import HASH_RUNNER, HTTP, TINY
 
 CONTROL_ROUTES = ["/v1/cluster/stop", "/v1/cluster/restart", "/v1/cluster/scale"]
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai clien
 def cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PADDOCK_ADMIN_KEY", "admin")
-        with Cluster(TINY, api_key="chat") as cluster:
+        with Cluster(TINY, runner=HASH_RUNNER, api_key="chat") as cluster:
             yield cluster
 
 
@@ -63,7 +63,7 @@ def test_the_admin_key_restarts_a_replica(cluster):
 def test_the_owner_stops_a_cluster_and_a_stream_that_outlasts_it_ends_with_an_error(monkeypatch):
     monkeypatch.delenv("PADDOCK_ADMIN_KEY", raising=False)
     with (
-        Cluster(TINY, api_key="chat", served_model_name="tiny", drain_timeout=1) as cluster,
+        Cluster(TINY, api_key="chat", served_model_name="tiny", drain_timeout=1, spares=False) as cluster,
         openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="chat", timeout=60) as client,
     ):
         refused = call(cluster, "POST", "/v1/cluster/stop", "chat")

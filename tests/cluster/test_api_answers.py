@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai clien
 @pytest.fixture(scope="module")
 def client():
     with (
-        Cluster(TINY, served_model_name="org/tiny", max_model_len=256) as cluster,
+        Cluster(TINY, served_model_name="org/tiny", max_model_len=256, spares=False) as cluster,
         openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused", max_retries=0, timeout=60) as client,
     ):
         yield client

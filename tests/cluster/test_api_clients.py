@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai clien
 
 @pytest.fixture(scope="module")
 def shared_cluster():
-    with Cluster(TINY, max_num_seqs=32) as cluster:
+    with Cluster(TINY, max_num_seqs=32, spares=False) as cluster:
         yield cluster
 
 

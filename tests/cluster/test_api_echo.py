@@ -9,7 +9,7 @@ from tests.cluster.harness import HTTP, Server, prompt
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(max_num_batched_tokens=48, max_num_seqs=8) as each:
+    with Server(max_num_batched_tokens=48, max_num_seqs=8, spares=False) as each:
         yield each
 
 

@@ -20,7 +20,7 @@ STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(runner="tests.cluster.scripted:ScriptedRunner") as each:
+    with Server(runner="tests.cluster.scripted:ScriptedRunner", spares=False) as each:
         yield each
 
 

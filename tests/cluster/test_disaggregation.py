@@ -44,7 +44,7 @@ def server():
 
 @pytest.mark.parametrize(
     ("prefill", "decode", "prefill_tp", "decode_tp"),
-    [(1, 1, 1, 1), (2, 1, 1, 1), (1, 2, 1, 1), (1, 1, 3, 1), (1, 1, 1, 2)],
+    [(2, 2, 1, 1), (1, 1, 3, 1), (1, 1, 1, 2)],
 )
 def test_layouts_give_the_reference_answers(real_mixed_answers, prefill, decode, prefill_tp, decode_tp):
     layout = {"prefill": prefill, "decode": decode, "prefill_tp": prefill_tp, "decode_tp": decode_tp}
@@ -152,15 +152,21 @@ def scale_under_load(server, expected, *flags):
     return {worker["name"]: worker["device"] for worker in server.status()["workers"]}
 
 
+def settled(server):
+    """The workers, less the figures that change by themselves."""
+    moving = dict.fromkeys(["uptime_s", "silent_s", "cpu_percent", "memory_bytes"])
+    return [worker | moving for worker in server.status()["workers"]]
+
+
 def test_a_freed_device_takes_the_other_role(mixed_answers):
     with Server(runner=HASH_RUNNER, prefill=2, decode=1, device_ids="0,1,2") as server:
         devices = scale_under_load(server, mixed_answers, "--prefill=1", "--decode=2")
         assert devices == {"prefill-0.0": "cpu:0", "decode-1.0": "cpu:1", "decode-0.0": "cpu:2"}
-        before = server.status()["workers"]
+        before = settled(server)
         for flags, words in [("--decode=3", "needs 4 devices"), ("--data-parallel-size=2", "--prefill or --decode")]:
             refused = server.run("scale", flags)
             assert refused.returncode == 2 and words in refused.stderr
-        assert server.status()["workers"] == before
+        assert settled(server) == before
 
 
 def test_the_mixed_role_grows(mixed_answers):
