@@ -1,10 +1,14 @@
 """KV memory on NVIDIA cards, shared by the driver's IPC handles."""
 
 import ctypes
+import fcntl
 import functools
 import math
+import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from cuda.bindings import driver
@@ -13,46 +17,53 @@ from cache_manager.pools import cpu
 from cache_manager.pools.card_array import CardArray
 from cache_manager.pools.driver import DriverError, call, context, enter, visiting
 from cache_manager.pools.interface import Pool, Span, card_index, group_by_card
-from ipc.memory import CardHandle
+from ipc.memory import CardHandle, Memfd, opened
 
 _HANDLE_BYTES = 64
 _ALLOCATION_BYTES = 2 << 20  # A handle exposes whole pages of this size, so no two pools may share one.
+_CLOSE_DEADLINE_S = 0.5  # within the shortest --hang-timeout
 _OWNER_GONE = ("CUDA_ERROR_INVALID_HANDLE", "CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_MAP_FAILED")
 _NO_NEW_PEER = ("CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED", "CUDA_ERROR_TOO_MANY_PEERS")
 
 
 def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
-    index, size = card_index(device), math.prod(shape)
+    """Each process that maps the pool holds a shared lock on `users`, which its death releases."""
+    index, size, users = card_index(device), math.prod(shape), Memfd(f"users-{name}", 0)
     with visiting(index):
         pointer = call(driver.cuMemAlloc, -(-size // _ALLOCATION_BYTES) * _ALLOCATION_BYTES)
         array = CardArray(index, int(pointer), shape)
-        _when_dropped(array, index, driver.cuMemFree, pointer)
+        _when_dropped(array, index, _free, pointer, users)
         exported = call(driver.cuIpcGetMemHandle, pointer)
-    return Pool(device, array, handle=CardHandle(device, size, ctypes.string_at(exported.getPtr(), _HANDLE_BYTES)))
+    ticket = [ctypes.string_at(exported.getPtr(), _HANDLE_BYTES), users.handle]
+    return Pool(device, array, handle=CardHandle(device, size, ticket))
 
 
 def create_host(device: str, name: str, shape: tuple[int, ...]) -> Pool:
     pool, index = cpu.create(device, name, shape), card_index(device)
     with visiting(index):
         call(driver.cuMemHostRegister, pool.array.ctypes.data, pool.array.nbytes, driver.CU_MEMHOSTREGISTER_PORTABLE)
-    _when_dropped(pool, index, driver.cuMemHostUnregister, pool.array.ctypes.data)
+    _when_dropped(pool, index, call, driver.cuMemHostUnregister, pool.array.ctypes.data)
     return pool
 
 
 def open_array(handle: CardHandle, shape: tuple[int, ...], writable: bool) -> CardArray:
     """The card stays current, for a runner's own calls. The driver has no read-only mappings."""
     index, exported = card_index(handle.device), driver.CUipcMemHandle()
-    ctypes.memmove(exported.getPtr(), handle.ticket, _HANDLE_BYTES)
+    ipc_handle, users = handle.ticket
+    ctypes.memmove(exported.getPtr(), ipc_handle, _HANDLE_BYTES)
+    flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
     enter(index)
-    try:
-        pointer = call(driver.cuIpcOpenMemHandle, exported, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-    except DriverError as error:
-        if error.status in _OWNER_GONE:
-            raise FileNotFoundError(f"cannot open the pool on {handle.device}: {error}") from error
-        raise
-    blocks = handle.size // -math.prod(shape)
-    array = CardArray(index, int(pointer), (*shape[:2], blocks, *shape[3:]))
-    _when_dropped(array, index, driver.cuIpcCloseMemHandle, pointer)
+    with opened(users) as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        try:
+            pointer = call(driver.cuIpcOpenMemHandle, exported, flags)
+        except DriverError as error:
+            if error.status in _OWNER_GONE:
+                raise FileNotFoundError(f"cannot open the pool on {handle.device}: {error}") from error
+            raise
+        blocks = handle.size // -math.prod(shape)
+        array = CardArray(index, int(pointer), (*shape[:2], blocks, *shape[3:]))
+        _when_dropped(array, index, _close, pointer, os.dup(lock))
     return array
 
 
@@ -128,9 +139,25 @@ def _link(current: int, other: int) -> None:
                 raise
 
 
-def _when_dropped(owner: object, index: int, release: Callable[[Any], Any], pointer: Any) -> None:
+def _free(pointer: Any, users: Memfd) -> None:
+    """CUDA leaves it undefined to free what another process has mapped. That one is told to close at the same time."""
+    deadline = time.monotonic() + _CLOSE_DEADLINE_S
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(users.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        time.sleep(0.001)
+    call(driver.cuMemFree, pointer)
+
+
+def _close(pointer: Any, lock: int) -> None:
+    call(driver.cuIpcCloseMemHandle, pointer)
+    os.close(lock)
+
+
+def _when_dropped(owner: object, index: int, release: Callable[..., object], *arguments: object) -> None:
     def run() -> None:
         with visiting(index):
-            call(release, pointer)
+            release(*arguments)
 
     weakref.finalize(owner, run).atexit = False  # Other threads may outlast `atexit`.

@@ -1,10 +1,12 @@
 """A strict double of the CUDA driver calls that pools make. It runs no kernels.
 
 It refuses a handle in its exporter or on another card, memory that was freed, a copy that leaves its allocation or
-belongs to other cards, and any call without a context. A copy happens only when its stream is synchronised.
+belongs to other cards, freeing what another process has mapped, and any call without a context. A copy happens only
+when its stream is synchronised.
 """
 
 import ctypes
+import fcntl
 import functools
 import os
 import threading
@@ -171,7 +173,11 @@ def cuMemAlloc(size):
 
 @_call()
 def cuMemFree(pointer):
-    allocations.pop(_base(pointer, False).address).release()
+    try:
+        fcntl.flock(_base(pointer, False).fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise _Refusal("UNKNOWN") from None
+    allocations.pop(int(pointer)).release()
 
 
 @_call(1)
@@ -185,7 +191,9 @@ def cuIpcGetMemHandle(pointer):
 def cuIpcOpenMemHandle(handle, flags):
     _require(flags == driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, "INVALID_VALUE")
     try:
-        return _keep(card_memory.open_handle(ctypes.string_at(handle.getPtr(), 64), _card()))
+        allocation = card_memory.open_handle(ctypes.string_at(handle.getPtr(), 64), _card())
+        fcntl.flock(allocation.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return _keep(allocation)
     except ProcessLookupError:
         raise _Refusal("INVALID_CONTEXT") from None
     except LookupError:
@@ -196,7 +204,8 @@ def cuIpcOpenMemHandle(handle, flags):
 
 @_call()
 def cuIpcCloseMemHandle(pointer):
-    allocations.pop(_base(pointer, True).address).release()
+    fcntl.flock(_base(pointer, True).fd, fcntl.LOCK_UN)
+    allocations.pop(int(pointer)).release()
 
 
 @_call()

@@ -15,7 +15,18 @@ from cache_manager.pools.copies import copy_blocks
 from cache_manager.pools.driver import call, visiting
 from cache_manager.pools.interface import DeviceError, Pool
 from tests.doubles import cuda_driver
-from tests.pools.blocks import BLOCK_SIZE, BLOCKS, EVERY, PAIRS, WHOLE, assert_holds, copied, noise, replica
+from tests.pools.blocks import (
+    BLOCK_SIZE,
+    BLOCKS,
+    EVERY,
+    PAIRS,
+    WHOLE,
+    assert_holds,
+    copied,
+    noise,
+    other_process,
+    replica,
+)
 
 CARDS = ["gpu:0", "gpu:1"]
 
@@ -36,6 +47,25 @@ def test_a_wrong_card_and_freed_memory_are_refused():
     del pool
     with pytest.raises(DeviceError, match="INVALID_VALUE"):
         assert_holds(stale, noise(1))
+
+
+def test_a_pool_is_freed_only_after_another_process_has_closed_it(monkeypatch):
+    monkeypatch.setattr(gpu, "_CLOSE_DEADLINE_S", 60)
+    (pool,) = replica(CARDS, 1, 1)
+    pointer, code = pool.array.data_ptr(), "pool = open_pool(handle, WHOLE, BLOCK_SIZE); print(1); input(); del pool"
+    with other_process(code + "; print(2); input()", pool.handle) as (other, opened):
+        assert opened
+        with visiting(0), pytest.raises(DeviceError):
+            call(driver.cuMemFree, pointer)
+
+        def let_it_close(_):
+            monkeypatch.undo()
+            print(file=other.stdin, flush=True)
+            assert other.stdout.readline() == "2\n"
+
+        monkeypatch.setattr(gpu.time, "sleep", let_it_close)
+        del pool
+        assert pointer not in cuda_driver.allocations and other.poll() is None
 
 
 def test_too_large_a_pool_and_a_missing_card_are_named():
