@@ -3,6 +3,8 @@
 import logging
 import os
 import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import zmq
 
@@ -26,6 +28,7 @@ from ipc.messages import Claim, ClosePools, Listening, Manage, OpenPools, Pools,
 
 log = logging.getLogger(__name__)
 _FLUSH_S = 3.0
+Rank = TypeVar("Rank")
 
 
 class CacheManager:
@@ -85,7 +88,7 @@ class CacheManager:
                 self._send_usage()
                 self._child.launcher.send(pools)
             case Pools(replica, shapes, handles):
-                ranks, size = zip(handles, shapes, strict=True), self._task.block_size
+                ranks, size = self._with_progress(zip(handles, shapes, strict=True)), self._task.block_size
                 try:
                     self._copier.add_pool(replica, [open_pool(*rank, size, writable=False) for rank in ranks])
                 except OSError as error:  # Its owner has just died. A copy from it will be a miss.
@@ -109,12 +112,18 @@ class CacheManager:
             self._create_host_pool(devices[0])
         self._own[replica] = [
             create_pool(device, f"{replica}.{rank}", shape, task.device_blocks, task.block_size)
-            for rank, (device, shape) in enumerate(zip(devices, task.shapes, strict=True))
+            for rank, (device, shape) in enumerate(self._with_progress(zip(devices, task.shapes, strict=True)))
         ]
         self._copier.add_pool(replica, self._own[replica])
         self._ledger.add_pool(replica, task.device_blocks)
         self._devices[replica] = devices
         self._child.pulse.begin_watch()  # Not before: pinning a large host pool can take a minute.
+
+    def _with_progress(self, ranks: Iterable[Rank]) -> Iterator[Rank]:
+        """The first pool on a card makes a context there, and a host's cards together can take as long as a hang."""
+        for rank in ranks:
+            yield rank
+            self._child.pulse.note_work()
 
     def _create_host_pool(self, device: str) -> None:
         task = self._task
