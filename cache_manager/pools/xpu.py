@@ -1,6 +1,7 @@
 """KV memory on Kunlunxin cards, as Paddle tensors. It copies flat slices, which needs no kernel for bytes."""
 
 import math
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from cache_manager.pools.interface import DeviceError, Pool, Span, group_by_card
+from cache_manager.pools.interface import DeviceError, Pool, Span, card_index, group_by_card
 from ipc.memory import CardHandle
 
 core: Any = paddle.base.core
@@ -79,8 +80,11 @@ def copy(spans: list[Span]) -> None:
 
 
 def free_bytes(device: str) -> int:
+    """These figures come from the management library, which counts all cards and not only the visible ones."""
+    index, visible = card_index(device), os.environ.get("XPU_VISIBLE_DEVICES")
+    physical = int(visible.split(",")[index]) if visible else index
     with _on(device):
-        return int(paddle.device.xpu.memory_total(device) - paddle.device.xpu.memory_used(device))
+        return int(core.get_xpu_device_total_memory(physical) - core.get_xpu_device_used_memory(physical))
 
 
 def _start(source: Any, target: Any) -> None:

@@ -14,14 +14,21 @@ from launcher.devices.found import VISIBLE_DEVICES, Absent, Found, select_visibl
 
 DEVICE_FILES = Path("/dev")
 _DEADLINE_S = 30.0
+_VARIABLES = (
+    "XPULINK_VISIBLE_DEVICES",
+    VISIBLE_DEVICES["xpu"],
+    VISIBLE_DEVICES["gpu"],
+)  # The first that is set counts.
 
 
 def find_cards() -> list[Found]:
-    """The cards that XPU_VISIBLE_DEVICES leaves, in its order."""
+    """The cards that the runtime's variables leave, in their order."""
     count = sum(bool(re.fullmatch("xpu[0-9]+", path.name)) for path in DEVICE_FILES.glob("xpu*"))
     if not count:
         raise Absent(f"there is no {DEVICE_FILES}/xpu0")
-    rows, variable = _topology(), VISIBLE_DEVICES["xpu"]
+    given = [name for name in _VARIABLES if name in os.environ]
+    empty = [name for name in given if not os.environ[name].strip()]  # Paddle then sees no card, whatever the rest say.
+    rows, variable = _topology(), [*empty, *given, VISIBLE_DEVICES["xpu"]][0]
     cards = {str(index): Found(str(index), _near_cores(rows, index)) for index in range(count)}
     return select_visible(variable, os.environ.get(variable, ",".join(cards)), cards.get)
 

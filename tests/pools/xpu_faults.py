@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from cache_manager.client import free_bytes
 from cache_manager.pools import create_host_pool, create_pool, open_pool
 from cache_manager.pools.copies import copy_blocks
 from cache_manager.pools.interface import DeviceError
@@ -24,6 +25,13 @@ def test_a_handle_is_refused_in_its_exporter_on_a_wrong_card_and_once_freed():
     del pool
     with other_process(TRY_OPEN, handle) as (_, said):
         assert "cannot open the pool on xpu:0" in said
+
+
+def test_free_bytes_are_those_of_the_visible_card(monkeypatch):
+    monkeypatch.setenv("XPU_VISIBLE_DEVICES", "5,0")
+    before = [free_bytes(card) for card in CARDS]
+    pool = create_pool("xpu:0", "test", WHOLE, BLOCKS, BLOCK_SIZE)
+    assert [free_bytes(card) for card in CARDS] == [before[0] - pool.handle.size, before[1]]
 
 
 def test_the_host_pool_is_pinned():

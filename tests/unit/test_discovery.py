@@ -114,7 +114,7 @@ def test_what_may_stop_a_start_is_logged():
         ({"cuda": "12.6"}, {}, "gpu", False, "2 GPU card(s) are visible"),
         ({}, {}, "cpu", True, "for CPU only: run `pip uninstall -y paddlepaddle && pip install paddlepaddle-gpu"),
         ({"xpu": "5.0"}, {}, "xpu", True, "1 XPU card(s) are visible"),
-        ({"cuda": "12.6"}, {"before": "os.environ['CUDA_VISIBLE_DEVICES'] = ''"}, "cpu", True, "paddlepaddle-xpu"),
+        ({"cuda": "12.6"}, {"before": "os.environ['CUDA_VISIBLE_DEVICES'] = ''"}, "cpu", False, "hides every card"),
         ({"cuda": "12.6"}, {"before": "sys.modules['pynvml'] = None"}, "cpu", True, "pip install '.[gpu]'"),
         ({"cuda": "12.6"}, {"driver": ""}, "cpu", True, "does not start (Driver Not Loaded)"),
     ],
@@ -171,6 +171,7 @@ def xpu_host(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setenv("PYTHONPATH", f"{fake_paddle(tmp_path, xpu='5.0', core=XPU_CORE)}:{ROOT}")
     monkeypatch.setenv("XPU_VISIBLE_DEVICES", "2, 1,0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     yield
     if kunlun._meter.cache_info().currsize:
         kunlun._meter().communicate(timeout=30)
@@ -186,6 +187,21 @@ def test_xpus_follow_their_variable(xpu_host, monkeypatch):
     monkeypatch.setenv("XPU_VISIBLE_DEVICES", "")
     with pytest.raises(Refused, match="hides every card"):
         take_inventory("xpu", None, 1)
+
+
+def test_xpus_follow_the_runtimes_other_variables_in_its_order(xpu_host, monkeypatch):
+    def seen():
+        return take_inventory("xpu", None, 1).environment["XPU_VISIBLE_DEVICES"]
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert seen() == "2,1,0"
+    monkeypatch.delenv("XPU_VISIBLE_DEVICES")
+    assert seen() == "1"
+    monkeypatch.setenv("XPULINK_VISIBLE_DEVICES", "2,0")
+    assert seen() == "2,0"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(Refused, match="CUDA_VISIBLE_DEVICES='' hides every card"):
+        seen()
 
 
 def test_xpu_readings_come_from_a_helper_that_is_replaced_when_it_dies(xpu_host):

@@ -3,6 +3,7 @@
 It refuses a handle in its exporter or on another card, memory that was freed, and a copy started on a card that has
 no part in it. As in Paddle, only an op makes the default card the thread's current one, and a handle names the
 current card. A copy to or from pinned memory, or between cards, happens only when its card is synchronised.
+Memory is reported by a card's physical index, whatever XPU_VISIBLE_DEVICES says.
 """
 
 import math
@@ -123,30 +124,28 @@ def _synchronize(name):
         target[:] = source
 
 
-def _memory(name, size):
-    _index(name)
-    return size
-
-
 def _empty_cache():
     for allocation, user in list(_allocations.items()):
         if user() is None or user().holder is None:
             _allocations.pop(allocation, None)
 
 
-def _memory_used(name):
-    return sum(each.bytes.size for each in list(_allocations) if each.card == _index(name))
+def _memory_used(physical):
+    visible = os.environ.get("XPU_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
+    return sum(each.bytes.size for each in list(_allocations) if int(visible[each.card]) == physical)
 
 
 base = SimpleNamespace(
-    core=SimpleNamespace(DenseTensor=DenseTensor, CPUPlace=lambda: "cpu", eager=SimpleNamespace(Tensor=Tensor))
+    core=SimpleNamespace(
+        DenseTensor=DenseTensor,
+        CPUPlace=lambda: "cpu",
+        eager=SimpleNamespace(Tensor=Tensor),
+        get_xpu_device_total_memory=lambda physical: card_memory.CARD_BYTES,
+        get_xpu_device_used_memory=_memory_used,
+    )
 )
 device = SimpleNamespace(
     set_device=_set_device,
     synchronize=_synchronize,
-    xpu=SimpleNamespace(
-        memory_total=lambda name: _memory(name, card_memory.CARD_BYTES),
-        memory_used=_memory_used,
-        empty_cache=_empty_cache,
-    ),
+    xpu=SimpleNamespace(empty_cache=_empty_cache),
 )
