@@ -32,11 +32,7 @@ _REDUCE_ADVICE = {
     "If it hung, try NCCL_P2P_DISABLE=1, as PCI ACS or an IOMMU can block peer access. NCCL does not run on MIG.",
     "xpu": "Tensor parallelism will not work; --data-parallel-size needs no collective. See `xpu-smi topo -m`.",
 }
-_ATTENTION_ADVICE = "The built-in models will fail or answer wrongly here. Please report it, with this table."
-_NVRTC_ADVICE = (
-    "NVRTC must not be newer than the driver's CUDA: for CUDA 12, run `pip install 'cuda-bindings[all]==12.*'`. "
-    "If that is not the cause, please report it, with this table."
-)
+_ATTENTION_ADVICE = "The built-in models will fail or answer wrongly here. If the row names no cure, please report it."
 _GRAPH_ADVICE = "Serve with --no-use-cudagraph, and please report it, with this table."
 _SERVING_ADVICE = "`paddock serve` with the same model and flags shows the whole log."
 
@@ -91,7 +87,7 @@ def _probes(inventory: Inventory, has_paddle: bool) -> Iterator[Probe | Finding]
         yield with_paddle("all-reduce", "all_reduce", inventory.devices, _REDUCE_ADVICE[kind])
     else:
         yield Finding("all-reduce", "skipped", "needs two cards")
-    yield with_paddle("attention", "attention", first, _NVRTC_ADVICE if kind == "gpu" else _ATTENTION_ADVICE)
+    yield with_paddle("attention", "attention", first, _ATTENTION_ADVICE)
     if kind == "gpu":
         yield with_paddle("graph replay", "graph_replay", first, _GRAPH_ADVICE)
     else:

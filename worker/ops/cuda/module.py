@@ -19,6 +19,7 @@ _MOST_ARGUMENTS = 16
 def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
     """The card's primary context, which is Paddle's too, becomes this thread's."""
     enter(card)
+    _require_loadable_code()
     module = call(driver.cuModuleLoadData, compile_kernels(geometry, _architecture(card)))
     on_stream = driver.CUstream(stream)
     # A launch copies its arguments, also into a graph, so one array serves them all.
@@ -53,6 +54,16 @@ def compile_kernels(geometry: Geometry, architecture: int) -> bytes:
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _require_loadable_code() -> None:
+    """The bindings load the newest NVRTC that is installed, whatever their own version."""
+    compiler, runs = _checked(*nvrtc.nvrtcVersion()[:2]), call(driver.cuDriverGetVersion) // 1000
+    if compiler > runs:
+        raise Refused(
+            f"NVRTC {compiler} is installed, but the driver runs only code for CUDA {runs}: update the driver, or run "
+            "`pip uninstall -y nvidia-cuda-nvrtc && pip install nvidia-cuda-nvrtc-cu12` for one of CUDA 12."
+        )
 
 
 def _architecture(card: int) -> int:

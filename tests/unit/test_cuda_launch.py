@@ -1,0 +1,45 @@
+"""Loading and launching the kernels through the real cuda-bindings, on a double of the driver's library."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from cuda.bindings import nvrtc
+
+from tests.cluster.harness import ROOT
+
+NVRTC = nvrtc.nvrtcVersion()[1]
+LAUNCH = """
+from worker.ops.cuda.module import Geometry, load_kernels
+kernels = load_kernels(Geometry(1, 1, 16, 16, 1e-6), 1, 0x5555AAAA0000)
+kernels.rms_norm(0x7F0000000010, 2, 3, 5, 64)
+kernels.gate(6, 7, 8, 1 << 33)
+"""
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("libcuda")
+    subprocess.check_call(["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", ROOT / "tests/doubles/libcuda.c"])
+
+    def run(cuda_version):
+        environment = os.environ | {"LD_LIBRARY_PATH": str(folder), "CUDA_DOUBLE_VERSION": str(cuda_version)}
+        command = [sys.executable, "-c", LAUNCH]
+        return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=120)
+
+    return run
+
+
+def test_the_driver_gets_each_launch_as_it_was_meant(launch):
+    done = launch(1000 * NVRTC)
+    assert done.stdout.splitlines() == [
+        "rms_norm on card 1, stream 5555aaaa0000: 2x1x1 of 128x1x1; 7f0000000010 2 3 5",
+        f"gate on card 1, stream 5555aaaa0000: {1 << 26}x1x1 of 128x1x1; 6 7 8 200000000",
+    ], done.stderr
+
+
+def test_a_driver_older_than_nvrtc_is_refused_with_the_way_out(launch):
+    done = launch(1000 * (NVRTC - 1) + 80)
+    assert f"Refused: NVRTC {NVRTC} is installed, but the driver runs only code for CUDA {NVRTC - 1}" in done.stderr
+    assert "pip uninstall -y nvidia-cuda-nvrtc" in done.stderr and not done.stdout
