@@ -31,7 +31,7 @@ def real_mixed_answers():
 
 @pytest.fixture(scope="module")
 def mixed_answers():
-    with Server(runner=HASH_RUNNER) as server:
+    with Server(runner=HASH_RUNNER, spares=False) as server:
         return server.ask_all(REQUESTS)()
 
 

@@ -14,6 +14,11 @@ SOURCES = ["launcher", "worker", "cache_manager", "ipc"]
 PROJECT_FILES = ["setup.py", "pyproject.toml", "MANIFEST.in", "README.md"]
 
 
+@pytest.fixture(autouse=True)
+def no_checkout_on_the_path(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def run(*command, **options):
     subprocess.run(command, check=True, timeout=280, **options)
 
@@ -44,7 +49,11 @@ def install(tmp_path, requirement, env=None):
 
 
 def test_from_a_wheel(tmp_path, clone):
-    run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, clone)
+    # This is about what a wheel holds. Every other test runs the optimized build, which takes eight times as long.
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    compiler.chmod(0o755)
+    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, clone]
+    run(*build, env=os.environ | {"CC": str(compiler)})
     programs = install(tmp_path, next(tmp_path.glob("*.whl")))
     with Server(command=[programs / "paddock"], cwd=tmp_path / "home", spares=False) as server:
         assert_conforms(server.url, "tiny-llama")

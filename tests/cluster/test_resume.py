@@ -20,13 +20,19 @@ from tests.cluster.harness import (
 )
 
 IN_PREFILL, IN_DECODE = 40, 130  # positions, for prompts of about 100 tokens in chunks of 32
+# The real model resumes on a sibling, and on its own restarted replica. `Hash` would show one wrong byte of KV.
+LAYOUTS = {
+    "one worker": (HASH_RUNNER, 1, 1),
+    "two replicas": (GATED_PADDLE_RUNNER, 2, 1),
+    "two ranks": (GATED_PADDLE_RUNNER, 1, 2),
+}
 
 
-@pytest.fixture(scope="module", params=[(1, 1), (2, 1), (1, 2)], ids=["one worker", "two replicas", "two ranks"])
+@pytest.fixture(scope="module", params=LAYOUTS)
 def server(request):
-    replicas, ranks = request.param
+    runner, replicas, ranks = LAYOUTS[request.param]
     with Server(
-        runner=GATED_PADDLE_RUNNER,
+        runner=runner,
         data_parallel_size=replicas,
         tensor_parallel_size=ranks,
         max_num_batched_tokens=32,

@@ -31,7 +31,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Every model at every size and on every op set is checked in tests/unit. These add the processes around the runner.
 @pytest.mark.parametrize(
     ("model", "ranks", "kernels"),
-    [("tiny-llama", 3, None), ("tiny-qwen2", 1, None), ("tiny-qwen3", 2, "paddle"), ("tiny-ernie4_5", 2, None)],
+    [("tiny-qwen2", 1, None), ("tiny-qwen3", 2, "paddle"), ("tiny-ernie4_5", 3, None)],
 )
 def test_tiny_models_give_the_reference_answers(model, ranks, kernels):
     env = {"PADDOCK_KERNELS": kernels} if kernels else {}
@@ -87,26 +87,26 @@ def test_256_requests_run_at_once():
 
 
 def test_requests_that_each_need_the_whole_pool_finish():
-    with Server(runner=HASH_RUNNER, num_gpu_blocks_override=4, max_model_len=256) as server:
+    with Server(runner=HASH_RUNNER, num_gpu_blocks_override=4, max_model_len=256, spares=False) as server:
         requests = [(prompt(length, length), {"max_tokens": 256 - length}) for length in (1, 64, 128, 192, 192, 255)]
         assert server.ask_all(requests)() == [server.ask(each, **fields) for each, fields in requests]
         server.wait_idle()
 
 
 def test_a_shared_prefix_is_computed_once_and_draws_its_requests():
-    with Server(runner=HASH_RUNNER, data_parallel_size=2) as server:
+    with Server(runner=HASH_RUNNER, data_parallel_size=2, spares=False) as server:
         for seed in range(4):
             server.ask(prompt(256) + prompt(10, seed + 1))
         assert sorted(worker["computed_prompt_tokens"] for worker in server.status()["workers"]) == [0, 256 + 40]
         server.ask_all(varied_requests(16))()
         assert all(worker["generated_tokens"] for worker in server.status()["workers"])
-    with Server(runner=HASH_RUNNER) as server:
+    with Server(runner=HASH_RUNNER, spares=False) as server:
         server.ask_all([(prompt(1024) + prompt(10, seed + 1), {}) for seed in range(8)])()
         assert server.total("computed_prompt_tokens") == 1024 + 80
 
 
 def test_without_prefix_caching_nothing_is_kept():
-    with Server(runner=HASH_RUNNER, enable_prefix_caching=False) as server:
+    with Server(runner=HASH_RUNNER, enable_prefix_caching=False, spares=False) as server:
         assert [server.ask(prompt(200)).cached_tokens for _ in range(2)] == [0, 0]
         server.wait_idle()
         assert server.pools()[0]["cached_blocks"] == 0
@@ -128,8 +128,8 @@ def test_the_port_opens_before_the_model_has_loaded():
 def test_two_clusters_share_a_host_whatever_tmpdir_is(tmp_path):
     env = {"TMPDIR": str(tmp_path / ("long and absent " * 12))}
     with (
-        Server(runner=HASH_RUNNER, env=env, log_dir=tmp_path) as first,
-        Server(runner=HASH_RUNNER, env=env) as second,
+        Server(runner=HASH_RUNNER, env=env, log_dir=tmp_path, spares=False) as first,
+        Server(runner=HASH_RUNNER, env=env, spares=False) as second,
     ):
         assert first.ask(prompt(20)) == second.ask(prompt(20))
         titles = [" ".join(psutil.Process(first.child(name)["pid"]).cmdline()) for name in ("mixed-0.0", "cache-mixed")]
@@ -144,7 +144,7 @@ def test_two_clusters_share_a_host_whatever_tmpdir_is(tmp_path):
 def test_the_example_runner_serves_without_paddle(tmp_path):
     (tmp_path / "paddle.py").write_text("raise ImportError('there is no Paddle here')")
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
-    with Server(runner="echo_runner:EchoRunner", cwd=ROOT / "examples", env=env) as server:
+    with Server(runner="echo_runner:EchoRunner", cwd=ROOT / "examples", env=env, spares=False) as server:
         assert server.ask([11, 12, 13, 11], max_tokens=100).token_ids == ([12, 13, 11] * 34)[:100]
 
 

@@ -48,7 +48,7 @@ def test_a_stop_drains(how):
 
 @pytest.mark.parametrize(("signals", "drain_timeout"), [(2, 1000), (1, 0.2)], ids=["second signal", "drain timeout"])
 def test_a_drain_is_cut_short(signals, drain_timeout):
-    with Server(runner=HASH_RUNNER, drain_timeout=drain_timeout) as server, server.gate(30) as held:
+    with Server(runner=HASH_RUNNER, drain_timeout=drain_timeout, spares=False) as server, server.gate(30) as held:
         answer = in_background(server.ask, prompt(20))
         held()
         server.process.terminate()

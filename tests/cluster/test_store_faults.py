@@ -30,7 +30,7 @@ def private_weight_hashes(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def computed():
-    with Server(runner=HASH_RUNNER) as server:
+    with Server(runner=HASH_RUNNER, spares=False) as server:
         return server.ask_all(REQUESTS)()
 
 
