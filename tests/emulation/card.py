@@ -3,12 +3,14 @@
 import ctypes
 import mmap
 import re
+import shutil
 import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from worker.ops.cuda.kernels import Kernels, source
 
@@ -17,6 +19,8 @@ _PROT_NONE = 0
 
 @cache
 def emulated_kernels(geometry):
+    if not shutil.which("g++"):
+        pytest.skip("needs: apt-get install g++")
     text = source(geometry, Path(__file__).with_name("warp.h"))
     text += "".join(f"\nEXPORT({name})" for name in re.findall(r"__global__ void (?:__\S+.*?\) )?(\w+)\(", text))
     with tempfile.TemporaryDirectory() as folder:
