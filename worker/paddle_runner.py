@@ -22,8 +22,9 @@ from worker.models.stored import map_plan
 from worker.models.tower import make_tower
 from worker.models.weights import decoder_plan, decoder_weights
 from worker.ops.choice import warm_up
-from worker.ops.interface import Geometry, LayerCache, Rows, Upload
+from worker.ops.interface import Geometry, LayerCache, Repeatable, Rows, Upload
 from worker.ops.upload import layer_caches, upload
+from worker.repeater import Repeater
 from worker.runner import Batch, Group, RunnerContext
 
 use_device("cpu")  # A build for cards would start on the first card, and make a context there.
@@ -74,13 +75,15 @@ class PaddleRunner:
         self._vocab_shares = [len(share) for share in split(range(spec.vocab_size), group.size)]
         self._decoder = Decoder(spec, decoder_weights(spec, self._stored), ops, self._backend.all_reduce, context)
         self._caches: list[LayerCache] = []
-        self._graphs: DecodeGraphs[Tensor, Tensor | None] | None = None
+        self._graphs: DecodeGraphs[Tensor, Tensor | None] | Repeater | None = None
 
     def attach(self, pool: Any) -> None:
         self._caches = layer_caches(pool)
         if self._recorder:
             table_width = -(-self._context.max_model_len // self._context.block_size)
             self._graphs = DecodeGraphs(self._recorder, self._prepare, self._graph_rows, table_width)
+        elif isinstance(self._backend.ops, Repeatable):
+            self._graphs = Repeater(self._backend.ops, self._prepare)
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         rows = Rows(batch.positions, batch.starts, batch.block_tables)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from paddle import Tensor
 
+T = TypeVar("T")
 Upload = Callable[[NDArray[Any]], "Tensor"]
 Gelu = Literal["erf", "tanh"]  # the exact function, or its usual approximation
 
@@ -143,3 +144,12 @@ class Ops(Protocol):
 
     def wait(self) -> None:
         """After this, Paddle's own ops can read the results so far. It does not wait for a card."""
+
+
+@runtime_checkable
+class Repeatable(Protocol):
+    """What an op set adds if it can run ops again without being asked for each."""
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """Do `work`, which waits once, at its end. Return its result, and a function that repeats its ops on the same
+        tensors, whatever they then hold."""

@@ -13,7 +13,7 @@ def runnable_versions() -> list[str]:
 class Kernels:
     """One version and its threads, for one caller at a time.
 
-    Every method but `run` only queues its work. The caller keeps the arguments' memory and the callbacks alive.
+    A kernel's method only queues its work. The caller keeps the arguments' memory and the callbacks alive.
     """
 
     def __new__(cls, version: str, threads: int, /) -> Kernels: ...
@@ -64,5 +64,8 @@ class Kernels:
     def attend(self, paging: Paging, keys: Address, values: Address, queries: Address, out: Address, /) -> None: ...
     def embed(self, rows: int, inputs: int, outputs: int, ids: Address, table: Address, out: Address, /) -> None: ...
     def call(self, callback: Callable[[], object], /) -> None: ...
-    def run(self) -> None:
-        """Empty the queue, in order. An exception from a callback drops the rest."""
+    def take(self) -> bytes:
+        """Empty the queue, and return its calls."""
+
+    def run(self, calls: bytes, /) -> None:
+        """Make the calls that `take` gave, in order. An exception from a callback drops the rest."""

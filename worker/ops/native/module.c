@@ -134,12 +134,21 @@ static bool run_call(Kernels *self, const struct call *call, PyThreadState *pyth
     return result != NULL;
 }
 
-static PyObject *kernels_run(Kernels *self, PyObject *unused) {
+static PyObject *kernels_take(Kernels *self, PyObject *unused) {
+    size_t queued = self->queued;
+    self->queued = 0;
+    return PyBytes_FromStringAndSize((const char *)self->queue, queued * sizeof(struct call));
+}
+
+static PyObject *kernels_run(Kernels *self, PyObject *taken) {
+    char *calls;
+    Py_ssize_t bytes;
+    if (PyBytes_AsStringAndSize(taken, &calls, &bytes) < 0) return NULL;
     bool succeeded = true;
     PyThreadState *python = PyEval_SaveThread();
-    for (size_t i = 0; succeeded && i < self->queued; i++) succeeded = run_call(self, &self->queue[i], python);
+    for (size_t i = 0; succeeded && i < bytes / sizeof(struct call); i++)
+        succeeded = run_call(self, (const struct call *)calls + i, python);
     PyEval_RestoreThread(python);
-    self->queued = 0;
     return succeeded ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -183,7 +192,8 @@ static PyTypeObject kernels_type = {
         {"attend", (PyCFunction)kernels_attend, METH_VARARGS},
         {"embed", (PyCFunction)kernels_embed, METH_VARARGS},
         {"call", (PyCFunction)kernels_call, METH_O},
-        {"run", (PyCFunction)kernels_run, METH_NOARGS},
+        {"take", (PyCFunction)kernels_take, METH_NOARGS},
+        {"run", (PyCFunction)kernels_run, METH_O},
         {NULL},
     },
 };

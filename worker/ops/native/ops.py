@@ -6,7 +6,8 @@ caches, so Python between the kernels would take several times as long as the sa
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import paddle
@@ -22,6 +23,7 @@ from worker.ops.upload import upload
 if TYPE_CHECKING:
     from worker.ops.native._kernels import Paging
 
+T = TypeVar("T")
 GELU_CODES = {None: 0, "erf": 1, "tanh": 2}  # as in kernels.h
 TOWER_BLOCK_SIZE = 256  # attention.h's span, so that a block never cuts a product short
 TOWER_SLAB = 1024  # queries between two reports of progress
@@ -43,6 +45,16 @@ class Result:
         return self._tensor
 
 
+@dataclass(frozen=True)
+class _Queue:
+    kernels: Kernels
+    calls: bytes
+    arguments: list[object]
+
+    def run(self) -> None:
+        self.kernels.run(self.calls)
+
+
 class NativeOps:
     def __init__(self, geometry: Geometry, threads: int, version: str) -> None:
         self._kernels = Kernels(version, threads)
@@ -50,6 +62,7 @@ class NativeOps:
         self._embedded, self._projected, self._gated, self._queries, self._attended = (Result() for _ in range(5))
         self._normalised, self._dense, self._tower_queries, self._tower_kv = (Result() for _ in range(4))
         self._queued_arguments: list[object] = []  # kept alive, since the queue holds only addresses
+        self._recording: list[_Queue] | None = None
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return 2 * math.prod(_padded(outputs, inputs))
@@ -172,8 +185,20 @@ class NativeOps:
         self._kernels.call(callback)
 
     def wait(self) -> None:
-        self._kernels.run()
-        self._queued_arguments.clear()
+        queue = _Queue(self._kernels, self._kernels.take(), self._queued_arguments)
+        self._queued_arguments = []
+        if self._recording is not None:
+            self._recording.append(queue)
+        queue.run()
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        self._recording = queues = list[_Queue]()
+        try:
+            result = work()
+        finally:
+            self._recording = None
+        (queue,) = queues  # Between two waits, Paddle's own ops may have run, and they are not recorded.
+        return result, queue.run
 
     def _linear(
         self,

@@ -1,0 +1,52 @@
+"""A decode step of the same shape as the last reruns its ops, as asking for each anew would take a tenth of the step.
+
+Unlike graphs.py, this pads nothing: a CPU would pay for each padding row, and recording costs it no more than a step.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from worker.graphs import Prepare, is_decode
+from worker.ops.interface import Repeatable
+from worker.ops.upload import overwrite, upload
+from worker.runner import Batch
+
+
+@dataclass(frozen=True)
+class _Recording:
+    shape: tuple[int, ...]  # of the block tables, which fixes the shape of a decode step's every input
+    inputs: list[Tensor]
+    result: Tensor | None
+    repeat: Callable[[], None]
+
+
+class Repeater:
+    def __init__(self, ops: Repeatable, prepare: Prepare[Tensor, Tensor | None]) -> None:
+        self._ops, self._prepare = ops, prepare
+        self._last: _Recording | None = None
+
+    def replay(self, batch: Batch) -> Tensor | None:
+        """The step's result, or None if it is no decode step, and has not run."""
+        if not is_decode(batch):
+            self._last = None  # It would keep alive the working memory that a larger step outgrows.
+            return None
+        if self._last and self._last.shape == batch.block_tables.shape:
+            inputs = iter(self._last.inputs)
+            self._prepare(batch, lambda array: overwrite(next(inputs), array))
+            self._last.repeat()
+        else:
+            self._last = self._record(batch)
+        return self._last.result
+
+    def _record(self, batch: Batch) -> _Recording:
+        inputs = []
+
+        def keep(array: NDArray[Any]) -> Tensor:
+            inputs.append(upload(array))
+            return inputs[-1]
+
+        return _Recording(batch.block_tables.shape, inputs, *self._ops.record(self._prepare(batch, keep)))
