@@ -1,6 +1,7 @@
 """Rates of the model runner alone, with no server around it, beside this machine's ceilings.
 
     python benchmarks/kernels.py [MODEL] [--threads N]
+    python benchmarks/kernels.py llama-3.2-1b [--layers N]    # its dimensions, with random weights
 
 PADDOCK_KERNELS picks the kernel version. The ceilings come from a small C program, so this needs `cc`.
 """
@@ -10,6 +11,7 @@ import json
 import mmap
 import os
 import statistics
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,6 +20,7 @@ import numpy as np
 from ceilings import BLOCK_SIZE, Step, measure_ceilings, seconds
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
+from shapes import SHAPES, write_random_model
 
 from worker.models.spec import describe
 from worker.paddle_runner import PaddleRunner
@@ -59,14 +62,24 @@ class SharedWeights:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder")
+    models = f"a hub name, a folder, or one of {', '.join(SHAPES)}"
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=models)
+    parser.add_argument("--layers", type=int, default=4, help="of a model with random weights")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seconds", type=float, default=2, help="to spend on each kind of step")
     args = parser.parse_args()
 
-    folder = Path(args.model)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))
+    if args.model in SHAPES:
+        with tempfile.TemporaryDirectory() as folder:
+            write_random_model(Path(folder), args.model, args.layers)
+            measure(Path(folder), args)
+    elif Path(args.model).is_dir():
+        measure(Path(args.model), args)
+    else:
+        measure(Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"])), args)
+
+
+def measure(folder: Path, args: argparse.Namespace) -> None:
     config = json.loads((folder / "config.json").read_text())
     spec = describe(config)
     context = RunnerContext(

@@ -1,0 +1,84 @@
+"""What a step costs beside its kernels, what sampling costs, and what a second rank gains, in real clusters."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from common import MODEL, Paddock, print_machine
+
+SAMPLED = {"temperature": 0.8, "top_p": 0.9}
+
+
+def report(name, values, form, goal):
+    low, median, high = (format(value, form) for value in (min(values), statistics.median(values), max(values)))
+    print(f"{name:48}{median:>7}  ({low} to {high}){goal and f'; goal: {goal}'}", flush=True)
+
+
+def one_worker(options):
+    """Outside the kernels is all the time from a workload's first step to its last that no kernel ran: the worker's
+    Python, and its waits for blocks and for requests. What other processes take from a running kernel is inside."""
+    with tempfile.NamedTemporaryFile() as log:
+        os.environ["STEP_LOG"] = log.name
+        with Paddock("--no-spares --runner timed_runner:TimedRunner", options.model) as server:
+
+            def run(name, fields=None):
+                start = time.monotonic()
+                rate = server.run_workload(name, fields, output_tokens=options.output_tokens)
+                steps = np.loadtxt(log.name)
+                began, kernels = steps[steps[:, 0] > start].T
+                outside = np.diff(began) - kernels[:-1]
+                return rate, outside.sum() / (began[-1] - began[0]), 1e3 * np.median(outside)
+
+            server.run_workload("batch", output_tokens=2)  # touches the pool's pages
+            rounds = [(run("single"), run("batch"), run("batch", SAMPLED)) for _ in range(options.rounds)]
+    single, batch, sampled = np.transpose(rounds, (1, 2, 0))
+    for name, (rates, shares, milliseconds) in {"single": single, "batch": batch, "sampled batch": sampled}.items():
+        report(f"{name}: tokens a second", rates, ".1f", "")
+        report(f"{name}: outside the kernels", shares, ".1%", "" if "sampled" in name else "under 10%")
+        report(f"{name}: outside, ms of the median step", milliseconds, ".2f", "")
+    report("temperature with top_p costs batch", 1 - sampled[0] / batch[0], ".1%", "under 10%")
+
+
+def two_ranks(options):
+    """Each cluster, with its launcher, is confined to its cores."""
+    cores = sorted(os.sched_getaffinity(0))
+
+    def cluster(ranks):
+        os.sched_setaffinity(0, cores[:ranks])
+        return Paddock(f"--no-spares --tensor-parallel-size {ranks} --num-gpu-blocks-override 256", options.model)
+
+    def rate(server):
+        return server.run_workload("single", requests=2, output_tokens=options.output_tokens)
+
+    with cluster(1) as one, cluster(2) as two:
+        for server in (one, two):
+            server.run_workload("single", output_tokens=2)
+        alone, split = np.transpose([(rate(one), rate(two)) for _ in range(options.rounds)])
+    os.sched_setaffinity(0, cores)
+    report("single, one worker on one core: tokens/s", alone, ".1f", "")
+    report("single, two ranks on two cores: tokens/s", split, ".1f", "")
+    report("two ranks against one", split / alone, ".2f", "1.3")
+
+
+def main():
+    parts = {"worker": one_worker, "ranks": two_ranks}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", default=MODEL, type=lambda name: Path(name).resolve() if Path(name).is_dir() else name
+    )
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--output-tokens", type=int, default=128)
+    options = parser.parse_args()
+    os.chdir(Path(__file__).parent)  # A worker looks for its runner in the working folder.
+    print_machine()
+    for name in [options.only] if options.only else parts:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()
