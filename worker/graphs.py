@@ -42,7 +42,7 @@ def capture_sizes(most: int) -> list[int]:
 
 
 def is_decode(batch: Batch) -> bool:
-    one_row_each = bool((np.diff(batch.starts) == 1).all())
+    one_row_each = batch.starts.tolist() == [*range(len(batch.starts))]
     return one_row_each and batch.embeddings is None and len(batch.logit_rows) == len(batch.tokens)
 
 

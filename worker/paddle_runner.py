@@ -79,6 +79,7 @@ class PaddleRunner:
 
     def attach(self, pool: Any) -> None:
         self._caches = layer_caches(pool)
+        self._blocks = self._caches[0].keys.shape[0]
         if self._recorder:
             table_width = -(-self._context.max_model_len // self._context.block_size)
             self._graphs = DecodeGraphs(self._recorder, self._prepare, self._graph_rows, table_width)
@@ -87,7 +88,7 @@ class PaddleRunner:
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         rows = Rows(batch.positions, batch.starts, batch.block_tables)
-        rows.check(self._context.block_size, blocks=self._caches[0].keys.shape[0])
+        rows.check(self._context.block_size, self._blocks)
         share = self._graphs.replay(batch) if self._graphs else None
         if share is None:
             share = self._prepare(batch, upload)()
@@ -95,7 +96,9 @@ class PaddleRunner:
         self._context.progress()  # A graph reports none.
         if share is None:
             return np.empty((0, sum(self._vocab_shares)), np.float32)
-        logits = np.asarray(np.from_dlpack(share.astype("float32").cpu()), np.float32)[: len(batch.logit_rows)]
+        if isinstance(share, Tensor):
+            share = np.asarray(np.from_dlpack(share.astype("float32").cpu()), np.float32)
+        logits = share[: len(batch.logit_rows)]
         return logits if self._group.size == 1 else self._join_shares(logits)
 
     def encode(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -20,7 +21,7 @@ from worker.runner import Batch
 class _Recording:
     shape: tuple[int, ...]  # of the block tables, which fixes the shape of a decode step's every input
     inputs: list[Tensor]
-    result: Tensor | None
+    logits: NDArray[np.float32]  # a view of the ops' result
     repeat: Callable[[], None]
 
 
@@ -29,8 +30,8 @@ class Repeater:
         self._ops, self._prepare = ops, prepare
         self._last: _Recording | None = None
 
-    def replay(self, batch: Batch) -> Tensor | None:
-        """The step's result, or None if it is no decode step, and has not run."""
+    def replay(self, batch: Batch) -> NDArray[np.float32] | None:
+        """The step's logits, or None if it is no decode step, and has not run."""
         if not is_decode(batch):
             self._last = None  # It would keep alive the working memory that a larger step outgrows.
             return None
@@ -40,7 +41,7 @@ class Repeater:
             self._last.repeat()
         else:
             self._last = self._record(batch)
-        return self._last.result
+        return self._last.logits
 
     def _record(self, batch: Batch) -> _Recording:
         inputs = []
@@ -49,4 +50,6 @@ class Repeater:
             inputs.append(upload(array))
             return inputs[-1]
 
-        return _Recording(batch.block_tables.shape, inputs, *self._ops.record(self._prepare(batch, keep)))
+        logits, repeat = self._ops.record(self._prepare(batch, keep))
+        assert logits is not None
+        return _Recording(batch.block_tables.shape, inputs, np.asarray(np.from_dlpack(logits), np.float32), repeat)

@@ -66,12 +66,13 @@ class Rows:
     def check(self, block_size: int, blocks: int) -> None:
         """Ops trust these indices, and a wrong one would write over another request's KV."""
         positions, starts, tables = self.positions, self.starts, self.block_tables
-        if len(starts) != len(tables) + 1 or starts[0] or starts[-1] != len(positions) or (np.diff(starts) < 0).any():
+        edges = starts.tolist()  # Most steps have few rows, for which lists are several times as fast as arrays.
+        if len(edges) != len(tables) + 1 or edges[0] or edges[-1] != len(positions) or edges != sorted(edges):
             raise ValueError("a batch's starts must divide its rows among its block tables")
-        jumps = np.flatnonzero(np.diff(positions) != 1) + 1
-        if (starts[np.searchsorted(starts, jumps)] != jumps).any():
+        places = positions.tolist()
+        if not {row for row in range(1, len(places)) if places[row] != places[row - 1] + 1} <= set(edges):
             raise ValueError("a sequence's positions must be consecutive")
-        if positions.min() < 0 or positions.max() >= tables.shape[1] * block_size:
+        if min(places) < 0 or max(places) >= tables.shape[1] * block_size:
             raise ValueError("a position lies outside its block table")
         if tables.min() < 0 or tables.max() >= blocks:
             raise ValueError("a block lies outside the pool")
