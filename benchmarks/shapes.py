@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
 from worker.models.spec import describe
@@ -22,6 +23,6 @@ def write_random_model(folder: Path, shape: str, layers: int) -> None:
     config = dict(zip(_KEYS, sizes, strict=True))
     config |= {"architectures": [architecture], "num_hidden_layers": layers, "tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config))
-    values = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(np.float16)  # repeated, to fill each tensor
+    values = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(bfloat16)  # repeated, to fill each tensor
     pieces = [piece for pieces in decoder_plan(describe(config), 0, 1).values() for piece in pieces]
     save_file({piece.name: np.resize(values, piece.shape) for piece in pieces}, folder / "model.safetensors")
