@@ -7,7 +7,7 @@ import pytest
 
 from launcher import Cluster
 from launcher.api.owner import owner_token
-from tests.cluster.harness import HASH_RUNNER, HTTP, TINY
+from tests.cluster.harness import HTTP, TINY
 
 CONTROL_ROUTES = ["/v1/cluster/stop", "/v1/cluster/restart", "/v1/cluster/scale"]
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai clien
 def cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PADDOCK_ADMIN_KEY", "admin")
-        with Cluster(TINY, runner=HASH_RUNNER, api_key="chat") as cluster:
+        with Cluster(TINY, runner="tests.cluster.runners:Hash", api_key="chat") as cluster:
             yield cluster
 
 
