@@ -106,7 +106,7 @@ class Copier:
             if source in pools:
                 copy_blocks(pools[source], pools[target], pairs)
             elif remote:
-                remote.fetch(transfer, pools[target], pairs)
+                remote.fetch(pools[target], pairs)
             else:
                 raise FileNotFoundError("its pools have gone")
         if transfer.read:

@@ -56,7 +56,7 @@ class PeerSettings:
 
     protocol: str  # zmq or mooncake
     bind: str  # the IP address to listen on
-    host: str  # where they reach it. If that is not known, it is `bind`, a wildcard that each agent replaces.
+    host: str  # where they reach it. If that is not known, it is `bind`, a wildcard: see `RemoteHost.send`.
     port: int  # It may take this port and the next two; 0 picks free ones.
     secret: bytes  # see `ipc.curve`
 

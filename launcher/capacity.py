@@ -1,53 +1,93 @@
-"""How many replicas are wanted and where, as hosts come and go. It does no I/O.
+"""Which replicas are wanted and where, as hosts come and go. It does no I/O and reads no clock.
 
-A host's loss moves no replica onto a busy host, whose own workers would have to restart to share their cores. The
-replica is missing until an idle or a new host takes it, or until `paddock scale` says otherwise.
+The flags and `paddock scale` set each role's count. Late hosts can bring replicas beyond it, which go when they do;
+below it, replicas are missing. A missing replica waits for an idle or a new host: on a busy one, the other workers
+would have to restart to share their cores.
 """
 
+import logging
 from collections import Counter
-from collections.abc import Collection
 
 from launcher.config import MAX_WORKERS, Config
-from launcher.plan import ReplicaPlan, Site, count_workers, lay_out, roles, with_counts
+from launcher.monitor.events import note
+from launcher.plan import ReplicaPlan, Site, lay_out, roles, with_counts
+from launcher.routing.router import Router
+from launcher.supervision.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
 
 
 class Capacity:
-    def __init__(self, config: Config, names_in_use: Collection[str]) -> None:
-        self.config = config  # Its numbers of replicas are those now wanted.
+    def __init__(self, config: Config, supervisor: Supervisor, router: Router) -> None:
+        self._config, self._supervisor, self._router = config, supervisor, router
+        self._counts = {role: count for role, (count, _) in roles(config).items()}
         self.sites: dict[str, Site] = {}
+        self.leaving: set[str] = set()
         self.plans: list[ReplicaPlan] = []
         self.has_started = False
-        self._names_in_use = names_in_use  # a live view, with the replicas that are still leaving
 
     @property
     def missing(self) -> int:
-        return sum(count for count, _ in roles(self.config).values()) - len(self.plans)
+        return (Counter(self._counts) - self._placed()).total() if self.has_started else 0
 
-    def try_out(self, config: Config, only_on: Collection[str] | None = None) -> list[ReplicaPlan]:
-        return lay_out(config, self.sites, self.plans, only_on=only_on, reserved_names=self._names_in_use)
+    def try_out(self, asked: dict[str, int], only_on: set[str] | None = None) -> list[ReplicaPlan]:
+        """The plans for these numbers of replicas. Other roles keep theirs. See `lay_out`."""
+        config = with_counts(self._config, dict(Counter(self._counts) | self._placed()) | asked)
+        return lay_out(config, self.sites, self.plans, only_on=only_on, reserved_names=self._supervisor.replicas)
 
-    def adopt(self, config: Config, plans: list[ReplicaPlan]) -> None:
-        self.config, self.plans, self.has_started = config, plans, True
+    def scale(self, asked: dict[str, int], now: float) -> None:
+        """The first call starts the replicas. Raises `Refused`."""
+        plans = self.try_out(asked)
+        self._counts, self.has_started = self._counts | asked, True
+        self._follow(plans, now)
 
-    def add(self, node: str, site: Site, workers: int) -> None:
+    def join(self, node: str, site: Site, workers: int, now: float) -> None:
         """A late host takes missing replicas. If there are none for it, it brings `workers` more, or one replica."""
         self.sites[node] = site
         if not self.has_started:
             return
-        self.plans = self.try_out(self.config, [node])
-        if not any(plan.node == node for plan in self.plans):
-            role = site.role or list(roles(self.config))[-1]
-            count, ranks = roles(self.config)[role]
-            room = min(max(workers, ranks), len(site.inventory.devices), MAX_WORKERS - count_workers(self.config))
-            self.config = with_counts(self.config, {role: count + max(room, 0) // ranks})
-            self.plans = self.try_out(self.config, [node])
+        plans, devices = self.try_out({}, {node}), len(site.inventory.devices)
+        if not any(plan.node == node for plan in plans):
+            sizes = {role: ranks for role, (_, ranks) in roles(self._config).items() if ranks <= devices}
+            role = site.role or list(sizes)[-1]
+            room = min(max(workers, sizes[role]), MAX_WORKERS - sum(len(plan.devices) for plan in plans))
+            plans = self.try_out({role: self._placed()[role] + max(room, 0) // sizes[role]}, {node})
+        self._follow(plans, now)
 
-    def drop(self, node: str, *, for_good: bool) -> None:
-        """A host that leaves on purpose takes its replicas out of the count, which keeps one for each role."""
-        if self.sites.pop(node, None) is None or not self.has_started:
-            return
-        if for_good:
-            gone = Counter(plan.role for plan in self.plans if plan.node == node)
-            counts = {role: max(count - gone[role], 1) for role, (count, _) in roles(self.config).items()}
-            self.config = with_counts(self.config, counts)
-        self.plans = self.try_out(self.config, self.sites.keys() - {plan.node for plan in self.plans})
+    def lose(self, node: str, cause: str, now: float) -> None:
+        self.leaving.discard(node)
+        self._supervisor.lose_host(node, cause, now)
+        self._withdraw(node, now)
+
+    def see_off(self, now: float) -> list[str]:
+        """Empty the hosts that want to leave, and return those that are now empty, and forgotten.
+
+        Requests that have nowhere to move first get the time to finish.
+        """
+        gone = []
+        for node in sorted(self.leaving):
+            stayers = (each for each in self._router.replicas.values() if each.ready and each.node not in self.leaving)
+            if any(stayers) or not self._router.journals:
+                self._withdraw(node, now)
+            if all(replica.node != node for replica in self._supervisor.replicas.values()):
+                note("left", node, f"host {node} has left")
+                self.lose(node, "left with its host", now)
+                gone.append(node)
+        return gone
+
+    def _placed(self) -> Counter[str]:
+        return Counter(plan.role for plan in self.plans if plan.node in self.sites)
+
+    def _withdraw(self, node: str, now: float) -> None:
+        if self.sites.pop(node, None) and self.has_started:
+            idle = self.sites.keys() - self.leaving - {plan.node for plan in self.plans}
+            self._follow(self.try_out({}, idle), now)
+
+    def _follow(self, plans: list[ReplicaPlan], now: float) -> None:
+        for node, workers in Counter(plan.node for plan in plans for _ in plan.devices).items():
+            cores, where = len(self.sites[node].inventory.cores), node and f" on {node}"
+            if workers > cores and any(plan.node == node and plan not in self.plans for plan in plans):
+                log.warning("%d workers share %d core(s)%s, so each will be slower", workers, cores, where)
+        self.plans = plans
+        self._supervisor.set_plan(plans, awaits_hosts=self.missing > 0)
+        self._supervisor.reconcile(now)

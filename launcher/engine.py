@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,6 @@ from launcher.config import COUNT_SETTINGS, Config, flag
 from launcher.console import stage
 from launcher.devices.inventory import take_inventory
 from launcher.hosts.messages import STOP
-from launcher.hosts.remote import RemoteHost
 from launcher.hosts.roster import Hosts
 from launcher.model_files import ModelFiles
 from launcher.monitor.events import note
@@ -28,6 +26,7 @@ from launcher.supervision.supervisor import Supervisor
 from launcher.supervision.units import Death, Phase
 
 log = logging.getLogger(__name__)
+_AWAITS_HOST = "The cluster is waiting for a host to join."
 _BRISK_TICK_S = 0.02  # while someone waits for a start or a change
 
 
@@ -39,7 +38,7 @@ class Engine:
         self.hosts_awaited = config.nnodes
         self._router = Router(config, self.hosts)
         self._supervisor = Supervisor(config, self.hosts, self._router, self._size_pools)
-        self._capacity = Capacity(config, self._supervisor.replicas)
+        self._capacity = Capacity(config, self._supervisor, self._router)
         self._capacity.sites[OWN_NODE] = Site(inventory)
         self.monitor = Monitor(config, self._supervisor, self._router, self.hosts)
         self._pool_tasks: PoolTasks | None = None
@@ -49,13 +48,13 @@ class Engine:
         self._closing = False
         self._error: Exception | None = None
         if self.hosts_awaited == 1 and inventory.devices:
-            self._capacity.try_out(config)  # Refuse a layout before the model is fetched.
+            self._capacity.try_out({})  # Refuse a layout before the model is fetched.
             self.hosts.own.keep_spares(min(count_workers(config), len(inventory.cores)))  # They import meanwhile.
 
     # Its life
 
     def start(self, files: ModelFiles, content: bytes) -> None:
-        config = self._config = self._router.config = self._capacity.config = files.settings
+        config = self._config = self._router.config = files.settings
         assert config.max_num_batched_tokens
         settings = WorkerSettings(
             model_path=str(files.folder),
@@ -87,7 +86,8 @@ class Engine:
             self.hosts.tick(elapsed_s)
             self.monitor.tick()
             self._assemble()
-            self._see_off()
+            for node in self._capacity.see_off(clock.now):
+                self.hosts.dismiss(node, STOP, "its requests have moved away")
             supervisor.reconcile(clock.now)
             self._router.tick(clock.now)
             if supervisor.has_served and not announced:
@@ -102,41 +102,18 @@ class Engine:
 
     def _assemble(self) -> None:
         """Start the replicas once the model and enough hosts are here."""
-        capacity = self._capacity
-        if not self._pool_tasks or self._supervisor.has_served or capacity.plans:
+        sites = self._capacity.sites
+        if not self._pool_tasks or self._supervisor.has_served or self._capacity.plans:
             return
-        if len(capacity.sites) >= self.hosts_awaited:
-            capacity.adopt(capacity.config, capacity.try_out(capacity.config))
-            cores = sum(len(site.inventory.cores) for site in capacity.sites.values() if site.inventory.devices)
-            stage("load", f"{count_workers(capacity.config)} worker(s) on {cores} core(s)")
-            self._follow(self._clock.now)
+        if len(sites) >= self.hosts_awaited:
+            cores = sum(len(site.inventory.cores) for site in sites.values() if site.inventory.devices)
+            stage("load", f"{count_workers(self._config)} worker(s) on {cores} core(s)")
+            self._capacity.scale({}, self._clock.now)
         elif self._clock.now > self._assemble_by:
             self._supervisor.fatal = (
-                f"Only {len(capacity.sites)} of {self.hosts_awaited} hosts were here within --startup-timeout "
+                f"Only {len(sites)} of {self.hosts_awaited} hosts were here within --startup-timeout "
                 f"({self._config.startup_timeout:g} s): start `paddock join` on the others, or lower --nnodes."
             )
-
-    def _see_off(self) -> None:
-        """Empty each host that wants to leave. If its requests have nowhere to go, they first get time to finish."""
-        for host in filter(lambda host: host.is_leaving, self.hosts.remote):
-            others = (each for each in self._router.replicas.values() if each.ready and each.node != host.node)
-            if host.node in self._capacity.sites and (any(others) or not self._router.journals):
-                self._capacity.drop(host.node, for_good=True)
-                self._follow(self._clock.now)
-            if all(replica.node != host.node for replica in self._supervisor.replicas.values()):
-                note("left", host.node, f"host {host.node} has left")
-                self.hosts.dismiss(host, STOP, "its requests have moved away")
-                self.on_loss(host.node, "left with its host")
-
-    def _follow(self, now: float) -> None:
-        plans = self._capacity.plans
-        for node, workers in Counter(plan.node for plan in plans for _ in plan.devices).items():
-            if workers > (cores := len(self._capacity.sites[node].inventory.cores)):
-                log.warning(
-                    "%d workers share %d core(s)%s, so each will be slower", workers, cores, node and f" on {node}"
-                )
-        self._supervisor.set_plan(plans)
-        self._supervisor.reconcile(now)
 
     def _size_pools(self, node: str, replicas: list[tuple[str, list[Loaded]]]) -> dict[str, Manage]:
         assert self._pool_tasks
@@ -152,14 +129,17 @@ class Engine:
     def on_death(self, death: Death) -> None:
         self._tell(self._supervisor.on_death, death)
 
-    def on_join(self, host: RemoteHost) -> None:
-        self._capacity.add(host.node, Site(host.offer.inventory, host.offer.role), host.offer.workers)
-        self._tell(self._follow)
+    def on_line(self, name: str, text: str) -> None:
+        log.info("%s", text, extra={"source": name})
+
+    def on_join(self, node: str, site: Site, workers: int) -> None:
+        self._tell(self._capacity.join, node, site, workers)
+
+    def on_leave(self, node: str) -> None:
+        self._capacity.leaving.add(node)
 
     def on_loss(self, node: str, cause: str) -> None:
-        self._capacity.drop(node, for_good=False)
-        self._tell(self._supervisor.lose_host, node, cause)
-        self._tell(self._follow)
+        self._tell(self._capacity.lose, node, cause)
 
     def host_cannot_join(self, cause: str) -> None:
         note("refused", "cluster", cause, logging.ERROR)
@@ -177,7 +157,8 @@ class Engine:
     # The service
 
     def submit(self, jobs: Sequence[Job], deliver: Callable[[int, Output | Failure], None]) -> list[int]:
-        self._check_serving()
+        if reason := self.unready_reason():
+            raise Unavailable(reason)
         if len(self._router.journals) + len(jobs) > MAX_OPEN_JOBS:
             raise QueueFull(f"The queue is full, at {MAX_OPEN_JOBS} open choices: try again later.")
         return [self._router.submit(job, partial(deliver, index)) for index, job in enumerate(jobs)]
@@ -190,12 +171,14 @@ class Engine:
             return "The cluster is draining, and takes no new request."
         if not self._supervisor.has_served:
             return self._supervisor.fatal or "The cluster is starting."
-        return self._supervisor.fatal or (None if self._supervisor.replicas else "No host with devices is joined.")
+        replicas, leaving = self._supervisor.replicas.values(), self._capacity.leaving
+        can_serve = any(replica.phase is not Phase.GIVEN_UP and replica.node not in leaving for replica in replicas)
+        return self._supervisor.fatal or (None if can_serve else _AWAITS_HOST)
 
     def snapshot(self) -> dict[str, Any]:
-        is_whole = self._supervisor.all_ready and not self._capacity.missing
+        missing = self._capacity.missing
+        is_whole = self._supervisor.all_ready and not missing
         state = "ready" if is_whole else "degraded" if self._supervisor.has_served else "starting"
-        missing = self._capacity.missing if self._capacity.has_started else 0
         return self.monitor.snapshot(state if self._drain_until is None else "draining") | {"missing_replicas": missing}
 
     def stop(self, *, at_once: bool = False) -> None:
@@ -207,7 +190,7 @@ class Engine:
             note("stopping", "cluster", text, details="; a second signal stops at once")
 
     async def restart(self, name: str | None) -> None:
-        self._check_serving()
+        self._check_running()
         known = [plan.name for plan in self._capacity.plans]
         names = known if name is None else [name.partition(".")[0]]  # A worker stands for its replica.
         if not set(names) <= set(known):
@@ -217,37 +200,34 @@ class Engine:
         await self._await_changes(names)
 
     async def scale(self, data_parallel_size: int | None, prefill: int | None, decode: int | None) -> None:
-        self._check_serving()
+        self._check_running()
         assert self._pool_tasks
-        capacity = self._capacity
-        asked = {"data_parallel_size": data_parallel_size, "prefill": prefill, "decode": decode}
-        update = {name: count for name, count in asked.items() if count is not None}
-        allowed = [COUNT_SETTINGS[role] for role in roles(self._config)]
-        if not update or not set(update) <= set(allowed):
-            flags = " or ".join(map(flag, allowed))
-            raise Refused(f"This cluster's roles are {' and '.join(roles(self._config))}: scale it with {flags}.")
-        if min(update.values()) < 1:
+        given = {"mixed": data_parallel_size, "prefill": prefill, "decode": decode}
+        asked, known = {role: count for role, count in given.items() if count is not None}, roles(self._config)
+        if not asked or not asked.keys() <= known.keys():
+            flags = " or ".join(flag(COUNT_SETTINGS[role]) for role in known)
+            raise Refused(f"This cluster's roles are {' and '.join(known)}: scale it with {flags}.")
+        if min(asked.values()) < 1:
             raise Refused("Each role needs at least one replica: use `paddock stop` to end the cluster.")
         if any(replica.wanted is None for replica in self._supervisor.replicas.values()):
             raise Unavailable("A replica is still leaving: try again in a moment.")
-        config = capacity.config.model_copy(update=update)
-        plans = capacity.try_out(config)
-        self._pool_tasks.check_memory(capacity.plans, plans)
+        plans = self._capacity.try_out(asked)
+        self._pool_tasks.check_memory(self._capacity.plans, plans)
         added = [plan.name for plan in plans if plan.name not in self._supervisor.replicas]
-        capacity.adopt(config, plans)
-        counts = " and ".join(f"{count} {role}" for role, (count, _) in roles(config).items())
+        counts = " and ".join(f"{count} {role}" for role, count in asked.items())
         note("scaled", "cluster", f"scaled to {counts} replica(s), on request")
-        self._follow(self._clock.now)
+        self._capacity.scale(asked, self._clock.now)
         await self._await_changes(added)
 
-    def _check_serving(self) -> None:
-        if reason := self.unready_reason():
+    def _check_running(self) -> None:
+        """A cluster that waits for a host can still be restarted or scaled."""
+        if (reason := self.unready_reason()) not in (None, _AWAITS_HOST):
             raise Unavailable(reason)
 
     async def _await_changes(self, names: list[str]) -> None:
         deadline = self._clock.now + self._config.startup_timeout * len(self._supervisor.replicas)
         while self._supervisor.is_changing:
-            self._check_serving()
+            self._check_running()
             if self._clock.now > deadline:
                 raise Unavailable("The replicas are still changing: `paddock status` shows them.")
             await asyncio.sleep(_BRISK_TICK_S)

@@ -56,8 +56,10 @@ def working_bytes(runner: Runner) -> int:
 
 def main(child: Child) -> None:
     (runner_name,) = child.arguments
+    gc.disable()  # Collecting would take an eighth of the imports' time.
     runner_class = pkgutil.resolve_name(runner_name)
     gc.freeze()  # A full collection over all that was imported would pause a step.
+    gc.enable()
     task = child.await_task(Assign)
     set_title(f"worker {task.name} on {task.device}")
     pin(task.cores)

@@ -5,6 +5,7 @@ land late.
 """
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -20,6 +21,7 @@ from cache_manager.transfer import Transfer
 from ipc.curve import secure_client
 
 STALL_S = 3.0  # A peer that sends nothing for this long is given up.
+_FIRST_REST_S, _LONGEST_REST_S = 1.0, 60.0  # After a stall, fetches fail at once for a time that doubles.
 _CLOSE_POLL_S = 0.02
 _IDLE_HEARTBEAT_MS = 30_000  # finds a connection that a firewall has forgotten before a fetch does
 
@@ -35,14 +37,14 @@ class Remote:
         self._server = bytes.fromhex(server)
         self._lane = ThreadPoolExecutor(1, "fetch")
         self._waiting: deque[Transfer] = deque()  # The first is running.
-        self._doomed: set[Transfer] = set()
+        self._rest_s = self._rest_until = 0.0
         self._socket: zmq.Socket[bytes] | None = None
         self._numbers = itertools.count()
         self._closed = False
 
     def submit(self, transfer: Transfer, run: Callable[[], None]) -> None:
         self._waiting.append(transfer)
-        self._lane.submit(run).add_done_callback(lambda _: self._doomed.discard(self._waiting.popleft()))
+        self._lane.submit(run).add_done_callback(lambda _: self._waiting.popleft())
 
     def close(self) -> None:
         """Every fetch that has not ended fails."""
@@ -50,17 +52,19 @@ class Remote:
         self._lane.submit(self._hang_up)
         self._lane.shutdown(wait=False)
 
-    def fetch(self, transfer: Transfer, targets: list[Pool], pairs: list[tuple[int, int]]) -> None:
+    def fetch(self, targets: list[Pool], pairs: list[tuple[int, int]]) -> None:
         """Copy each (from, to) pair of blocks, or raise OSError. Call it from what was submitted."""
-        if transfer in self._doomed:
-            raise TimeoutError("the fetch before it stalled")
+        if time.monotonic() < self._rest_until:
+            raise TimeoutError("a fetch before it stalled")
         try:
             self._pipeline(targets, pairs)
         except Exception as error:
             self._hang_up()  # The next fetch must not get this one's answers.
             if isinstance(error, TimeoutError):
-                self._doomed.update(self._waiting.copy())
+                self._rest_s = min(2 * self._rest_s or _FIRST_REST_S, _LONGEST_REST_S)
+                self._rest_until = time.monotonic() + self._rest_s
             raise
+        self._rest_s = 0.0
 
     def _pipeline(self, targets: list[Pool], pairs: list[tuple[int, int]]) -> None:
         socket, pieces = self._socket or self._connect(), self._link.pieces

@@ -1,6 +1,7 @@
 """uvicorn's HTTP connection, with the deadlines and the bound on a request's head that it lacks."""
 
 import asyncio
+import resource
 import socket
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -8,6 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 HEAD_DEADLINE_S = 60  # from the connection's start, or from the end of its last reply
 READ_DEADLINE_S = 120  # for a client to take any of what has been sent to it
 MAX_HEAD_BYTES = 64 << 10
+_CONNECTIONS_SHARE = 0.75  # of the descriptors. The rest are kept for starting workers.
 
 
 class Connection(HttpToolsProtocol):
@@ -21,6 +23,8 @@ class Connection(HttpToolsProtocol):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, READ_DEADLINE_S * 1000)
         self._await_head()
+        if len(self.connections) > _CONNECTIONS_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            transport.close()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)

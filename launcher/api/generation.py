@@ -1,6 +1,7 @@
 """An order's jobs while they run: the cluster's tokens go in, and pieces of each choice come out."""
 
 import asyncio
+import logging
 from collections import deque
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,8 @@ from launcher.api.order import Order
 from launcher.api.vocabulary import Vocabulary
 from launcher.monitor.traffic import Meter
 from launcher.service import Failure, Output, Service
+
+log = logging.getLogger(__name__)
 
 
 class Generation:
@@ -65,7 +68,13 @@ class Generation:
             self._meter.served_by(event.replica)
         else:
             self._meter.token(index, event)
-        if piece := self._choices[index].add(event):
+        try:
+            piece = self._choices[index].add(event)
+        except Exception:  # It reads text that a client steers, and raising here would end the cluster.
+            log.exception("an answer could not be read")
+            self.fail(ApiError(500, "The server failed on this request; its log has the cause."))
+            return
+        if piece:
             self.pieces.append(piece)
             self.changed.set()
             if event.finish_reason:

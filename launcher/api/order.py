@@ -14,6 +14,7 @@ from launcher.api.schema import MAX_CHOICES, CompletionBody, GenerationBody, par
 from launcher.api.text import Echo, echo_of
 from launcher.service import Job
 
+MAX_PROMPT_TOKENS = 1 << 25  # Each choice has its own copy of its prompt.
 _DEFAULT_TOKENS = 16  # of a completion, as at OpenAI
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
@@ -100,6 +101,8 @@ def make_order(
 ) -> Order:
     if grammar and not model.end_tokens:
         raise invalid(grammar.schemas[0][0], "this model names no end token, so a grammar could not end its answer")
+    if sum(map(len, prompts)) * body.n > MAX_PROMPT_TOKENS:
+        raise invalid("n", f"the prompts' tokens times n must not pass {MAX_PROMPT_TOKENS:,}")
     sampling = replace(_sampling(model, body, logprobs), grammar=grammar.serialized if grammar else "")
     end_tokens = [] if body.ignore_eos and not grammar else model.end_tokens  # Nothing may follow a grammar's end.
     asked = body.max_completion_tokens or body.max_tokens

@@ -73,8 +73,7 @@ class Agent:
             repeats = repeats + 1 if end == last and not (self._session and self._session.host) else 1
             if end is WRONG_TOKEN and repeats == _FAILED_HANDSHAKES and not was_welcome:
                 raise Refused(
-                    f"{self._joining.launcher} did not accept this host's {TOKEN_VARIABLE}: give it the launcher's "
-                    "token, and check that the port is the one in the launcher's --listen."
+                    f"{self._joining.launcher} did not accept this host's {TOKEN_VARIABLE}: give it the launcher's."
                 )
             if repeats == 1:
                 log.warning("not joined to %s (%s); trying again", self._joining.launcher, end.reason)
@@ -83,7 +82,7 @@ class Agent:
 
     async def _try_once(self) -> Dismiss:
         try:
-            own_ip, launcher_ip = await find_route(self._launcher, self._port)
+            own_ip, launcher_ip = await asyncio.to_thread(find_route, self._launcher, self._port)
         except (OSError, UnicodeError) as error:
             return Dismiss(messages.RETRY, str(error))
         self._session = Session(launcher_ip, self._port, self._secret)

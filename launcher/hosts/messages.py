@@ -14,7 +14,8 @@ from ipc.messages import PeerSettings, WorkerSettings
 from launcher.devices.inventory import Inventory
 from launcher.supervision.report import HostReport
 
-MAX_FRAME_BYTES = 128 << 20
+MAX_AGENT_FRAME_BYTES = 8 << 20
+MAX_LAUNCHER_FRAME_BYTES = 128 << 20  # It may hold a picture.
 BEAT_S = 0.4  # A dead peer is noticed at the next send, a silent one after --host-timeout.
 RETRY, STOP, REFUSED = "retry", "stop", "refused"
 

@@ -2,11 +2,9 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Any
 
-from ipc.curve import tcp_address
-from ipc.messages import Loaded, RemotePools
+from ipc.messages import Loaded
 from ipc.version import VERSION
 from launcher.hosts import messages
 from launcher.hosts.messages import Dismiss, Join, Kill, Leave, Offer, Printed, Relayed, StartManager, Status, Welcome
@@ -26,7 +24,6 @@ Prepare = Callable[[Welcome, Listener], Awaitable[tuple[Host, Offer]]]
 
 class Session:
     def __init__(self, launcher_ip: str, port: int, secret: bytes) -> None:
-        self._launcher_ip = launcher_ip
         self._uplink = Uplink(launcher_ip, port, secret, self._obey)
         self._clock = Clock()
         self.host: Host | None = None  # once it has offered itself
@@ -92,8 +89,6 @@ class Session:
                 self._welcome = message
             case Dismiss():
                 self._end = self._end or message
-            case Relayed(name, RemotePools() as pools) if host:
-                host.send(name, replace(pools, peer_address=self._reachable(pools.peer_address)))
             case Relayed() if host:
                 host.send(message.name, message.message)
             case ReplicaPlan() if host:
@@ -105,12 +100,6 @@ class Session:
                 self._send_status()
             case Kill() if host:
                 host.kill(message.name)
-
-    def _reachable(self, address: str) -> str:
-        """Only the launcher's host gives a wildcard as its address."""
-        for wildcard in ("0.0.0.0", "::"):
-            address = address.replace(tcp_address(wildcard, 0)[:-1], tcp_address(self._launcher_ip, 0)[:-1])
-        return address
 
     # From this host's processes
 

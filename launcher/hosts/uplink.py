@@ -1,6 +1,5 @@
 """An agent's connection to its launcher, for one session."""
 
-import asyncio
 import logging
 import socket
 from collections.abc import Callable
@@ -13,16 +12,19 @@ from zmq.utils.monitor import parse_monitor_message
 from ipc.channel import open_socket
 from ipc.codec import decode, encode
 from ipc.curve import secure_client, tcp_address
-from launcher.hosts.messages import MAX_FRAME_BYTES
+from launcher.hosts.messages import MAX_LAUNCHER_FRAME_BYTES
 from launcher.supervision.pump import Pump
 
 log = logging.getLogger(__name__)
 _CONNECT_S = 3.0
+_ZMQ_GREETING = b"\xff"
 
 
-async def find_route(host: str, port: int) -> tuple[str, str]:
+def find_route(host: str, port: int) -> tuple[str, str]:
     """Look the name up anew. Returns this host's address and the launcher's, on a route that works."""
-    with await asyncio.to_thread(socket.create_connection, (host, port), _CONNECT_S) as probe:
+    with socket.create_connection((host, port), _CONNECT_S) as probe:
+        if probe.recv(1) != _ZMQ_GREETING:  # A port forwarder accepts even while nothing is behind it.
+            raise ConnectionError("what answers there is not a launcher's --listen port")
         return probe.getsockname()[0], probe.getpeername()[0]
 
 
@@ -35,7 +37,7 @@ class Uplink:
         self.silent_s = 0.0  # The owner adds to it.
         self._socket = open_socket(zmq.DEALER)
         self._socket.ipv6 = ":" in ip
-        self._socket.maxmsgsize = MAX_FRAME_BYTES
+        self._socket.maxmsgsize = MAX_LAUNCHER_FRAME_BYTES
         self._socket.reconnect_ivl = -1
         secure_client(self._socket, secret)
         self._monitor = Pump(self._socket.get_monitor_socket(), self._note_event)

@@ -56,7 +56,12 @@ class Records:
                 workers.append(self._process(worker_name(name, rank), replica, named) | place | counts)
         return {
             "hosts": [
-                {"name": host.name, "address": host.address, "state": "up", "cards": list(map(vars, report.cards))}
+                {
+                    "name": host.name,
+                    "address": host.address,
+                    "state": host.state,
+                    "cards": list(map(vars, report.cards)),
+                }
                 for host, report in reports.items()
             ],
             "cache_managers": managers,

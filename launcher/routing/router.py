@@ -38,12 +38,8 @@ class Router:
         self._leases = Leases(config.block_size, outbox, self._fleet)
         self._queue: list[Journal] = []  # those with no home, oldest first
         self._ids = itertools.count(1)
+        self._last_submitted = 0
         self._last_ready_at = 0.0
-
-    @property
-    def waiting(self) -> int:
-        """Requests that have no replica yet."""
-        return len(self._queue)
 
     # Clients
 
@@ -51,12 +47,19 @@ class Router:
         job_id = next(self._ids)
         private = self.config.enable_prefix_caching is False or job.sampling.score_prompt  # A hit has no scores.
         root = digest(self.model_identity, job.cache_salt.encode(), *([b"%d" % job_id] if private else []))
-        keys = list(chain(root, job.prompt, self.config.block_size, job.pictures)) if len(self.replicas) > 1 else []
+        keys = self._prompt_keys(job, root) if len(self.replicas) > 1 and not private else []
         journal = Journal(job_id, job, deliver, root, list(job.prompt), keys, private=private, keep_blocks=not private)
-        self.journals[job_id] = journal
+        self.journals[job_id], self._last_submitted = journal, job_id
         self._advance(journal)
         self._dispatch()
         return job_id
+
+    def _prompt_keys(self, job: Job, root: bytes) -> list[bytes]:
+        """The choices of one prompt come one after another, and share its list."""
+        last = self.journals.get(self._last_submitted)
+        if last and last.job.prompt is job.prompt and last.job.pictures is job.pictures and last.root == root:
+            return last.keys
+        return list(chain(root, job.prompt, self.config.block_size, job.pictures))
 
     def cancel(self, job_id: int) -> None:
         if journal := self.journals.get(job_id):

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -45,7 +46,7 @@ class Host:
         self._named: dict[str, Process] = {}
         self._processes: dict[int, Process] = {}  # by incarnation
         self._incarnations = itertools.count(1)
-        self._weights: dict[tuple[int, int], Memfd] = {}  # by rank, and number of ranks
+        self._weights: dict[int, list[Memfd]] = {}  # by number of ranks, then rank
         self._spares_wanted = 0
         self._spares_wait_s = 0.0
         # A hang began up to a poll before the last sign of life was seen, and is reported a little after it is judged.
@@ -55,27 +56,31 @@ class Host:
         self._pump = Pump(self._hub.socket, self._deliver)
 
     def keep_spares(self, count: int) -> None:
-        for _ in range(count - len(self._spares)):
-            self._spawn("worker", [self._config.runner])
+        try:
+            self._spawn_spares(count)
+        except OSError as error:
+            self._note_failed_spare(f"could not be started: {error}")
 
     def start_replica(self, plan: ReplicaPlan) -> None:
         assert self.settings
         ranks = len(plan.devices)
-        group = create_group(ranks)
+        names = [worker_name(plan.name, rank) for rank in range(ranks)]
         self._spares_wanted = max(self._spares_wanted, ranks * self._config.spares)
         self._spares_wait_s = max(self._spares_wait_s, _SPARE_DELAY_S)  # A restart can fit between two ticks.
-        self.keep_spares(ranks)
-        for rank, process in enumerate(self._spares[:ranks]):
-            if (rank, ranks) not in self._weights:
-                self._weights[rank, ranks] = Memfd(f"weights-{rank}-of-{ranks}", 0)
-            name, weights = worker_name(plan.name, rank), self._weights[rank, ranks].handle
-            self._named[name], process.name, process.group = process, name, group
-            device, cores = plan.devices[rank], plan.cores[rank]
-            self.send(name, Assign(name, plan.name, rank, ranks, device, cores, weights, group.handle, self.settings))
+        with self._starting(names):
+            group = create_group(ranks)
+            if ranks not in self._weights:
+                self._weights[ranks] = [Memfd(f"weights-{rank}-of-{ranks}", 0) for rank in range(ranks)]
+            self._spawn_spares(ranks)
+            for rank, (name, process) in enumerate(zip(names, self._spares, strict=False)):
+                self._named[name], process.name, process.group = process, name, group
+                place = plan.devices[rank], plan.cores[rank], self._weights[ranks][rank].handle, group.handle
+                self.send(name, Assign(name, plan.name, rank, ranks, *place, self.settings))
 
     def start_manager(self, name: str) -> None:
-        self._named[name] = self._spawn("cache_manager", [])
-        self._named[name].name = name
+        with self._starting([name]):
+            self._named[name] = self._spawn("cache_manager", [])
+            self._named[name].name = name
 
     def send(self, name: str, message: object) -> None:
         if not (process := self._named.get(name)):
@@ -136,6 +141,25 @@ class Host:
                 while self._processes:
                     await asyncio.sleep(0.01)
 
+    @contextmanager
+    def _starting(self, names: list[str]) -> Iterator[None]:
+        """Running out of processes, memory or descriptors is a death like any other."""
+        try:
+            yield
+        except OSError as error:
+            for name in names:
+                asyncio.get_running_loop().call_soon(
+                    self._listener.on_death, Death(name, f"could not be started: {error}")
+                )
+
+    def _note_failed_spare(self, cause: str) -> None:
+        self._spares_wait_s = _SPARE_RETRY_S
+        self._listener.on_line("spare", f"a spare worker {cause}")
+
+    def _spawn_spares(self, count: int) -> None:
+        for _ in range(count - len(self._spares)):
+            self._spawn("worker", [self._config.runner])
+
     def _spawn(self, module: str, arguments: list[str]) -> Process:
         number = next(self._incarnations)
         self._processes[number] = Process(
@@ -158,8 +182,7 @@ class Host:
             del self._named[process.name]
             self._listener.on_death(death)
         elif not expected:
-            self._spares_wait_s = _SPARE_RETRY_S
-            self._listener.on_line("spare", f"a spare worker {death.cause}")
+            self._note_failed_spare(death.cause)
 
     def _deliver(self, parts: list[bytes]) -> None:
         # The one place where a reaped process's late messages are dropped.

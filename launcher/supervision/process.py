@@ -79,6 +79,9 @@ class Process:
                 start_new_session=True,  # Ctrl-C reaches the launcher alone, which then drains.
                 preexec_fn=partial(die_with, os.getpid()),
             )
+        except OSError:
+            os.close(self._output)
+            raise
         finally:
             os.close(child_end)
         self.pid = self._popen.pid

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, Protocol
 
 from ipc.errors import Refused
-from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready, RemotePools, Usage
+from ipc.messages import Attach, Listening, Loaded, Manage, OpenPools, Pools, Ready, Usage
 from launcher.config import Config
 from launcher.monitor.events import note
 from launcher.names import manager_name, worker_name
 from launcher.plan import ReplicaPlan
 from launcher.routing.router import Router
 from launcher.supervision.budget import WINDOW_S, RestartBudget
+from launcher.supervision.sharing import Sharing
 from launcher.supervision.units import KILL_DEADLINE_S, STARTING, Death, Exit, Manager, Phase, Replica, Unit
 
 _DRAIN_DEADLINE_S = 60.0  # A replica lets go within one step, unless it is hung.
@@ -39,6 +40,8 @@ class Supervisor:
         self.fatal: str | None = None  # why the cluster cannot go on
         self.exits: dict[str, Exit] = {}  # the last, by process name
         self.now = 0.0
+        self._sharing = Sharing(self.managers, processes)
+        self._awaits_hosts = False  # for replicas that are missing
         self._attempts = itertools.count(1)
         self._unit_of: dict[str, Manager | Replica] = {}  # by process name
         self._first_cause: str | None = None  # since the cluster was last whole
@@ -61,7 +64,8 @@ class Supervisor:
 
     # What is wanted
 
-    def set_plan(self, plans: list[ReplicaPlan]) -> None:
+    def set_plan(self, plans: list[ReplicaPlan], *, awaits_hosts: bool) -> None:
+        self._awaits_hosts = awaits_hosts
         for replica in self.replicas.values():
             replica.wanted = None
         for plan in plans:
@@ -119,13 +123,7 @@ class Supervisor:
     def _manager_listens(self, manager: Manager, listening: Listening) -> None:
         manager.phase, manager.listening = Phase.READY, listening
         note("ready", manager.name, f"{manager.name} is ready")
-        for peer in self._peers(manager):
-            for pools in peer.pools.values():
-                self._introduce(pools, peer, manager)
-
-    def _introduce(self, pools: Pools, owner: Manager, reader: Manager) -> None:
-        remote = RemotePools(pools.replica, owner.listening.peer_address)
-        self._processes.send(reader.name, pools if reader.node == owner.node else remote)
+        self._sharing.welcome(manager)
 
     def _note_usage(self, manager: Manager, usage: Usage) -> None:
         if (state := usage.store_state) != manager.usage.store_state and manager.phase is Phase.READY:
@@ -137,9 +135,7 @@ class Supervisor:
         replica = self.replicas.get(pools.replica)
         if not replica or replica.phase is not Phase.OPENING or pools.attempt != replica.attempt:
             return
-        if manager.pools.setdefault(pools.replica, pools) is pools:
-            for peer in self._peers(manager):
-                self._introduce(pools, manager, peer)
+        self._sharing.open(manager, pools)
         replica.phase = Phase.ATTACHING
         for name in sorted(replica.alive):
             self._processes.send(name, Attach(manager.listening.address))
@@ -171,6 +167,8 @@ class Supervisor:
                 self._remove(unit)
             else:
                 del self.managers[unit.name]
+                for by_name in (self.exits, self._unit_of):  # A host's name may never come again.
+                    by_name.pop(unit.name, None)
 
     # Correcting
 
@@ -195,7 +193,7 @@ class Supervisor:
             self._correct_replica(replica, now)
         if self.all_ready:
             self.has_served, self._first_cause = True, None
-        elif self.replicas and all(replica.phase is Phase.GIVEN_UP for replica in self.replicas.values()):
+        elif not self._awaits_hosts and all(replica.phase is Phase.GIVEN_UP for replica in self.replicas.values()):
             self.fatal = f"No replica is left to serve. The first cause: {self._first_cause}."
 
     def _size_pools(self, now: float) -> None:
@@ -288,7 +286,8 @@ class Supervisor:
         self._stop(unit, now, cause)
 
     def _stop(self, unit: Unit, now: float, reason: str) -> None:
-        unit.phase, unit.due = Phase.STOPPING, now + KILL_DEADLINE_S
+        delay_s = self._config.host_timeout if unit.node else 0  # for which its host may be out of reach
+        unit.phase, unit.due = Phase.STOPPING, now + KILL_DEADLINE_S + delay_s
         for name in sorted(unit.alive):
             if name not in self.exits or self.exits[name].at < now:  # Otherwise it is the hung one.
                 self.exits[name] = Exit(f"was stopped, as {reason}", now)
@@ -296,7 +295,7 @@ class Supervisor:
         if isinstance(unit, Manager):
             self._router.lose({unit.name})
             for name in list(unit.pools):
-                self._close_pools(unit, name)
+                self._sharing.close(unit, name)
             unit.usage = Usage([], "down" if unit.usage.store_state else None)
             for replica in self.replicas.values():
                 if replica.manager is unit and replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
@@ -326,18 +325,9 @@ class Supervisor:
             (self._router.abandon if unit.alive else self._router.seal)(unit.name)
 
     def _remove(self, replica: Replica) -> None:
-        self._close_pools(replica.manager, replica.name)
+        self._sharing.close(replica.manager, replica.name)
         del self.replicas[replica.name]
         self._router.remove(replica.name)
-
-    def _close_pools(self, owner: Manager, replica: str) -> None:
-        owner.pools.pop(replica, None)
-        for manager in self.managers.values():
-            if manager.phase is Phase.READY:
-                self._processes.send(manager.name, ClosePools(replica))
-
-    def _peers(self, manager: Manager) -> list[Manager]:
-        return [peer for peer in self.managers.values() if peer is not manager and peer.phase is Phase.READY]
 
 
 def _names(plan: ReplicaPlan) -> list[str]:

@@ -14,7 +14,7 @@ REPEAT_AFTER_A_CRASH = "journal.tokens.append(token.id); journal.strikes and jou
 def test_every_request_finishes_whatever_fails():
     seen = simulate(SEEDS)
     faults = ["crash", "hang", "abort", "poison", "nan", "restart", "scale", "failed copy", "stuck copy", "store hit"]
-    faults += ["host", "lent prefix"]
+    faults += ["host", "leave", "lent prefix"]
     routes = [("mixed", "host"), ("host", "mixed"), ("mixed", "mixed"), ("prefill", "decode"), ("decode", "prefill")]
     assert [name for name in faults + [f"copy from {a} to {b}" for a, b in routes] if not seen[name]] == []
 

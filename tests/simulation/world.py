@@ -14,7 +14,7 @@ from launcher.capacity import Capacity
 from launcher.config import Config
 from launcher.devices.inventory import Inventory
 from launcher.names import worker_name
-from launcher.plan import Site
+from launcher.plan import Site, roles
 from launcher.routing.router import Router
 from launcher.rules import resolve
 from launcher.service import Failure, Job
@@ -81,9 +81,9 @@ class World:
         self.processes, self.clients, self.store, self.seen = {}, {}, {}, Counter()
         self.prefixes = [rng.choices(range(5), k=24) for _ in range(3)]
         self.nodes = rng.choice([[], [], ["b"], ["b", "c"]])  # the hosts that may come and go
-        self.capacity = Capacity(self.config, self.supervisor.replicas)
+        self.capacity = Capacity(self.config, self.supervisor, self.router)
         self.capacity.sites = dict.fromkeys(["", *self.nodes], SITE)
-        self.scale(self.config)
+        self.capacity.scale({}, self.now)
 
     # The host, as the supervisor and the router see it
 
@@ -110,22 +110,17 @@ class World:
         self.seen[name] += happens
         return happens
 
-    def scale(self, config):
-        self.capacity.adopt(config, self.capacity.try_out(config))
-        self.follow()
-
-    def follow(self):
-        self.supervisor.set_plan(self.capacity.plans)
-        self.supervisor.reconcile(self.now)
-
-    def lose_or_join(self, node):
-        if node in self.capacity.sites:
-            self.processes = {name: each for name, each in self.processes.items() if each.node != node}
-            self.capacity.drop(node, for_good=False)
-            self.supervisor.lose_host(node, "cut off", self.now)
+    def change_host(self, node):
+        if node not in self.capacity.sites.keys() | self.capacity.leaving:
+            self.capacity.join(node, SITE, 0, self.now)
+        elif self.fault("leave", 0.4):
+            self.capacity.leaving.add(node)
         else:
-            self.capacity.add(node, SITE, 0)
-        self.follow()
+            self.switch_off(node)
+            self.capacity.lose(node, "cut off", self.now)
+
+    def switch_off(self, node):
+        self.processes = {name: each for name, each in self.processes.items() if each.node != node}
 
     def submit(self):
         rng = self.random
@@ -155,6 +150,8 @@ class World:
         assert all(process.state == "hung" for process in blamed), "a healthy process was blamed"
         for process in blamed:
             self.supervisor.on_death(Death(process.name, "hung", [], process.suspect, reaped=False), self.now)
+        for node in self.capacity.see_off(self.now):
+            self.switch_off(node)
         self.supervisor.reconcile(self.now)
         self.router.tick(self.now)
 
@@ -172,12 +169,11 @@ class World:
         elif running and self.fault("hang", 0.0005):
             rng.choice(running).state = "hung"
         elif self.nodes and self.fault("host", 0.002):
-            self.lose_or_join(rng.choice(self.nodes))
+            self.change_host(rng.choice(self.nodes))
         elif self.capacity.plans and self.fault("restart", 0.001):
             supervisor.replace(rng.choice(self.capacity.plans).name)
         elif all(replica.wanted for replica in supervisor.replicas.values()) and self.fault("scale", 0.001):
-            roles = [name for name in ("data_parallel_size", "prefill", "decode") if getattr(self.config, name)]
-            self.scale(self.config.model_copy(update={name: rng.randint(1, 3) for name in roles}))
+            self.capacity.scale({role: rng.randint(1, 3) for role in roles(self.config)}, self.now)
 
     def advance(self):
         """One event, of any that could come next: so every message can be late."""
@@ -195,7 +191,7 @@ class World:
     def is_at_rest(self):
         quiet = all(each.state == "running" and not (each.actions() or each.outbox) for each in self.processes.values())
         ledgers = [each.ledger for each in self.processes.values() if isinstance(each, Manager)]
-        settled = quiet and self.supervisor.all_ready and not self.supervisor.is_changing
+        settled = quiet and self.supervisor.all_ready and not (self.supervisor.is_changing or self.capacity.leaving)
         return settled and not self.router.journals and not any(ledger.moves for ledger in ledgers)
 
     def run(self):
@@ -206,6 +202,8 @@ class World:
             self.disturb()
             self.advance()
         self.faulty = False
+        if self.capacity.missing or self.capacity.leaving:
+            self.capacity.join("fresh", SITE, 0, self.now)
         for _ in range(HEALING_EVENTS):
             if self.is_at_rest():
                 break
