@@ -172,7 +172,7 @@ class CacheManager:
 
     @property
     def _store_state(self) -> str | None:
-        return self._store.state if self._store else None
+        return self._store.state if self._store and not self._store.is_opening else None
 
     @property
     def _dropped_frames(self) -> int:

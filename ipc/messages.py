@@ -176,7 +176,7 @@ class Usage:
     """Cache manager to launcher, whenever it changes."""
 
     pools: list[PoolUsage]
-    store_state: str | None
+    store_state: str | None  # None without a store, and while it first opens
     tiers: list[TierUsage] = field(default_factory=list)
     dropped_frames: int = 0  # malformed, from other hosts
 

@@ -10,6 +10,7 @@ import typer
 from ipc.version import VERSION
 from launcher.client import ClusterError
 from launcher.commands.common import leave
+from launcher.commands.hints import describe_unknown
 
 # Each command is the function of its name in a module of launcher/commands. The help lists them in this order.
 _MODULES = {
@@ -60,4 +61,12 @@ def main() -> None:
     except ClusterError as error:
         leave(2 if error.http_status == 400 else 1, str(error))
     except typer.TyperException as error:
-        leave(2, f"{error.format_message()} (see --help)")
+        leave(2, f"{_explain(error, words)} (see --help)")
+
+
+def _explain(error: typer.TyperException, words: list[str]) -> str:
+    context = getattr(error, "ctx", None)
+    if not (context and error.format_message().startswith("No such option")):
+        return error.format_message()
+    options = context.command.get_params(context)
+    return describe_unknown(words, [name for option in options for name in (*option.opts, *option.secondary_opts)])

@@ -32,5 +32,7 @@ def call(url: str, path: str, body: dict[str, Any] | None, *, key: str | None, t
             if response.status != 200:
                 raise ClusterError(reply["error"]["message"], response.status)
             return reply
+    except json.JSONDecodeError:
+        raise ClusterError(f"No Paddock cluster answers at {url} (something else does): check the URL.") from None
     except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
         raise ClusterError(f"No Paddock cluster answers at {url} ({error}): check the URL.") from None

@@ -69,15 +69,17 @@ class Cluster:
     def chat(self, messages: str | list[dict[str, Any]], **fields: Any) -> str:
         """The assistant's answer. A string stands for one message from the user."""
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return str(self._complete("/v1/chat/completions", fields | {"messages": messages})["message"]["content"])
+        return str(self._complete("/v1/chat/completions", fields | {"messages": messages})["message"]["content"] or "")
 
     def status(self) -> dict[str, Any]:
         """The body of `/v1/cluster`."""
         return self._call("/v1/cluster", None)
 
     def _complete(self, path: str, body: dict[str, Any]) -> Any:
-        if body.get("stream") or body.get("n", 1) != 1:
-            raise ValueError("This returns one whole text: for `stream` or `n`, point an OpenAI client at `url`.")
+        if body.get("stream") or body.get("n", 1) != 1 or body.get("tools"):
+            raise ValueError(
+                "This returns one whole text: for `stream`, `n` or `tools`, point an OpenAI client at `url`."
+            )
         return self._call(path, {"model": self.status()["model"]} | body)["choices"][0]
 
     def _call(self, path: str, body: dict[str, Any] | None) -> dict[str, Any]:

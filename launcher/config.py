@@ -161,6 +161,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise Refused(f"The config file {path} sets {twice} twice: keep one.")
     settings = {_field_name(key): value for key, value in content.items() if value is not None}
+    for name, (_, node) in zip(names, document.value, strict=True):
+        if type(settings.get(name)) in (int, float) and _takes_text(name):
+            settings[name] = node.value  # YAML would read the key 012345 as 5349.
     if (version := settings.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise Refused(f"The config file {path} has version {version!r}, but this Paddock reads {CONFIG_VERSION}.")
     try:
@@ -168,6 +171,10 @@ def read_config_file(path: Path) -> dict[str, Any]:
     except Refused as error:
         raise Refused(f"In the config file {path}: {error}") from None
     return settings
+
+
+def _takes_text(name: str) -> bool:
+    return name in Config.model_fields and Config.model_fields[name].annotation in (str, str | None)
 
 
 def _field_name(key: object) -> str:

@@ -147,7 +147,8 @@ def _announcer(config: Config, listener: socket.socket, owner_fd: int | None) ->
                 os.write(owner_fd, json.dumps({"url": url}).encode() + b"\n")
             return
         body = json.dumps({"model": config.served_model_name, "messages": [{"role": "user", "content": "Hello!"}]})
-        key = ' -H "Authorization: Bearer $PADDOCK_API_KEY"' if config.api_key else ""
+        shown = "$PADDOCK_API_KEY" if config.api_key == os.environ.get("PADDOCK_API_KEY") else "YOUR_KEY"
+        key = f' -H "Authorization: Bearer {shown}"' if config.api_key else ""
         request = (
             f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}"
         )

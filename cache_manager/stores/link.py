@@ -51,6 +51,10 @@ class StoreLink:
         threading.Thread(target=self._write_behind, name="store-write", daemon=True).start()
 
     @property
+    def is_opening(self) -> bool:
+        return self._state == "opening"
+
+    @property
     def state(self) -> Literal["up", "down"]:
         return "up" if self._state == "up" else "down"
 

@@ -94,7 +94,10 @@ class Agent:
         config = Config.model_validate(welcome.config | per_host | other_model | self._joining.own_settings)
         await asyncio.to_thread(require, config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
         inventory = await asyncio.to_thread(take_inventory, config.device, config.device_ids, count_workers(config))
-        files = await asyncio.to_thread(prepare_model, config.model_copy(update={"max_model_len": None}))
+        try:
+            files = await asyncio.to_thread(prepare_model, config.model_copy(update={"max_model_len": None}))
+        except Refused as error:
+            raise Refused(f"{error} If this host keeps the cluster's model elsewhere, name it with --model.") from None
         content = await asyncio.to_thread(content_digest, files)
         protocol, port = config.cache_transfer_protocol, config.cache_transfer_port
         peers = peer_settings(protocol, own_ip, config.advertise_address, port, self._secret)

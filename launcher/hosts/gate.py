@@ -80,12 +80,13 @@ def _parse(frame: bytes, *more: bytes) -> Any:
     if more or len(frame) > MAX_AGENT_FRAME_BYTES or not isinstance(message := decode(frame), _FROM_AGENTS):
         raise ValueError("not an agent's message")
     for each in (message, message.message) if isinstance(message, Relayed) else (message,):
-        _checker(type(each)).validate_python([each])
+        if not is_dataclass(each):
+            raise ValueError("not a message")
+        _checker(GenericAlias(list, type(each))).validate_python([each])
     return message
 
 
 @cache
-def _checker(kind: Any) -> TypeAdapter[Any]:
-    if not is_dataclass(kind):
-        raise ValueError("not a message")
-    return TypeAdapter(GenericAlias(list, kind), config=ConfigDict(strict=True, revalidate_instances="always"))
+def _checker(list_of_kind: Any) -> TypeAdapter[Any]:
+    """Pydantic takes settings for a list of dataclasses, but not for one alone."""
+    return TypeAdapter(list_of_kind, config=ConfigDict(strict=True, revalidate_instances="always"))

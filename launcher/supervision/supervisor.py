@@ -126,7 +126,7 @@ class Supervisor:
         self._sharing.welcome(manager)
 
     def _note_usage(self, manager: Manager, usage: Usage) -> None:
-        if (state := usage.store_state) != manager.usage.store_state and manager.phase is Phase.READY:
+        if (state := usage.store_state) not in (None, manager.usage.store_state):
             level = logging.INFO if state == "up" else logging.WARNING
             note(f"store_{state}", manager.name, f"the store of {manager.name} is {state}", level)
         manager.usage = usage
@@ -296,7 +296,7 @@ class Supervisor:
             self._router.lose({unit.name})
             for name in list(unit.pools):
                 self._sharing.close(unit, name)
-            unit.usage = Usage([], "down" if unit.usage.store_state else None)
+            unit.usage = Usage([], None)
             for replica in self.replicas.values():
                 if replica.manager is unit and replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
                     self._stop(replica, now, reason)

@@ -3,6 +3,7 @@
 import random
 import socket
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,6 +72,7 @@ def test_another_secret_gets_nothing(monkeypatch):
 
 def test_a_stall_fails_all_that_wait_and_a_late_answer_lands_nowhere(impostor, monkeypatch):
     monkeypatch.setattr(remote, "STALL_S", 1.0)
+    monkeypatch.setattr(remote, "time", clock := SimpleNamespace(monotonic=lambda: 0))
     (router, address), here = impostor, Host(split(1), 2)
     here.know(address)
     stalled = [here.start([(1, to)]) for to in range(1, 9)]
@@ -82,6 +84,7 @@ def test_a_stall_fails_all_that_wait_and_a_late_answer_lands_nowhere(impostor, m
 
     piece = bytes([7]) * before[:, :, 0].size
     router.send_multipart([peer, NUMBER.pack(here.link.pieces.decode(frame).number), piece])
+    clock.monotonic = lambda: 100  # The source's rest is over.
     again = here.start([(1, 12)])
     peer, frame = router.recv_multipart()
     router.send_multipart([peer, NUMBER.pack(here.link.pieces.decode(frame).number), piece])

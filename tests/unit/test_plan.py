@@ -36,6 +36,11 @@ def test_a_config_file_as_people_save_it(tmp_path, data):
     assert config(**read_config_file(tmp_path / "c.yaml")) == config(max_num_seqs=8, device="cpu", device_ids=[0, 1])
 
 
+def test_text_that_looks_like_a_number_stays_as_written(tmp_path):
+    (tmp_path / "c.yaml").write_text("api-key: 012345\nrevision: 1.10\nport: 1_000\n")
+    assert read_config_file(tmp_path / "c.yaml") == {"api_key": "012345", "revision": "1.10", "port": 1000}
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

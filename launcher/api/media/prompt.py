@@ -99,6 +99,8 @@ class Media:
         with _blaming(param):
             if isinstance(url, memoryview) or is_data_url(url):
                 self._shelf.reserve(until, 2 * len(url))  # the URL and the file
+            elif "://" not in url[:16]:
+                raise Refused("it is not a URL: send a file's content as data:image/png;base64,...")
             elif self._fetcher:
                 source = await self._fetcher.fetch(url, partial(self._shelf.reserve, until))
             else:

@@ -37,5 +37,7 @@ def choose_format(flag: str | None, template_source: str) -> CallFormat | None:
     if flag is None:
         return next((row for row in FORMATS.values() if any(sign in template_source for sign in row.signs)), None)
     if flag not in FORMATS:
-        raise Refused(f"--tool-call-parser cannot be {flag!r}: use {' or '.join(FORMATS)}.")
+        raise Refused(
+            f"--tool-call-parser cannot be {flag!r}: use {' or '.join(FORMATS)}. qwen is also Hermes' format."
+        )
     return FORMATS[flag]

@@ -3,9 +3,10 @@
 const DEADLINE_MS = 4000;
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
-    this.needsKey = status === 401 || status === 403;
+    this.noKeyOpens = code === "admin_key_required"; // The cluster has no admin key.
+    this.needsKey = (status === 401 || status === 403) && !this.noKeyOpens;
   }
 }
 
@@ -31,7 +32,7 @@ export async function send(path, { kind = "api", body, signal = AbortSignal.time
   const response = await fetch(path, options);
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  throw new Refusal(response.status, reply?.error?.message ?? `HTTP ${response.status}`);
+  throw new Refusal(response.status, reply?.error?.message ?? `HTTP ${response.status}`, reply?.error?.code);
 }
 
 export const get = async (path, kind) => (await send(path, { kind })).json();

@@ -49,7 +49,8 @@ async function followLog(log) {
     const { lines, cursor } = await get(`v1/cluster/logs?${query}`, "admin");
     Object.assign(log, { lines: [...log.lines, ...lines].slice(-MOST_LINES), cursor, problem: null });
   } catch (error) {
-    Object.assign(log, { problem: error.message, isLocked: Boolean(error.needsKey) });
+    const advice = `Run "paddock logs ${log.name}" on the launcher's host, or start the cluster with PADDOCK_ADMIN_KEY.`;
+    Object.assign(log, { problem: error.noKeyOpens ? advice : error.message, isLocked: Boolean(error.needsKey) });
   }
   log.isFetching = false;
   if (log === shown) showLog();
