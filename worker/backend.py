@@ -31,16 +31,16 @@ def use_device(device: str) -> None:
     """Until this call a worker is on the CPU, and has no context on any card."""
     kind, _, index = device.partition(":")
     if kind == "cpu":
-        paddle.set_device(kind)
+        paddle.device.set_device(kind)
         return
-    if not (paddle.is_compiled_with_cuda() if kind == "gpu" else paddle.is_compiled_with_xpu()):
+    if not (paddle.device.is_compiled_with_cuda() if kind == "gpu" else paddle.device.is_compiled_with_xpu()):
         raise Refused(f"This build of Paddle cannot use {device}: install one for {kind.upper()}, or use --device cpu.")
     if kind == "gpu":
         from cache_manager.pools.driver import enter
 
         enter(int(index))  # Paddle's guards restore the thread's earlier card, which must never be card 0 by default.
     os.environ[f"FLAGS_selected_{kind}s"] = index  # The collectives read this, and not the current device.
-    paddle.set_device(device)
+    paddle.device.set_device(device)
 
 
 def open_backend(device: str, geometry: Geometry, threads: int, group: Group) -> Backend:
@@ -60,7 +60,7 @@ def open_backend(device: str, geometry: Geometry, threads: int, group: Group) ->
     from worker.ops.cuda.ops import CudaOps
     from worker.ops.cuda.recorder import CudaRecorder
 
-    stream = paddle.device.current_stream().stream_base.cuda_stream
+    stream = paddle.device.current_stream().stream_base.cuda_stream  # type: ignore[union-attr]
     ops = CudaOps(geometry, threads, load_kernels(geometry, int(index), stream))
     description = "Paddle's GPU ops and CUDA kernels in bfloat16"
     return Backend(ops, description, all_reduce, paddle.device.synchronize, CudaRecorder(int(index)))

@@ -89,8 +89,8 @@ def test_a_step_uploads_before_its_first_op_and_waits_once_after_its_last(bfloat
 
 @pytest.mark.parametrize("device", ["gpu:0", "xpu:1"])
 def test_a_card_that_this_paddle_was_not_built_for_is_refused(monkeypatch, device):
-    monkeypatch.setattr("paddle.is_compiled_with_cuda", lambda: False)
-    monkeypatch.setattr("paddle.is_compiled_with_xpu", lambda: False)
+    monkeypatch.setattr("paddle.device.is_compiled_with_cuda", lambda: False)
+    monkeypatch.setattr("paddle.device.is_compiled_with_xpu", lambda: False)
     with pytest.raises(Refused, match=f"cannot use {device}: install"):
         use_device(device)
 

@@ -97,8 +97,8 @@ class PortableOps:
         queries, keys, values = (part.transpose([1, 0, 2]).contiguous().astype(self._dtype) for part in parts)
         slabs = []
         for first in range(0, count, slab):
-            weights = functional.softmax(paddle.matmul(queries[:, first : first + slab], keys, transpose_y=True))
-            slabs.append(paddle.matmul(weights, values))
+            weights = functional.softmax(paddle.matmul(queries[:, first : first + slab], keys, transpose_y=True))  # type: ignore[no-untyped-call]
+            slabs.append(paddle.matmul(weights, values))  # type: ignore[no-untyped-call]
             progress()
         return paddle.concat(slabs, axis=1).astype("float32").transpose([1, 0, 2]).reshape([count, -1])
 
@@ -109,7 +109,7 @@ class PortableOps:
         pass  # Paddle keeps its own ops in order.
 
     def _apply(self, linear: Linear, x: Tensor) -> Tensor:
-        product = paddle.matmul(x.astype(self._dtype), linear.weight, transpose_y=True)
+        product: Tensor = paddle.matmul(x.astype(self._dtype), linear.weight, transpose_y=True)  # type: ignore[no-untyped-call]
         return product if linear.bias is None else product.astype("float32") + linear.bias
 
     def _gate(self, gates: Tensor, up: Tensor) -> Tensor:

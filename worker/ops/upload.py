@@ -10,7 +10,7 @@ from paddle import Tensor
 from worker.ops.interface import LayerCache
 
 _current_place: Any = paddle.framework._current_expected_place  # type: ignore[attr-defined]
-_empty: Any = paddle._C_ops.empty  # type: ignore[attr-defined]  # `paddle.empty` takes six times as long.
+_empty: Any = paddle._C_ops.empty  # `paddle.empty` takes six times as long.
 
 
 def upload(array: NDArray[Any]) -> Tensor:
