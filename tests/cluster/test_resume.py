@@ -20,11 +20,11 @@ from tests.cluster.harness import (
 )
 
 IN_PREFILL, IN_DECODE = 40, 130  # positions, for prompts of about 100 tokens in chunks of 32
-# The real model resumes on a sibling, and on its own restarted replica. `Hash` would show one wrong byte of KV.
+# `Hash` shows one wrong byte of KV, and restarts six times as fast. The real model on two ranks has a test of its own.
 LAYOUTS = {
     "one worker": (HASH_RUNNER, 1, 1),
     "two replicas": (GATED_PADDLE_RUNNER, 2, 1),
-    "two ranks": (GATED_PADDLE_RUNNER, 1, 2),
+    "two ranks": (HASH_RUNNER, 1, 2),
 }
 
 
@@ -119,6 +119,20 @@ def test_a_stop_string_that_spans_the_kill(server):
         os.kill(held(), signal.SIGKILL)
     assert answer.result() == expected
     server.wait_idle()
+
+
+def test_the_real_model_resumes_on_its_own_restarted_ranks():
+    with Server(runner=GATED_PADDLE_RUNNER, tensor_parallel_size=2, max_num_batched_tokens=32, spares=False) as server:
+        requests, expected = twins(server, "real")
+        with server.gate(IN_PREFILL, rank=1) as held:
+            answers = server.ask_all(requests)
+            first = held()
+            os.kill(first, signal.SIGSTOP)  # so that the next gate is in place before any request goes on
+        with server.gate(IN_DECODE) as held:
+            os.kill(first, signal.SIGKILL)
+            os.kill(held(), signal.SIGKILL)
+        assert answers() == expected
+        server.wait_idle()
 
 
 def test_requests_wait_for_a_restart_and_their_streams_get_comments():
