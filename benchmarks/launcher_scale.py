@@ -40,7 +40,8 @@ from launcher.rules import resolve
 from launcher.service import Job
 from launcher.supervision.report import HostReport, ProcessReport
 
-WORKERS_PER_HOST, STREAMS_PER_WORKER, TOKENS_PER_S, BLOCK = 8, 8, 4000, 64
+WORKERS_PER_HOST, STREAMS_PER_WORKER, BLOCK = 8, 8, 64
+STEADY_RATE, FLOOD_RATE = 4000, 40_000  # tokens a second
 SHAPE = KVShape(1, 1, 0, 1, 1, "stand-in")
 
 
@@ -107,10 +108,10 @@ class StandInHost:
 class StandIns(threading.Thread):
     """The workers take turns, at one total rate whatever their number."""
 
-    def __init__(self, count, *arguments):
+    def __init__(self, count, rate, *arguments):
         super().__init__(daemon=True)
-        self.steps, self.tokens, self.stepping, self.ended = deque(), 0, False, False
-        self.count, self.arguments = count, arguments
+        self.steps, self.stepping, self.ended = deque(), False, False
+        self.count, self.rate, self.arguments = count, rate, arguments
 
     def run(self):
         hosts = [StandInHost(*self.arguments, self.steps) for _ in range(self.count)]
@@ -123,11 +124,11 @@ class StandIns(threading.Thread):
                 for (data,) in frames(each):
                     by_socket[each].obey(decode(data))
             due = max(due, time.monotonic() - 0.1)
-            while self.stepping and due < time.monotonic():
+            now = time.monotonic()
+            while self.stepping and due < now:
                 self.steps.rotate()
                 host, name = self.steps[0]
-                self.tokens += (made := host.step(name))
-                due += max(made, 1) / TOKENS_PER_S
+                due += max(host.step(name), 1) / self.rate
         for each in by_socket:
             each.close()
 
@@ -139,13 +140,20 @@ def read_streams(selector, seconds):
             assert key.fileobj.recv(1 << 16), "a stream ended"
 
 
-def token_cost(workers, files, content, seconds):
-    """The launcher's CPU seconds for each token, all its upkeep included."""
+def totals(server):
+    with server.request("/v1/cluster") as response:
+        status = json.load(response)
+    cpu_s = sum(psutil.Process(server.process.pid).cpu_times()[:2])
+    return cpu_s, status["requests"]["generated_tokens"], status["time"]
+
+
+def stream(workers, rate, files, content, seconds):
+    """The launcher's CPU seconds for each token, all its upkeep included, and the tokens a second that it carried."""
     hosts, token = workers // WORKERS_PER_HOST, secrets.token_hex(16)
     os.environ["PADDOCK_CLUSTER_TOKEN"] = token
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    stand_ins = StandIns(hosts, port, stretch(token), files, content)
+    stand_ins = StandIns(hosts, rate, port, stretch(token), files, content)
     stand_ins.start()
     command = f"{PADDOCK} serve {MODEL} --port {{port}} --served-model-name peer --device cpu --device-ids none"
     command += f" --data-parallel-size {workers} --listen 127.0.0.1:{port} --nnodes {hosts + 1} --drain-timeout 0"
@@ -160,15 +168,14 @@ def token_cost(workers, files, content, seconds):
         wait_until(lambda: placed() == workers * STREAMS_PER_WORKER)
         stand_ins.stepping = True
         read_streams(selector, 2)
-        launcher = psutil.Process(server.process.pid)
-        cpu_s, tokens = sum(launcher.cpu_times()[:2]), stand_ins.tokens
+        before = totals(server)
         read_streams(selector, seconds)
-        cost = (sum(launcher.cpu_times()[:2]) - cpu_s) / (stand_ins.tokens - tokens)
+        cpu_s, tokens, wall_s = (now - then for now, then in zip(totals(server), before, strict=True))
         stand_ins.ended = True
         stand_ins.join()
         for key in list(selector.get_map().values()):
             key.fileobj.close()
-    return cost
+    return cpu_s / tokens, tokens / wall_s
 
 
 class Outbox(deque):
@@ -210,13 +217,15 @@ def main():
     files = prepare_model(resolve(Config(model=MODEL, device="cpu")))
     content, first = content_digest(files), None
     for workers in arguments.workers:
-        costs = token_cost(workers, files, content, arguments.seconds), routing_cost(workers)
+        costs = stream(workers, STEADY_RATE, files, content, arguments.seconds)[0], routing_cost(workers)
         first = first or costs
         print(
-            f"{workers:4} workers: {costs[0] * 1e6:.0f} us a token ({costs[0] / first[0]:.2f}x), so one core saturates "
-            f"at {1 / costs[0]:.0f} tokens/s; {costs[1] * 1e6:.0f} us a routing decision ({costs[1] / first[1]:.2f}x)",
+            f"{workers:4} workers: {costs[0] * 1e6:.0f} us a token ({costs[0] / first[0]:.2f}x); "
+            f"{costs[1] * 1e6:.0f} us a routing decision ({costs[1] / first[1]:.2f}x)",
             flush=True,
         )
+    cost, carried = stream(64, FLOOD_RATE, files, content, arguments.seconds)
+    print(f"offered up to {FLOOD_RATE} tokens/s, it carries {carried:.0f}, on {cost * carried:.0%} of a core")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from common import MODEL, Paddock, print_machine
 
+from launcher.bench.workloads import WORKLOADS
+
 SAMPLED = {"temperature": 0.8, "top_p": 0.9}
 
 
@@ -27,7 +29,8 @@ def one_worker(options):
 
             def run(name, fields=None):
                 start = time.monotonic()
-                rate = server.run_workload(name, fields, output_tokens=options.output_tokens)
+                requests = WORKLOADS[name].concurrency  # Many short runs, as a machine's speed drifts.
+                rate = server.run_workload(name, fields, requests=requests, output_tokens=options.output_tokens)
                 steps = np.loadtxt(log.name)
                 began, kernels = steps[steps[:, 0] > start].T
                 outside = np.diff(began) - kernels[:-1]
@@ -71,7 +74,7 @@ def main():
         "--model", default=MODEL, type=lambda name: Path(name).resolve() if Path(name).is_dir() else name
     )
     parser.add_argument("--only", choices=parts)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--output-tokens", type=int, default=128)
     options = parser.parse_args()
     os.chdir(Path(__file__).parent)  # A worker looks for its runner in the working folder.

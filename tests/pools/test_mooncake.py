@@ -50,6 +50,7 @@ def test_blocks_cross_from_another_process_on_fixed_ports_and_a_stall_is_a_miss(
             with monkeypatch.context() as patch:
                 patch.setattr(carrier, "collect", stop_then_collect)
                 patch.setattr(remote, "STALL_S", 0.5)
+                patch.setattr(remote, "_FIRST_REST_S", 0)
                 assert not here.fetch([(7, 15)])
             there.send_signal(signal.SIGCONT)
             assert here.fetch(PAIRS)

@@ -100,7 +100,7 @@ class Media:
             if isinstance(url, memoryview) or is_data_url(url):
                 self._shelf.reserve(until, 2 * len(url))  # the URL and the file
             elif "://" not in url[:16]:
-                raise Refused("it is not a URL: send a file's content as data:image/png;base64,...")
+                raise Refused("it is no data, http or https URL: send a file as data:image/png;base64,CONTENT")
             elif self._fetcher:
                 source = await self._fetcher.fetch(url, partial(self._shelf.reserve, until))
             else:
