@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
-from launcher.api.owner import owner_token
+from launcher.api.owner import token_for
 
 
 class ClusterError(RuntimeError):
@@ -22,8 +22,7 @@ def call(url: str, path: str, body: dict[str, Any] | None, *, key: str | None, t
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         with closing(kind(parts.hostname or "", parts.port, timeout=timeout_s)) as connection:
             connection.connect()
-            if connection.sock.getpeername()[0] == connection.sock.getsockname()[0]:  # The launcher is on this host.
-                key = owner_token(connection.port) or key
+            key = token_for(connection.sock) or key
             headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
             connection.request(method, parts.path.rstrip("/").removesuffix("/v1") + path, data, headers)

@@ -96,7 +96,7 @@ class Leader:
             token = _next_token(sequence, logits[-1]) if chunk.samples else None
         except Exception as error:  # It concerns this request alone.
             log.warning("sampling failed, and its request with it: %r", error)
-            return self._scheduler.fail(chunk, f"sampling failed: {error}")
+            return self._scheduler.let_go(sequence, f"sampling failed: {error}")
         return self._scheduler.complete(chunk, token, scores)
 
 

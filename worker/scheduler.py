@@ -98,9 +98,6 @@ class Scheduler:
         new_blocks, sequence.unreported_blocks = sequence.unreported_blocks, []
         return Progress(placed.lease, sequence.computed, new_blocks, token, finished, None, list(scores))
 
-    def fail(self, chunk: Chunk, error: str) -> Progress:
-        return self.let_go(chunk.sequence, error)
-
     def let_go(self, sequence: Sequence, error: str | None = None) -> Progress:
         del self.sequences[sequence.placed.lease]
         return Progress(sequence.placed.lease, sequence.computed, sequence.unreported_blocks, None, True, error)

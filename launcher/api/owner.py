@@ -12,15 +12,25 @@ _DEADLINE_S = 2.0
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-def owner_token(url_port: int) -> str | None:
-    """The token of this user's launcher on this host and port, if there is one. Send it to no other host."""
+def token_for(connection: socket.socket) -> str | None:
+    """The token to send over this TCP connection, if it leads to this user's launcher on this host."""
+    ip, port = connection.getpeername()[:2]
+    return owner_token(port, ip) if ip == connection.getsockname()[0] else None
+
+
+def owner_token(url_port: int, ip: str = "127.0.0.1") -> str | None:
+    """Another user's server may have the same port on another of this host's addresses, and must not be sent it."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.settimeout(_DEADLINE_S)
         try:
             connection.connect(_address(url_port))
-            return (connection.recv(256).decode("ascii") or None) if _is_same_user(connection) else None
+            if not _is_same_user(connection):
+                return None
+            token, bound = connection.recv(256).decode("ascii"), connection.recv(256).decode("ascii")
         except OSError:
             return None
+    # Release 0.1 sends no address.
+    return (token or None) if bound in ("", ip, "::" if ":" in ip else "0.0.0.0") else None
 
 
 def listen_for_owner(url_port: int) -> socket.socket:
@@ -35,13 +45,14 @@ def listen_for_owner(url_port: int) -> socket.socket:
     return listener
 
 
-def hand_over(listener: socket.socket, token: str) -> None:
+def hand_over(listener: socket.socket, token: str, bound_ip: str) -> None:
     """Answer one waiting caller, without blocking."""
     try:
         connection, _ = listener.accept()
         with connection:
             if _is_same_user(connection):
-                connection.send(token.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                for text in (token, bound_ip):
+                    connection.send(text.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
     except OSError:
         pass  # the caller has gone
 

@@ -103,5 +103,5 @@ class ApiServer:
             log.warning("Commands on this host will need a key: the owner's socket failed (%s).", error.strerror)
             return
         loop = asyncio.get_running_loop()
-        loop.add_reader(listener, hand_over, listener, self._access.owner_token)
+        loop.add_reader(listener, hand_over, listener, self._access.owner_token, self._listener.getsockname()[0])
         self._listening.callback(loop.remove_reader, listener)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-from launcher.api.owner import owner_token
+from launcher.api.owner import token_for
 from launcher.bench.endpoint import Endpoint, RequestFailed
 from launcher.bench.load import run_load
 from launcher.bench.report import summarize
@@ -35,13 +35,11 @@ async def measure(
 
 
 def _owner_token(endpoint: Endpoint) -> str | None:
-    """Only a launcher on this host may be sent it."""
     try:
         with socket.create_connection((endpoint.host, endpoint.port), _FIRST_REPLY_TIMEOUT_S) as connection:
-            is_local = connection.getpeername()[0] == connection.getsockname()[0]
+            return token_for(connection)
     except (OSError, UnicodeError) as error:
         raise _no_answer(endpoint, getattr(error, "strerror", None) or error) from None
-    return owner_token(endpoint.port) if is_local else None
 
 
 def _no_answer(endpoint: Endpoint, cause: object) -> ClusterError:

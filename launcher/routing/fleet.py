@@ -20,7 +20,7 @@ class Fleet:
         return [role for role, loads in self._by_load.items() if loads]
 
     def refile(self, replica: ReplicaView) -> None:
-        """Call it when a replica's readiness or number of leases has changed."""
+        """Call it when a replica's number of leases has changed."""
         loads = self._by_load[replica.role]
         if (load := self._filed_under.pop(replica, None)) is not None:
             del loads[load][replica]
@@ -29,6 +29,14 @@ class Fleet:
         if replica.ready:
             load = self._filed_under[replica] = len(replica.leases)
             loads.setdefault(load, {})[replica] = None
+
+    def set_ready(self, replica: ReplicaView, ready: bool) -> None:
+        """Whose turn it is does not depend on which replica happened to start sooner."""
+        replica.ready = ready
+        self.refile(replica)
+        if ready:
+            loads, load = self._by_load[replica.role], len(replica.leases)
+            loads[load] = dict.fromkeys(sorted(loads[load], key=lambda each: (each.last_lease, each.name)))
 
     def note_keys(self, replica: ReplicaView, gained: Iterable[bytes], lost: Iterable[bytes]) -> None:
         holders = self._holders[replica.role]

@@ -35,6 +35,7 @@ class ReplicaView:
     manager: str
     totals: Totals
     ready: bool = False
+    last_lease: int = 0
     leases: dict[int, "Lease"] = field(default_factory=dict)
     abandoned: list[int] = field(default_factory=list)  # leases whose worker SIGKILL has not ended
     keys: set[bytes] = field(default_factory=set)  # a hint of what its pool holds

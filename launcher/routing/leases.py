@@ -27,6 +27,7 @@ class Leases:
     ) -> Lease:
         lease = Lease(next(self._ids), journal, replica, len(journal.tokens), lends)
         self.by_id[lease.id] = replica.leases[lease.id] = lease
+        replica.last_lease = lease.id
         self._fleet.refile(replica)
         message = Open(
             lease=lease.id,

@@ -154,8 +154,7 @@ class Router:
 
     def set_ready(self, name: str, ready: bool) -> None:
         """A replica that is not ready gets no request, and gives up those that it has."""
-        self.replicas[name].ready = ready
-        self._fleet.refile(self.replicas[name])
+        self._fleet.set_ready(self.replicas[name], ready)
         self._advance_all()
 
     def seal(self, name: str) -> None:
@@ -197,8 +196,7 @@ class Router:
         """These cache managers have died, and their leases with them."""
         for replica in self.replicas.values():
             if replica.manager in managers:
-                replica.ready = False
-                self._fleet.refile(replica)
+                self._fleet.set_ready(replica, False)
                 self._fleet.note_keys(replica, [], replica.keys)
                 self._interrupt(replica)
                 replica.abandoned.clear()

@@ -76,3 +76,8 @@ def test_the_owner_stops_a_cluster_and_a_stream_that_outlasts_it_ends_with_an_er
         with pytest.raises(openai.APIError) as failure:
             list(stream)
         assert failure.value.type == "server_error"
+
+
+def test_the_owners_token_is_not_offered_for_the_same_port_on_another_address(cluster):
+    port = urlsplit(cluster.url).port
+    assert owner_token(port, "127.0.0.1") and owner_token(port, "::1") is None

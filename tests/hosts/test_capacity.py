@@ -1,11 +1,13 @@
 import pytest
 
+from ipc.sampling import Sampling
 from launcher.capacity import Capacity
 from launcher.config import Config
 from launcher.devices.inventory import Inventory
-from launcher.plan import Site
+from launcher.plan import ReplicaPlan, Site
 from launcher.routing.router import Router
 from launcher.rules import resolve
+from launcher.service import Job
 from launcher.supervision.supervisor import Supervisor
 
 
@@ -69,3 +71,12 @@ def test_a_lost_replica_goes_to_an_idle_host_but_not_to_a_busy_one():
     assert places(capacity) == [("mixed", "a"), ("mixed", "c")]
     capacity.lose("c", "gone", 2)
     assert (places(capacity), capacity.missing) == ([("mixed", "a")], 1)
+
+
+def test_the_first_turn_does_not_depend_on_which_replica_was_ready_first():
+    router = Router(resolve(Config(model="none", device="cpu")), Silence())
+    for name in ("mixed-1", "mixed-0"):
+        router.add(ReplicaPlan(name, "mixed", ["cpu:0"], [[0]]))
+        router.set_ready(name, True)
+    job_ids = [router.submit(Job([1], Sampling(), 1, []), print) for _ in range(2)]
+    assert [router.journals[each].home.replica.name for each in job_ids] == ["mixed-0", "mixed-1"]

@@ -100,7 +100,7 @@ class Worker(Process):
                     block[position % BLOCK_SIZE] = value
                 assert block[position % BLOCK_SIZE] == value, "a step read wrong KV"
             if chunk.samples and NAN_TOKEN in sequence.tokens:
-                report.append(self.scheduler.fail(chunk, "not finite"))
+                report.append(self.scheduler.let_go(sequence, "not finite"))
             else:
                 report.append(
                     self.scheduler.complete(chunk, Token(next_token(sequence.tokens)) if chunk.samples else None)

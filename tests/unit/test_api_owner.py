@@ -22,7 +22,7 @@ def port():
 
 def answer_one_caller(listener):
     assert select.select([listener], [], [], 30)[0]
-    hand_over(listener, "secret")
+    hand_over(listener, "secret", "127.0.0.1")
 
 
 def as_another_user(port, code):
