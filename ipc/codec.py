@@ -1,9 +1,10 @@
 """Typed messages in msgpack. Only classes marked with `@message` can be sent, or built from received bytes."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar
 
 import msgpack
+from typing_extensions import dataclass_transform
 
 T = TypeVar("T")
 _MESSAGE = b""  # the one key of a map that holds a message; no map from JSON has it

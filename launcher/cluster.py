@@ -4,10 +4,12 @@ import json
 import os
 import socket
 import subprocess
-import sys
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
+from typing_extensions import Self
+
+from ipc.command import python_command
 from launcher.client import ClusterError, call
 
 _CALL_TIMEOUT_S = 3600.0
@@ -37,7 +39,7 @@ class Cluster:
         settings = json.dumps(self._settings, default=os.fspath).encode() + b"\n"
         self._line, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "launcher", "serve", "--owner-fd", str(theirs.fileno())]
+            command = python_command("launcher", "serve", "--owner-fd", str(theirs.fileno()))
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         try:
             self._line.sendall(settings)

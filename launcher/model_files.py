@@ -80,13 +80,20 @@ def content_digest(files: ModelFiles) -> bytes:
         entry = cache / digest(bytes(path), repr(marks).encode()).hex()
         known = entry.read_bytes() if os.access(entry, os.R_OK) else b""
         if len(known) != hashlib.sha256().digest_size:
-            with path.open("rb") as file:
-                known = hashlib.file_digest(file, "sha256").digest()
+            known = _hash_file(path)
             with suppress(OSError):  # Without a cache, the next start is only slower.
                 cache.mkdir(parents=True, exist_ok=True)
                 entry.write_bytes(known)
         hashes.append(known)
     return digest(json.dumps(files.config, sort_keys=True).encode(), *hashes)
+
+
+def _hash_file(path: Path) -> bytes:
+    content = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            content.update(piece)
+    return content.digest()
 
 
 def _has_all_weights(folder: Path) -> bool:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from ipc.child import die_with
+from ipc.command import python_command
 from ipc.group import SharedGroup, create_group
 from ipc.memory import Handle
 from worker.backend import Backend, open_backend, use_device
@@ -61,7 +62,7 @@ def all_reduce(devices: list[str]) -> str:
         for rank, device in enumerate(devices):
             log = stack.enter_context(tempfile.TemporaryFile())
             numbers = map(str, (handle.pid, handle.fd, handle.inode, rank, len(devices)))
-            command, guard = [sys.executable, "-P", "-m", __name__, device, *numbers], partial(die_with, os.getpid())
+            command, guard = python_command(__name__, device, *numbers), partial(die_with, os.getpid())
             process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=guard))
             stack.callback(process.kill)
             ranks.append((device, process, log))

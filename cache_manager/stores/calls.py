@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -43,9 +43,7 @@ class CallThreads:
 
 def result_within(future: Future[T], timeout_s: float) -> T:
     """A call that is late is given up: it is never started, or else left to run on alone."""
-    try:
-        future.exception(timeout_s)
-    except TimeoutError:
+    if wait([future], timeout_s).not_done:
         future.cancel()
-        raise TimeoutError("it is too slow, or hung") from None
+        raise TimeoutError("it is too slow, or hung")
     return future.result()

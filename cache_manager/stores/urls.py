@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, unquote, unquote_plus
 _MASK = "***"
 # These are looser than a URL parser, because a malformed URL must not leak either.
 _PASSWORDS = [
-    re.compile(r"^(?:[\w+.-]+://)?+[^:/]*:(.+)@", re.DOTALL),  # user:PASSWORD@
+    re.compile(r"^(?:[\w+.-]+://|(?![\w+.-]+://))[^:/]*:(.+)@", re.DOTALL),  # user:PASSWORD@
     re.compile(r"^[\w+.-]+://([^:/]+)@"),  # PASSWORD@, as redis-cli reads it
     re.compile(r"[?&;][\w-]*(?:pass|pwd|secret|token)[\w-]*=([^&]+)", re.IGNORECASE),
 ]

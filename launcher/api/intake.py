@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import anyio
 from fastapi import Request
 from starlette.types import Scope
 
@@ -61,7 +62,7 @@ class Intake:
 
     async def _read_into(self, body: bytearray, request: Request, limit: int) -> None:
         try:
-            async with asyncio.timeout(BODY_DEADLINE_S):
+            with anyio.fail_after(BODY_DEADLINE_S):
                 while not body_was_read(request.scope):
                     message = await request.receive()
                     if message["type"] == "http.disconnect":

@@ -2,9 +2,10 @@
 
 import json
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
+from typing_extensions import Self
 
 from launcher.api.fields import Json, JsonObject, Text, plain_json, well_formed
 from launcher.api.tool_fields import MAX_TOOLS

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from typing_extensions import Self
 
 from ipc.errors import Refused
 from launcher.api.errors import ApiError

@@ -1,8 +1,8 @@
 """Sending answers and errors to a client that may be slow, or gone."""
 
 import asyncio
-from contextlib import suppress
 
+import anyio
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
@@ -41,10 +41,9 @@ class ErrorResponse(Response):
         await send({"type": "http.response.body", "body": self.body, "more_body": True})
         if not body_was_read(scope):
             # Closing on a client that is still sending would reset the connection, and lose it the error.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LINGER_S):
-                    while (await receive()).get("more_body"):
-                        pass
+            with anyio.move_on_after(_LINGER_S):
+                while (await receive()).get("more_body"):
+                    pass
         await send({"type": "http.response.body"})
 
 

@@ -1,8 +1,9 @@
 """The fields that give an answer a form: `tools`, `tool_choice` and `response_format`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from typing_extensions import Self
 
 from launcher.api.fields import Json, JsonObject, PlainJson, Text
 

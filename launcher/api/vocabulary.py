@@ -5,6 +5,8 @@ from functools import cache
 
 import tokenizers
 
+from worker.models.tokenizer import load_tokenizer
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -20,12 +22,9 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 class Vocabulary:
     def __init__(self, tokenizer_json: str) -> None:
-        tokenizers.set_max_threads(1)  # the other cores belong to the workers
-        tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
-        tokenizer.padding = None
-        tokenizer.truncation = None
-        self._tokenizer = tokenizer.compile()
-        self.special_ids = frozenset(id for id, token in self._tokenizer.added_tokens.items() if token.special)
+        self._tokenizer = load_tokenizer(tokenizer_json)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._lead_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(self._tokenizer.decode(self._lead_ids, skip_special_tokens=False))
@@ -33,22 +32,26 @@ class Vocabulary:
         self.label_of = cache(self._label_of)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
-        """Releases the GIL while it works."""
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        """Releases the GIL while it works, which before tokenizers 1.0 only a batch does."""
+        encodings: list[tokenizers.Encoding] = self._tokenizer.encode_batch(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return encodings[0]
 
     def fewest_tokens(self, text: str) -> int:
         """A lower bound on the length of `text` in tokens, at no cost."""
         return len(text) // self._longest_token
 
     def id_of(self, token: str) -> int | None:
-        return self._tokenizer.token_to_id(token)
+        token_id: int | None = self._tokenizer.token_to_id(token)
+        return token_id
 
     def _bytes_of(self, token_id: int) -> bytes:
         spelling = self._tokenizer.id_to_token(token_id)
         if spelling is None:  # a model's vocabulary may be padded past its tokenizer's
             return b""
         # SentencePiece decoders drop the space that starts a text, so the token is decoded behind another.
-        text = self._tokenizer.decode([*self._lead_ids, token_id], skip_special_tokens=False)[self._lead_length :]
+        text: str = self._tokenizer.decode([*self._lead_ids, token_id], skip_special_tokens=False)[self._lead_length :]
         if "\ufffd" in text:  # part of a character, whose bytes only the spelling tells
             if byte := _BYTE_TOKEN.fullmatch(spelling):
                 return bytes.fromhex(byte[1])

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+import anyio
 import httptools
 
 from ipc.errors import Refused
@@ -47,7 +48,7 @@ class Endpoint:
         """GET, or POST if there is a body. `on_line` gets each line of the reply, and may raise `RequestFailed`."""
         reply, loop = _Reply(on_line), asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(self._timeout_s):
+            with anyio.fail_after(self._timeout_s):
                 transport, _ = await loop.create_connection(lambda: reply, self.host, self.port, ssl=self._is_secure)
                 try:
                     transport.write(self._encode(path, body))

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import anyio
+
 from launcher.bench.endpoint import Endpoint
 from launcher.bench.stream import Stream
 from launcher.bench.workloads import Workload
@@ -33,10 +35,10 @@ async def run_load(
         on_end(stream)
 
     due = time.perf_counter()
-    async with asyncio.TaskGroup() as group:
+    async with anyio.create_task_group() as group:
         for body in workload.bodies(rng, chat):
             await asyncio.sleep(due - time.perf_counter())
             await slots.acquire()
-            group.create_task(send(body, due))
+            group.start_soon(send, body, due)
             due += rng.expovariate(workload.rate) if workload.rate else 0
     return streams

@@ -15,6 +15,7 @@ from functools import partial
 from typing import IO, Any
 
 from ipc.child import FATAL_PREFIX, die_with
+from ipc.command import python_command
 from launcher.check.findings import Finding
 
 _RESULT_PREFIX = "result: "
@@ -54,7 +55,7 @@ def _await_status(pid: int, end: float) -> int | None:
 def _started(probe: Probe, environment: dict[str, str]) -> Iterator[tuple[int, IO[bytes]]]:
     with tempfile.TemporaryFile("a+b") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", __name__, probe.function, json.dumps(probe.arguments)],
+            python_command(__name__, probe.function, json.dumps(probe.arguments)),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

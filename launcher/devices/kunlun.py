@@ -5,11 +5,11 @@ import os
 import re
 import select
 import subprocess
-import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from ipc.command import python_command
 from launcher.devices.found import VISIBLE_DEVICES, Absent, Found, select_visible
 
 DEVICE_FILES = Path("/dev")
@@ -56,7 +56,7 @@ def describe_driver() -> str:
 def _meter() -> subprocess.Popen[bytes]:
     """It sees every card, so that an index is a physical one. It ends when its input closes."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "worker.xpu_meter"],
+        python_command("worker.xpu_meter"),
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

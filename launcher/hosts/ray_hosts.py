@@ -17,6 +17,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ipc.child import die_with
+from ipc.command import python_command
 from ipc.errors import Refused
 from launcher.config import Config
 from launcher.devices.inventory import Inventory
@@ -31,7 +32,7 @@ _actors: list[Any] = []  # An actor ends when its handle is dropped.
 class HostActor:
     def run(self, words: list[str], token: str) -> str:
         """Ray has set this process's visible cards to those it granted. Returns why the agent was refused."""
-        command = [sys.executable, "-P", "-m", "launcher", "join", *words]
+        command = python_command("launcher", "join", *words)
         environment, guard = os.environ | {TOKEN_VARIABLE: token}, partial(die_with, os.getpid())
         line = ""
         with subprocess.Popen(command, env=environment, preexec_fn=guard, stderr=subprocess.PIPE, text=True) as agent:

@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 Key = TypeVar("Key", bound=Hashable)
 

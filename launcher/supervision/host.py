@@ -4,9 +4,11 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
+
+import anyio
 
 from ipc.channel import Hub
 from ipc.codec import decode
@@ -136,10 +138,9 @@ class Host:
                 process.end_hang(reason, self._listener.on_death)
 
     async def _await_ends(self, deadline_s: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(deadline_s):
-                while self._processes:
-                    await asyncio.sleep(0.01)
+        with anyio.move_on_after(deadline_s):
+            while self._processes:
+                await asyncio.sleep(0.01)
 
     @contextmanager
     def _starting(self, names: list[str]) -> Iterator[None]:

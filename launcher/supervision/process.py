@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from ipc.child import FATAL_PREFIX, STACK_SIGNAL, die_with
+from ipc.command import python_command
 from ipc.memory import Memfd
 from ipc.pulse import Pulse, create_pulse
 from ipc.version import LAUNCHER_VERSION_VARIABLE, VERSION
@@ -70,8 +71,7 @@ class Process:
         self._output, child_end = os.pipe()
         try:
             self._popen = subprocess.Popen(
-                # -P keeps a user's own worker.py or ipc.py, in the working folder, from shadowing ours.
-                [sys.executable, "-P", "-u", "-m", module, *ties, *arguments],
+                python_command(module, *ties, *arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=child_end,
                 stderr=child_end,

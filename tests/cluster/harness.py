@@ -18,12 +18,14 @@ from pathlib import Path
 import httpx
 import psutil
 
+from ipc.command import python_command
+
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
 TINY = DATA / "models/tiny-llama"
 HASH_RUNNER = "tests.cluster.runners:HashRunner"
 GATED_PADDLE_RUNNER = "tests.cluster.gated_paddle:GatedPaddleRunner"
-PADDOCK = [sys.executable, "-P", "-m", "launcher"]
+PADDOCK = python_command("launcher")
 DEADLINE_S = 120
 HTTP = httpx.Client(timeout=DEADLINE_S, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 

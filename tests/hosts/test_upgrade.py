@@ -1,13 +1,13 @@
 import os
 import shutil
 import subprocess
-import sys
 import threading
 from contextlib import ExitStack, suppress
 
 import httpx
 import pytest
 
+from ipc.command import python_command
 from tests.cluster.harness import DEADLINE_S, HASH_RUNNER, HTTP, ROOT, Server, in_background, prompt, wait_for
 from tests.stores.servers import free_port
 
@@ -15,7 +15,7 @@ from tests.stores.servers import free_port
 @pytest.mark.parametrize("module", ["worker", "cache_manager"])
 def test_a_child_refuses_a_launcher_of_another_version(module):
     environment = os.environ | {"PADDOCK_LAUNCHER_VERSION": "9.9"}
-    child = subprocess.run([sys.executable, "-P", "-m", module], env=environment, capture_output=True, text=True)
+    child = subprocess.run(python_command(module), env=environment, capture_output=True, text=True)
     assert child.returncode == 1 and "installed under a launcher of 9.9" in child.stderr.splitlines()[-1]
 
 

@@ -5,7 +5,6 @@ import random
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer
 
 from ipc.sampling import Token
 from launcher.api.choice import Choice
@@ -13,6 +12,7 @@ from launcher.api.order import Order
 from launcher.api.text import Detokenizer, StopFilter
 from launcher.api.vocabulary import Vocabulary
 from launcher.service import Output
+from worker.models.tokenizer import load_tokenizer
 
 BYTE_LEVEL = (Path(__file__).parents[1] / "data/models/tiny-llama/tokenizer.json").read_text(encoding="utf-8")
 END = 2
@@ -54,7 +54,7 @@ def detokenize(vocabulary, token_ids):
 
 
 def test_any_tokens_give_the_tokenizers_own_text(vocabulary):
-    tokenizer = Tokenizer.from_str(BYTE_LEVEL).compile()
+    tokenizer = load_tokenizer(BYTE_LEVEL)
     for seed in range(300):
         token_ids = random.Random(seed).choices(range(384), k=40)
         assert "".join(detokenize(vocabulary, token_ids)) == tokenizer.decode(token_ids), seed

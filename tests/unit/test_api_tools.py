@@ -4,6 +4,7 @@ import asyncio
 import json
 from pathlib import Path
 
+import anyio
 import psutil
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -202,7 +203,7 @@ def test_the_checker_names_what_is_wrong_and_outlives_it():
         results = await asyncio.gather(*map(checker.check, grammars), return_exceptions=True)
         [process] = [each for each in psutil.Process().children() if "grammar.trial" in " ".join(each.cmdline())]
         checker.close()
-        async with asyncio.timeout(60):
+        with anyio.fail_after(60):
             while process.is_running():
                 await asyncio.sleep(0.01)
         await checker.check(grammars[-1])

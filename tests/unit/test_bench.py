@@ -93,11 +93,15 @@ def load(workload, hold_until):
     """No request is answered before `hold_until` are open. Gives the streams, and the most that were open."""
 
     async def run():
-        barrier, counts = asyncio.Barrier(hold_until), [0]
+        held, counts = [], [0]
 
         async def answer(head, body):
             counts.append(counts[-1] + 1)
-            await barrier.wait()
+            held.append(release := asyncio.Event())
+            if len(held) == hold_until:
+                while held:
+                    held.pop().set()
+            await release.wait()
             counts.append(counts[-1] - 1)
             return OK + TOKEN + DONE
 

@@ -4,18 +4,18 @@ from concurrent.futures import wait
 import numpy as np
 import pytest
 from llguidance import LLMatcher
-from tokenizers import Tokenizer
 
 from ipc.leases import Place, Withdraw
 from ipc.sampling import Sampling
 from tests.cluster.harness import TINY
 from worker.grammar import Grammars
 from worker.matcher import Compiler, GrammarError
+from worker.models.tokenizer import load_tokenizer
 from worker.sampler import sample
 from worker.scheduler import Scheduler
 
 FILE = TINY / "tokenizer.json"
-TOKENIZER = Tokenizer.from_file(str(FILE)).compile()
+TOKENIZER = load_tokenizer(FILE.read_text(encoding="utf-8"))
 VOCAB_SIZE = json.loads((TINY / "config.json").read_text())["vocab_size"]
 END_TOKENS = [2, 3]
 SCHEMA = {

@@ -4,11 +4,13 @@ import asyncio
 import json
 import re
 import signal
-import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import OrderedDict
 from contextlib import suppress
 
+import anyio
+
+from ipc.command import python_command
 from launcher.api.errors import ApiError, invalid, printable
 from launcher.api.grammar import trial
 from launcher.api.grammar.build import Grammar
@@ -49,8 +51,8 @@ class GrammarChecker:
         self._waiting += 1
         try:
             if self._waiting <= _MAX_WAITING:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_DEADLINE_S), self._turn:
+                with anyio.move_on_after(_DEADLINE_S):
+                    async with self._turn:
                         if grammar.serialized not in self._accepted:
                             await self._try(grammar)
                         return
@@ -60,7 +62,7 @@ class GrammarChecker:
 
     async def _try(self, grammar: Grammar) -> None:
         if self._process is None or self._process.returncode is not None:
-            command = [sys.executable, "-P", "-m", trial.__name__]
+            command = python_command(trial.__name__)
             self._process = await asyncio.create_subprocess_exec(
                 *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True, limit=_MAX_ANSWER_BYTES
             )

@@ -1,6 +1,6 @@
 """Images that come inside a request. They are handled piece by piece, since no step here lets other threads run."""
 
-import binascii
+import base64
 import io
 import json
 import re
@@ -72,8 +72,8 @@ def _from_base64(pieces: Iterable[bytes]) -> bytes:
             piece = piece[head.end() :]
         letters = carried + piece.translate(_FROM_URL_SAFE, b" \t\r\n=")
         whole = len(letters) - len(letters) % 4
-        file.write(binascii.a2b_base64(letters[:whole], strict_mode=True))
+        file.write(base64.b64decode(letters[:whole], validate=True))
         carried = letters[whole:]
         check_file_size(file.tell())
-    file.write(binascii.a2b_base64(carried + b"=" * (-len(carried) % 4), strict_mode=True))
+    file.write(base64.b64decode(carried + b"=" * (-len(carried) % 4), validate=True))
     return file.getvalue()  # This copies nothing.

@@ -1,11 +1,11 @@
 """Fetches images from the hosts that the operator allows, and from no other."""
 
-import asyncio
 import io
 import ssl
 from collections.abc import Callable
 from contextlib import aclosing
 
+import anyio
 import httpx
 
 from ipc.errors import Refused
@@ -33,7 +33,7 @@ class Fetcher:
     async def fetch(self, url: str, reserve: Callable[[int], None]) -> bytes:
         """`reserve` is told of the bytes as they arrive. Raises `Refused`."""
         try:
-            async with asyncio.timeout(DEADLINE_S):
+            with anyio.fail_after(DEADLINE_S):
                 return await self._follow(httpx.URL(url), reserve)
         except TimeoutError:
             raise Refused(f"it did not arrive within {DEADLINE_S:g} seconds") from None

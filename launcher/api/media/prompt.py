@@ -9,6 +9,8 @@ from functools import partial
 from hashlib import sha256
 from importlib import import_module
 
+import anyio
+
 from ipc.errors import Refused
 from ipc.pictures import Picture
 from launcher.api.errors import ApiError, invalid, printable, too_long
@@ -68,14 +70,12 @@ class Media:
         assert task
         task.add_done_callback(lambda _: until_answered.close())
         with ExitStack() as until_decoded:
+            reads = [asyncio.create_task(self._read(p, lifted.get(url, url), salt, until_decoded)) for p, url in images]
             try:
-                async with asyncio.TaskGroup() as group:
-                    reads = [
-                        group.create_task(self._read(p, lifted.get(url, url), salt, until_decoded)) for p, url in images
-                    ]
-            except* ApiError as errors:
-                raise errors.exceptions[0] from None
-            read = [each.result() for each in reads]
+                read = await asyncio.gather(*reads)
+            finally:  # After one has failed, no other may go on to reserve memory.
+                for each in reads:
+                    each.cancel()
             tokens, pictures = _splice(tokens, places, read)
             self._check_length(len(tokens))
             return Prompt(tokens, pictures, await self._pixels(read, until_answered))
@@ -122,7 +122,7 @@ class Media:
             futures.append(self._shelf.pixels(until, image.digest, size, partial(self._prepare, image.file)))
         pixels = []
         try:
-            async with asyncio.timeout(DECODE_DEADLINE_S):
+            with anyio.fail_after(DECODE_DEADLINE_S):
                 for image, future in zip(images, futures, strict=True):
                     with _blaming(image.param):
                         pixels += await asyncio.shield(asyncio.wrap_future(future))  # Others may wait for it too.

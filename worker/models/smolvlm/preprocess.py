@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
-from tokenizers import Tokenizer
 
 from ipc.errors import Refused
 from worker.models.encoder_spec import EncoderSpec, describe_encoder
 from worker.models.fields import Config, count, section
 from worker.models.images import IMAGE_SETTINGS, SOURCE, Layout, PixelRules, Slot, pixel_rules
+from worker.models.tokenizer import load_tokenizer
 
 LONGEST_EDGE = 4096  # whatever the settings say
 BORDER, OVERVIEW = "<fake_token_around_image>", "<global-img>"
@@ -64,12 +64,10 @@ class Preprocessor:
         self.placeholder = count({"image_token_id": 128257} | config, "image_token_id", least=0)
         self.reserved = frozenset([self.placeholder])
         try:
-            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
         except Exception as error:  # The library raises nothing narrower.
             raise Refused(f"Cannot read {folder / 'tokenizer.json'} ({error}): download it again.") from None
-        tokenizer.padding = tokenizer.truncation = None
-        compiled = tokenizer.compile()
-        self._tokenize = cache(lambda text: compiled.encode(text, add_special_tokens=False).ids)
+        self._tokenize = cache(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
 
     def layout(self, width: int, height: int) -> Layout:
         tile, length = self._settings.tile, self._settings.tile_tokens
