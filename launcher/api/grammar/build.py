@@ -23,7 +23,13 @@ class Grammar:
 
 
 def build_grammar(
-    vocabulary: Vocabulary, answer: Json | None, functions: dict[str, Function], rules: ReplyRules, *, may_think: bool
+    vocabulary: Vocabulary,
+    answer: Json | None,
+    functions: dict[str, Function],
+    rules: ReplyRules,
+    *,
+    may_think: bool,
+    strict: bool = False,
 ) -> Grammar:
     """The reply is a value of the schema `answer`, or calls of `functions`, which are keyed by their fields."""
     schemas, lines, bodies = [], [], []
