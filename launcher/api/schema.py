@@ -26,6 +26,7 @@ IGNORED = {
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
@@ -46,7 +47,6 @@ NEUTRAL: dict[str, list[Any]] = {
     "min_tokens": [0],
     "modalities": [["text"]],
     "parallel_tool_calls": [True, False],
-    "skip_special_tokens": [True],
     "stop_token_ids": [[]],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
@@ -113,6 +113,7 @@ class GenerationBody(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
     return_token_ids: bool = False
     response_format: ResponseFormat | None = None
@@ -136,6 +137,9 @@ class ChatBody(GenerationBody):
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    mm_processor_kwargs: PlainJson = Field({})
 
 
 class RestartBody(JsonObject):
