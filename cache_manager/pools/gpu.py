@@ -8,7 +8,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver
@@ -16,7 +16,7 @@ from cuda.bindings import driver
 from cache_manager.pools import cpu
 from cache_manager.pools.card_array import CardArray
 from cache_manager.pools.driver import DriverError, call, context, enter, visiting
-from cache_manager.pools.interface import Pool, Span, card_index, group_by_card
+from cache_manager.pools.interface import Pool, Span, card_index, group_by_card, no_room
 from ipc.memory import CardHandle, Memfd, opened
 
 _HANDLE_BYTES = 64
@@ -29,7 +29,7 @@ _NO_NEW_PEER = ("CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED", "CUDA_ERROR_TOO_MANY_P
 def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
     """Each process that maps the pool holds a shared lock on `users`, which its death releases."""
     index, size, users = card_index(device), math.prod(shape), Memfd(f"users-{name}", 0)
-    with visiting(index):
+    with _needing_room(device, size), visiting(index):
         pointer = call(driver.cuMemAlloc, -(-size // _ALLOCATION_BYTES) * _ALLOCATION_BYTES)
         array = CardArray(index, int(pointer), shape)
         _when_dropped(array, index, _free, pointer, users)
@@ -40,7 +40,7 @@ def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
 
 def create_host(device: str, name: str, shape: tuple[int, ...]) -> Pool:
     pool, index = cpu.create(device, name, shape), card_index(device)
-    with visiting(index):
+    with _needing_room(f"the memory that {device} can pin", pool.array.nbytes), visiting(index):
         call(driver.cuMemHostRegister, pool.array.ctypes.data, pool.array.nbytes, driver.CU_MEMHOSTREGISTER_PORTABLE)
     _when_dropped(pool, index, call, driver.cuMemHostUnregister, pool.array.ctypes.data)
     return pool
@@ -52,8 +52,8 @@ def open_array(handle: CardHandle, shape: tuple[int, ...], writable: bool) -> Ca
     ipc_handle, users = handle.ticket
     ctypes.memmove(exported.getPtr(), ipc_handle, _HANDLE_BYTES)
     flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-    enter(index)
-    with opened(users) as lock:
+    with _needing_room(handle.device, handle.size), opened(users) as lock:
+        enter(index)
         fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         try:
             pointer = call(driver.cuIpcOpenMemHandle, exported, flags)
@@ -84,6 +84,17 @@ def copy(spans: list[Span]) -> None:
 def free_bytes(device: str) -> int:
     with visiting(card_index(device)):
         return int(call(driver.cuMemGetInfo)[0])
+
+
+@contextmanager
+def _needing_room(place: str, size: int) -> Iterator[None]:
+    """A first call on a card needs room for a context too. In a copy, the same status stays a DeviceError."""
+    try:
+        yield
+    except DriverError as error:
+        if error.status == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise no_room(place, size) from error
+        raise
 
 
 def _within_pitch(span: Span, max_pitch: int) -> Iterator[Span]:

@@ -43,6 +43,8 @@ class Span(NamedTuple):
 
 
 class Backend(Protocol):
+    """Whatever makes or maps a pool raises MemoryError if there is no room. The card is then as sound as before."""
+
     def create(self, device: str, name: str, shape: tuple[int, ...]) -> Pool:
         """Allocate on the device."""
 
@@ -62,6 +64,10 @@ class Backend(Protocol):
 def backend_of(device: str) -> Backend:
     """Only the module of a device in use is imported, and with it the vendor's library."""
     return cast(Backend, importlib.import_module(f"cache_manager.pools.{device.partition(':')[0]}"))
+
+
+def no_room(place: str, size: int) -> MemoryError:
+    return MemoryError(f"{place} has no room for a pool of {size / (1 << 20):,.0f} MiB")
 
 
 def card_index(device: str) -> int:

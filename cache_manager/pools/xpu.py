@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from cache_manager.pools.interface import DeviceError, Pool, Span, card_index, group_by_card
+from cache_manager.pools.interface import DeviceError, Pool, Span, card_index, group_by_card, no_room
 from ipc.memory import CardHandle
 
 core: Any = paddle.base.core
@@ -20,7 +20,7 @@ _lock = threading.Lock()  # Paddle's default device is shared by all threads.
 
 
 @contextmanager
-def _on(device: str) -> Iterator[None]:
+def _on(device: str, if_full: MemoryError | None = None) -> Iterator[None]:
     """Paddle reports a card's faults as OSError, RuntimeError or others, none of which may pass for a miss."""
     try:
         with _lock:
@@ -28,6 +28,8 @@ def _on(device: str) -> Iterator[None]:
             paddle.empty([1], "uint8")  # Handles and copies use the thread's current card, which only an op sets.
             yield
     except Exception as error:
+        if if_full and isinstance(error, MemoryError):
+            raise if_full from error
         raise DeviceError(f"{device} failed: {error}") from error
 
 
@@ -44,7 +46,7 @@ class _Owner:
 
 
 def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
-    with _on(device):
+    with _on(device, no_room(device, math.prod(shape))):
         tensor = paddle.empty(list(shape), "uint8")
         ticket = list(tensor.get_tensor()._share_xpu())
     return Pool(device, tensor, handle=CardHandle(device, math.prod(shape), ticket), keeps=_Owner(tensor))
@@ -52,12 +54,12 @@ def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
 
 def create_host(device: str, name: str, shape: tuple[int, ...]) -> Pool:
     """Paddle cannot pin a memfd. No other process maps the host pool, so it need not be one."""
-    with _on(device):
+    with _on(device, no_room(f"the memory that {device} can pin", math.prod(shape))):
         return Pool("cpu", _borrow(np.zeros(shape, np.uint8)).pin_memory())
 
 
 def open_array(handle: CardHandle, shape: tuple[int, ...], writable: bool) -> Any:
-    with _on(handle.device):
+    with _on(handle.device, no_room(handle.device, handle.size)):
         try:
             return _wrap(core.DenseTensor._new_shared_xpu(tuple(handle.ticket)))
         except Exception as error:  # Paddle does not tell a dead owner from a broken card. The next op will.

@@ -109,6 +109,8 @@ def cuDeviceGetAttribute(attribute, device):
 
 @_call(1)
 def cuDevicePrimaryCtxRetain(device):
+    is_full = card_memory.used_bytes(int(device)) >= card_memory.CARD_BYTES
+    _require(int(device) in retained or not is_full, "OUT_OF_MEMORY")
     retained.add(int(device))
     return driver.CUcontext(int(device) + 1)
 
@@ -142,15 +144,9 @@ def cuCtxEnablePeerAccess(context, flags):
     links.add(link)
 
 
-def _free_bytes():
-    own = [each for each in list(allocations.values()) if each.card == _card() and not each.is_imported]
-    return card_memory.CARD_BYTES - sum(each.bytes.size for each in own)
-
-
 @_call(2)
 def cuMemGetInfo():
-    _card()
-    return _free_bytes(), card_memory.CARD_BYTES
+    return card_memory.CARD_BYTES - card_memory.used_bytes(_card()), card_memory.CARD_BYTES
 
 
 def _keep(allocation):
@@ -167,8 +163,10 @@ def _base(pointer, is_imported):
 @_call(1)
 def cuMemAlloc(size):
     _require(size > 0, "INVALID_VALUE")
-    _require(size <= _free_bytes(), "OUT_OF_MEMORY")
-    return _keep(card_memory.allocate(_card(), size))
+    try:
+        return _keep(card_memory.allocate(_card(), size))
+    except MemoryError:
+        raise _Refusal("OUT_OF_MEMORY") from None
 
 
 @_call()

@@ -14,7 +14,7 @@ from cache_manager.pools.card_array import CardArray
 from cache_manager.pools.copies import copy_blocks
 from cache_manager.pools.driver import call, visiting
 from cache_manager.pools.interface import DeviceError, Pool
-from tests.doubles import cuda_driver
+from tests.doubles import card_memory, cuda_driver
 from tests.pools.blocks import (
     BLOCK_SIZE,
     BLOCKS,
@@ -69,10 +69,26 @@ def test_a_pool_is_freed_only_after_another_process_has_closed_it(monkeypatch):
 
 
 def test_too_large_a_pool_and_a_missing_card_are_named():
-    with pytest.raises(DeviceError, match="OUT_OF_MEMORY"):
+    with pytest.raises(MemoryError, match="gpu:0 has no room for a pool of"):
         create_pool("gpu:0", "test", WHOLE, 10**9, BLOCK_SIZE)
     with pytest.raises(DeviceError, match="INVALID_DEVICE"):
         create_pool("gpu:2", "test", WHOLE, 1, BLOCK_SIZE)
+
+
+def test_a_card_is_full_for_every_process_until_the_memory_comes_back():
+    attempt = (
+        "try: create_pool('gpu:1', 'test', WHOLE, 1, BLOCK_SIZE); print('made')\n"
+        "except MemoryError as error: print(error)"
+    )
+    attempt = f"from cache_manager.pools import create_pool\n{attempt}"
+    (pool,) = replica(CARDS, 1, 1)
+    taken = card_memory.allocate(1, gpu.free_bytes("gpu:1"))
+    with other_process(attempt, pool.handle) as (_, said):  # It cannot even make its context.
+        assert "gpu:1 has no room" in said
+    with pytest.raises(MemoryError):
+        create_pool("gpu:1", "test", WHOLE, 1, BLOCK_SIZE)
+    taken.release()
+    assert create_pool("gpu:1", "test", WHOLE, 1, BLOCK_SIZE).handle
 
 
 def test_the_host_pool_is_pinned_and_all_is_given_back():

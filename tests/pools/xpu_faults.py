@@ -38,8 +38,8 @@ def test_the_host_pool_is_pinned():
     assert create_host_pool("xpu:1", "test", WHOLE, BLOCKS, BLOCK_SIZE).array.get_tensor().place == "pinned"
 
 
-def test_whatever_paddle_raises_is_a_device_error(tmp_path, monkeypatch):
-    with pytest.raises(DeviceError, match="out of memory"):
+def test_whatever_paddle_raises_but_for_lack_of_room_is_a_device_error(tmp_path, monkeypatch):
+    with pytest.raises(MemoryError, match="xpu:0 has no room for a pool of"):
         create_pool("xpu:0", "test", WHOLE, 10**9, BLOCK_SIZE)
     pools = replica(CARDS, 1, 1)
     (tmp_path / "fault").write_text(str(os.getpid()))

@@ -106,8 +106,6 @@ class Tensor:
 def empty(shape, dtype):
     assert dtype == "uint8"
     _thread.card, size = _default.card, math.prod(shape)
-    if size > card_memory.CARD_BYTES:
-        raise MemoryError("out of memory on XPU")
     tensor, allocation = Tensor(), card_memory.allocate(_thread.card, size)
     tensor._dense = DenseTensor(allocation.bytes, shape, _thread.card, allocation)
     if size > 1:
@@ -132,7 +130,7 @@ def _empty_cache():
 
 def _memory_used(physical):
     visible = os.environ.get("XPU_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
-    return sum(each.bytes.size for each in list(_allocations) if int(visible[each.card]) == physical)
+    return card_memory.used_bytes(visible.index(str(physical))) if str(physical) in visible else 0
 
 
 base = SimpleNamespace(
