@@ -98,17 +98,11 @@ def _list_processes(
 
 
 def _list_pools(manager: dict[str, Any], processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    workers = [each for each in processes if each["kind"] == "worker"]
-    places = [("device", device) for device in manager["device_pools"]]
-    places += [("host", "memory")] if manager["host_pool"] else []
-    places += [("store", manager["store"])] if manager["store"] else []
+    workers = [each for each in processes if each["kind"] == "worker" and each["role"] == manager["role"]]
+    places = [("device", each["devices"][0], [each["name"]]) for each in workers]
+    places += [("host", "memory", [])] if manager["host_pool"] else []
+    places += [("store", manager["store"], [])] if manager["store"] else []
     return [
-        {
-            "tier": tier,
-            "place": place,
-            "role": manager["role"],
-            "owner": manager["name"],
-            "mapped_by": [each["name"] for each in workers if place in each["devices"]],
-        }
-        for tier, place in places
+        {"tier": tier, "place": place, "role": manager["role"], "owner": manager["name"], "mapped_by": mapped_by}
+        for tier, place, mapped_by in places
     ]

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ipc.codec import message
 from ipc.errors import Refused
@@ -11,6 +11,7 @@ from launcher.config import COUNT_SETTINGS, Config
 from launcher.devices.inventory import Inventory
 
 OWN_NODE = ""  # the launcher's host
+Place = tuple[str, int]  # a device, and one of its slots
 
 
 @message
@@ -20,6 +21,12 @@ class ReplicaPlan:
     devices: list[str]  # one for each rank
     cores: list[list[int]]
     node: str = OWN_NODE
+    slots: list[int] = field(default_factory=list)  # for each rank, which of its device's slots it has
+
+    @property
+    def places(self) -> frozenset[Place]:
+        """What it has to itself on its host. Replicas that share a card differ in their slot."""
+        return frozenset(_by_rank(self))
 
 
 @dataclass(frozen=True)
@@ -64,15 +71,14 @@ def lay_out(
     plans: list[ReplicaPlan] = []
     for role, (count, _) in roles(config).items():
         plans += [plan for plan in running if plan.role == role and plan.node in sites][:count]
-    taken = {(plan.node, device) for plan in plans for device in plan.devices}
     free = {
-        node: [device for device in site.inventory.devices if (node, device) not in taken]
+        node: _free_slots(site.inventory, [plan for plan in plans if plan.node == node])
         for node, site in sites.items()
         if only_on is None or node in only_on
     }
 
     def preference(node: str) -> tuple[bool, float]:
-        return sites[node].role is None, -len(free[node]) / len(sites[node].inventory.devices)
+        return sites[node].role is None, -sum(map(len, free[node].values())) / sites[node].inventory.most_workers
 
     for role, (count, ranks) in roles(config).items():
         kept = {plan.name for plan in plans if plan.role == role}
@@ -80,37 +86,68 @@ def lay_out(
         for name in itertools.islice(names, count - len(kept)):
             if able := [node for node in free if sites[node].role in (None, role) and len(free[node]) >= ranks]:
                 node = min(able, key=preference)
-                plans.append(ReplicaPlan(name, role, free[node][:ranks], [], node))
-                del free[node][:ranks]
+                places = _take(free[node], ranks)
+                plans.append(ReplicaPlan(name, role, list(places), [], node, list(places.values())))
             elif only_on is None:
                 raise _no_room(config, sites)
     plans.sort(key=lambda plan: (list(COUNT_SETTINGS).index(plan.role), int(plan.name.rpartition("-")[2])))
     shares = {node: _share_cores(site.inventory, [p for p in plans if p.node == node]) for node, site in sites.items()}
-    return [replace(plan, cores=[shares[plan.node][device] for device in plan.devices]) for plan in plans]
+    return [replace(plan, cores=[shares[plan.node][place] for place in _by_rank(plan)]) for plan in plans]
 
 
-def _share_cores(inventory: Inventory, plans: list[ReplicaPlan]) -> dict[str, list[int]]:
-    """The devices in use that are near the same cores split them evenly."""
-    in_use = {device for plan in plans for device in plan.devices}
+def _by_rank(plan: ReplicaPlan) -> list[Place]:
+    return list(zip(plan.devices, plan.slots or [0] * len(plan.devices), strict=True))
+
+
+def _free_slots(inventory: Inventory, plans: list[ReplicaPlan]) -> dict[str, list[int]]:
+    """By device. A full device is left out."""
+    taken = {place for plan in plans for place in plan.places}
+    return {
+        device: slots
+        for device in inventory.devices
+        if (slots := [slot for slot in range(inventory.slots(device)) if (device, slot) not in taken])
+    }
+
+
+def _take(free: dict[str, list[int]], ranks: int) -> dict[str, int]:
+    """A slot on each of `ranks` devices, as NCCL refuses two ranks on one card.
+
+    Taking from those with the most free slots leaves room for the replicas that follow, if any choice does.
+    """
+    roomiest = sorted(free, key=lambda device: -len(free[device]))[:ranks]
+    places = {device: slots.pop(0) for device, slots in free.items() if device in roomiest}
+    for device in places:
+        if not free[device]:
+            del free[device]
+    return places
+
+
+def _share_cores(inventory: Inventory, plans: list[ReplicaPlan]) -> dict[Place, list[int]]:
+    """The workers whose devices are near the same cores split them evenly."""
+    in_use = [place for plan in plans for place in plan.places]
     neighbours = defaultdict(list)
-    for device in filter(in_use.__contains__, inventory.devices):
-        neighbours[tuple(inventory.near_cores.get(device) or inventory.cores)].append(device)
+    for device, slot in sorted(in_use, key=lambda place: (inventory.devices.index(place[0]), place[1])):
+        neighbours[tuple(inventory.near_cores.get(device) or inventory.cores)].append((device, slot))
     shares = {}
-    for cores, devices in neighbours.items():
-        for index, device in enumerate(devices):
-            first, end = index * len(cores) // len(devices), (index + 1) * len(cores) // len(devices)
-            shares[device] = list(cores[first : max(end, first + 1)])
+    for cores, places in neighbours.items():
+        for index, place in enumerate(places):
+            first, end = index * len(cores) // len(places), (index + 1) * len(cores) // len(places)
+            shares[place] = list(cores[first : max(end, first + 1)])
     return shares
 
 
 def _no_room(config: Config, sites: dict[str, Site]) -> Refused:
     def describe(node: str, site: Site) -> str:
-        devices = ", ".join(site.inventory.devices) or "none"
+        inventory = site.inventory
+        devices = ", ".join(each for each in inventory.devices for _ in range(inventory.slots(each))) or "none"
         return devices + (f" on {node}" if node else "") + (f" for {site.role}" if site.role else "")
 
-    total = sum(len(site.inventory.devices) for site in sites.values())
+    total = sum(site.inventory.most_workers for site in sites.values())
+    terms = ", each replica on one host" if len(sites) > 1 else ""
+    if any(site.inventory.shared for site in sites.values()) and any(ranks > 1 for _, ranks in roles(config).values()):
+        terms += ", with no two ranks of a replica on the same one"
     return Refused(
-        f"This layout needs {count_workers(config)} devices{', each replica on one host' if len(sites) > 1 else ''}, "
+        f"This layout needs {count_workers(config)} devices{terms}, "
         f"but the cluster has {total} ({'; '.join(itertools.starmap(describe, sites.items()))}): "
         "ask for fewer workers, or start it with more --device-ids."
     )

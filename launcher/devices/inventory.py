@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections import Counter
+from dataclasses import field
 
 from ipc.codec import message
 from ipc.errors import Refused
@@ -15,10 +17,19 @@ log = logging.getLogger(__name__)
 @message
 class Inventory:
     kind: str  # cpu, gpu or xpu
-    devices: list[str]  # such as "gpu:0", by their index among those that the children see
+    devices: list[str]  # such as "gpu:0", by their index among those that the children see; each once
     cores: list[int]  # that workers may run on
     near_cores: dict[str, list[int]]  # by device. One that is not here is equally near all cores.
     environment: dict[str, str]  # for every child
+    shared: dict[str, int] = field(default_factory=dict)  # the number of slots, for each device that has several
+
+    def slots(self, device: str) -> int:
+        """How many workers the device takes: one for each time that --device-ids names it."""
+        return self.shared.get(device, 1)
+
+    @property
+    def most_workers(self) -> int:
+        return sum(map(self.slots, self.devices))
 
 
 def take_inventory(kind: str, device_ids: list[int] | None, workers: int) -> Inventory:
@@ -45,7 +56,8 @@ def take_inventory(kind: str, device_ids: list[int] | None, workers: int) -> Inv
             log.warning("%s may not work, as %s", device, fault)
         if near := [core for core in cores if core in card.near_cores]:
             near_cores[device] = near
-    return Inventory(kind, list(offered), cores, near_cores, {variable: ",".join(card.identity for card in cards)})
+    environment = {variable: ",".join(card.identity for card in cards)}
+    return Inventory(kind, list(offered), cores, near_cores, environment, _shared(kind, device_ids))
 
 
 def assume_inventory(kind: str, device_ids: list[int] | None, workers: int) -> Inventory:
@@ -58,4 +70,9 @@ def assume_inventory(kind: str, device_ids: list[int] | None, workers: int) -> I
     environment = {}
     if ids and (variable := VISIBLE_DEVICES.get(kind)):
         environment[variable] = os.environ.get(variable) or ",".join(map(str, range(max(ids) + 1)))
-    return Inventory(kind, [f"{kind}:{index}" for index in ids], cores, {}, environment)
+    devices = [f"{kind}:{index}" for index in dict.fromkeys(ids)]
+    return Inventory(kind, devices, cores, {}, environment, _shared(kind, device_ids))
+
+
+def _shared(kind: str, device_ids: list[int] | None) -> dict[str, int]:
+    return {f"{kind}:{index}": count for index, count in Counter(device_ids).items() if count > 1}
