@@ -1,11 +1,11 @@
 """From the name in `--kvcache-storage-backend` to a class, and the checks made before start-up."""
 
-import pkgutil
 from dataclasses import dataclass
 
 from cache_manager.stores.protocol import Store
 from cache_manager.stores.urls import describe, redact
 from ipc.errors import Refused
+from ipc.imports import import_named
 
 __all__ = ["check_store", "load_backend", "redact"]
 
@@ -56,7 +56,7 @@ def load_backend(backend: str) -> type[Store]:
     if built_in is None and (":" not in backend or "/" in backend):
         raise Refused(f"There is no store backend {redact(backend)!r}: choose {', '.join(_BUILT_IN)} or module:Class.")
     try:
-        found: type[Store] = pkgutil.resolve_name(built_in.path if built_in else backend)
+        found: type[Store] = import_named(built_in.path if built_in else backend)
     except Exception as error:  # Importing a user's module can raise anything.
         way_out = built_in.how_to_install if built_in else "name a class that imports from the working folder"
         raise Refused(f"The {backend} store cannot be imported ({describe(error, '')}): {way_out}.") from None

@@ -4,7 +4,6 @@ import inspect
 import json
 import os
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,7 +43,6 @@ def serve(
         from_environment = {"api_key": key} if (key := os.environ.get("PADDOCK_API_KEY")) else {}
         resolved = resolve(make_config((read_config_file(config) if config else {}) | from_environment | settings))
         if resolved.kvcache_storage_backend:
-            sys.path.append(os.getcwd())  # as in the children
             check_store(resolved.kvcache_storage_backend, resolved.kvcache_storage_url)
         if dry_run:
             from launcher.dry_run import format_plan, make_plan
