@@ -1,6 +1,8 @@
 """The `paddock` command."""
 
 import gc
+import io
+import os
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -49,7 +51,16 @@ def _options(
     """Typer takes the options that come before a command from here."""
 
 
+def _prepare_streams() -> None:
+    for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
+        if getattr(sys, name) is None:  # It was closed, and a socket must not get its descriptor.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr: a terminal may lack a name's letters
+
+
 def main() -> None:
+    _prepare_streams()
     if not sys.platform.startswith("linux"):
         leave(2, "Paddock runs on Linux only.")
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)

@@ -4,14 +4,13 @@ import json
 import logging
 import sys
 import time
-from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from ipc.errors import Refused
 from launcher.monitor.logbook import LAUNCHER, Line, line_of
+from launcher.output import RotatingFile, shield_standard_streams
 
 STAGES = ("download", "load", "profile", "pool", "ready")
-FILE_BYTES, OLD_FILES = 16 << 20, 3
 log = logging.getLogger(__name__)
 
 
@@ -55,7 +54,7 @@ class _TerminalHandler(logging.Handler):
 
         super().__init__()
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._spinner = self._console.status("")
+        self._spinner = self._console.status("", spinner="line" if self._console.options.ascii_only else "dots")
 
     def emit(self, record: logging.LogRecord) -> None:
         name = getattr(record, "stage", None)
@@ -77,14 +76,14 @@ class _TerminalHandler(logging.Handler):
 
 def open_log(log_dir: str | None, log_format: str = "text", log_prompts: bool = False) -> None:
     """Requests' paths are logged at DEBUG, which reaches the file and `paddock logs`, but not the console."""
+    shield_standard_streams()
     console = _TerminalHandler() if sys.stderr.isatty() and log_format == "text" else logging.StreamHandler()
     console.setLevel(logging.INFO)
     handlers: list[logging.Handler] = [console]
     if log_dir:
         path = Path(log_dir).expanduser() / "paddock.log"
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            handlers.append(RotatingFileHandler(path, maxBytes=FILE_BYTES, backupCount=OLD_FILES, encoding="utf-8"))
+            handlers.append(logging.StreamHandler(RotatingFile(path).as_text("utf-8")))
         except OSError as error:
             raise Refused(f"Cannot write to --log-dir {log_dir} ({error.strerror}): name another folder.") from None
     for handler in handlers:

@@ -10,6 +10,7 @@ import typer
 
 from launcher.client import call
 from launcher.console import printable
+from launcher.output import drain
 
 Url = Annotated[str, typer.Option(help="The cluster's address.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -28,4 +29,5 @@ def leave(status: int, error: str | None = None) -> NoReturn:
         print(f"paddock: {printable(error)}", file=sys.stderr)
     with suppress(BrokenPipeError):
         sys.stdout.flush()
+    drain()
     os._exit(status)  # A download's threads must not keep a stopped launcher alive.

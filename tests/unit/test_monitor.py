@@ -11,7 +11,7 @@ import threading
 import psutil
 import pytest
 
-from launcher import console
+from launcher import output
 from launcher.monitor import figures, logbook
 from launcher.monitor.events import note
 from launcher.monitor.layout import unstyled
@@ -86,8 +86,8 @@ def test_events_are_bounded_and_only_the_log_has_their_details(book):
 def test_the_file_rotates_and_each_record_is_one_line_of_json(tmp_path):
     script = f"""
 import logging
-from launcher import console
-console.FILE_BYTES = 1000
+from launcher import console, output
+output.FILE_BYTES = 1000
 console.open_log({str(tmp_path)!r}, "json")
 log = logging.getLogger("launcher.test")
 for number in range(100):
@@ -99,7 +99,7 @@ log.debug("placed", extra={{"request": "r", "source": "mixed-0.0"}})
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True
     ).stderr
     assert [json.loads(line)["text"] for line in printed.splitlines()] == [f"two\nlines {n}" for n in range(100)]
-    assert len(list(tmp_path.iterdir())) == console.OLD_FILES + 1
+    assert len(list(tmp_path.iterdir())) == output.OLD_FILES + 1
     assert all(path.stat().st_size <= 1000 and "prompt" not in path.read_text() for path in tmp_path.iterdir())
     last = json.loads((tmp_path / "paddock.log").read_text().splitlines()[-1])
     assert (last["level"], last["process"], last["request"], last["text"]) == ("debug", "mixed-0.0", "r", "placed")
