@@ -72,8 +72,14 @@ class Routes:
             raise Unavailable(self._service.unready_reason() or "The model is not loaded yet.")
         return model
 
-    async def _chat(self, request: Request) -> Response:
+    def _ready_model(self) -> ServedModel:
         model = self._model()
+        if reason := self._service.unready_reason():
+            raise Unavailable(reason)
+        return model
+
+    async def _chat(self, request: Request) -> Response:
+        model = self._ready_model()
         chat, lifted = await self._intake.take_with_images(request, partial(read_chat, model))
         order = order_chat(
             model, chat, await model.media.expand(chat.tokens, chat.images, lifted, chat.body.cache_salt)
@@ -81,7 +87,7 @@ class Routes:
         return await self._answer(request, model, order, ChatShape(model, order))
 
     async def _complete(self, request: Request) -> Response:
-        model = self._model()
+        model = self._ready_model()
         order = await self._intake.take(request, partial(order_completion, model))
         return await self._answer(request, model, order, CompletionShape(model, order))
 
@@ -95,9 +101,7 @@ class Routes:
         return json_response({})
 
     async def _health(self, request: Request) -> Response:
-        self._model()
-        if reason := self._service.unready_reason():
-            raise Unavailable(reason)
+        self._ready_model()
         return json_response({})
 
     async def _list_models(self, request: Request) -> Response:
