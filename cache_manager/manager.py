@@ -149,17 +149,17 @@ class CacheManager:
         self._send_usage()
 
     def _send_usage(self) -> None:
-        def describe(tier: str, device: str, index: BlockIndex, shape: KVShape) -> PoolUsage:
+        def describe(tier: str, device: str, index: BlockIndex, shape: KVShape, replica: str | None) -> PoolUsage:
             size = index.size * shape.block_bytes(self._task.block_size)
-            return PoolUsage(tier, device, index.size, size, len(index.holds), index.idle)
+            return PoolUsage(tier, device, index.size, size, len(index.holds), index.idle, replica)
 
         pools = [
-            describe("device", device, pool.index, shape)
+            describe("device", device, pool.index, shape, replica)
             for replica, pool in self._ledger.pools.items()
             for device, shape in zip(self._devices[replica], self._task.shapes, strict=True)
         ]
         if self._task.host_blocks:
-            pools.append(describe("host", "cpu", self._ledger.host, self._task.shapes[0].whole()))
+            pools.append(describe("host", "cpu", self._ledger.host, self._task.shapes[0].whole(), None))
         tiers = self._ledger.tiers.usage(self._task.shapes[0].whole().block_bytes(self._task.block_size))
         usage = Usage(pools, self._store_state, tiers, self._dropped_frames)
         if usage != self._usage:

@@ -48,6 +48,8 @@ class Loaded:
     working_bytes: int
     description: str
     free_bytes: int | None = None  # on its card, once the weights are there; None if its device is the host's memory
+    free_before_bytes: int | None = None  # likewise, before it loaded them
+    device: str = ""
 
 
 @message
@@ -158,6 +160,7 @@ class PoolUsage:
     bytes: int
     used_blocks: int
     cached_blocks: int
+    replica: str | None = None  # None for the host pool
 
 
 @message

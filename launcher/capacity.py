@@ -10,11 +10,12 @@ from collections import Counter
 
 from launcher.config import MAX_WORKERS, Config
 from launcher.monitor.events import note
-from launcher.plan import ReplicaPlan, Site, lay_out, roles, with_counts
+from launcher.plan import Place, ReplicaPlan, Site, lay_out, roles, with_counts
 from launcher.routing.router import Router
 from launcher.supervision.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
+_READING_LAG_S = 10.0  # A card's reading can be a few seconds old, and another host's comes later still.
 
 
 class Capacity:
@@ -25,10 +26,25 @@ class Capacity:
         self.leaving: set[str] = set()
         self.plans: list[ReplicaPlan] = []
         self.has_started = False
+        self._last_seen: dict[tuple[str, frozenset[Place]], tuple[ReplicaPlan, float]] = {}
 
     @property
     def missing(self) -> int:
         return (Counter(self._counts) - self._placed()).total() if self.has_started else 0
+
+    @property
+    def has_served(self) -> bool:
+        return self._supervisor.has_served
+
+    @property
+    def lately_placed(self) -> list[ReplicaPlan]:
+        """The replicas whose memory the cards' readings may count, which includes those that have only just left."""
+        return [plan for plan, _ in self._last_seen.values()]
+
+    def count_pools(self, node: str) -> Counter[str]:
+        """By device."""
+        replicas = (each for each in self._supervisor.replicas.values() if each.node == node)
+        return Counter(device for each in replicas if each.name in each.manager.pools for device in each.plan.devices)
 
     def try_out(self, asked: dict[str, int], only_on: set[str] | None = None) -> list[ReplicaPlan]:
         """The plans for these numbers of replicas. Other roles keep theirs. See `lay_out`."""
@@ -64,6 +80,7 @@ class Capacity:
 
         Requests that have nowhere to move first get the time to finish.
         """
+        self._note_replicas(now)
         gone = []
         for node in sorted(self.leaving):
             stayers = (each for each in self._router.replicas.values() if each.ready and each.node not in self.leaving)
@@ -74,6 +91,12 @@ class Capacity:
                 self.lose(node, "left with its host", now)
                 gone.append(node)
         return gone
+
+    def _note_replicas(self, now: float) -> None:
+        self._last_seen = {key: seen for key, seen in self._last_seen.items() if now - seen[1] < _READING_LAG_S}
+        self._last_seen |= {
+            (each.node, each.plan.places): (each.plan, now) for each in self._supervisor.replicas.values()
+        }
 
     def _placed(self) -> Counter[str]:
         return Counter(plan.role for plan in self.plans if plan.node in self.sites)

@@ -53,7 +53,8 @@ class Engine:
 
     # Its life
 
-    def start(self, files: ModelFiles, content: bytes) -> None:
+    def start(self, files: ModelFiles, content: bytes, on_shorter: Callable[[int], None]) -> None:
+        """`on_shorter` is told the new --max-model-len, if the pools turn out too small for the model's."""
         config = self._config = self._router.config = files.settings
         assert config.max_num_batched_tokens
         settings = WorkerSettings(
@@ -67,7 +68,7 @@ class Engine:
             use_cudagraph=bool(config.use_cudagraph),
         )
         self.hosts.start(config, settings, content)
-        self._pool_tasks = PoolTasks(config, content, self.hosts)
+        self._pool_tasks = PoolTasks(config, content, self.hosts, self._capacity, on_shorter)
         self._assemble_by = self._clock.now + config.startup_timeout
         self.hosts_awaited = max(self.hosts_awaited, 2 if config.device_ids == [] else 1)
         if self.hosts_awaited > 1:

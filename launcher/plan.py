@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ipc.codec import message
 from ipc.errors import Refused
@@ -12,6 +13,7 @@ from launcher.devices.inventory import Inventory
 
 OWN_NODE = ""  # the launcher's host
 Place = tuple[str, int]  # a device, and one of its slots
+AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 @message
@@ -51,7 +53,7 @@ def count_workers(config: Config) -> int:
     return sum(replicas * ranks for replicas, ranks in roles(config).values())
 
 
-def with_counts(config: Config, counts: dict[str, int]) -> Config:
+def with_counts(config: AnyConfig, counts: dict[str, int]) -> AnyConfig:
     """`counts` is the number of replicas, by role."""
     return config.model_copy(update={COUNT_SETTINGS[role]: count for role, count in counts.items()})
 

@@ -1,25 +1,33 @@
 """Gives each cache manager its task, once the workers on its host have reported their KV shape and free memory."""
 
-from collections import Counter
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.kv import KVShape
 from ipc.messages import Loaded, Manage
-from launcher.config import Config
+from launcher.capacity import Capacity
 from launcher.console import stage
 from launcher.hosts.roster import Hosts
 from launcher.plan import ReplicaPlan, with_counts
-from launcher.rules import reserved_bytes
-from launcher.sizing import readable, size_pools
+from launcher.rules import Resolved
+from launcher.sizing import PoolSizes, pool_room, readable, size_pools, weight_bytes
+
+log = logging.getLogger(__name__)
 
 
 class PoolTasks:
-    def __init__(self, config: Config, content: bytes, hosts: Hosts) -> None:
-        self._config, self._content, self._hosts = config, content, hosts
+    def __init__(
+        self, config: Resolved, content: bytes, hosts: Hosts, capacity: Capacity, on_shorter: Callable[[int], None]
+    ) -> None:
+        self._config, self._content, self._hosts, self._capacity = config, content, hosts, capacity
+        self._on_shorter = on_shorter
         self.model_identity = b""
         self._whole: KVShape | None = None
-        self._replica_bytes: dict[tuple[str, str], int] = {}  # by host and role
+        self._host_bytes: dict[tuple[str, str], int] = {}  # that one more replica takes, by host and role
+        self._card_bytes: dict[tuple[str, str], int] = {}  # likewise, on each of its cards
 
     def make(self, node: str, replicas: list[tuple[str, list[Loaded]]]) -> dict[str, Manage]:
         """`replicas` has each one's role, and its ranks' reports. The tasks are by role."""
@@ -28,17 +36,12 @@ class PoolTasks:
             stage("profile", f"{first.description}; steps need up to {readable(first.working_bytes)} on each device")
         elif first.shape.whole() != self._whole:
             raise Refused(f"Its workers keep KV as {first.shape.whole()}, and the cluster's as {self._whole}.")
-        shapes = {role: [rank.shape for rank in ranks] for role, ranks in replicas}
-        free, cards = host.free_bytes(), []
-        for rank in (rank for _, ranks in replicas for rank in ranks):
-            if rank.free_bytes is None:
-                free -= rank.working_bytes
-            else:
-                cards.append((rank.shape, rank.free_bytes - rank.working_bytes - reserved_bytes(config)))
-        counts = Counter(role for role, _ in replicas)
-        sizes = size_pools(with_counts(config, counts), shapes, max(free, 0), cards)
-        blocks, size = sizes.device_blocks, config.block_size
-        self._replica_bytes |= {(node, role): 0 if cards else sizes.replica_bytes(role, size) for role in shapes}
+        sizes = self._size(node, replicas)
+        shapes, blocks, size = sizes.shapes, sizes.device_blocks, config.block_size
+        if choice := sizes.shortened:
+            log.log(choice.level, "chose %s%s", f"for host {node} " if node else "", choice)
+            self._config = config.model_copy(update={"max_model_len": choice.value})
+            self._on_shorter(choice.value)
         if self._whole is None:
             total = sum(sizes.replica_bytes(role, size) for role, _ in replicas)
             tier = f"; {sizes.host_blocks} blocks in each host pool" if sizes.host_blocks else ""
@@ -54,15 +57,61 @@ class PoolTasks:
             for role in shapes
         }
 
+    def _size(self, node: str, replicas: list[tuple[str, list[Loaded]]]) -> PoolSizes:
+        config = with_counts(self._config, Counter(role for role, _ in replicas))
+        if self._capacity.has_served:  # Clients rely on the limit by now, and any request may move to these pools.
+            config = config.model_copy(update={"may_shorten": False})
+        free, by_card = self._hosts.by_node[node].free_bytes(), defaultdict(list)
+        for rank in (rank for _, ranks in replicas for rank in ranks):
+            if rank.free_bytes is None:
+                free -= rank.working_bytes
+            else:
+                by_card[rank.device].append(rank)
+        site, pools = self._capacity.sites.get(node), self._capacity.count_pools(node)  # A leaving host has no site.
+        cards = [
+            (rank.shape, pool_room(config, ranks, site.inventory.slots(card) if site else len(ranks), pools[card]))
+            for card, ranks in by_card.items()
+            for rank in ranks
+        ]
+        shapes = {role: [rank.shape for rank in ranks] for role, ranks in replicas}
+        sizes = size_pools(config, shapes, max(free, 0), cards)
+        for role, (first, *_) in replicas:
+            pools_bytes = sizes.replica_bytes(role, config.block_size)
+            if by_card:
+                beside = weight_bytes(by_card[first.device]) + first.working_bytes
+                self._card_bytes[node, role] = pools_bytes // len(shapes[role]) + beside
+            else:
+                self._host_bytes[node, role] = pools_bytes
+        return sizes
+
     def check_memory(self, old: list[ReplicaPlan], new: list[ReplicaPlan]) -> None:
-        """Refuse new pools that their host's memory cannot hold."""
-        more: Counter[str] = Counter()
+        """Refuse new replicas that their host's or their cards' memory cannot hold."""
+        on_hosts: Counter[str] = Counter()
         for plans, sign in ((new, 1), (old, -1)):
             for plan in plans:
-                more[plan.node] += sign * self._replica_bytes.get((plan.node, plan.role), 0)
-        for node, needed in more.items():
+                on_hosts[plan.node] += sign * self._host_bytes.get((plan.node, plan.role), 0)
+        for node, needed in on_hosts.items():
             if needed > (free := self._hosts.by_node[node].free_bytes()):
-                raise Refused(
-                    f"The new pools need {readable(needed)}, but {readable(free)} of memory is free"
-                    f"{f' on {node}' if node else ''}: ask for fewer replicas, or start the cluster with smaller pools."
-                )
+                raise _too_little(needed, free, node)
+        on_cards = self._on_cards(new) - self._on_cards(self._capacity.lately_placed)
+        for node, host in self._hosts.by_node.items():
+            for card in host.report().cards:
+                if card.total_bytes is None or card.used_bytes is None:
+                    continue  # Then a pool that does not fit fails its own replica.
+                if (needed := on_cards[node, card.device]) > (free := card.total_bytes - card.used_bytes):
+                    raise _too_little(needed, free, f"{card.device} of {node}" if node else card.device)
+
+    def _on_cards(self, plans: list[ReplicaPlan]) -> Counter[tuple[str, str]]:
+        """The bytes that they take, by host and card."""
+        taken: Counter[tuple[str, str]] = Counter()
+        for plan in plans:
+            for card in plan.devices:
+                taken[plan.node, card] += self._card_bytes.get((plan.node, plan.role), 0)
+        return taken
+
+
+def _too_little(needed: int, free: int, place: str) -> Refused:
+    return Refused(
+        f"The new replicas need {readable(needed)}, but {readable(free)} of memory is free{place and f' on {place}'}: "
+        "free some, ask for fewer replicas, or start the cluster with smaller pools."
+    )

@@ -48,7 +48,7 @@ RULES = [
 ]
 
 # What a card must still hold once its pool is sized. These are allowances, not measurements.
-_MANAGER_CONTEXT_BYTES = 640 * MIB  # Each role's cache manager maps every card's pool.
+CONTEXT_BYTES = 640 * MIB  # for each process that uses the card
 _COLLECTIVES_BYTES = 512 * MIB
 _GRAPHS_BYTES = 512 * MIB
 
@@ -70,6 +70,7 @@ class Choice:
 
 class Resolved(Config):
     choices: list[Choice] = Field([], exclude=True)
+    may_shorten: bool = Field(False, exclude=True)  # whether --max-model-len was left open, to fit the pools
 
 
 def resolve(config: Config) -> Resolved:
@@ -94,19 +95,17 @@ def resolve(config: Config) -> Resolved:
 
 def resolve_for_model(config: Config, model: str | None) -> Resolved:
     """Fill in what `resolve` had to leave open."""
-    return _apply(_choose(config, []), [rule for rule in RULES if rule.model in (None, model)])
+    resolved = _apply(_choose(config, []), [rule for rule in RULES if rule.model in (None, model)])
+    return resolved.model_copy(update={"may_shorten": config.max_model_len is None})
 
 
-def reserved_bytes(config: Config) -> int:
-    """What each card keeps free beside the weights, a step's working memory and the pool."""
+def reserved_bytes(config: Config, workers: int = 1) -> int:
+    """What a card with so many workers keeps free beside their weights, their steps' working memory and their pools."""
     if config.device == "cpu":
         return 0
     has_collectives = any(ranks > 1 for _, ranks in roles(config).values())
-    return (
-        len(roles(config)) * _MANAGER_CONTEXT_BYTES
-        + has_collectives * _COLLECTIVES_BYTES
-        + bool(config.use_cudagraph) * _GRAPHS_BYTES
-    )
+    for_managers = len(roles(config)) * CONTEXT_BYTES  # Each role's cache manager maps every card's pool.
+    return for_managers + workers * (has_collectives * _COLLECTIVES_BYTES + bool(config.use_cudagraph) * _GRAPHS_BYTES)
 
 
 def _choose(config: Config, choices: list[Choice]) -> Resolved:
@@ -134,8 +133,6 @@ def _refuse_contradictions(config: Config) -> None:
             raise Refused("Split roles need both --prefill and --decode: give each a number of replicas.")
         if config.data_parallel_size:
             raise Refused("--data-parallel-size is for the mixed role: drop it, or drop --prefill and --decode.")
-    if config.device_ids is not None and len(set(config.device_ids)) < len(config.device_ids):
-        raise Refused("--device-ids names a device twice: list each once.")
     if config.nnodes > 1 and not has_other_hosts(config):
         raise Refused(f"--nnodes {config.nnodes} waits for other hosts: add --listen HOST:PORT, where they can join.")
     if config.device_ids == [] and not has_other_hosts(config):

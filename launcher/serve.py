@@ -11,6 +11,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -69,8 +70,12 @@ async def _run(config: Config, owner_fd: int | None) -> None:
         if config.ray_address:
             await _place_on_ray(config, engine, token)
         is_shared = config.kvcache_storage_backend or has_other_hosts(config)
-        engine.start(files, await asyncio.to_thread(content_digest, files) if is_shared else b"")
+        engine.start(files, await asyncio.to_thread(content_digest, files) if is_shared else b"", shorten)
         gc.freeze()
+
+    def shorten(max_model_len: int) -> None:
+        assert api.model
+        api.model = replace(api.model, max_model_len=max_model_len)
 
     api = ApiServer(
         engine,

@@ -1,28 +1,33 @@
 """How many blocks each pool of a host gets. CPU pools divide one budget; among cards, the fullest decides."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
+from ipc.messages import Loaded
 from launcher.config import Config
 from launcher.plan import roles
+from launcher.rules import CONTEXT_BYTES, Choice, Resolved, reserved_bytes
 
 GIB = 1 << 30
+_SHORTEST_REQUEST = 2  # a prompt of one token, and an answer of one
 
 
 @dataclass(frozen=True)
 class PoolSizes:
     shapes: dict[str, list[KVShape]]  # by role, then rank
-    device_blocks: int  # Each pool holds at least one request of the longest length.
     host_blocks: int  # for each role
+    device_blocks: int  # Each pool holds at least one request of the longest length.
+    shortened: Choice | None  # the lower --max-model-len that this takes, if any
 
     def replica_bytes(self, role: str, block_size: int) -> int:
         return (self.device_blocks + 1) * sum(shape.block_bytes(block_size) for shape in self.shapes[role])
 
 
 def size_pools(
-    config: Config, shapes: dict[str, list[KVShape]], free_bytes: int, cards: Sequence[tuple[KVShape, int]] = ()
+    config: Resolved, shapes: dict[str, list[KVShape]], free_bytes: int, cards: Sequence[tuple[KVShape, int]] = ()
 ) -> PoolSizes:
     """`free_bytes` is the host's. `cards` has, for each worker on a card, its shape and the bytes left for its pool."""
     assert config.max_model_len and config.gpu_memory_utilization
@@ -50,14 +55,37 @@ def size_pools(
             f"but {readable(free_bytes)} of memory is free{on_cards}: "
             "lower --swap-space, --num-cpu-blocks or --num-gpu-blocks-override."
         )
-    if blocks < per_request:
-        knob = "--num-gpu-blocks-override" if config.num_gpu_blocks_override else "--gpu-memory-utilization"
+    if blocks >= per_request:
+        return PoolSizes(shapes, host_blocks, blocks, None)
+    knob = "--num-gpu-blocks-override" if config.num_gpu_blocks_override else "--gpu-memory-utilization"
+    lack = f"needs {per_request} blocks ({readable(per_request * whole_bytes)}), but each pool has {blocks}"
+    if blocks * size < _SHORTEST_REQUEST:
+        raise Refused(f"One request of {config.max_model_len} tokens {lack}: free some memory, or raise {knob}.")
+    if not config.may_shorten:
         raise Refused(
-            f"One request of --max-model-len {config.max_model_len} needs {per_request} blocks "
-            f"({readable(per_request * whole_bytes)}), but each pool has {blocks} ({blocks * size} tokens): "
+            f"One request of --max-model-len {config.max_model_len} {lack} ({blocks * size} tokens): "
             f"lower --max-model-len, or raise {knob}."
         )
-    return PoolSizes(shapes, blocks, host_blocks)
+    reason = f"one request of {config.max_model_len} tokens {lack}; for longer requests, raise {knob}"
+    return PoolSizes(shapes, host_blocks, blocks, Choice("max_model_len", blocks * size, reason, logging.WARNING))
+
+
+def weight_bytes(workers: Sequence[Loaded]) -> int:
+    """What each of one card's new workers took to load. They load side by side, so only the sum can be measured."""
+    taken = max(each.free_before_bytes or 0 for each in workers) - min(each.free_bytes or 0 for each in workers)
+    return max(taken, 0) // len(workers)
+
+
+def pool_room(config: Config, workers: Sequence[Loaded], slots: int, pools: int) -> int:
+    """The bytes for the pool of each new worker on a card, where `pools` of the `slots` have their pool already.
+
+    The other slots get equal shares, so that a worker that is added later finds its own.
+    """
+    free = min(each.free_bytes or 0 for each in workers)  # The last to load saw the weights of all.
+    shares = max(slots - pools, len(workers))
+    free -= (shares - len(workers)) * (CONTEXT_BYTES + weight_bytes(workers))
+    free -= slots * max(each.working_bytes for each in workers) + reserved_bytes(config, slots)
+    return free // shares
 
 
 def readable(size_bytes: int) -> str:

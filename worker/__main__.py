@@ -64,8 +64,12 @@ def main(child: Child) -> None:
     set_title(f"worker {task.name} on {task.device}")
     pin(task.cores)
     group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
+    free_before = free_bytes(task.device)
     runner = load(runner_class, child, task, group)
-    child.launcher.send(Loaded(runner.kv_shape, working_bytes(runner), runner.description, free_bytes(task.device)))
+    free = free_bytes(task.device)
+    child.launcher.send(
+        Loaded(runner.kv_shape, working_bytes(runner), runner.description, free, free_before, task.device)
+    )
 
     manager = Line(child.expect(Attach).address, child.incarnation)
     runner.attach(claim_pool(child, manager, task, runner.kv_shape))

@@ -92,9 +92,7 @@ class Monitor:
 
     def _replica(self, name: str, parts: Json) -> Json:
         first, last = self._marks[0], self._marks[-1]
-        worker = next(each for each in parts["workers"] if each["replica"] == name)  # Its ranks' pools fill alike.
-        managers = [each for each in parts["cache_managers"] if each["node"] == worker["node"]]
-        pools = [pool for pool in _pools_by_tier(managers).get("device", []) if pool["device"] == worker["device"]]
+        pools = [pool for each in parts["cache_managers"] for pool in each["pools"] if pool["replica"] == name]
         steps, busy_s = (_growth(first, last, [name], count) for count in ("steps", "step_s"))
         return {
             **_rates(first, last, [name]),

@@ -266,8 +266,8 @@ class Supervisor:
 
     def _has_devices(self, replica: Replica) -> bool:
         neighbours = (other for other in self.replicas.values() if other.node == replica.node and other.alive)
-        held = {device for other in neighbours for device in other.plan.devices}
-        return replica.wanted is not None and held.isdisjoint(replica.wanted.devices)
+        held = {place for other in neighbours for place in other.plan.places}
+        return replica.wanted is not None and held.isdisjoint(replica.wanted.places)
 
     def _begin(self, unit: Manager | Replica, names: list[str], now: float) -> None:
         unit.phase, unit.due, unit.failure = Phase.LOADING, now + self._config.startup_timeout, None

@@ -52,7 +52,7 @@ function replicaCard(replica, siblings, { workers, cache_managers, hosts, time }
       figure("running", count(replica.running)),
       figure("waiting", count(replica.waiting))),
     workers.filter((worker) => worker.replica === replica.name).map((worker) => {
-      const pool = pools.find((each) => each.tier === "device" && each.device === worker.device);
+      const pool = pools.find((each) => each.replica === replica.name && each.device === worker.device);
       return processCard(worker, worker.device, time, pool && poolBar("KV pool", pool));
     }),
   );
