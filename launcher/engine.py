@@ -45,6 +45,7 @@ class Engine:
         self._clock = Clock()
         self._assemble_by = 0.0
         self._drain_until: float | None = None
+        self._clients_wait: Callable[[], bool] = lambda: False
         self._closing = False
         self._error: Exception | None = None
         if self.hosts_awaited == 1 and inventory.devices:
@@ -82,7 +83,7 @@ class Engine:
             elapsed_s = await clock.tick(TICK_S if announced and self._drain_until is None else _BRISK_TICK_S)
             if self._error:
                 raise self._error
-            if self._drain_until is not None and (not self._router.journals or clock.now >= self._drain_until):
+            if self._drain_until is not None and (clock.now >= self._drain_until or not self._owes_answers()):
                 return None
             self.hosts.tick(elapsed_s)
             self.monitor.tick()
@@ -95,6 +96,13 @@ class Engine:
                 announced = True
                 on_ready()
         return supervisor.fatal
+
+    def drain_while(self, clients_wait: Callable[[], bool]) -> None:
+        """A stop also waits for requests that are being prepared, and for clients that are still reading."""
+        self._clients_wait = clients_wait
+
+    def _owes_answers(self) -> bool:
+        return bool(self._router.journals) or self._clients_wait()
 
     async def close(self, failure: str | None) -> None:
         self._closing = True
@@ -158,7 +166,8 @@ class Engine:
     # The service
 
     def submit(self, jobs: Sequence[Job], deliver: Callable[[int, Output | Failure], None]) -> list[int]:
-        if reason := self.unready_reason():
+        """A request that arrived before a stop may still start."""
+        if reason := "The server is stopping." if self._closing else self._why_it_cannot_serve():
             raise Unavailable(reason)
         if len(self._router.journals) + len(jobs) > MAX_OPEN_JOBS:
             raise QueueFull(f"The queue is full, at {MAX_OPEN_JOBS} open choices: try again later.")
@@ -170,6 +179,9 @@ class Engine:
     def unready_reason(self) -> str | None:
         if self._drain_until is not None:
             return "The cluster is draining, and takes no new request."
+        return self._why_it_cannot_serve()
+
+    def _why_it_cannot_serve(self) -> str | None:
         if not self._supervisor.has_served:
             return self._supervisor.fatal or "The cluster is starting."
         replicas, leaving = self._supervisor.replicas.values(), self._capacity.leaving

@@ -11,7 +11,7 @@ import threading
 import psutil
 import pytest
 
-from launcher import output
+from launcher import console, output
 from launcher.monitor import figures, logbook
 from launcher.monitor.events import note
 from launcher.monitor.layout import unstyled
