@@ -120,4 +120,5 @@ def _grammar(
     answer = None if rules.forced else body.answer_schema()
     if answer is None and not rules.forced:
         return None
-    return build_grammar(model.vocabulary, answer, functions, rules, may_think=may_think)
+    strict = bool(body.response_format and body.response_format.strict)
+    return build_grammar(model.vocabulary, answer, functions, rules, may_think=may_think, strict=strict)

@@ -57,7 +57,8 @@ ToolChoice = Annotated[Literal["none", "auto", "required"] | NamedChoice, WrapVa
 
 
 class NamedSchema(JsonObject):
-    definition: PlainJson = Field(alias="schema")
+    definition: PlainJson = Field({"type": "object"}, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(JsonObject):
@@ -67,8 +68,12 @@ class ResponseFormat(JsonObject):
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
         if self.type == "json_schema" and not self.json_schema:
-            raise ValueError("the type json_schema needs 'json_schema', with a 'schema' in it")
+            raise ValueError("the type json_schema needs 'json_schema'")
         return self
+
+    @property
+    def strict(self) -> bool:
+        return bool(self.json_schema and self.json_schema.strict)
 
     def answer_schema(self) -> Json | None:
         if self.type == "text":

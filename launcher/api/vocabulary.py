@@ -5,7 +5,7 @@ from functools import cache
 
 import tokenizers
 
-from worker.models.tokenizer import load_tokenizer
+from worker.models.tokenizer import load_tokenizer, special_ids
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -22,9 +22,9 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 class Vocabulary:
     def __init__(self, tokenizer_json: str) -> None:
+        self.tokenizer_json = tokenizer_json
         self._tokenizer = load_tokenizer(tokenizer_json)
-        added = self._tokenizer.get_added_tokens_decoder()
-        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.special_ids = special_ids(self._tokenizer)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._lead_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(self._tokenizer.decode(self._lead_ids, skip_special_tokens=False))
