@@ -56,12 +56,13 @@ def open_backend(device: str, geometry: Geometry, threads: int, group: Group) ->
         return Backend(ops, "Paddle's XPU ops in bfloat16", all_reduce, paddle.device.synchronize)
 
     # These need the gpu extra.
+    from worker.ops.cuda.loader import WeightLoader
     from worker.ops.cuda.module import load_kernels
     from worker.ops.cuda.ops import CudaOps
     from worker.ops.cuda.recorder import CudaRecorder
 
     stream = paddle.device.current_stream().stream_base.cuda_stream  # type: ignore[union-attr]
-    ops = CudaOps(geometry, threads, load_kernels(geometry, int(index), stream))
+    ops = CudaOps(geometry, threads, load_kernels(geometry, int(index), stream), WeightLoader(int(index), threads).copy)
     description = "Paddle's GPU ops and CUDA kernels in bfloat16"
     return Backend(ops, description, all_reduce, paddle.device.synchronize, CudaRecorder(int(index)))
 

@@ -1,5 +1,7 @@
 """A card's backends on the CPU: the same op sets in bfloat16, with the two ops that Paddle's CPU build lacks."""
 
+import ctypes
+
 import paddle
 
 from tests.emulation.card import emulated_kernels
@@ -24,9 +26,13 @@ def supply_bfloat16(monkeypatch):
     monkeypatch.setattr(portable, "place_weights", upload)
 
 
+def _copy(target, source):
+    ctypes.memmove(target, source.ctypes.data, source.nbytes)
+
+
 def open_gpu(device, geometry, threads, group):
     assert group.size == 1
-    ops = CudaOps(geometry, threads, emulated_kernels(geometry))
+    ops = CudaOps(geometry, threads, emulated_kernels(geometry), _copy)
     return Backend(ops, "an emulated GPU", lambda _: None, ops.wait)
 
 

@@ -17,12 +17,16 @@ from worker.ops.cuda.kernels import Kernels, source
 _PROT_NONE = 0
 
 
+def kernel_names(text):
+    return re.findall(r"__global__ void (?:__\S+.*?\) )?(\w+)\(", text)
+
+
 @cache
 def emulated_kernels(geometry):
     if not shutil.which("g++"):
         pytest.skip("needs: apt-get install g++")
     text = source(geometry, Path(__file__).with_name("warp.h"))
-    text += "".join(f"\nEXPORT({name})" for name in re.findall(r"__global__ void (?:__\S+.*?\) )?(\w+)\(", text))
+    text += "".join(f"\nEXPORT({name})" for name in kernel_names(text))
     with tempfile.TemporaryDirectory() as folder:
         flags = [
             "-std=c++17",

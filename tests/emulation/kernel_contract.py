@@ -5,7 +5,7 @@ import pytest
 
 from worker.ops.bfloat16 import NAN, narrow, widen
 from worker.ops.cuda import kernels
-from worker.ops.cuda.kernels import Paging, parts_floats
+from worker.ops.cuda.kernels import Matrix, Paging, Product, parts_floats
 from worker.ops.interface import Geometry
 from worker.ops.reference import AttentionCase
 
@@ -42,7 +42,70 @@ class LoadedCase:
         return self.case.check(self.card.get(self.pool), self.card.get(self.out))
 
 
+class LoadedProduct:
+    """Random operands of a matmul on a card, and what numpy makes of them."""
+
+    def __init__(self, card, sizes, has_bias):
+        self._card, self._sizes, self._has_bias, self._random = card, sizes, has_bias, np.random.default_rng(0)
+        self.x, self.norm = self.draw(sizes.rows, sizes.inputs), self.draw(sizes.inputs)
+        self.x[0] *= 0.003  # where epsilon matters
+        self.normed = self.x / np.sqrt((self.x**2).mean(1, keepdims=True) + GROUPED.norm_epsilon) * self.norm
+
+    def draw(self, *shape):
+        return self._random.standard_normal(shape, np.float32)
+
+    def matrix(self, x):
+        """A new matrix on the card, and its product with `x`."""
+        _, inputs, outputs = self._sizes
+        weights, bias = narrow(self.draw(outputs, inputs) / inputs**0.5), self.draw(outputs) * self._has_bias
+        matrix = Matrix(self._card.put(weights), self._card.put(bias) if self._has_bias else 0)
+        return matrix, x @ widen(weights).T + bias
+
+    def output(self):
+        return self._card.put(np.full((self._sizes.rows, self._sizes.outputs), NAN, np.uint16))
+
+
+def assert_close(values, expected, share):
+    """To within a share of the largest value."""
+    np.testing.assert_allclose(widen(values), expected, rtol=0, atol=share * np.abs(expected).max())
+
+
+PRODUCTS = pytest.mark.parametrize(
+    ("sizes", "has_bias"), [(Product(1, 8, 3), True), (Product(3, 168, 21), False), (Product(8, 2200, 16), True)]
+)
+
+
 class KernelContract:
+    @PRODUCTS
+    def test_a_few_rows_are_normed_and_projected(self, card, sizes, has_bias):
+        loaded = LoadedProduct(card, sizes, has_bias)
+        (matrix, expected), out = loaded.matrix(loaded.normed), loaded.output()
+        card.kernels(GROUPED).project_few(sizes, card.put(loaded.x), card.put(loaded.norm), matrix, out)
+        assert_close(card.get(out), expected, 0.008)
+
+    @PRODUCTS
+    def test_a_few_rows_are_gated(self, card, sizes, has_bias):
+        loaded = LoadedProduct(card, sizes, has_bias)
+        (gate, gates), (up, ups), out = loaded.matrix(loaded.normed), loaded.matrix(loaded.normed), loaded.output()
+        card.kernels(GROUPED).project_few_gated(sizes, card.put(loaded.x), card.put(loaded.norm), gate, up, out)
+        assert_close(card.get(out), gates / (1 + np.exp(-gates)) * ups, 0.01)
+
+    @PRODUCTS
+    @pytest.mark.parametrize("add", [True, False])
+    def test_a_few_rows_are_projected_into_the_residual(self, card, sizes, has_bias, add):
+        loaded = LoadedProduct(card, sizes, has_bias)
+        x, before = narrow(loaded.x), loaded.draw(sizes.rows, sizes.outputs)
+        (matrix, product), target = loaded.matrix(widen(x)), card.put(before)
+        card.kernels(GROUPED).project_few_into(sizes, card.put(x), matrix, target, add)
+        assert_close(card.get(target), product + before if add else product, 1e-5)
+
+    @pytest.mark.parametrize("elements", [1, 1024, 2309])
+    def test_the_residual_sum_is_exact(self, card, elements):
+        product, before = np.random.default_rng(0).standard_normal((2, elements), np.float32)
+        target = card.put(before)
+        card.kernels(GROUPED).add_residual(card.put(narrow(product)), target, elements)
+        assert (card.get(target) == before + widen(narrow(product))).all()
+
     @pytest.mark.parametrize("geometry", [GROUPED, WIDE_GROUP, UNGROUPED], ids=["grouped", "wide", "ungrouped"])
     @pytest.mark.parametrize(("chunks", "head_norms"), [(MIXED, True), (DECODE, False)], ids=["mixed", "decode"])
     @pytest.mark.parametrize("most_parts", [1, 3, kernels.MOST_PARTS])

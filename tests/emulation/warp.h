@@ -1,7 +1,8 @@
 // Stands in for worker/ops/cuda/primitives.cu and for CUDA itself, so that g++ can run the kernels' own source.
 //
 // The 32 lanes of a warp are fibers that take turns. Lanes meet at each shuffle and matrix product, and if they do not
-// all come to the same kind of meeting, which on a card is undefined, the process aborts.
+// all come to the same kind of meeting, which on a card is undefined, the process aborts. A block's warps run one after
+// another, each up to its next barrier.
 
 #include <setjmp.h>
 #include <stdio.h>
@@ -10,7 +11,8 @@
 
 #define __device__
 #define __global__
-#define __launch_bounds__(threads)
+#define __shared__ static
+#define __launch_bounds__(...)
 
 // The builtins spare <cmath>, which would double the time to compile.
 #define expf __builtin_expf
@@ -18,6 +20,8 @@
 #define fmaxf __builtin_fmaxf
 
 struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
 struct dim3 { unsigned x, y, z; };
 static dim3 threadIdx, blockIdx, gridDim;
 
@@ -26,13 +30,15 @@ inline float rsqrtf(float value) { return 1 / __builtin_sqrtf(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 namespace warp {
-enum Kind { START, SHUFFLE, PRODUCT };
+enum Kind { START, BARRIER, SHUFFLE, PRODUCT };
 struct Offer { Kind kind; unsigned words[6]; };
 
-static jmp_buf lanes[32], host;
-static Offer offers[2][32];  // A lane is at most one meeting ahead of another.
-static int meetings[32], lane;
+constexpr int THREADS = 32 * WARPS;
+static jmp_buf threads[THREADS], host;
+static Offer offers[2][THREADS];  // A lane is at most one meeting ahead of another.
+static int meetings[THREADS], lane;
 static unsigned first_thread;
+static Kind stopped_at;  // why the last warp came back to the host
 static void (*kernel)();
 
 inline void pass_to(jmp_buf from, jmp_buf to) {
@@ -42,23 +48,24 @@ inline void pass_to(jmp_buf from, jmp_buf to) {
 
 inline const Offer *meet(Offer offer) {
     const int self = lane;
-    Offer *all = offers[meetings[self]++ % 2];
+    Offer *all = offers[meetings[first_thread + self]++ % 2] + first_thread;
     all[self] = offer;
     if (all[0].kind != offer.kind) fputs("the lanes of a warp diverged\n", stderr), __builtin_abort();
     lane = (self + 1) % 32;
-    pass_to(lanes[self], offer.kind == START && self == 31 ? host : lanes[lane]);
+    stopped_at = offer.kind;
+    pass_to(threads[first_thread + self], offer.kind <= BARRIER && self == 31 ? host : threads[first_thread + lane]);
     return all;
 }
 
 static void run_lane() {
-    if (!_setjmp(lanes[lane])) _longjmp(host, 1);
+    if (!_setjmp(threads[lane])) _longjmp(host, 1);
     for (;;) kernel(), meet({START});
 }
 
 // Only a lane's first entry uses ucontext, whose switches are system calls.
 static const bool started = [] {
-    static char stacks[32][1 << 16];
-    for (lane = 0; lane < 32; lane++) {
+    static char stacks[THREADS][1 << 16];
+    for (lane = 0; lane < THREADS; lane++) {
         ucontext_t context;
         getcontext(&context);
         context.uc_stack = {stacks[lane], 0, sizeof stacks[lane]};
@@ -68,6 +75,16 @@ static const bool started = [] {
     lane = 0;
     return true;
 }();
+
+inline void run_block() {
+    int waiting;
+    do {
+        waiting = 0;
+        for (first_thread = 0; first_thread < THREADS; first_thread += 32)
+            pass_to(host, threads[first_thread]), waiting += stopped_at == BARRIER;
+        if (waiting % WARPS) fputs("only some warps came to a barrier\n", stderr), __builtin_abort();
+    } while (waiting);
+}
 
 template <typename... Parameters, size_t... I>
 void launch(void (*function)(Parameters...), dim3 grid, const long long *arguments, std::index_sequence<I...>) {
@@ -79,8 +96,7 @@ void launch(void (*function)(Parameters...), dim3 grid, const long long *argumen
     gridDim = grid;
     for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
         for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
-            for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++)
-                for (first_thread = 0; first_thread < 32 * WARPS; first_thread += 32) pass_to(host, lanes[0]);
+            for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) run_block();
 }
 
 template <typename... Parameters>
@@ -98,6 +114,13 @@ bool launch(void (*function)(Parameters...), dim3 grid, const long long *argumen
 inline float __shfl_xor_sync(unsigned, float value, int distance) {
     const warp::Offer *all = warp::meet({warp::SHUFFLE, {__builtin_bit_cast(unsigned, value)}});
     return __uint_as_float(all[warp::lane ^ distance].words[0]);
+}
+
+inline void __syncthreads() { warp::meet({warp::BARRIER}); }
+
+inline uint4 load_once(const void *address) {
+    if ((size_t)address % 16) fputs("a load is not aligned\n", stderr), __builtin_abort();
+    return *(const uint4 *)address;
 }
 
 inline unsigned pack(float low, float high) {

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.emulation.card import EmulatedCard
+from tests.emulation.card import EmulatedCard, kernel_names
 from tests.emulation.kernel_contract import GROUPED, MIXED, UNGROUPED, KernelContract, LoadedCase
 from worker.ops.bfloat16 import widen
-from worker.ops.cuda.kernels import most_parts_floats, parts_floats
+from worker.ops.cuda.kernels import most_parts_floats, parts_floats, source
 from worker.ops.cuda.module import compile_kernels
 from worker.ops.reference import AttentionCase
 
@@ -23,9 +23,8 @@ class TestOnTheEmulatedCard(KernelContract):
 def test_nvrtc_compiles_every_kernel(architecture):
     cubin = compile_kernels(UNGROUPED, architecture)
     assert cubin.startswith(b"\x7fELF") and f"sm_{architecture}".encode() in cubin
-    assert all(
-        f".text.{name}".encode() in cubin for name in ("rms_norm", "gate", "store_kv", "attend_parts", "merge_parts")
-    )
+    names = kernel_names(source(UNGROUPED))
+    assert len(names) == 9 and all(f".text.{name}".encode() in cubin for name in names)
 
 
 def test_a_compiler_error_comes_with_its_log():

@@ -34,8 +34,8 @@ def launch(tmp_path_factory):
 def test_the_driver_gets_each_launch_as_it_was_meant(launch):
     done = launch(1000 * NVRTC)
     assert done.stdout.splitlines() == [
-        "rms_norm on card 1, stream 5555aaaa0000: 2x1x1 of 128x1x1; 7f0000000010 2 3 5",
-        f"gate on card 1, stream 5555aaaa0000: {1 << 26}x1x1 of 128x1x1; 6 7 8 200000000",
+        "rms_norm on card 1, stream 5555aaaa0000: 5x1x1 of 128x1x1; 7f0000000010 2 3 40",
+        f"gate on card 1, stream 5555aaaa0000: {1 << 23}x1x1 of 128x1x1; 6 7 8 200000000",
     ], done.stderr
 
 

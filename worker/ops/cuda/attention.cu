@@ -15,32 +15,23 @@ constexpr int HEAD_PANELS = HEAD_DIM / PANEL;
 constexpr int PART_FLOATS = HEAD_DIM + 2;  // a part's weighted sum of values, its highest score, its sum of weights
 constexpr float LOWEST = -1e30f;           // finite, so that a part with no visible key gives zeros and not NaN
 
-// The four lanes that hold one query's scores.
-__device__ inline float quad_max(float value) {
-    value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, 1));
-    return fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, 2));
-}
-
-__device__ inline float quad_sum(float value) {
-    value += __shfl_xor_sync(WHOLE_WARP, value, 1);
-    return value + __shfl_xor_sync(WHOLE_WARP, value, 2);
-}
-
 // The bits to keep of a word that holds two slots, of which `written` are. The others may hold NaN, and 0 * NaN is NaN.
 __device__ inline unsigned written_bits(int written) { return written > 1 ? 0xffffffffu : written > 0 ? 0xffffu : 0u; }
 
-// The grid is bundles by KV heads by parts. `parts` is [rows, QUERY_HEADS, gridDim.z, PART_FLOATS].
+// The grid is bundles by KV heads by parts. `parts` is [rows, QUERY_HEADS, gridDim.z, PART_FLOATS]. With only one part
+// there is nothing to join, and the result goes straight to `out`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_parts(
     const int *__restrict__ positions, const int *__restrict__ starts, const int *__restrict__ tables, int64 rows,
     int64 sequences, int64 table_width, const uint2 *__restrict__ keys, const uint2 *__restrict__ values,
-    const unsigned *__restrict__ queries, float *__restrict__ parts
+    const unsigned *__restrict__ queries, float *__restrict__ parts, unsigned *__restrict__ out
 ) {
     const int g = lane_index() / 4, t = lane_index() % 4, kv_head = blockIdx.y;
+    const int bundle = gridDim.x * WARPS - 1 - warp_index();  // A prompt's last rows take longest, so they start first.
 
     // Numbering bundles so leaves a spare one after some sequences, and needs no table from the host.
     auto first_bundle = [=](int sequence) { return starts[sequence] * GROUP / BUNDLE + sequence; };
-    const int sequence = last_at_most(warp_index(), sequences, first_bundle);
-    const int first_query = starts[sequence] * GROUP + (warp_index() - first_bundle(sequence)) * BUNDLE;
+    const int sequence = last_at_most(bundle, sequences, first_bundle);
+    const int first_query = starts[sequence] * GROUP + (bundle - first_bundle(sequence)) * BUNDLE;
     const int last_query = min(first_query + BUNDLE, starts[sequence + 1] * GROUP) - 1;
     if (last_query < first_query) return;
 
@@ -117,6 +108,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_parts(
     for (int half = 0; half < 2; half++) {
         const float sum = quad_sum(total[half]);
         if (first_query + g + 8 * half > last_query) continue;
+        if (gridDim.z == 1) {
+#pragma unroll
+            for (int i = 0; i < HEAD_DIM / 8; i++) {
+                const float low = mixed[i / 2][0][2 * half + i % 2], high = mixed[i / 2][1][2 * half + i % 2];
+                out[row_head[half] * (HEAD_DIM / 2) + i / 2 * (PANEL / 2) + 2 * t + i % 2] = pack(low / sum, high / sum);
+            }
+            continue;
+        }
         float *part = parts + (row_head[half] * gridDim.z + blockIdx.z) * PART_FLOATS;
 #pragma unroll
         for (int i = 0; i < HEAD_DIM / 4; i++)
@@ -133,9 +132,9 @@ extern "C" __global__ void merge_parts(
     if (element >= elements) return;
     parts += element / HEAD_DIM * count * PART_FLOATS;
     float highest = LOWEST, mixed = 0.0f, total = 0.0f;
-#pragma unroll 8
+#pragma unroll 32
     for (int i = 0; i < count; i++) highest = fmaxf(highest, parts[i * PART_FLOATS + HEAD_DIM]);
-#pragma unroll 8
+#pragma unroll 32
     for (int i = 0; i < count; i++) {
         const float *part = parts + i * PART_FLOATS;
         const float weight = exp2f(part[HEAD_DIM] - highest);

@@ -10,6 +10,9 @@ WARPS = 4  # in a thread block
 BUNDLE = 16  # as in attention.cu
 BUSY_WARPS = 2048  # About as many as a large card runs at once. A step with fewer cuts its contexts into parts.
 MOST_PARTS = 64
+FEW_ROWS = 8  # the most that the kernels of few_rows.cu take
+TILE = 8  # as in few_rows.cu
+THREAD_ELEMENTS = 8  # in the kernels that work element by element
 _PRIMITIVES = Path(__file__).with_name("primitives.cu")
 
 Launch = Callable[[str, tuple[int, int, int], Sequence[int]], None]  # a kernel's name, its grid, its arguments
@@ -26,6 +29,26 @@ class Paging(NamedTuple):
     table_width: int
 
 
+class Matrix(NamedTuple):
+    """The addresses of `[outputs, inputs]` bfloat16 weights, and of a float32 bias or 0."""
+
+    weights: int
+    bias: int
+
+
+class Product(NamedTuple):
+    """The sizes of a matmul."""
+
+    rows: int
+    inputs: int
+    outputs: int
+
+    @property
+    def is_few(self) -> bool:
+        """Whether the kernels of few_rows.cu take it. They load 16 aligned bytes at a time."""
+        return self.rows <= FEW_ROWS and self.inputs % 8 == 0
+
+
 def source(geometry: Geometry, primitives: Path = _PRIMITIVES) -> str:
     """One translation unit, with the model's sizes as constants so that a head stays in registers."""
     constants = {
@@ -35,8 +58,10 @@ def source(geometry: Geometry, primitives: Path = _PRIMITIVES) -> str:
         "BLOCK_SIZE": geometry.block_size,
         "NORM_EPSILON": f"{geometry.norm_epsilon:e}f",
         "WARPS": WARPS,
+        "FEW_ROWS": FEW_ROWS,
+        "THREAD_ELEMENTS": THREAD_ELEMENTS,
     }
-    files = [primitives, *(Path(__file__).with_name(name) for name in ("rows.cu", "attention.cu"))]
+    files = [primitives, *(Path(__file__).with_name(name) for name in ("rows.cu", "few_rows.cu", "attention.cu"))]
     defines = [f"#define {name} {value}" for name, value in constants.items()]
     return "\n".join(defines + [f'#line 1 "{file.name}"\n{file.read_text()}' for file in files])
 
@@ -52,17 +77,30 @@ def most_parts_floats(geometry: Geometry, rows: int) -> int:
 
 
 class Kernels:
-    """Each method only enqueues. Activations are bfloat16, but for the norm's input. Weights are float32."""
+    """Each method only enqueues. Activations are bfloat16. The residual stream and the norms are float32."""
 
     def __init__(self, geometry: Geometry, launch: Launch) -> None:
         self._geometry, self._launch = geometry, launch
 
     def rms_norm(self, x: int, weight: int, out: int, rows: int, width: int) -> None:
-        self._launch("rms_norm", _grid(rows), (x, weight, out, rows, width))
+        self._launch("rms_norm", (rows, 1, 1), (x, weight, out, width))
 
     def gate(self, gates: int, up: int, out: int, elements: int) -> None:
         """`silu(gates) * up`."""
-        self._launch("gate", _grid(-(-elements // 32)), (gates, up, out, elements))
+        self._launch("gate", _elements_grid(elements), (gates, up, out, elements))
+
+    def add_residual(self, product: int, target: int, elements: int) -> None:
+        self._launch("add_residual", _elements_grid(elements), (product, target, elements))
+
+    def project_few(self, sizes: Product, x: int, norm: int, matrix: Matrix, out: int) -> None:
+        """As `Ops.project`, and likewise the next two."""
+        self._launch("project_few", _tiles_grid(sizes), (*sizes, x, norm, *matrix, out))
+
+    def project_few_gated(self, sizes: Product, x: int, norm: int, gate: Matrix, up: Matrix, out: int) -> None:
+        self._launch("project_few_gated", _tiles_grid(sizes), (*sizes, x, norm, *gate, *up, out))
+
+    def project_few_into(self, sizes: Product, x: int, matrix: Matrix, target: int, add: bool) -> None:
+        self._launch("project_few_into", _tiles_grid(sizes), (*sizes, x, *matrix, target, add))
 
     def store_kv(
         self, paging: Paging, keys: int, values: int, qkv: int, head_norms: int, rotation: int, queries: int
@@ -76,12 +114,21 @@ class Kernels:
         geometry, sizes = self._geometry, (paging.rows, paging.sequences)
         parts, elements = _parts(geometry, *sizes), paging.rows * geometry.query_heads * geometry.head_dim
         grid = _grid(_bundles(geometry, *sizes), geometry.kv_heads, parts)
-        self._launch("attend_parts", grid, (*paging, keys, values, queries, scratch))
-        self._launch("merge_parts", _grid(-(-elements // 32)), (scratch, parts, out, elements))
+        self._launch("attend_parts", grid, (*paging, keys, values, queries, scratch, out))
+        if parts > 1:
+            self._launch("merge_parts", _grid(-(-elements // 32)), (scratch, parts, out, elements))
 
 
 def _grid(warps: int, y: int = 1, z: int = 1) -> tuple[int, int, int]:
     return -(-warps // WARPS), y, z
+
+
+def _elements_grid(elements: int) -> tuple[int, int, int]:
+    return _grid(-(-elements // (32 * THREAD_ELEMENTS)))
+
+
+def _tiles_grid(sizes: Product) -> tuple[int, int, int]:
+    return -(-sizes.outputs // TILE), 1, 1
 
 
 def _bundles(geometry: Geometry, rows: int, sequences: int) -> int:

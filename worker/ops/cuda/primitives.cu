@@ -1,10 +1,19 @@
-// The two instructions that the kernels need beyond plain CUDA C++. Both came with compute capability 8.0.
+// The instructions that the kernels need beyond plain CUDA C++. Compute capability 8.0 has them all.
 
 // Two floats as bfloat16, `low` at the lower address.
 __device__ inline unsigned pack(float low, float high) {
     unsigned pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+// Sixteen bytes that are read only once, and so should push nothing out of the L1 cache.
+__device__ inline uint4 load_once(const void *address) {
+    uint4 words;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(address));
+    return words;
 }
 
 // The whole warp adds A [16, 16] times B [16, 8] to C [16, 8]. With g = lane / 4 and t = lane % 4, a lane holds:

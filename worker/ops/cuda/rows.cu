@@ -1,7 +1,6 @@
-// The kernels that work row by row: the norm before a matmul, the MLP's gate, and the KV write.
+// The kernels that work row by row: the norm before a matmul, the MLP's gate, the residual sum, and the KV write.
 //
-// kernels.py defines QUERY_HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE, NORM_EPSILON and WARPS, and passes every argument
-// as 64 bits. In all the kernels a warp works alone, so there is no shared memory and no barrier.
+// kernels.py defines the model's sizes and the launches' as constants, and passes every argument as 64 bits.
 
 typedef unsigned short bfloat16;
 typedef long long int64;
@@ -15,10 +14,22 @@ __device__ inline int warp_index() { return blockIdx.x * WARPS + threadIdx.x / 3
 __device__ inline int64 thread_index() { return (int64)blockIdx.x * 32 * WARPS + threadIdx.x; }
 __device__ inline float widen(bfloat16 value) { return __uint_as_float((unsigned)value << 16); }
 __device__ inline bfloat16 narrow(float value) { return (bfloat16)pack(value, 0.0f); }
+__device__ inline float silu(float value) { return value / (1.0f + expf(-value)); }
 
 __device__ inline float warp_sum(float value) {
     for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
     return value;
+}
+
+// Over the four lanes that hold one row of a product.
+__device__ inline float quad_max(float value) {
+    value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, 1));
+    return fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, 2));
+}
+
+__device__ inline float quad_sum(float value) {
+    value += __shfl_xor_sync(WHOLE_WARP, value, 1);
+    return value + __shfl_xor_sync(WHOLE_WARP, value, 2);
 }
 
 // The last index in [0, count) whose `first(index)` is at most `wanted`. `first` must not descend.
@@ -37,28 +48,43 @@ __device__ inline int stored_at(int output, int input, int inputs) {
     return (output / PANEL * (inputs / 2) + input / 2) * 2 * PANEL + output % PANEL * 2 + input % 2;
 }
 
-// One warp for each row.
+// One thread block for each row.
 extern "C" __global__ void rms_norm(
-    const float *__restrict__ x, const float *__restrict__ weight, bfloat16 *__restrict__ out, int64 rows, int64 width
+    const float *__restrict__ x, const float *__restrict__ weight, bfloat16 *__restrict__ out, int64 width
 ) {
-    const int row = warp_index();
-    if (row >= rows) return;
-    x += row * width;
-    out += row * width;
+    x += blockIdx.x * width;
+    out += blockIdx.x * width;
     float squares = 0.0f;
 #pragma unroll 16
-    for (int i = lane_index(); i < width; i += 32) squares += x[i] * x[i];
-    const float scale = rsqrtf(warp_sum(squares) / width + NORM_EPSILON);
+    for (int i = threadIdx.x; i < width; i += 32 * WARPS) squares += x[i] * x[i];
+    __shared__ float shares[WARPS];
+    squares = warp_sum(squares);
+    if (lane_index() == 0) shares[threadIdx.x / 32] = squares;
+    __syncthreads();
+    squares = 0.0f;
+    for (int warp = 0; warp < WARPS; warp++) squares += shares[warp];
+    const float scale = rsqrtf(squares / width + NORM_EPSILON);
 #pragma unroll 16
-    for (int i = lane_index(); i < width; i += 32) out[i] = narrow(x[i] * scale * weight[i]);
+    for (int i = threadIdx.x; i < width; i += 32 * WARPS) out[i] = narrow(x[i] * scale * weight[i]);
 }
 
-// One thread for each element.
-extern "C" __global__ void gate(
-    const bfloat16 *__restrict__ gates, const bfloat16 *__restrict__ up, bfloat16 *__restrict__ out, int64 elements
-) {
-    const int64 i = thread_index();
-    if (i < elements) out[i] = narrow(widen(gates[i]) / (1.0f + expf(-widen(gates[i]))) * widen(up[i]));
+// `out[i] = value(i)` for this thread's THREAD_ELEMENTS. It stores only after all its loads, so that they overlap.
+template <typename Element, typename Value> __device__ inline void fill(Element *out, int64 elements, Value value) {
+    const int64 first = (int64)warp_index() * 32 * THREAD_ELEMENTS + lane_index();
+    Element values[THREAD_ELEMENTS];
+#pragma unroll
+    for (int i = 0; i < THREAD_ELEMENTS; i++) values[i] = value(first + 32 * i < elements ? first + 32 * i : 0);
+#pragma unroll
+    for (int i = 0; i < THREAD_ELEMENTS; i++)
+        if (first + 32 * i < elements) out[first + 32 * i] = values[i];
+}
+
+extern "C" __global__ void gate(const bfloat16 *gates, const bfloat16 *up, bfloat16 *out, int64 elements) {
+    fill(out, elements, [=](int64 i) { return narrow(silu(widen(gates[i])) * widen(up[i])); });
+}
+
+extern "C" __global__ void add_residual(const bfloat16 *product, float *target, int64 elements) {
+    fill(target, elements, [=](int64 i) { return target[i] + widen(product[i]); });
 }
 
 // One warp for each head of each row of `qkv`. `head_norms` may be null.
