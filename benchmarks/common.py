@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from ipc.command import python_command
 from launcher.bench.endpoint import Endpoint
 from launcher.bench.load import run_load
 from launcher.bench.report import summarize
@@ -25,7 +26,7 @@ from launcher.bench.stream import Stream
 from launcher.bench.workloads import WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PADDOCK = f"{shlex.quote(sys.executable)} -P -m launcher"
+PADDOCK = shlex.join(python_command("launcher"))
 TIMEOUT_S = 900
 
 for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind, or a server in a session of its own would be left running.

@@ -1,28 +1,48 @@
 """Checkpoints of random weights in other models' dimensions. A step's time does not depend on the weights' values."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
+from worker.models.checkpoint import INDEX
 from worker.models.spec import describe
 from worker.models.weights import decoder_plan
 
 _KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
-SHAPES = {
-    "qwen2.5-0.5b": ("Qwen2ForCausalLM", 896, 4864, 14, 2, 64, 151936),
-    "qwen3-0.6b": ("Qwen3ForCausalLM", 1024, 3072, 16, 8, 128, 151936),
-    "llama-3.2-1b": ("LlamaForCausalLM", 2048, 8192, 32, 8, 64, 128256),
+SHAPES = {  # The last entry says whether the output matrix is the embedding.
+    "qwen2.5-0.5b": ("Qwen2ForCausalLM", 896, 4864, 14, 2, 64, 151936, True),
+    "qwen3-0.6b": ("Qwen3ForCausalLM", 1024, 3072, 16, 8, 128, 151936, True),
+    "llama-3.2-1b": ("LlamaForCausalLM", 2048, 8192, 32, 8, 64, 128256, True),
+    "llama-3.1-8b": ("LlamaForCausalLM", 4096, 14336, 32, 8, 128, 128256, False),
+    "toy": ("LlamaForCausalLM", 128, 256, 4, 2, 32, 30000, False),
 }
+_SHARDS = 8
 
 
-def write_random_model(folder: Path, shape: str, layers: int) -> None:
-    architecture, *sizes = SHAPES[shape]
-    config = dict(zip(_KEYS, sizes, strict=True))
-    config |= {"architectures": [architecture], "num_hidden_layers": layers, "tie_word_embeddings": True}
+def write_random_model(folder: Path, shape: str, layers: int) -> dict:
+    """Returns its config."""
+    architecture, *sizes, is_tied = SHAPES[shape]
+    config = dict(zip(_KEYS, sizes, strict=True)) | {"max_position_embeddings": 32768}
+    config |= {"architectures": [architecture], "num_hidden_layers": layers, "tie_word_embeddings": is_tied}
     (folder / "config.json").write_text(json.dumps(config))
+    _write_tokenizer(folder, config["vocab_size"])
+
     values = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(bfloat16)  # repeated, to fill each tensor
+    filled = cache(lambda shape: np.resize(values, shape))
     pieces = [piece for pieces in decoder_plan(describe(config), 0, 1).values() for piece in pieces]
-    save_file({piece.name: np.resize(values, piece.shape) for piece in pieces}, folder / "model.safetensors")
+    shards = {f"model-{i}.safetensors": {p.name: filled(p.shape) for p in pieces[i::_SHARDS]} for i in range(_SHARDS)}
+    with ThreadPoolExecutor(_SHARDS) as threads:
+        list(threads.map(lambda name: save_file(shards[name], folder / name), shards))
+    (folder / INDEX).write_text(json.dumps({"weight_map": {each: name for name in shards for each in shards[name]}}))
+    return config
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """Any word of a prompt is one token."""
+    model = {"type": "WordLevel", "vocab": {f"w{index}": index for index in range(size)}, "unk_token": "w0"}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}))

@@ -1,0 +1,1 @@
+"""Empty: the double has no collectives, so a replica on it has one rank."""

@@ -1,0 +1,1 @@
+from paddle.nn import functional  # noqa: F401
