@@ -1,6 +1,7 @@
 """`paddock serve --dry-run`: what a start would do, worked out with no card, no Paddle and no weights."""
 
-from dataclasses import asdict
+from collections import Counter
+from dataclasses import asdict, replace
 from typing import Any
 
 from cache_manager.stores.registry import redact
@@ -10,11 +11,14 @@ from launcher.config import BUILT_IN_RUNNER, Config, flag
 from launcher.console import printable
 from launcher.devices.discovery import require
 from launcher.devices.inventory import Inventory, assume_inventory, take_inventory
-from launcher.model_files import prepare_model
+from launcher.machine import free_memory
+from launcher.model_files import ModelFiles, prepare_model
 from launcher.names import manager_name, worker_name
-from launcher.plan import OWN_NODE, ReplicaPlan, Site, count_workers, lay_out, roles
+from launcher.plan import OWN_NODE, ReplicaPlan, Site, count_workers, lay_out, roles, with_counts
 from launcher.reports import table
-from launcher.rules import has_other_hosts
+from launcher.rules import Choice, Resolved, has_other_hosts
+from launcher.sizing import shorten_to_fit, size_pools
+from worker.models.spec import describe
 
 
 def make_plan(config: Config) -> dict[str, Any]:
@@ -24,7 +28,7 @@ def make_plan(config: Config) -> dict[str, Any]:
         notes.append("This is only this host's part: replicas are placed on other hosts as those join.")
     files = prepare_model(config, weights=False)
     load_served_model(config, files)  # It refuses a bad tokenizer or template, as a real start would.
-    config = files.settings
+    config = _fit_model_len(files, replicas)
     hidden = {"api_key": config.api_key and "***", "kvcache_storage_url": redact(config.kvcache_storage_url)}
     managers = [
         {
@@ -80,6 +84,25 @@ def _survey(config: Config) -> tuple[Inventory, list[str]]:
         return take_inventory(*wanted), []
     except Refused as refusal:
         return assume_inventory(*wanted), [f"The cards are assumed. A real start would be refused: {refusal}"]
+
+
+def _fit_model_len(files: ModelFiles, replicas: list[ReplicaPlan]) -> Resolved:
+    """Lower --max-model-len as far as is known before a worker has loaded."""
+    config, choice = files.settings, None
+    if config.num_gpu_blocks_override:
+        choice = shorten_to_fit(config, config.num_gpu_blocks_override)
+    elif replicas and config.device == "cpu" and config.runner == BUILT_IN_RUNNER:
+        spec, ranks = describe(files.config), {plan.role: len(plan.devices) for plan in replicas}
+        shapes = {role: [spec.kv_shape(rank, count) for rank in range(count)] for role, count in ranks.items()}
+        choice = size_pools(
+            with_counts(config, Counter(plan.role for plan in replicas)), shapes, free_memory()
+        ).shortened
+    if not config.may_shorten:
+        return config
+    choice = choice or Choice("max_model_len", config.max_model_len, "it is the model's own")
+    if not config.num_gpu_blocks_override:
+        choice = replace(choice, reason=f"{choice.reason}; a start goes lower if the loaded workers leave less room")
+    return config.model_copy(update={"max_model_len": choice.value, "choices": [*config.choices, choice]})
 
 
 def _list_processes(

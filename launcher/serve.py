@@ -20,6 +20,7 @@ from ipc.errors import Refused
 from launcher.config import Config
 from launcher.console import open_log, stage
 from launcher.engine import Engine
+from launcher.hangup import Hangups
 from launcher.hosts.addresses import TOKEN_VARIABLE, join_address, read_token, wildcard
 from launcher.model_files import content_digest, prepare_model
 from launcher.rules import has_other_hosts
@@ -136,6 +137,7 @@ def _stop_on_signals(engine: Engine, owner_fd: int | None) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
+    Hangups(engine.stop)
     if owner_fd is not None:
         loop.add_reader(owner_fd, on_owner_gone, owner_fd)
 

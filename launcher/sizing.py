@@ -12,7 +12,6 @@ from launcher.plan import roles
 from launcher.rules import CONTEXT_BYTES, Choice, Resolved, reserved_bytes
 
 GIB = 1 << 30
-_SHORTEST_REQUEST = 2  # a prompt of one token, and an answer of one
 
 
 @dataclass(frozen=True)
@@ -55,19 +54,27 @@ def size_pools(
             f"but {readable(free_bytes)} of memory is free{on_cards}: "
             "lower --swap-space, --num-cpu-blocks or --num-gpu-blocks-override."
         )
+    return PoolSizes(shapes, host_blocks, blocks, shorten_to_fit(config, blocks, whole_bytes))
+
+
+def shorten_to_fit(config: Resolved, blocks: int, block_bytes: int | None = None) -> Choice | None:
+    """The lower --max-model-len that pools of so many blocks need, if any. A value that the user gave is refused."""
+    assert config.max_model_len
+    per_request, tokens = -(-config.max_model_len // config.block_size), blocks * config.block_size
     if blocks >= per_request:
-        return PoolSizes(shapes, host_blocks, blocks, None)
+        return None
     knob = "--num-gpu-blocks-override" if config.num_gpu_blocks_override else "--gpu-memory-utilization"
-    lack = f"needs {per_request} blocks ({readable(per_request * whole_bytes)}), but each pool has {blocks}"
-    if blocks * size < _SHORTEST_REQUEST:
+    size = f" ({readable(per_request * block_bytes)})" if block_bytes else ""
+    lack = f"needs {per_request} blocks{size}, but each pool has {blocks}"
+    if not blocks:
         raise Refused(f"One request of {config.max_model_len} tokens {lack}: free some memory, or raise {knob}.")
     if not config.may_shorten:
         raise Refused(
-            f"One request of --max-model-len {config.max_model_len} {lack} ({blocks * size} tokens): "
+            f"One request of --max-model-len {config.max_model_len} {lack} ({tokens} tokens): "
             f"lower --max-model-len, or raise {knob}."
         )
     reason = f"one request of {config.max_model_len} tokens {lack}; for longer requests, raise {knob}"
-    return PoolSizes(shapes, host_blocks, blocks, Choice("max_model_len", blocks * size, reason, logging.WARNING))
+    return Choice("max_model_len", tokens, reason, logging.WARNING)
 
 
 def weight_bytes(workers: Sequence[Loaded]) -> int:

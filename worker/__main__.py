@@ -2,7 +2,6 @@
 
 import gc
 import os
-import pkgutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from cache_manager.client import claim_pool, free_bytes
 from ipc.channel import Line
 from ipc.child import Child, run_child, set_title
 from ipc.group import SharedGroup
+from ipc.imports import import_named
 from ipc.messages import Assign, Attach, Loaded, Ready
 from worker.grammar import Grammars
 from worker.loop import Leader, follow
@@ -57,7 +57,7 @@ def working_bytes(runner: Runner) -> int:
 def main(child: Child) -> None:
     (runner_name,) = child.arguments
     gc.disable()  # Collecting would take an eighth of the imports' time.
-    runner_class = pkgutil.resolve_name(runner_name)
+    runner_class = import_named(runner_name)
     gc.freeze()  # A full collection over all that was imported would pause a step.
     gc.enable()
     task = child.await_task(Assign)

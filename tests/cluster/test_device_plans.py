@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+from launcher.machine import free_memory
 from tests.cluster.harness import DATA, HASH_RUNNER, ROOT, TINY, Server
 from tests.doubles.nvml import card, nvml_environment
 
@@ -148,3 +149,26 @@ def test_the_log_warns_of_cards_that_lie_idle():
     with Server(runner=HASH_RUNNER, spares=False, env=nvml_environment(2) | {"CUDA_VISIBLE_DEVICES": "0"}) as server:
         assert "WARNING" in next(line for line in server.log.splitlines() if "chose --device cpu" in line)
         assert server.status()["workers"][0]["device"] == "cpu:0"
+
+
+def test_a_card_that_is_named_twice_takes_two_replicas_but_not_two_ranks():
+    shared = [TINY, "--device=gpu", "--device-ids=0,0", "--dry-run", "--json"]
+    (_, split, _), (status, _, error) = run_all(
+        [[*shared, "--prefill=1", "--decode=1"], [*shared, "--tensor-parallel-size=2"]]
+    )
+    assert [(each["place"], each["owner"], each["mapped_by"]) for each in json.loads(split)["pools"]] == [
+        ("gpu:0", "cache-prefill", ["prefill-0.0"]),
+        ("gpu:0", "cache-decode", ["decode-0.0"]),
+    ]
+    assert status == 2 and "no two ranks of a replica on the same one" in error
+
+
+def test_a_plan_lowers_only_a_length_that_was_left_open():
+    share = (512 << 10) / free_memory()  # about a quarter of what one request of 4096 tokens needs
+    scarce = [["--device=cpu", f"--gpu-memory-utilization={share}"], ["--device=gpu", "--num-gpu-blocks-override=3"]]
+    on_cpu, on_card, ample = plans([TINY, *words] for words in [*scarce, ["--device=gpu"]])
+    assert 0 < on_cpu["config"]["max_model_len"] < 4096
+    assert (on_card["config"]["max_model_len"], ample["config"]["max_model_len"]) == (3 * 64, 4096)
+    assert on_card["rules"][-1]["reason"].startswith("one request of 4096 tokens needs 64 blocks, but each pool has 3")
+    for status, _, error in run_all([TINY, *words, "--dry-run", "--max-model-len=4096"] for words in scarce):
+        assert status == 2 and "One request of --max-model-len 4096 needs 64 blocks" in error
