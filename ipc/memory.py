@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ipc.codec import message
-from ipc.libc import checked, libc
+from ipc.libc import checked, libc, memfd_create
 
 
 @message
@@ -40,7 +40,7 @@ class Memfd:
     """The owner's side. Its handle works until the object is dropped."""
 
     def __init__(self, name: str, size: int) -> None:
-        self.fd = os.memfd_create(f"paddock-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = memfd_create(f"paddock-{name}")
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, size)
         self.handle = Handle(os.getpid(), self.fd, os.fstat(self.fd).st_ino)

@@ -12,7 +12,9 @@ from ipc.fingerprint import fingerprint
 from ipc.memory import Handle, map_fd, opened
 from ipc.messages import WorkerSettings
 
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
+# From linux/fcntl.h, since conda's Pythons lack these names.
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_SEALS = 0x2 | 0x4 | 0x8  # against shrinking, growing and writing
 
 
 class SharedWeights:
@@ -23,13 +25,13 @@ class SharedWeights:
     def map(self, size: int, fill: Callable[[NDArray[np.uint8]], None]) -> NDArray[np.uint8]:
         with opened(self._handle) as fd:
             fcntl.flock(fd, fcntl.LOCK_EX)  # The start-up timeout is this wait's deadline.
-            if not fcntl.fcntl(fd, fcntl.F_GET_SEALS):
+            if not fcntl.fcntl(fd, _F_GET_SEALS):
                 self.check_source()
                 os.ftruncate(fd, 0)  # A worker may have died half-way through.
                 os.ftruncate(fd, size)
                 fill(map_fd(fd))
                 self.check_source()
-                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)  # fails if `fill` kept a view of the writable array
+                fcntl.fcntl(fd, _F_ADD_SEALS, _SEALS)  # fails if `fill` kept a view of the writable array
             fcntl.flock(fd, fcntl.LOCK_UN)  # The mapping would keep the lock.
             self._mapped = True
             return map_fd(fd, writable=False)
