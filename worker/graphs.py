@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ipc.errors import CaptureFailed
 from ipc.kv import SCRATCH_BLOCK
 from worker.runner import Batch
 
@@ -78,7 +79,11 @@ class DecodeGraphs(Generic[Buffer, Result]):
             buffers.append(self._recorder.upload(array))
             return buffers[-1]
 
-        return _Graph(buffers, self._recorder.capture(self._prepare(self._pad(None, size), upload)))
+        run = self._prepare(self._pad(None, size), upload)
+        try:
+            return _Graph(buffers, self._recorder.capture(run))
+        except Exception as error:  # The device is left in mid-capture, so only a new process can do without graphs.
+            raise CaptureFailed(f"{type(error).__name__}: {error}") from error
 
     def _pad(self, batch: Batch | None, size: int) -> Batch:
         """A padding row is the first token of a sequence of its own, in the block that is never leased."""
