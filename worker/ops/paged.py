@@ -20,6 +20,7 @@ from worker.ops.upload import upload
 
 RUN_ROWS = 64
 SLAB_ELEMENTS = 1 << 23  # of scores and keys together. One run with a long context may pass it, as a slab of its own.
+GATHER_INDICES = 1 << 15  # The XPU's kernel crashes on very many at once.
 
 
 @dataclass(frozen=True)
@@ -32,33 +33,49 @@ class Slab:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """All the indices of a step, which are the same for every layer."""
+class Places:
+    """Where a step's KV goes. Like all of a step's indices, they are the same for every layer."""
 
     key_places: tuple[Tensor, Tensor]  # the tiles, and the offsets in them: together [rows, kv_heads, head_dim]
     value_places: tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Plan(Places):
     slabs: list[Slab]
     order: Tensor  # where each query is among the slabs' results
 
 
-class PagedAttention:
+class PagedWriter:
     def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
         # Both are [slot, element of the head].
         self._key_offsets = layout.offsets(geometry.block_size, geometry.head_dim)
         self._value_offsets = layout.offsets(geometry.head_dim, geometry.block_size).T
+
+    def write(self, keys: Tensor, values: Tensor, plan: Places, cache: LayerCache) -> None:
+        paddle.index_put_(_tiles(cache.keys), plan.key_places, keys.astype("bfloat16"))
+        paddle.index_put_(_tiles(cache.values), plan.value_places, values.astype("bfloat16"))
+
+    def _places(self, rows: Rows, upload: Upload) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        heads = np.arange(self._geometry.kv_heads)
+        blocks, slots = np.divmod(rows.positions, self._geometry.block_size)
+        tiles = upload(rows.block_tables[owners(rows), blocks, None, None] * len(heads) + heads[:, None])
+        return (tiles, upload(self._key_offsets[slots, None])), (tiles, upload(self._value_offsets[slots, None]))
+
+
+class PagedAttention(PagedWriter):
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__(geometry)
         self._key_order, self._value_order = upload(self._key_offsets.ravel()), upload(self._value_offsets.ravel())
+        self._lowest, self._zero = (upload(np.full(1, value, np.float32)) for value in (-math.inf, 0))
 
     def scratch_bytes(self, rows: int, context: int) -> int:
         slab = max(SLAB_ELEMENTS, self._elements(min(rows, RUN_ROWS), context + self._geometry.block_size))
         return 4 * 4 * slab  # An expression keeps up to four float32 temporaries alive.
 
     def plan(self, rows: Rows, upload: Upload) -> Plan:
-        geometry, heads = self._geometry, np.arange(self._geometry.kv_heads)
-        sequences = np.repeat(np.arange(len(rows.block_tables)), np.diff(rows.starts))
-        blocks, slots = np.divmod(rows.positions, geometry.block_size)
-        written = upload(rows.block_tables[sequences, blocks, None, None] * len(heads) + heads[:, None])
-
+        geometry, heads, sequences = self._geometry, np.arange(self._geometry.kv_heads), owners(rows)
         query_ids = np.arange(len(sequences) * geometry.query_heads).reshape(len(sequences), len(heads), -1)
         slabs, order, done = [], np.empty(query_ids.size, np.int64), 0
         for runs in self._slab_rows(rows, sequences):
@@ -70,31 +87,28 @@ class PagedAttention:
             slabs.append(Slab(*map(upload, (queries, tiles.ravel(), context, each, each[:, :, -1:].copy()))))
             order[queries] = done + np.arange(len(queries))
             done += len(queries)
-        key_offsets, value_offsets = (upload(each[slots, None]) for each in (self._key_offsets, self._value_offsets))
-        return Plan((written, key_offsets), (written, value_offsets), slabs, upload(order))
-
-    def write(self, keys: Tensor, values: Tensor, plan: Plan, cache: LayerCache) -> None:
-        paddle.index_put_(_tiles(cache.keys), plan.key_places, keys.astype("bfloat16"))
-        paddle.index_put_(_tiles(cache.values), plan.value_places, values.astype("bfloat16"))
+        return Plan(*self._places(rows, upload), slabs, upload(order))
 
     def attend(self, queries: Tensor, plan: Plan, cache: LayerCache) -> Tensor:
         head_dim = self._geometry.head_dim
         scaled = queries.reshape([-1, head_dim]) * head_dim**-0.5
         results = [self._attend_slab(scaled, slab, cache) for slab in plan.slabs]
-        return paddle.gather(paddle.concat(results), plan.order).reshape(queries.shape)
+        return gather(paddle.concat(results), plan.order).reshape(queries.shape)
 
     def _attend_slab(self, queries: Tensor, slab: Slab, cache: LayerCache) -> Tensor:
         shape = [slab.positions.shape[0], self._geometry.kv_heads, -1, self._geometry.head_dim]
 
         def read(tiles: Tensor, order: Tensor) -> Tensor:
-            stored = paddle.gather(_tiles(tiles), slab.tiles).astype("float32")
-            return paddle.gather(stored, order, axis=1).reshape(shape)
+            stored = gather(_tiles(tiles), slab.tiles).astype("float32")
+            return gather(stored, order, axis=1).reshape(shape)
 
-        scores = paddle.gather(queries, slab.queries).reshape(shape)
+        scores = gather(queries, slab.queries).reshape(shape)
         scores = scores.matmul(read(cache.keys, self._key_order), transpose_y=True)
         # Unwritten slots may hold NaN, which neither a weight of zero nor an added mask would remove.
-        scores = functional.softmax(scores.masked_fill(slab.slots > slab.positions, -math.inf))
-        values = read(cache.values, self._value_order).masked_fill(slab.slots.unsqueeze(1) > slab.last_positions, 0)
+        # `masked_fill` came late to the XPU, and Paddle runs an op that a device lacks on the CPU.
+        scores = functional.softmax(paddle.where(slab.slots > slab.positions, self._lowest, scores))
+        is_unwritten = slab.slots.unsqueeze(1) > slab.last_positions
+        values = paddle.where(is_unwritten, self._zero, read(cache.values, self._value_order))
         mixed: Tensor = scores.matmul(values)
         return mixed.reshape([-1, shape[-1]])
 
@@ -115,6 +129,18 @@ class PagedAttention:
     def _elements(self, height: int, context: int) -> int:
         geometry = self._geometry
         return context * (geometry.query_heads * height + geometry.kv_heads * geometry.head_dim)
+
+
+def owners(rows: Rows) -> NDArray[np.int64]:
+    """Each row's sequence."""
+    return np.repeat(np.arange(len(rows.block_tables)), np.diff(rows.starts))
+
+
+def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    if indices.shape[0] <= GATHER_INDICES:
+        return paddle.gather(x, indices, axis)
+    firsts = range(0, indices.shape[0], GATHER_INDICES)
+    return paddle.concat([paddle.gather(x, indices[first : first + GATHER_INDICES], axis) for first in firsts], axis)
 
 
 def _tiles(layer: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ Only the matmuls with weights, and a tower's attention, have a choice of dtype. 
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import paddle
@@ -21,13 +21,23 @@ Dtype = Literal["float32", "bfloat16"]
 TOWER_SLAB = {"float32": 64, "bfloat16": 512}  # Patches that attend at once: few for a CPU's caches, many for a card.
 
 
+class Attention(Protocol):
+    def scratch_bytes(self, rows: int, context: int) -> int: ...
+
+    def plan(self, rows: Rows, upload: Upload) -> Any: ...
+
+    def write(self, keys: Tensor, values: Tensor, plan: Any, cache: LayerCache) -> None: ...
+
+    def attend(self, queries: Tensor, plan: Any, cache: LayerCache) -> Tensor: ...
+
+
 class PortableOps:
     def __init__(self, geometry: Geometry, threads: int, dtype: Dtype = "float32") -> None:
         """Paddle has no bfloat16 matmul on the CPU."""
         paddle.base.core.set_num_threads(threads)
         self._geometry, self._dtype = geometry, dtype
         self._stored_as = np.dtype(np.float32 if dtype == "float32" else np.uint16)
-        self._paged = PagedAttention(geometry)
+        self._paged: Attention = PagedAttention(geometry)
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return self._stored_as.itemsize * outputs * inputs

@@ -1,0 +1,53 @@
+"""The op set of an XPU: Paddle's ops in bfloat16, with its fused attention if that agrees with the plain one."""
+
+import os
+
+import numpy as np
+
+from worker.ops.bfloat16 import widen
+from worker.ops.choice import PADDLE
+from worker.ops.fused import FusedAttention
+from worker.ops.interface import Geometry, Ops
+from worker.ops.portable import PortableOps
+from worker.ops.reference import TOLERANCE, AttentionCase
+from worker.ops.upload import layer_caches, upload
+
+_CHUNKS = [range(70), range(300, 301), range(60, 69), range(1)]  # a prompt, a decode, a prompt's later part, one token
+
+
+class FusedOps(PortableOps):
+    def __init__(self, geometry: Geometry, threads: int) -> None:
+        super().__init__(geometry, threads, "bfloat16")
+        self._paged = FusedAttention(geometry)
+
+
+def choose_xpu_ops(geometry: Geometry, threads: int) -> tuple[Ops, str]:
+    """The op set, and a few words on it for the start-up log.
+
+    The kernel lies in a closed library, so only a trial tells whether it takes this geometry, and how it masks.
+    """
+    why = "PADDOCK_KERNELS asks"
+    if os.environ.get("PADDOCK_KERNELS") != PADDLE:
+        try:
+            compare_attention(geometry)
+        except Exception as error:  # Paddle raises many kinds. If the card itself is at fault, the next op fails too.
+            why = f"the fused one failed the start-up check ({' '.join(str(error).split())[:300]})"
+        else:
+            return FusedOps(geometry, threads), "Paddle's XPU ops and fused attention in bfloat16"
+    description = f"Paddle's XPU ops in bfloat16, with plain attention (slow), as {why}"
+    return PortableOps(geometry, threads, "bfloat16"), description
+
+
+def compare_attention(geometry: Geometry) -> float:
+    """Raise unless the fused attention agrees with the plain one. Give the relative difference."""
+    case, results = AttentionCase(geometry, _CHUNKS, head_norms=False), []
+    for ops in (PortableOps(geometry, 1, "bfloat16"), FusedOps(geometry, 1)):
+        (cache,) = layer_caches(upload(case.pool[None].view(np.uint8)))
+        paging = ops.page(case.rows, upload)
+        queries = ops.store_kv(upload(widen(case.qkv)), None, upload(case.rotation), paging, cache)
+        results.append(ops.attend(queries, paging, cache).astype("float32").numpy())
+    plain, fused = results
+    difference = float((np.abs(fused - plain).max(1) / np.abs(plain).max(1)).max())
+    if not difference < TOLERANCE:
+        raise ArithmeticError(f"it differs from the plain attention by {difference:.1%} of a row's largest value")
+    return difference
