@@ -1,15 +1,19 @@
 """What `paddock check` tries on a device. Each raises with the cause, or says in a few words what it saw."""
 
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -19,10 +23,14 @@ from ipc.group import SharedGroup, create_group
 from ipc.memory import Handle
 from worker.backend import Backend, open_backend, use_device
 from worker.collectives import Collectives
-from worker.ops.bfloat16 import widen
-from worker.ops.interface import Geometry, Upload
-from worker.ops.reference import AttentionCase
+from worker.graphs import Recorder
+from worker.ops.bfloat16 import narrow, widen
+from worker.ops.interface import Geometry, LayerNorm, Linear, Ops, Upload
+from worker.ops.portable import PortableOps
+from worker.ops.reference import TOLERANCE, AttentionCase
 from worker.ops.upload import layer_caches, upload
+from worker.ops.xpu import compare_attention
+from worker.runner import Group
 
 GEOMETRY = Geometry(query_heads=8, kv_heads=2, head_dim=128, block_size=64, norm_epsilon=1e-6)
 ALL_REDUCE_DEADLINE_S = 40.0
@@ -36,11 +44,49 @@ def attention(device: str) -> str:
     return f"{backend.description}: within {layer.check(layer.run()):.1%} of numpy"
 
 
+def matmul(device: str) -> str:
+    """The inputs are exact in bfloat16, so only the sum and its rounding can differ from numpy."""
+    ops, random = _open_alone(device).ops, np.random.default_rng(0)
+    x, weights = (widen(narrow(random.standard_normal((rows, 4096), np.float32))) for rows in (256, 1024))
+    product = ops.dense(upload(x), _linear(ops, weights))
+    ops.wait()
+    expected = x @ weights.T
+    error = np.abs(product.numpy() - expected).max() / np.abs(expected).max()
+    if not error < TOLERANCE:
+        raise ArithmeticError(f"the product differs from numpy's by {error:.1%} of its largest value")
+    return f"{x.shape} by {weights.T.shape}: within {error:.1%} of numpy"
+
+
+def fused_attention(device: str) -> str:
+    use_device(device)
+    return f"within {compare_attention(GEOMETRY):.1%} of the plain attention"
+
+
+def ops_on_the_card(device: str) -> str:
+    """Every op of a decoder and of a vision tower, while Paddle may not move to the CPU one that the card lacks."""
+    paddle.set_flags({"FLAGS_enable_api_kernel_fallback": False})
+    backend, heads, width = _open_alone(device), 2, 2 * GEOMETRY.head_dim
+    for each in (backend, replace(backend, ops=PortableOps(GEOMETRY, 1, "bfloat16"))):  # and the plain attention
+        layer = _Layer(each, [range(70), range(700, 701)], upload)
+        layer.check(layer.run())
+
+    ops, ids, ones = backend.ops, upload(np.arange(4, dtype=np.int32)), upload(np.ones(width, np.float32))
+    linear = _linear(ops, np.eye(width, dtype=np.float32))
+    x = ops.embed(linear, ids)
+    x = paddle.gather(paddle.scatter(x, ids, x), ids)
+    x = ops.project_into(ops.project_gated(x, ones, linear, linear), replace(linear, bias=ones), x, True)
+    x = ops.layer_norm(ops.project(x, ones, linear).astype("float32"), LayerNorm(ones, ones, 1e-6))
+    x = ops.dense(ops.dense(x, linear, "erf"), linear, "tanh", x)
+    x = ops.attend_all(paddle.concat([x] * 3, 1), heads, upload(np.ones((4, width // heads), np.float32)), lambda: None)
+    if not np.isfinite(x.numpy()).all():
+        raise ArithmeticError("the result is not finite")
+    return "a decoder's and a vision tower's ops ran with Paddle's fallback to the CPU off"
+
+
 def graph_replay(device: str) -> str:
     """The graph is captured over buffers of zeros, as padding is, and only its replay sees the real step."""
     backend, inputs = _open_alone(device), []
-    if (recorder := backend.recorder) is None:
-        raise ValueError(f"{device} has no graphs")
+    recorder = _recorder(backend, device)
 
     def upload_zeros(array: NDArray[Any]) -> Tensor:
         inputs.append((recorder.upload(np.zeros_like(array)), array))
@@ -54,15 +100,25 @@ def graph_replay(device: str) -> str:
 
 
 def all_reduce(devices: list[str]) -> str:
+    _run_ranks(_reduce, devices)
+    return f"{len(devices)} ranks summed {4 * _REDUCED_FLOATS >> 20} MiB exactly"
+
+
+def all_reduce_in_a_graph(devices: list[str]) -> str:
+    _run_ranks(_reduce_in_a_graph, devices)
+    return f"{len(devices)} ranks replayed a sum with new inputs, exactly"
+
+
+def _run_ranks(work: Callable[[str, Group], None], devices: list[str]) -> None:
     """One process for each device. They meet as a replica's ranks do."""
     group, deadline = create_group(len(devices)), time.monotonic() + ALL_REDUCE_DEADLINE_S
-    handle = group.handle
+    handle, name = group.handle, f"{work.__module__}:{work.__name__}"
     with ExitStack() as stack:
         ranks = []
         for rank, device in enumerate(devices):
             log = stack.enter_context(tempfile.TemporaryFile())
             numbers = map(str, (handle.pid, handle.fd, handle.inode, rank, len(devices)))
-            command, guard = python_command(__name__, device, *numbers), partial(die_with, os.getpid())
+            command, guard = python_command(__name__, name, device, *numbers), partial(die_with, os.getpid())
             process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=guard))
             stack.callback(process.kill)
             ranks.append((device, process, log))
@@ -75,18 +131,46 @@ def all_reduce(devices: list[str]) -> str:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the ranks did not finish within {ALL_REDUCE_DEADLINE_S:.0f} s")
             time.sleep(0.02)
-    return f"{len(devices)} ranks summed {4 * _REDUCED_FLOATS >> 20} MiB exactly"
 
 
-def _reduce_as_rank(device: str, pid: int, fd: int, inode: int, rank: int, size: int) -> None:
-    group = SharedGroup(Handle(pid, fd, inode), rank, size, lambda: None)
+def _reduce(device: str, group: Group) -> None:
     use_device(device)
-    pattern = np.arange(_REDUCED_FLOATS, dtype=np.float32) % 1021
-    values = upload(pattern + rank)
+    values = upload(_share(group.rank))
     Collectives(device, group).all_reduce(values)
-    if (values.numpy() != size * pattern + sum(range(size))).any():
+    _check_sum(values, group.size)
+
+
+def _reduce_in_a_graph(device: str, group: Group) -> None:
+    backend = open_backend(device, GEOMETRY, 1, group)
+    recorder = _recorder(backend, device)
+    values = recorder.upload(np.zeros(_REDUCED_FLOATS, np.float32))
+    replay = recorder.capture(partial(backend.all_reduce, values))
+    recorder.overwrite(values, _share(group.rank))
+    replay()
+    backend.finish()
+    _check_sum(values, group.size)
+
+
+def _share(rank: int) -> NDArray[np.float32]:
+    return np.arange(_REDUCED_FLOATS, dtype=np.float32) % 1021 + rank
+
+
+def _check_sum(values: Tensor, ranks: int) -> None:
+    if (values.numpy() != sum(map(_share, range(ranks)))).any():
         raise ArithmeticError("the sum is wrong")
-    group.barrier()  # Rank 0 holds the rendezvous.
+
+
+def _recorder(backend: Backend, device: str) -> Recorder[Tensor]:
+    if backend.recorder is None:
+        raise ValueError(f"{device} has no graphs")
+    return backend.recorder
+
+
+def _linear(ops: Ops, weights: NDArray[np.float32]) -> Linear:
+    outputs, inputs = weights.shape
+    memory = np.empty(ops.matrix_bytes(outputs, inputs), np.uint8)
+    ops.write_matrix(weights, memory)
+    return Linear(outputs, inputs, ops.map_matrix(outputs, inputs, memory), None)
 
 
 def _open_alone(device: str) -> Backend:
@@ -115,5 +199,8 @@ class _Layer:
 
 
 if __name__ == "__main__":
-    _reduce_as_rank(sys.argv[1], *map(int, sys.argv[2:]))
+    pid, fd, inode, own_rank, size = map(int, sys.argv[3:])
+    own_group = SharedGroup(Handle(pid, fd, inode), own_rank, size, lambda: None)
+    pkgutil.resolve_name(sys.argv[1])(sys.argv[2], own_group)
+    own_group.barrier()  # Rank 0 holds the rendezvous.
     os._exit(0)  # as a worker ends: a collective library's own teardown may wait for ranks that have gone

@@ -1,9 +1,11 @@
-"""Answers each line of card indices with what Paddle reports of those XPUs. The launcher runs it for the monitor."""
+"""Answers each line of card numbers with what Paddle reports of those XPUs. The launcher runs it for the monitor."""
 
 import json
 import os
 import sys
 from importlib import import_module
+
+from cache_manager.pools.xpuml import management_index
 
 
 def main() -> None:
@@ -14,12 +16,12 @@ def main() -> None:
     for line in sys.stdin:
         readings = [
             (
-                f"Kunlunxin {core.get_xpu_device_version(index).name}",
-                core.get_xpu_device_used_memory(index),
-                core.get_xpu_device_total_memory(index),
-                core.get_xpu_device_utilization_rate(index),
+                f"Kunlunxin {core.get_xpu_device_version(number).name}",
+                core.get_xpu_device_used_memory(management_index(number)),
+                core.get_xpu_device_total_memory(management_index(number)),
+                core.get_xpu_device_utilization_rate(management_index(number)),
             )
-            for index in map(int, line.split())
+            for number in map(int, line.split())
         ]
         print(json.dumps(readings), file=answers, flush=True)
 

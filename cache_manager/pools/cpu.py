@@ -37,6 +37,9 @@ def free_bytes(device: str) -> None:
     return None
 
 
+largest_pool_bytes = free_bytes
+
+
 def populate(pool: NDArray[np.uint8], first_block: int, end_block: int) -> None:
     """Back these blocks with pages, changing no byte. If the kernel cannot, the first write does it instead."""
     for layer in pool:

@@ -86,6 +86,9 @@ def free_bytes(device: str) -> int:
         return int(call(driver.cuMemGetInfo)[0])
 
 
+largest_pool_bytes = free_bytes  # The driver maps scattered pages to one range.
+
+
 @contextmanager
 def _needing_room(place: str, size: int) -> Iterator[None]:
     """A first call on a card needs room for a context too. In a copy, the same status stays a DeviceError."""

@@ -60,6 +60,9 @@ class Backend(Protocol):
     def free_bytes(self, device: str) -> int | None:
         """None if the device's memory is the host's."""
 
+    def largest_pool_bytes(self, device: str) -> int | None:
+        """As much of that as one allocation can get. Finding out may fill the card for a moment."""
+
 
 def backend_of(device: str) -> Backend:
     """Only the module of a device in use is imported, and with it the vendor's library."""

@@ -1,5 +1,6 @@
 """KV memory on Kunlunxin cards, as Paddle tensors. It copies flat slices, which needs no kernel for bytes."""
 
+import bisect
 import math
 import os
 import threading
@@ -13,9 +14,11 @@ import paddle
 from numpy.typing import NDArray
 
 from cache_manager.pools.interface import DeviceError, Pool, Span, card_index, group_by_card, no_room
+from cache_manager.pools.xpuml import management_index
 from ipc.memory import CardHandle
 
 core: Any = paddle.base.core
+_TRIAL_STEP_BYTES = 64 << 20
 _lock = threading.Lock()  # Paddle's default device is shared by all threads.
 
 
@@ -84,9 +87,25 @@ def copy(spans: list[Span]) -> None:
 def free_bytes(device: str) -> int:
     """These figures come from the management library, which counts all cards and not only the visible ones."""
     index, visible = card_index(device), os.environ.get("XPU_VISIBLE_DEVICES")
-    physical = int(visible.split(",")[index]) if visible else index
+    managed = management_index(int(visible.split(",")[index]) if visible else index)
     with _on(device):
-        return int(core.get_xpu_device_total_memory(physical) - core.get_xpu_device_used_memory(physical))
+        return int(core.get_xpu_device_total_memory(managed) - core.get_xpu_device_used_memory(managed))
+
+
+def largest_pool_bytes(device: str) -> int:
+    """The runtime cannot join free fragments, and does not tell their sizes. Only trying does."""
+
+    def is_too_large(size: int) -> bool:
+        try:
+            paddle.empty([size], "uint8")
+        except MemoryError:
+            return True
+        paddle.device.xpu.empty_cache()
+        return False
+
+    sizes = range(_TRIAL_STEP_BYTES, free_bytes(device), _TRIAL_STEP_BYTES)
+    with _on(device):
+        return _TRIAL_STEP_BYTES * bisect.bisect_left(sizes, True, key=is_too_large)
 
 
 def _start(source: Any, target: Any) -> None:

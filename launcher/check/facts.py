@@ -3,14 +3,16 @@
 import platform
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from itertools import groupby
 
 from launcher.check.findings import Finding
 from launcher.devices.cards import read_cards
 from launcher.devices.discovery import VENDORS
+from launcher.devices.found import Absent
 from launcher.devices.inventory import Inventory
-from launcher.devices.paddle_build import INSTALL, find_paddle
+from launcher.devices.paddle_build import find_paddle, paddle_fault
 from launcher.machine import allowed_cores, free_memory
 from launcher.sizing import readable
 
@@ -23,11 +25,14 @@ def host() -> Finding:
 
 
 def paddle(kind: str) -> Finding:
-    build = find_paddle()
+    build, gpus = find_paddle(), []
+    if kind in VENDORS:
+        with suppress(Absent):  # The next row says so.
+            gpus = [card.gpu for card in VENDORS[kind].find_cards() if card.gpu]
     detail = build.description if build else "not installed"
-    if build and kind in ("cpu", build.kind):
-        return Finding("Paddle", "ok", detail)
-    return Finding("Paddle", "failed", detail, f"The built-in models need its {kind} build: run `{INSTALL[kind]}`.")
+    if fault := paddle_fault(kind, gpus):
+        return Finding("Paddle", "failed", detail, f"The built-in models cannot run on {kind}, as {fault}.")
+    return Finding("Paddle", "ok", detail)
 
 
 def devices(inventory: Inventory) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from ipc.child import FATAL_PREFIX, die_with
 from ipc.command import python_command
@@ -29,6 +29,7 @@ class Probe:
     function: str  # module:function. It returns a few words, or raises with the cause.
     arguments: list[Any]
     advice: str  # if it fails
+    on_failure: Literal["failed", "warning"] = "failed"  # a warning where a cluster can do without
 
 
 def run_probes(probes: list[Probe], environment: dict[str, str], deadline_s: float) -> list[Finding]:
@@ -83,7 +84,7 @@ def _judge(probe: Probe, status: int | None, output: IO[bytes], deadline_s: floa
     elif detail is None:
         ending = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
         detail = f"{ending}, after printing: {lines[-1].strip()}" if lines else ending
-    return Finding(probe.name, "failed", detail[:_LONGEST_DETAIL], probe.advice)
+    return Finding(probe.name, probe.on_failure, detail[:_LONGEST_DETAIL], probe.advice)
 
 
 if __name__ == "__main__":

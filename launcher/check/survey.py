@@ -34,6 +34,9 @@ _REDUCE_ADVICE = {
 }
 _ATTENTION_ADVICE = "The built-in models will fail or answer wrongly here. If the row names no cure, please report it."
 _GRAPH_ADVICE = "Serve with --no-use-cudagraph, and please report it, with this table."
+_MATMUL_ADVICE = "The built-in models need bfloat16, and a build of Paddle that suits the card and its driver."
+_FALLBACK_ADVICE = "Paddle runs an op that it lacks for XPU on the CPU, very slowly. Please report it, with this table."
+_FUSED_ADVICE = "Workers then use the slower, plain attention. If they crash instead, set PADDOCK_KERNELS=paddle."
 _SERVING_ADVICE = "`paddock serve` with the same model and flags shows the whole log."
 
 
@@ -75,20 +78,27 @@ def _probes(inventory: Inventory, has_paddle: bool) -> Iterator[Probe | Finding]
     """A probe that cannot run here gives its row at once."""
     kind, first = inventory.kind, inventory.devices[0]
 
-    def with_paddle(name: str, function: str, argument: object, advice: str) -> Probe | Finding:
-        probe = Probe(name, f"{_MODEL}:{function}", [argument], advice)
-        return probe if has_paddle else Finding(name, "skipped", f"needs Paddle for {kind}")
+    def with_paddle(probe: Probe) -> Probe | Finding:
+        return probe if has_paddle else Finding(probe.name, "skipped", f"needs Paddle for {kind}")
+
+    def on_all_cards(name: str, function: str, advice: str) -> Probe | Finding:
+        if len(inventory.devices) < 2:
+            return Finding(name, "skipped", "needs two cards")
+        return with_paddle(Probe(name, f"{_MODEL}:{function}", [inventory.devices], advice))
 
     for device in [first] if kind == "cpu" else inventory.devices:
         yield Probe(f"pool on {device}", f"{_MEMORY}:shared_pool", [device], _POOL_ADVICE[kind])
     if kind == "cpu":
         yield Probe("all-reduce", f"{_MEMORY}:cpu_all_reduce", [], _REDUCE_ADVICE[kind])
-    elif len(inventory.devices) > 1:
-        yield with_paddle("all-reduce", "all_reduce", inventory.devices, _REDUCE_ADVICE[kind])
     else:
-        yield Finding("all-reduce", "skipped", "needs two cards")
-    yield with_paddle("attention", "attention", first, _ATTENTION_ADVICE)
+        yield on_all_cards("all-reduce", "all_reduce", _REDUCE_ADVICE[kind])
+        yield with_paddle(Probe("bfloat16 matmul", f"{_MODEL}:matmul", [first], _MATMUL_ADVICE))
+    yield with_paddle(Probe("attention", f"{_MODEL}:attention", [first], _ATTENTION_ADVICE))
+    if kind == "xpu":
+        yield with_paddle(Probe("fused attention", f"{_MODEL}:fused_attention", [first], _FUSED_ADVICE, "warning"))
+        yield with_paddle(Probe("ops on the card", f"{_MODEL}:ops_on_the_card", [first], _FALLBACK_ADVICE))
     if kind == "gpu":
-        yield with_paddle("graph replay", "graph_replay", first, _GRAPH_ADVICE)
+        yield with_paddle(Probe("graph replay", f"{_MODEL}:graph_replay", [first], _GRAPH_ADVICE))
+        yield on_all_cards("all-reduce in a graph", "all_reduce_in_a_graph", _GRAPH_ADVICE)
     else:
         yield Finding("graph replay", "skipped", "graphs are captured only on GPU")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ipc.errors import Refused
 from launcher.devices import kunlun, nvidia
 from launcher.devices.found import Absent, Unusable
-from launcher.devices.paddle_build import INSTALL, find_paddle
+from launcher.devices.paddle_build import paddle_fault
 
 VENDORS = {"gpu": nvidia, "xpu": kunlun}  # in order of preference
 
@@ -33,7 +33,9 @@ def discover(*, built_in_runner: bool) -> Discovery:
 
 
 def require(kind: str, *, built_in_runner: bool) -> None:
-    """Refuse a kind of card on which this host could start no worker."""
+    """Refuse a kind of device on which this host could start no worker."""
+    if kind == "cpu" and built_in_runner and (fault := paddle_fault(kind)):
+        raise Refused(f"The built-in models cannot run on this host, as {fault}.")
     try:
         if kind in VENDORS:
             _count_usable(kind, built_in_runner)
@@ -46,10 +48,8 @@ def refusal(kind: str, absent: Absent) -> Refused:
 
 
 def _count_usable(kind: str, built_in_runner: bool) -> int:
-    count = len(VENDORS[kind].find_cards())
-    if built_in_runner or kind == "xpu":  # An XPU's pool is a Paddle tensor.
-        paddle = find_paddle()
-        if not paddle or paddle.kind != kind:
-            has = f"this is {paddle.description}" if paddle else "Paddle is not installed"
-            raise Unusable(f"{count} {kind.upper()} card(s) are visible, but {has}: run `{INSTALL[kind]}`")
-    return count
+    cards = VENDORS[kind].find_cards()
+    needs_paddle = built_in_runner or kind == "xpu"  # An XPU's pool is a Paddle tensor.
+    if needs_paddle and (fault := paddle_fault(kind, [card.gpu for card in cards if card.gpu])):
+        raise Unusable(f"{len(cards)} {kind.upper()} card(s) are visible, but {fault}")
+    return len(cards)

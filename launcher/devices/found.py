@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from launcher.devices.paddle_build import Gpu
+
 VISIBLE_DEVICES = {"gpu": "CUDA_VISIBLE_DEVICES", "xpu": "XPU_VISIBLE_DEVICES"}
 
 
@@ -19,6 +21,7 @@ class Found:
     identity: str  # names the physical card in a child's visibility variable
     near_cores: list[int]  # empty if unknown
     faults: list[str] = field(default_factory=list)  # what is likely to stop a cluster on it, with advice
+    gpu: Gpu | None = None
 
 
 def select_visible(variable: str, listed: str, look_up: Callable[[str], Found | None]) -> list[Found]:

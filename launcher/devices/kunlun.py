@@ -13,6 +13,8 @@ from ipc.command import python_command
 from launcher.devices.found import VISIBLE_DEVICES, Absent, Found, select_visible
 
 DEVICE_FILES = Path("/dev")
+# Paddle waits 10 s before it fails an allocation, which would pass for a hang. It does not accept 0.
+ENVIRONMENT = {"FLAGS_gpu_allocator_retry_time": "1"}
 _DEADLINE_S = 30.0
 _VARIABLES = (
     "XPULINK_VISIBLE_DEVICES",
@@ -41,10 +43,22 @@ def read_cards(identities: list[str]) -> list[tuple[str, int | None, int | None,
         meter.stdin.write(" ".join(identities).encode() + b"\n")
         if select.select([meter.stdout], [], [], _DEADLINE_S)[0]:
             return [tuple(reading) for reading in json.loads(meter.stdout.readline())]
-    meter.kill()
-    meter.wait()
-    _meter.cache_clear()
+    stop_meter()
     return [("", None, None, None) for _ in identities]
+
+
+def stop_meter() -> None:
+    meter = _meter()
+    _meter.cache_clear()
+    meter.kill()
+    meter.communicate()
+
+
+def show_only(identities: list[str]) -> None:
+    """To this process's children. A variable that counts for more than ours must agree with it."""
+    for name in _VARIABLES:
+        if name == VISIBLE_DEVICES["xpu"] or name in os.environ:
+            os.environ[name] = ",".join(identities)
 
 
 def describe_driver() -> str:
@@ -54,7 +68,7 @@ def describe_driver() -> str:
 
 @cache
 def _meter() -> subprocess.Popen[bytes]:
-    """It sees every card, so that an index is a physical one. It ends when its input closes."""
+    """It sees every card, so that a card's number is its identity. It ends when its input closes."""
     return subprocess.Popen(
         python_command("worker.xpu_meter"),
         bufsize=0,

@@ -11,7 +11,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from launcher.devices.found import VISIBLE_DEVICES, Absent, Found, Unusable, select_visible
+from launcher.devices.paddle_build import Gpu, find_paddle, gpu_extra
 
+ENVIRONMENT: dict[str, str] = {}  # for every child
 _MASK_WORDS = 64  # of 64 cores each
 _FIRST_DRIVER_WITH_SEVERAL_MIG = 570
 
@@ -69,7 +71,10 @@ def _nvml() -> Any:
     except OSError:
         raise Absent("there is no NVIDIA driver") from None
     if not (find_spec("pynvml") and find_spec("cuda") and find_spec("cuda.bindings")):
-        raise Unusable("there is an NVIDIA driver, but Paddock lacks its gpu extra: run `pip install '.[gpu]'`")
+        extra = gpu_extra()
+        raise Unusable(
+            f"there is an NVIDIA driver, but Paddock lacks its {extra} extra: run `pip install '.[{extra}]'`"
+        )
     import pynvml
 
     try:
@@ -91,7 +96,8 @@ def _units(index: int, card: object) -> Iterator[_Unit]:
     uuid = nvml.nvmlDeviceGetUUID(card)
     mask = _optional(nvml.nvmlDeviceGetCpuAffinity, card, _MASK_WORDS) or []
     cores = [64 * word + bit for word, bits in enumerate(mask) for bit in range(64) if bits >> bit & 1]
-    found = Found(uuid, cores, list(_faults(card, uuid)))
+    gpu = Gpu(tuple(nvml.nvmlDeviceGetCudaComputeCapability(card)), nvml.nvmlSystemGetCudaDriverVersion() // 1000)
+    found = Found(uuid, cores, list(_faults(card, uuid, gpu)), gpu)
     current_mode, _pending = _optional(nvml.nvmlDeviceGetMigMode, card) or (None, None)
     if current_mode != nvml.NVML_DEVICE_MIG_ENABLE:
         yield _Unit(found, index, uuid)
@@ -102,16 +108,18 @@ def _units(index: int, card: object) -> Iterator[_Unit]:
             yield _Unit(replace(found, identity=nvml.nvmlDeviceGetUUID(part)), index, uuid, *ids)
 
 
-def _faults(card: object, uuid: str) -> Iterator[str]:
+def _faults(card: object, uuid: str, gpu: Gpu) -> Iterator[str]:
     nvml = _nvml()
     if _optional(nvml.nvmlDeviceGetComputeMode, card) not in (None, nvml.NVML_COMPUTEMODE_DEFAULT):
         yield (
             "its compute mode keeps a worker and a cache manager from sharing it, unless MPS runs: "
             f"run `nvidia-smi -i {uuid} -c DEFAULT`"
         )
-    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
+    major, minor = gpu.capability
     if major < 8:
         yield f"its compute capability is {major}.{minor}, and the built-in models need 8.0 for bfloat16"
+    elif (paddle := find_paddle()) and paddle.kind == "gpu" and (fault := paddle.fault_on(gpu)):
+        yield fault
 
 
 def _look_up(units: list[_Unit], entry: str) -> Found | None:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,10 @@ from ipc.child import die_with
 from ipc.command import python_command
 from ipc.errors import Refused
 from launcher.config import Config
+from launcher.devices.discovery import refusal
+from launcher.devices.found import Absent
 from launcher.devices.inventory import Inventory
+from launcher.devices.xpu_claims import claim_xpus
 from launcher.hosts.addresses import TOKEN_VARIABLE
 from launcher.plan import ReplicaPlan, Site, count_workers, lay_out
 
@@ -30,8 +34,15 @@ _actors: list[Any] = []  # An actor ends when its handle is dropped.
 
 
 class HostActor:
-    def run(self, words: list[str], token: str) -> str:
-        """Ray has set this process's visible cards to those it granted. Returns why the agent was refused."""
+    def run(self, words: list[str], token: str, xpus: int) -> str:
+        """Returns why the agent was refused. Ray has made visible the GPUs that it granted, but only counts XPUs."""
+        try:
+            with claim_xpus(xpus) if xpus else nullcontext():
+                return self._run_agent(words, token)
+        except Absent as absent:
+            return str(refusal("xpu", absent))
+
+    def _run_agent(self, words: list[str], token: str) -> str:
         command = python_command("launcher", "join", *words)
         environment, guard = os.environ | {TOKEN_VARIABLE: token}, partial(die_with, os.getpid())
         line = ""
@@ -82,7 +93,7 @@ class RayHosts:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
             )
             _actors.append(actor.remote())
-            self.refusals.append(_actors[-1].run.remote(words, token).future())
+            self.refusals.append(_actors[-1].run.remote(words, token, wanted.get("XPU", 0)).future())
 
     def _granted(self, node: str) -> int:
         """CPU workers split their host's cores, so they take all that Ray has free there."""

@@ -30,8 +30,10 @@ def test_cards_are_tested_as_far_as_they_can_be_without_their_paddle():
     assert all(rows[name]["result"] == "ok" for name in ("driver", "gpu:0", "pool on gpu:0", "pool on gpu:1", "copies"))
     assert "580.65.06, for CUDA up to 12.8" in rows["driver"]["detail"]
     assert rows["gpu:1"]["result"] == "warning" and "-c DEFAULT" in rows["gpu:1"]["advice"]
-    assert rows["Paddle"]["result"] == "failed" and "pip install paddlepaddle-gpu" in rows["Paddle"]["advice"]
-    assert rows["graph replay"]["result"] == "skipped"
+    assert rows["Paddle"]["result"] == "failed" and "/cu126/" in rows["Paddle"]["advice"]
+    assert all(
+        rows[name]["result"] == "skipped" for name in ("graph replay", "all-reduce in a graph", "bfloat16 matmul")
+    )
 
 
 def test_absent_cards_fail_with_advice():

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from cache_manager.client import free_bytes
-from cache_manager.pools import create_host_pool, create_pool, open_pool
+from cache_manager.pools import create_host_pool, create_pool, open_pool, xpu
 from cache_manager.pools.copies import copy_blocks
 from cache_manager.pools.interface import DeviceError
+from tests.doubles import card_memory
 from tests.pools.blocks import BLOCK_SIZE, BLOCKS, PAIRS, WHOLE, other_process, replica
 
 CARDS = ["xpu:0", "xpu:1"]
@@ -32,6 +33,21 @@ def test_free_bytes_are_those_of_the_visible_card(monkeypatch):
     before = [free_bytes(card) for card in CARDS]
     pool = create_pool("xpu:0", "test", WHOLE, BLOCKS, BLOCK_SIZE)
     assert [free_bytes(card) for card in CARDS] == [before[0] - pool.handle.size, before[1]]
+
+
+def test_free_bytes_follow_the_management_librarys_own_order(monkeypatch):
+    monkeypatch.setenv("XPUML_DOUBLE", "10")
+    monkeypatch.setattr(xpu, "management_index", [1, 0].__getitem__)
+    before, taken = free_bytes("xpu:1"), card_memory.allocate(1, 1 << 30)
+    assert free_bytes("xpu:1") == before - taken.bytes.size
+
+
+@pytest.mark.parametrize("piece_mib", [10, 700, 5000, 1 << 20])
+def test_the_largest_pool_is_found_by_trying_and_all_is_given_back(monkeypatch, piece_mib):
+    monkeypatch.setenv("CARD_DOUBLE_PIECE_BYTES", str(piece_mib << 20))
+    free = free_bytes("xpu:0")
+    assert 0 <= min(free, piece_mib << 20) - xpu.largest_pool_bytes("xpu:0") <= 64 << 20
+    assert free_bytes("xpu:0") == free
 
 
 def test_the_host_pool_is_pinned():

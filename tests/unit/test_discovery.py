@@ -4,14 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from ipc.errors import Refused
-from launcher.devices import kunlun
+from launcher.devices import kunlun, xpu_claims
 from launcher.devices.cards import Card, read_cards
+from launcher.devices.discovery import require
+from launcher.devices.found import Unusable
 from launcher.devices.inventory import take_inventory
-from launcher.devices.paddle_build import find_paddle
+from launcher.devices.paddle_build import Gpu, find_paddle, paddle_fault
 from launcher.machine import allowed_cores
 from tests.cluster.harness import ROOT
 from tests.doubles.cards import card_environment
@@ -56,10 +59,12 @@ def assert_visible(cards, wanted, **options):
             assert result.startswith("Refused") and "hides every card" in result, listed
 
 
-def fake_paddle(folder, *, cuda="False", xpu="False", core=""):
+def fake_paddle(folder, *, cuda="False", xpu="False", version="3.3.0", architectures=(), core=""):
+    fields = {"full_version": version, "cuda_version": cuda, "xpu_xre_version": xpu}
+    fields |= {"hip_version": None, "compiled_cuda_archs": list(architectures)}
     for name, text in {
         "__init__.py": "",
-        "version/__init__.py": f"full_version     = '3.3.0'\ncuda_version = '{cuda}'\nxpu_xre_version  = '{xpu}'\n",
+        "version/__init__.py": "".join(f"{name:<16} = {value!r}\n" for name, value in fields.items()),
         "base/core.py": core,
     }.items():
         (folder / "paddle" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -112,7 +117,9 @@ def test_what_may_stop_a_start_is_logged():
     ("paddle", "options", "kind", "idle", "words"),
     [
         ({"cuda": "12.6"}, {}, "gpu", False, "2 GPU card(s) are visible"),
-        ({}, {}, "cpu", True, "for CPU only: run `pip uninstall -y paddlepaddle && pip install paddlepaddle-gpu"),
+        ({}, {}, "cpu", True, "for CPU only: run `pip uninstall -y paddlepaddle && pip install 'paddlepaddle-gpu"),
+        ({"cuda": "12.6", "version": "3.2.2"}, {}, "cpu", True, "Paddock supports only 3.3.x"),
+        ({"cuda": "13.0"}, {}, "cpu", True, "the driver runs only code for CUDA 12"),
         ({"xpu": "5.0"}, {}, "xpu", True, "1 XPU card(s) are visible"),
         ({"cuda": "12.6"}, {"before": "os.environ['CUDA_VISIBLE_DEVICES'] = ''"}, "cpu", False, "hides every card"),
         ({"cuda": "12.6"}, {"before": "sys.modules['pynvml'] = None"}, "cpu", True, "pip install '.[gpu]'"),
@@ -127,6 +134,60 @@ def test_auto_takes_the_first_kind_that_can_run_and_says_why(tmp_path, paddle, o
     assert (found["kind"], found["cards_lie_idle"]) == (kind, idle)
     assert words in found["reason"]
     assert custom["kind"] == "cpu"
+
+
+def test_a_card_that_the_build_has_no_code_for_is_named_with_the_build_for_it(tmp_path):
+    path = fake_paddle(tmp_path, cuda="12.6", architectures=[80, 86, 90])
+    (found, _), log = on_host("[discover(built_in_runner=True), seen(None)]", [card(A), card(B, major=12)], path=path)
+    assert found["kind"] == "gpu" and "gpu:0" not in log
+    assert "gpu:1 may not work" in log and "compute capability 8.0, 8.6, 9.0, not 12.0" in log and "/cu129/" in log
+    found, _ = on_host("discover(built_in_runner=True)", [card(B, major=12)], path=path)
+    assert (found["kind"], found["cards_lie_idle"]) == ("cpu", True) and "/cu129/" in found["reason"]
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(**build):
+        spec = SimpleNamespace(origin=fake_paddle(tmp_path, **build) / "paddle/__init__.py")
+        monkeypatch.setattr("launcher.devices.paddle_build.find_spec", lambda name: spec)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("build", "capability", "driver_cuda", "ending"),
+    [
+        ({}, (9, 0), 13, "stable/cu126/`"),
+        ({}, (10, 0), 13, "stable/cu129/`"),
+        ({}, (12, 0), 12, "stable/cu129/`"),
+        ({}, (8, 0), 11, "update the driver, or build Paddle from source"),
+        ({"cuda": "12.6", "architectures": [80, 86]}, (8, 9), 12, None),
+        ({"cuda": "12.6", "architectures": [80, 86]}, (9, 0), 12, "stable/cu129/`"),
+        ({"cuda": "12.9", "architectures": [90, 120]}, (10, 0), 13, "stable/cu130/ && pip install '.[gpu-cuda13]'`"),
+        ({"cuda": "12.9", "architectures": [90, 120]}, (10, 0), 12, "build Paddle from source"),
+        ({"cuda": "13.0", "architectures": [90]}, (9, 0), 13, None),
+        ({"cuda": "13.0", "architectures": [90]}, (9, 0), 12, "stable/cu126/ && pip install '.[gpu]'`"),
+    ],
+)
+def test_the_advice_suits_the_card_and_its_driver(install, build, capability, driver_cuda, ending):
+    install(**build)
+    fault = paddle_fault("gpu", [Gpu(capability, driver_cuda)])
+    assert fault.endswith(ending) if ending else fault is None
+
+
+@pytest.mark.parametrize("version", ["2.6.2", "3.2.2", "3.4.0", "3.30.0", "3.4.0.dev20260101", "0.0.0"])
+def test_another_release_of_paddle_is_refused_on_the_cpu_too(install, version):
+    install(version=version)
+    with pytest.raises(Refused, match=r"supports only 3\.3\.x: run `pip uninstall .* 'paddlepaddle==3\.3\.\*'`"):
+        require("cpu", built_in_runner=True)
+    require("cpu", built_in_runner=False)
+
+
+@pytest.mark.parametrize(("python", "start"), [((3, 10), "run `pip uninstall"), ((3, 12), "needs Python 3.10")])
+def test_the_advice_for_an_xpu_minds_the_python(install, monkeypatch, python, start):
+    install()
+    monkeypatch.setattr("launcher.devices.paddle_build.sys", SimpleNamespace(version_info=python))
+    assert start in paddle_fault("xpu") and paddle_fault("xpu").endswith("stable/xpu-p800/`")
 
 
 def test_the_installed_paddle_is_recognised():
@@ -153,8 +214,10 @@ XPU_CORE = """
 import enum, os
 print("a banner of the runtime", flush=True)
 assert "XPU_VISIBLE_DEVICES" not in os.environ
+from cache_manager.pools import xpuml
+xpuml.DEVICE_FILES = xpuml.Path(__file__).parents[2]
 def get_xpu_device_version(index): return enum.Enum("XPUVersion", "XPU3").XPU3
-def get_xpu_device_used_memory(index): return 100 + index
+def get_xpu_device_used_memory(index): return (5 << 30) * (str(index) in os.environ.get("BUSY_XPUS", "")) + 100 + index
 def get_xpu_device_total_memory(index): return 1000
 def get_xpu_device_utilization_rate(index): return index
 """
@@ -180,7 +243,7 @@ def xpu_host(tmp_path, monkeypatch):
 
 def test_xpus_follow_their_variable(xpu_host, monkeypatch):
     inventory = take_inventory("xpu", None, 1)
-    assert inventory.environment == {"XPU_VISIBLE_DEVICES": "2,1,0"}
+    assert inventory.environment["XPU_VISIBLE_DEVICES"] == "2,1,0"
     assert inventory.near_cores == {"xpu:0": [LAST], "xpu:2": [FIRST]}
     monkeypatch.delenv("XPU_VISIBLE_DEVICES")
     assert take_inventory("xpu", None, 1).devices == ["xpu:0", "xpu:1", "xpu:2"]
@@ -212,3 +275,36 @@ def test_xpu_readings_come_from_a_helper_that_is_replaced_when_it_dies(xpu_host)
     kunlun._meter().wait()
     assert read_cards(inventory) == [Card("xpu:0", "", None, None, None)]
     assert read_cards(inventory) == reading
+
+
+def test_xpu_readings_follow_the_management_librarys_own_order(xpu_host, tmp_path, monkeypatch):
+    """As in a container that was given the host's cards 1, 2 and 5."""
+    (tmp_path / "xpu0").rename(tmp_path / "xpu5")
+    build = ["cc", "-shared", "-fPIC", "-o", tmp_path / "libxpuml.so.1", ROOT / "tests/doubles/xpuml.c"]
+    subprocess.run(build, check=True, timeout=60)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setenv("XPUML_DOUBLE", "-5-312")
+    assert [each.load_percent for each in read_cards(take_inventory("xpu", None, 1))] == [1, 5, 4]
+
+
+def test_xpus_that_a_scheduler_only_counts_are_taken_from_the_idle_ones(xpu_host, monkeypatch):
+    monkeypatch.setattr(xpu_claims, "DEADLINE_S", 0)
+    monkeypatch.setenv("BUSY_XPUS", "2")
+
+    def claim(count):
+        monkeypatch.setenv("XPU_VISIBLE_DEVICES", "2,1,0")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # as Ray leaves it
+        return xpu_claims.claim_xpus(count)
+
+    def seen():
+        return take_inventory("xpu", None, 1).environment["XPU_VISIBLE_DEVICES"]
+
+    with claim(1):
+        assert seen() == "1"
+        with pytest.raises(Unusable, match="only 1 of 3 are idle"), claim(2):
+            pass
+        with claim(1):
+            assert seen() == "0"
+    monkeypatch.setenv("XPULINK_VISIBLE_DEVICES", "0,1,2")
+    with claim(2):
+        assert seen() == "0,1"

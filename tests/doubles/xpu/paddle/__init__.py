@@ -3,7 +3,7 @@
 It refuses a handle in its exporter or on another card, memory that was freed, and a copy started on a card that has
 no part in it. As in Paddle, only an op makes the default card the thread's current one, and a handle names the
 current card. A copy to or from pinned memory, or between cards, happens only when its card is synchronised.
-Memory is reported by a card's physical index, whatever XPU_VISIBLE_DEVICES says.
+Memory is reported by the management library's index, whatever XPU_VISIBLE_DEVICES says.
 """
 
 import math
@@ -128,9 +128,10 @@ def _empty_cache():
             _allocations.pop(allocation, None)
 
 
-def _memory_used(physical):
+def _memory_used(index):
+    physical = os.environ.get("XPUML_DOUBLE", "01234567")[index]
     visible = os.environ.get("XPU_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
-    return card_memory.used_bytes(visible.index(str(physical))) if str(physical) in visible else 0
+    return card_memory.used_bytes(visible.index(physical)) if physical in visible else 0
 
 
 base = SimpleNamespace(
