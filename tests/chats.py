@@ -1,5 +1,7 @@
 """Templates, tools and schemas for the tests of tool calls and structured output."""
 
+import json
+
 from launcher.api import chat
 from launcher.api.media.prompt import Prompt
 
@@ -25,6 +27,11 @@ def order_chat(model, data):
     """The order of a chat without images."""
     read = chat.read_chat(model, data)
     return chat.order_chat(model, read, Prompt(read.tokens))
+
+
+def prompt_of(model, **fields):
+    tokens = order_chat(model, json.dumps(fields).encode()).jobs[0].prompt
+    return b"".join(map(model.vocabulary.bytes_of, tokens)).decode()
 
 
 def record(**properties):

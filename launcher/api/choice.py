@@ -7,7 +7,7 @@ from ipc.sampling import Token
 from launcher.api.order import Order
 from launcher.api.reply.parser import ReplyParser
 from launcher.api.reply.parts import Part, joined
-from launcher.api.text import Detokenizer, StopFilter
+from launcher.api.text import Detokenizer, StopFilter, stops_of
 from launcher.api.vocabulary import Vocabulary
 from launcher.service import Output
 
@@ -32,8 +32,12 @@ class Piece:
 class Choice:
     def __init__(self, index: int, vocabulary: Vocabulary, order: Order) -> None:
         self._order = order
-        self._detokenizer = Detokenizer(vocabulary, [*map(vocabulary.id_of, order.reply.tags)] if order.reply else ())
-        self._stop_filter = StopFilter(order.stops)
+        shown = vocabulary.special_ids
+        if order.skip_special_tokens:
+            shown = shown.intersection(map(vocabulary.id_of, order.reply.tags if order.reply else ()))
+        self._detokenizer = Detokenizer(vocabulary, shown, drops_first_space=order.drops_first_space)
+        self._stops = stops_of(vocabulary, tuple(order.stops), shown)
+        self._stop_filter = StopFilter(self._stops.strings)
         self._parser = ReplyParser(order.reply) if order.reply else None
         self._length = len(order.echoes[index // order.n].text) if order.echoes else 0
         self._piece = Piece(index, is_first=True)
@@ -52,7 +56,7 @@ class Choice:
         self.num_tokens += 1
         piece.tokens.append(output.token)
         piece.offsets.append(self._length)
-        self._parse(self._text_of(output))
+        self._parse(self._stops.without_stand_ins(self._text_of(output)))
 
         if not (piece.finish_reason or (piece.parts and self._order.stream)):
             return None
@@ -65,7 +69,7 @@ class Choice:
         if output.finish_reason:
             text += self._detokenizer.flush()
         self._length += len(text)
-        text = self._stop_filter.push(text)
+        text = self._stop_filter.push(self._stops.stand_ins.get(output.token.id, "") + text)
         self._piece.finish_reason = "stop" if self._stop_filter.stopped else output.finish_reason
         return text + self._stop_filter.flush() if self._piece.finish_reason else text
 

@@ -1,6 +1,5 @@
 """What the API knows of the model: its tokenizer, chat template, end tokens and sampling defaults."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +18,9 @@ from launcher.api.template import ChatTemplate
 from launcher.api.vocabulary import Vocabulary
 from launcher.config import Config
 from launcher.model_files import ModelFiles
+from worker.models.fields import read_settings, read_text
 from worker.models.images import load_preprocessor
+from worker.models.tokenizer_files import named_tokens, read_tokenizer, tokenizer_settings
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class ServedModel:
     max_model_len: int
     vocabulary: Vocabulary
     template: ChatTemplate | None
+    tool_template: ChatTemplate | None  # for a chat with tools
     call_format: CallFormat | None
     media: Media
     takes_images: bool
@@ -63,24 +65,30 @@ class ServedModel:
         media_domains: Sequence[str] = (),
     ) -> Self:
         """Blocks. `config` is config.json; `chat_template` is a file's path or a template's text. Raises `Refused`."""
-        vocabulary = _load_vocabulary(folder / "tokenizer.json")
-        tokenizer_config = _read_settings(folder / "tokenizer_config.json")
-        generation_config = _read_settings(folder / "generation_config.json")
-        special_tokens = _special_tokens(_read_settings(folder / "special_tokens_map.json"))
-        special_tokens |= _special_tokens(tokenizer_config)
+        vocabulary = _load_vocabulary(folder, vocab_size)
+        generation_config = read_settings(folder / "generation_config.json")
+        # The two differ where special_tokens_map.json overrules the config. It may not name a token that is none.
+        configured = named_tokens(read_settings(folder / "tokenizer_config.json"))
+        special_tokens = {
+            role: configured.get(role, text) if vocabulary.id_of(text) is None else text
+            for role, text in named_tokens(tokenizer_settings(folder)).items()
+        }
 
         end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation_config, "generation_config.json")
-        if "eos_token" in special_tokens and (token_id := vocabulary.id_of(special_tokens["eos_token"])) is not None:
-            end_tokens.add(token_id)
-        template = _load_template(chat_template, folder, tokenizer_config, special_tokens)
+        for tokens in (configured, special_tokens):
+            if "eos_token" in tokens and (token_id := vocabulary.id_of(tokens["eos_token"])) is not None:
+                end_tokens.add(token_id)
+        templates = _load_templates(chat_template, folder, special_tokens)
+        tool_template = templates.get("tool_use", templates.get("default"))
         preprocessor = load_preprocessor(folder, config)
         return cls(
             name=name,
             vocab_size=vocab_size,
             max_model_len=max_model_len,
             vocabulary=vocabulary,
-            template=template,
-            call_format=choose_format(tool_call_parser, template.source if template else ""),
+            template=templates.get("default"),
+            tool_template=tool_template,
+            call_format=choose_format(tool_call_parser, tool_template.source if tool_template else ""),
             media=Media(preprocessor, max_model_len, list(media_domains)),
             takes_images=preprocessor is not None,
             end_tokens=sorted(token_id for token_id in end_tokens if 0 <= token_id < vocab_size),
@@ -101,41 +109,12 @@ def load_served_model(config: Config, files: ModelFiles) -> ServedModel:
     )
 
 
-def _read_text(path: Path) -> str:
+def _load_vocabulary(folder: Path, vocab_size: int) -> Vocabulary:
+    tokenizer_json = read_tokenizer(folder, vocab_size)
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise Refused(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise Refused(f"Cannot read {path}: it is not UTF-8 text.") from None
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    """The object in a JSON file that a model may lack."""
-    if not path.exists():
-        return {}
-    try:
-        settings = json.loads(_read_text(path))
-    except ValueError as error:
-        raise Refused(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(settings, dict):
-        raise Refused(f"{path} must hold a JSON object.")
-    return settings
-
-
-def _load_vocabulary(path: Path) -> Vocabulary:
-    if not path.exists():
-        raise Refused(f"{path.parent} has no tokenizer.json, the only tokenizer format that Paddock reads.")
-    try:
-        return Vocabulary(_read_text(path))
-    except ValueError as error:
-        raise Refused(f"{path} is not a usable tokenizer: {error}.") from None
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and its kind, each saved as a string or as an object with `content`."""
-    tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
-    return {name: text for name, text in tokens.items() if name.endswith("_token") and isinstance(text, str)}
+        return Vocabulary(tokenizer_json)
+    except Exception as error:  # Before 1.0, the library raises nothing narrower.
+        raise Refused(f"{folder / 'tokenizer.json'} is not a usable tokenizer: {error}.") from None
 
 
 def _end_tokens(settings: dict[str, Any], file_name: str) -> set[int]:
@@ -157,39 +136,41 @@ def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
         raise Refused(f"generation_config.json cannot be used: {error}") from None
 
 
-def _load_template(
-    flag: str | None, folder: Path, tokenizer_config: dict[str, Any], special_tokens: dict[str, str]
-) -> ChatTemplate | None:
-    source: str | None
+def _load_templates(flag: str | None, folder: Path, special_tokens: dict[str, str]) -> dict[str, ChatTemplate]:
+    templates = {}
+    for name, (origin, source) in _find_templates(flag, folder).items():
+        if name not in ("default", "tool_use"):
+            continue
+        if not isinstance(source, str):
+            raise Refused(f"The chat_template in {origin} is not a template; give one with --chat-template.")
+        try:
+            templates[name] = ChatTemplate(source, special_tokens)
+        except TemplateSyntaxError as error:
+            problem = f"line {error.lineno}: {error.message}".rstrip(".")
+            raise Refused(f"The chat template from {origin} does not compile ({problem}).") from None
+        if not templates[name].takes_messages:
+            log.warning("The chat template from %s never reads `messages`, so the model will see none.", origin)
+    return templates
+
+
+def _find_templates(flag: str | None, folder: Path) -> dict[str, tuple[str, object]]:
+    """Each template's origin and text, by its name. All come from the first place that has any."""
     if flag is not None:
-        is_template = "{{" in flag or "{%" in flag
-        origin, source = "--chat-template", flag if is_template else _read_template_file(flag)
-    elif (path := folder / "chat_template.jinja").exists():
-        origin, source = path.name, _read_text(path)
-    elif saved := _read_settings(folder / "chat_template.json").get("chat_template"):
-        origin, source = "chat_template.json", _default_template(saved)
-    else:
-        origin, source = "tokenizer_config.json", _default_template(tokenizer_config.get("chat_template"))
-    if source is None:
-        return None
-    try:
-        return ChatTemplate(source, special_tokens)
-    except TemplateSyntaxError as error:
-        problem = f"line {error.lineno}: {error.message}".rstrip(".")
-        raise Refused(f"The chat template from {origin} does not compile ({problem}).") from None
+        return {"default": ("--chat-template", flag if "{{" in flag or "{%" in flag else _read_template_file(flag))}
+    paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    if found := {name: path for name, path in paths.items() if path.exists()}:
+        return {name: (path.name, read_text(path)) for name, path in found.items()}
+    for origin in ("chat_template.json", "tokenizer_config.json"):
+        if saved := read_settings(folder / origin).get("chat_template"):
+            if isinstance(saved, list):
+                saved = {str(each.get("name")): each.get("template") for each in saved if isinstance(each, dict)}
+            named = saved if isinstance(saved, dict) else {"default": saved}
+            return {name: (origin, source) for name, source in named.items()}
+    return {}
 
 
 def _read_template_file(flag: str) -> str:
     try:
-        return _read_text(Path(flag))
+        return read_text(Path(flag))
     except Refused as error:
         raise Refused(f"--chat-template takes a Jinja template or a file that holds one. {error}") from None
-
-
-def _default_template(saved: object) -> str | None:
-    if isinstance(saved, list):
-        named = (each for each in saved if isinstance(each, dict) and each.get("name") == "default")
-        saved = next((each.get("template") for each in named), None)
-    if saved is not None and not isinstance(saved, str):
-        raise Refused("The model's chat_template is not a template; give one with --chat-template.")
-    return saved

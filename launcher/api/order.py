@@ -31,6 +31,8 @@ class Order:
     reply: ReplyRules | None = None  # for a chat
     echoes: Sequence[Echo] = ()  # of each prompt, under `echo`
     prompt_only: bool = False  # `max_tokens` is 0: each job's one token is thrown away.
+    skip_special_tokens: bool = True
+    drops_first_space: bool = False  # The answer starts a text, and the tokenizer puts a space before each text.
 
 
 def order_completion(model: ServedModel, data: bytes) -> Order:
@@ -120,7 +122,8 @@ def make_order(
                 Job(prompt, replace(sampling, seed=seed, choice=choice), max_tokens, end_tokens, body.cache_salt)
             )
     include_usage = body.stream_options is not None and body.stream_options.include_usage
-    return Order(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids, grammar)
+    order = Order(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids, grammar)
+    return replace(order, skip_special_tokens=body.skip_special_tokens)
 
 
 def _sampling(model: ServedModel, body: GenerationBody, logprobs: int | None) -> Sampling:

@@ -45,8 +45,8 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         tree = environment.parse(source)
         self.source = source
-        self.takes_tools = any(name.name == "tools" for name in tree.find_all(nodes.Name))
-        self.takes_calls = "tool_calls" in source
+        names = {name.name for name in tree.find_all(nodes.Name)}
+        self.takes_messages, self.takes_tools = "messages" in names, "tools" in names
         self.knows_thinking = THINK_OPENING in source or THINK_CLOSING in source
         self._template = environment.from_string(tree)
         self._variables = {**special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}

@@ -2,7 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 from typing_extensions import Self
 
 from launcher.api.fields import Json, JsonObject, PlainJson, Text
@@ -32,8 +39,14 @@ class Function(JsonObject):
         return schema | {"additionalProperties": False} if lists_them_all else schema
 
 
+def _not_custom(kind: object) -> object:
+    if kind == "custom":
+        raise ValueError("custom tools are not supported: offer a function with one string argument")
+    return kind
+
+
 class Tool(JsonObject):
-    type: Literal["function"]
+    type: Annotated[Literal["function"], BeforeValidator(_not_custom)]
     function: Function
 
 
@@ -46,17 +59,33 @@ class NamedChoice(JsonObject):
     function: ChosenFunction
 
 
+class AllowedTools(JsonObject):
+    mode: Literal["auto", "required"]
+    tools: list[NamedChoice] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedChoice(JsonObject):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 def _one_of_the_choices(value: object, validate: ValidatorFunctionWrapHandler) -> object:
     try:
         return validate(value)
     except ValidationError:
-        raise ValueError('it must be none, auto, required or {"type": "function", "function": {"name": ...}}') from None
+        raise ValueError(
+            'it must be none, auto, required, a function as {"type": "function", "function": {"name": ...}}, or '
+            '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [such functions]}}'
+        ) from None
 
 
-ToolChoice = Annotated[Literal["none", "auto", "required"] | NamedChoice, WrapValidator(_one_of_the_choices)]
+ToolChoice = Annotated[
+    Literal["none", "auto", "required"] | NamedChoice | AllowedChoice, WrapValidator(_one_of_the_choices)
+]
 
 
 class NamedSchema(JsonObject):
+    name: Text | None = None
     definition: PlainJson = Field({"type": "object"}, alias="schema")
     strict: bool | None = None
 
@@ -67,8 +96,8 @@ class ResponseFormat(JsonObject):
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and not self.json_schema:
-            raise ValueError("the type json_schema needs 'json_schema'")
+        if self.type == "json_schema" and not (self.json_schema and self.json_schema.model_fields_set):
+            raise ValueError("the type json_schema needs 'json_schema', with a 'name' or a 'schema' in it")
         return self
 
     @property

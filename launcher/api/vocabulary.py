@@ -30,6 +30,11 @@ class Vocabulary:
         self._lead_length = len(self._tokenizer.decode(self._lead_ids, skip_special_tokens=False))
         self.bytes_of = cache(self._bytes_of)
         self.label_of = cache(self._label_of)
+        spaced = self._tokenizer.encode(" a", add_special_tokens=False).ids
+        # As Llama 2's tokenizer does, which writes a space before each text.
+        self.drops_first_space = self._tokenizer.decode(spaced).count(" ") < b"".join(map(self.bytes_of, spaced)).count(
+            b" "
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
         """Releases the GIL while it works, which before tokenizers 1.0 only a batch does."""

@@ -12,7 +12,7 @@ from launcher.api.errors import ApiError
 from launcher.api.model import ServedModel
 from launcher.api.order import order_completion
 from launcher.api.template import ChatTemplate
-from tests.chats import order_chat
+from tests.chats import TOOLS, order_chat, prompt_of
 
 DATA = Path(__file__).parents[1] / "data"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -79,6 +79,27 @@ def test_special_tokens_reach_the_template_in_either_spelling(folder):
     write(folder / "special_tokens_map.json", bos_token={"content": "<|start|>"}, eos_token="old")
     write(folder / "tokenizer_config.json", eos_token="<|end|>", pad_token=None, add_bos_token=False)
     assert rendered(folder, "{{ bos_token }}{{ eos_token }}{{ pad_token }}") == "<|start|><|end|>"
+
+
+def test_tools_choose_the_template_named_tool_use(folder):
+    def prompts():
+        model = load(folder)
+        return [prompt_of(model, messages=HELLO, **fields)[:5] for fields in ({}, {"tools": TOOLS})]
+
+    plain, for_tools = "plain{{ messages[0].content }}", "tools{{ tools }}{{ messages[0].content }}<tool_call>"
+    named = {"default": plain, "tool_use": for_tools, "rag": "{% broken"}
+    for saved in ([{"name": name, "template": text} for name, text in named.items()], named):
+        write(folder / "tokenizer_config.json", chat_template=saved)
+        assert prompts() == ["plain", "tools"]
+    (folder / "chat_template.jinja").write_text(plain.replace("plain", "PLAIN"))
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(for_tools.replace("tools{", "TOOLS{"))
+    assert prompts() == ["PLAIN", "TOOLS"]
+
+
+def test_a_template_that_reads_no_messages_is_warned_of(folder, caplog):
+    load(folder, "{{ prompt }}")
+    assert "never reads `messages`" in caplog.text
 
 
 def test_only_completions_get_the_tokenizers_start_token_and_nothing_is_truncated(folder):

@@ -18,7 +18,18 @@ from launcher.api.model import ServedModel
 from launcher.api.reply.formats import FORMATS
 from launcher.api.reply.parts import Part
 from launcher.service import Output
-from tests.chats import BARE_TEMPLATE, DIGIT, TAGGED_TEMPLATE, TOOLS, json_schema, named, order_chat, record, tool
+from tests.chats import (
+    BARE_TEMPLATE,
+    DIGIT,
+    TAGGED_TEMPLATE,
+    TOOLS,
+    json_schema,
+    named,
+    order_chat,
+    prompt_of,
+    record,
+    tool,
+)
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 HI = {"role": "user", "content": "hi"}
@@ -50,7 +61,7 @@ def chat(model, **fields):
 
 
 def prompt(model, **fields):
-    return b"".join(map(model.vocabulary.bytes_of, chat(model, **fields).jobs[0].prompt)).decode()
+    return prompt_of(model, **{"messages": [HI], **fields})
 
 
 def refusal(model, **fields):
@@ -90,6 +101,53 @@ def test_earlier_calls_reach_a_template_that_would_drop_or_refuse_them():
     assert '{"name": "time", "parameters": {}}' in text
 
 
+def allowed(mode, *names):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*map(named, names)]}}
+
+
+def test_allowed_tools_narrow_what_may_be_called():
+    free = {"tools": TOOLS, "tool_choice": allowed("auto", "time")}
+    assert chat(TAGGED, seed=1, **free) == chat(TAGGED, seed=1, tools=TOOLS[1:])
+    forced = {"tools": TOOLS, "tool_choice": allowed("required", "time")}
+    assert "weather" not in chat(TAGGED, **forced).grammar.serialized
+    assert chat(TAGGED, **forced).reply.functions == {"time"} and prompt(TAGGED, **forced) == prompt(
+        TAGGED, tools=TOOLS
+    )
+    assert prompt(TAGGED, tools=TOOLS, tool_choice=allowed("auto")) == prompt(TAGGED)
+
+
+@pytest.mark.parametrize(
+    ("given", "plain"),
+    [
+        ({"refusal": "No."}, {"content": "No."}),
+        ({"content": "Well.", "refusal": "No."}, {"content": "Well.\nNo."}),
+        ({"content": [{"type": "refusal", "refusal": "No."}]}, {"content": "No."}),
+        ({"function_call": CALLS[0]["function"]}, {"tool_calls": CALLS[:1]}),
+        ({"role": "function", "name": "weather", "content": "rain"}, {"role": "tool", "content": "rain"}),
+        (
+            {"tool_calls": [{"id": "a", "type": "custom", "custom": {"name": "sh", "input": "ls"}}]},
+            {"tool_calls": [{"id": "a", "function": {"name": "sh", "arguments": '{"input": "ls"}'}}]},
+        ),
+    ],
+)
+def test_each_shape_of_message_reaches_the_prompt(given, plain):
+    first, second = (prompt(TAGGED, messages=[HI, {"role": "assistant"} | each]) for each in (given, plain))
+    assert first == second
+
+
+def test_the_template_is_told_how_hard_to_think():
+    model = load("{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }} {{ verbosity }}")
+    assert prompt(model) == "hi   "
+    assert prompt(model, reasoning_effort="high", verbosity="low") == "hi high True low"
+    assert prompt(model, reasoning_effort="none") == "hi none False "
+    assert prompt(model, reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}) == "hi low False "
+
+
+def test_a_format_with_no_schema_is_any_object():
+    unshaped = {"type": "json_schema", "json_schema": {"name": "answer"}}
+    assert chat(PLAIN, response_format=unshaped).grammar == chat(PLAIN, response_format={"type": "json_object"}).grammar
+
+
 @pytest.mark.parametrize("arguments", ['{"city": "O', '{"a": "\\ud83d"}', "NaN"])
 def test_arguments_that_are_not_json_stay_text(arguments):
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]}
@@ -104,6 +162,10 @@ def test_arguments_that_are_not_json_stay_text(arguments):
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"tools": TOOLS, "tool_choice": named("other")}, "no function named 'other'"),
         ({"tools": TOOLS, "tool_choice": "any"}, "none, auto, required"),
+        ({"tools": TOOLS, "tool_choice": allowed("auto", "other")}, "no function named 'other'"),
+        ({"tools": TOOLS, "tool_choice": allowed("required")}, "at least one function"),
+        ({"tools": [{"type": "custom", "custom": {"name": "sh"}}]}, "custom tools are not supported"),
+        ({"messages": [HI | {"content": [{"type": "file", "file": {"file_id": "a"}}]}]}, "cannot read 'file' parts"),
         ({"tools": [tool("a", DIGIT)], "tool_choice": "required"}, "must be object"),
         ({"response_format": json_schema({"title": "a" * 200_000})}, "the limit is 131072"),
         ({"messages": [HI | {"tool_calls": CALLS}]}, "only an assistant"),

@@ -1,6 +1,8 @@
 """Values from a checkpoint's JSON files. A wrong one is refused by name."""
 
+import json
 import math
+from pathlib import Path
 from typing import Any
 
 from ipc.errors import Refused
@@ -8,6 +10,28 @@ from ipc.errors import Refused
 Config = dict[str, Any]
 
 CONFIG = "config.json"
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Refused(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Refused(f"Cannot read {path}: it is not UTF-8 text.") from None
+
+
+def read_settings(path: Path) -> Config:
+    """The object in a JSON file that a model may lack."""
+    if not path.exists():
+        return {}
+    try:
+        settings = json.loads(read_text(path))
+    except ValueError as error:
+        raise Refused(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise Refused(f"{path} must hold a JSON object.")
+    return settings
 
 
 def without_nulls(config: Config) -> Config:
