@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +17,11 @@ from launcher.machine import free_memory
 from launcher.plan import roles
 from launcher.rules import Resolved, has_other_hosts, resolve_for_model
 from launcher.sizing import size_pools
-from worker.models.checkpoint import check_checkpoint, refuse_paddle_checkpoint
+from worker.models.checkpoint import check_checkpoint, refuse_adapter, refuse_paddle_checkpoint, with_found_ties
 from worker.models.images import with_image_settings
-from worker.models.spec import describe, vision_folder
+from worker.models.spec import FOUND_TIES, describe, vision_folder
 
 log = logging.getLogger(__name__)
-_SMALL_FILES = ["*.json", "*.jinja"]
-_WEIGHTS = ["model*.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -35,12 +32,21 @@ class ModelFiles:
     max_model_len: int
     settings: Resolved  # with all that depends on the model resolved
     fingerprint: dict[str, list[int]]
+    commit: str | None = None  # of a hub model. It is also `settings.revision`, so other hosts fetch the same.
 
 
 def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
     """Refuse what can be refused before the weights are downloaded, then get them."""
     refuse_paddle_checkpoint(config.model, {})
-    folder = _locate(config, _SMALL_FILES, lambda cached: (cached / "tokenizer.json").is_file())
+    hub, commit = None, None
+    if (folder := _own_folder(config)) is None:
+        from launcher.hub import HubModel  # Slow to import, and folders do without.
+
+        hub = HubModel(config.model, config.revision, custom_runner=config.runner != BUILT_IN_RUNNER)
+        folder = hub.find_snapshot(weights=weights)
+        commit = folder.name
+        log.info("%s is at commit %s", config.model, commit)
+    refuse_adapter(folder)
     described = _read_config(folder)
     refuse_paddle_checkpoint(config.model, described)
     described = with_image_settings(folder, described)
@@ -56,7 +62,7 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
     max_model_len = config.max_model_len or longest
     if max_model_len > longest:
         raise Refused(f"--max-model-len {max_model_len} is past the model's {longest} positions: lower it.")
-    settings = config.model_copy(update={"max_model_len": max_model_len})
+    settings = config.model_copy(update={"max_model_len": max_model_len, "revision": commit})
     if spec:
         shapes = {}
         for role, (_, ranks) in roles(config).items():
@@ -64,11 +70,12 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
             shapes[role] = [spec.kv_shape(rank, ranks) for rank in range(ranks)]
         if config.device == "cpu" and not has_other_hosts(config):  # Other memory is known only once workers report.
             size_pools(settings, shapes, free_memory())
-    if weights:
-        folder = _locate(config, _SMALL_FILES + _WEIGHTS, _has_all_weights)
-    if spec and (weights or Path(config.model).is_dir()):
+    if hub:
+        hub.complete(folder)
+    if spec and (weights or not hub):
         check_checkpoint(folder, spec)
-    return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder))
+        described = with_found_ties(folder, described)
+    return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder), commit)
 
 
 def content_digest(files: ModelFiles) -> bytes:
@@ -85,7 +92,8 @@ def content_digest(files: ModelFiles) -> bytes:
                 cache.mkdir(parents=True, exist_ok=True)
                 entry.write_bytes(known)
         hashes.append(known)
-    return digest(json.dumps(files.config, sort_keys=True).encode(), *hashes)
+    saved = {key: value for key, value in files.config.items() if key != FOUND_TIES}  # which the weights imply
+    return digest(json.dumps(saved, sort_keys=True).encode(), *hashes)
 
 
 def _hash_file(path: Path) -> bytes:
@@ -96,13 +104,8 @@ def _hash_file(path: Path) -> bytes:
     return content.digest()
 
 
-def _has_all_weights(folder: Path) -> bool:
-    shards = list(folder.glob(_WEIGHTS[0]))
-    count = shards[0].stem.partition("-of-")[2] if shards else ""
-    return len(shards) >= (int(count) if count.isdigit() else 1)
-
-
-def _locate(config: Config, patterns: list[str], is_complete: Callable[[Path], bool]) -> Path:
+def _own_folder(config: Config) -> Path | None:
+    """None for a model of the hub."""
     path = Path(config.model).expanduser()
     if path.is_dir():
         if config.revision:
@@ -112,19 +115,7 @@ def _locate(config: Config, patterns: list[str], is_complete: Callable[[Path], b
         raise Refused(f"{config.model} is a file: name a model's folder, with config.json and safetensors weights.")
     if config.model.startswith((".", "/", "~")):
         raise Refused(f"There is no model folder {config.model}: check the path.")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache  # Slow to import, and folders do without.
-
-    try:
-        cached = try_to_load_from_cache(config.model, "config.json", revision=config.revision)
-        if isinstance(cached, str) and is_complete(Path(cached).parent):
-            return Path(cached).parent
-        return Path(snapshot_download(config.model, revision=config.revision, allow_patterns=patterns))
-    except Exception as error:  # The hub's client raises its own, its HTTP library's and the disk's.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise Refused(
-            f"The model {config.model} is not a folder and could not be downloaded ({cause}): "
-            "check the name and the network, and set HF_TOKEN if it is gated."
-        ) from None
+    return None
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

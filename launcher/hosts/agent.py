@@ -90,7 +90,8 @@ class Agent:
 
     async def _prepare(self, own_ip: str, launcher_ip: str, welcome: Welcome, listener: Listener) -> tuple[Host, Offer]:
         per_host = {"device_ids": None, "advertise_address": None}
-        other_model = {"revision": None} if "model" in self._joining.own_settings else {}
+        is_same_model = self._joining.own_settings.get("model") in (None, welcome.config["model"])
+        other_model = {} if is_same_model else {"revision": None}
         config = Config.model_validate(welcome.config | per_host | other_model | self._joining.own_settings)
         await asyncio.to_thread(require, config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
         inventory = await asyncio.to_thread(take_inventory, config.device, config.device_ids, count_workers(config))
@@ -104,7 +105,7 @@ class Agent:
         host = Host(config, inventory, listener)
         host.settings = replace(welcome.settings, model_path=str(files.folder), fingerprint=files.fingerprint)
         # Unless they are named, a CPU's devices are only the most that its cores can be split into.
-        workers = len(inventory.devices) if config.device_ids or inventory.environment else 0
+        workers = inventory.most_workers if config.device_ids or inventory.environment else 0
         return host, Offer(
             agent=self._id,
             name=self._joining.name,

@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint on disk: whether it can be loaded, and its tensors. This needs no Paddle."""
 
 import json
+import logging
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,12 +13,16 @@ from safetensors import SafetensorError, safe_open
 
 from ipc.errors import Refused
 from worker.models.fields import Config
-from worker.models.spec import DecoderSpec
+from worker.models.spec import FOUND_TIES, LM_HEAD, DecoderSpec, describe
+from worker.ops.bfloat16 import widen
+
+log = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 OTHER_FORMATS = (".bin", ".gguf", ".pdparams", ".pdiparams", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx")
 DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}  # See worker/ops/bfloat16.py.
+_BAND_ROWS = 256
 
 
 def refuse_paddle_checkpoint(name: str, config: Config) -> None:
@@ -33,6 +38,18 @@ def refuse_paddle_checkpoint(name: str, config: Config) -> None:
         )
 
 
+def refuse_adapter(folder: Path) -> None:
+    """Transformers would apply it, so to serve the base weights alone would give another model's answers."""
+    if not (folder / "adapter_config.json").exists():
+        return
+    has_own_model = (folder / "config.json").exists() and not any(folder.glob("adapter_model.*"))
+    if not has_own_model:  # Merging tools leave the adapter's config behind.
+        raise Refused(
+            f"{folder} holds a PEFT adapter such as LoRA, which is not implemented: "
+            "merge it into its base model with merge_and_unload(), and save that to a new folder."
+        )
+
+
 def check_checkpoint(folder: Path, spec: DecoderSpec) -> None:
     """Refuse a folder that cannot hold the model, without opening any weights."""
     files = _weight_files(folder)
@@ -45,6 +62,20 @@ def check_checkpoint(folder: Path, spec: DecoderSpec) -> None:
         )
 
 
+def has_weights(folder: Path) -> bool:
+    try:
+        return bool(_weight_files(folder))
+    except Refused:
+        return False
+
+
+def shard_names(folder: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Refused(f"{folder / INDEX} is not a safetensors index ({error!r}): download it again.") from error
+
+
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
@@ -53,16 +84,35 @@ def _weight_files(folder: Path) -> list[Path]:
         if others:
             raise Refused(f"The format of {others[0]} in {folder} is not implemented: convert it to safetensors.")
         raise Refused(f"{folder} has no safetensors weights: it needs {WEIGHTS}, or {INDEX} and its shards.")
-    try:
-        shards = [
-            folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-        ]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Refused(f"{folder / INDEX} is not a safetensors index ({error!r}): download it again.") from error
+    shards = [folder / name for name in shard_names(folder)]
     for shard in shards:
         if not shard.is_file():
             raise Refused(f"{INDEX} names the shard {shard.name}, which is not in {folder}: download it again.")
     return shards
+
+
+def with_found_ties(folder: Path, config: Config) -> Config:
+    """The config, with a note if the checkpoint does not keep tied embeddings in the usual way.
+
+    Fine-tuning may train the output layer apart and leave the config as it was. And of two tensors that share their
+    memory, some tools save only the output layer. Transformers loads both kinds.
+    """
+    spec = describe(config)
+    if not spec.tied_embeddings:
+        return config
+    with Checkpoint(folder) as checkpoint:
+        if LM_HEAD not in checkpoint:
+            return config
+        if spec.embedding_tensor not in checkpoint:
+            return config | {FOUND_TIES: "in lm_head"}
+        if checkpoint.are_equal(spec.embedding_tensor, LM_HEAD, (spec.vocab_size, spec.hidden_size)):
+            return config
+    log.warning(
+        "config.json sets tie_word_embeddings, but the checkpoint's %s differs from its embeddings, so each is used "
+        "as it was saved. Set tie_word_embeddings to false to end this warning.",
+        LM_HEAD,
+    )
+    return config | {FOUND_TIES: "none"}
 
 
 class Checkpoint(ExitStack):
@@ -81,8 +131,11 @@ class Checkpoint(ExitStack):
             headers = json.loads(shard.read(int.from_bytes(shard.read(8), "little")))
             self._entries |= {name: (shard, shard.tell(), header) for name, header in headers.items()}
 
-    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        """The tensor, in the dtype that it was saved in."""
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> NDArray[Any]:
+        """The tensor or some of its rows, in the dtype that it was saved in."""
         if name not in self._entries:
             raise Refused(f"The checkpoint in {self._folder} has no tensor {name}, which its config.json needs.")
         shard, data_start, header = self._entries[name]
@@ -91,5 +144,14 @@ class Checkpoint(ExitStack):
         if tuple(header["shape"]) != shape:
             raise Refused(f"The tensor {name} has shape {header['shape']}, but config.json needs {list(shape)}.")
         start, end = header["data_offsets"]
-        shard.seek(data_start + start)
-        return np.frombuffer(shard.read(end - start), DTYPES[header["dtype"]]).reshape(shape)
+        rows, row_bytes = range(shape[0]) if rows is None else rows, (end - start) // shape[0]
+        shard.seek(data_start + start + rows.start * row_bytes)
+        return np.frombuffer(shard.read(len(rows) * row_bytes), DTYPES[header["dtype"]]).reshape(len(rows), *shape[1:])
+
+    def are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
+        """By value, whatever their dtypes. Only a band of each is in memory at a time."""
+        for start in range(0, shape[0], _BAND_ROWS):
+            rows = range(start, min(start + _BAND_ROWS, shape[0]))
+            if not np.array_equal(widen(self.read(first, shape, rows)), widen(self.read(second, shape, rows))):
+                return False
+        return True

@@ -11,6 +11,8 @@ from worker.models.fields import Config, count, positive, section, without_nulls
 
 KV_LAYOUT = "bfloat16-pairs16"  # The order within a tile is set out in worker/ops/layout.py.
 HEAD_DIM_MULTIPLE = 16
+LM_HEAD = "lm_head.weight"
+FOUND_TIES = "paddock_found_ties"  # Not of config.json: see `with_found_ties` in checkpoint.py.
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ class DecoderSpec:
     output_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
+    embedding_tensor: str
     prefix: str
     vision: str | None
 
@@ -145,6 +148,7 @@ def describe(config: Config) -> DecoderSpec:
     """Read a config.json's content, or refuse it."""
     architecture = _architecture(config)
     family = FAMILIES[architecture]
+    ties_outside = config.get("tie_word_embeddings")  # An image model may say so on either level.
     config = COMMON_DEFAULTS | family.defaults | without_nulls(config) | section(config, "text_config")
     _refuse_unimplemented(config)
 
@@ -183,7 +187,8 @@ def describe(config: Config) -> DecoderSpec:
         qkv_bias=has(family.qkv_bias),
         output_bias=has(family.output_bias),
         mlp_bias=has(family.mlp_bias),
-        tied_embeddings=bool(config["tie_word_embeddings"]),
+        tied_embeddings=bool(ties_outside or config["tie_word_embeddings"]) and config.get(FOUND_TIES) != "none",
+        embedding_tensor=LM_HEAD if config.get(FOUND_TIES) == "in lm_head" else f"{family.prefix}.embed_tokens.weight",
         prefix=family.prefix,
         vision=family.vision,
     )

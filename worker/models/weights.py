@@ -69,7 +69,7 @@ def decoder_plan(spec: DecoderSpec, rank: int, size: int) -> Plan:
     def add_linear(name: str, has_bias: bool, *pieces: Piece) -> None:
         plan.update(with_bias(name, *pieces) if has_bias else {name: list(pieces)})
 
-    plan["embedding"] = [some_outputs(f"{spec.prefix}.embed_tokens", spec.vocab_size, shard.vocab)]
+    plan["embedding"] = [some_outputs(spec.embedding_tensor.removesuffix(".weight"), spec.vocab_size, shard.vocab)]
     for index in range(spec.layers):
         layer = f"{spec.prefix}.layers.{index}"
         attention, mlp, width = f"{layer}.self_attn", f"{layer}.mlp", spec.intermediate_size
