@@ -36,7 +36,7 @@ class Grammars:
 
     @cached_property
     def _compiler(self) -> Compiler:
-        return Compiler(self._tokenizer_file, self._vocab_size)
+        return Compiler(self._tokenizer_file.read_text(encoding="utf-8-sig"), self._vocab_size)
 
     def _build(self, place: Place) -> Matcher:
         matcher: Matcher = self._compile(place.sampling.grammar).copy()

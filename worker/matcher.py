@@ -6,15 +6,22 @@ tokenizer: for up to a second, in which no other thread could take a step.
 
 import ctypes
 import weakref
-from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 _ERROR_BYTES = 1024
-_OPTIONS_WORDS = 64  # ample for an `LlgConstraintInit`, which the library fills in
+# Each limit in a worker, and in the launcher's trial, which is tighter because an answer may go where no trial went.
+# The library's defaults fail in mid-answer on 500 optional properties, or on one repetition within another.
+_LIMITS = {
+    "max_items_in_row": (200_000, 50_000),
+    "initial_lexer_fuel": (20_000_000, 5_000_000),
+    "step_lexer_fuel": (8_000_000, 2_000_000),  # about 14,000 a millisecond
+    "step_max_items": (4_000_000, 1_000_000),  # about 20,000 a millisecond
+    "max_lexer_states": (250_000, 25_000),  # They add up over an answer, at 1 or 2 kB each.
+}
 
 
 class GrammarError(Exception):
@@ -33,6 +40,25 @@ class _TokenizerInit(ctypes.Structure):
         ("use_approximate_greedy_tokenize_fn", c_bool),
         ("tokenize_user_data", c_void_p),
         ("slices", c_void_p),
+    )
+
+
+class _ConstraintInit(ctypes.Structure):
+    _fields_ = (
+        ("tokenizer", c_void_p),
+        ("log_buffer_level", c_uint32),
+        ("log_stderr_level", c_uint32),
+        ("ff_tokens_ok", c_bool),
+        ("backtrack_ok", c_bool),
+        ("max_items_in_row", c_size_t),
+        ("initial_lexer_fuel", c_uint64),
+        ("step_lexer_fuel", c_uint64),
+        ("step_max_items", c_size_t),
+        ("max_lexer_states", c_size_t),
+        ("max_grammar_size", c_size_t),
+        ("precompute_large_lexemes", c_bool),
+        ("verbose_errors", c_bool),
+        ("later_fields", c_size_t * 64),  # The library fills in whatever its version has.
     )
 
 
@@ -89,24 +115,29 @@ class Matcher:
 class Compiler:
     """Makes matchers for one tokenizer. Both building it and `compile` are slow, and let other threads run."""
 
-    def __init__(self, tokenizer_file: Path, vocab_size: int) -> None:
+    def __init__(self, tokenizer_json: str, vocab_size: int, *, for_trial: bool = False) -> None:
         library, self._vocab_size = _library(), vocab_size
         # The library's end token is one past the vocabulary, and stands for whichever ones a request has.
         settings = _TokenizerInit(
             vocab_size=vocab_size + 1,
             tok_eos=vocab_size,
-            tokenizer_json=tokenizer_file.read_bytes().removeprefix(b"\xef\xbb\xbf"),
+            tokenizer_json=tokenizer_json.encode(),
             use_approximate_greedy_tokenize_fn=True,
         )
         error = ctypes.create_string_buffer(_ERROR_BYTES)
         if not (tokenizer := library.llg_new_tokenizer(ctypes.byref(settings), error, _ERROR_BYTES)):
-            raise GrammarError(f"llguidance cannot use {tokenizer_file.name}: {error.value.decode(errors='replace')}")
+            raise GrammarError(f"llguidance cannot use the tokenizer: {error.value.decode(errors='replace')}")
         weakref.finalize(self, library.llg_free_tokenizer, tokenizer)
-        self._options = (c_size_t * _OPTIONS_WORDS)()
-        library.llg_constraint_init_set_defaults(self._options, tokenizer)
+        self._options = _ConstraintInit()
+        library.llg_constraint_init_set_defaults(ctypes.byref(self._options), tokenizer)
+        self._options.log_stderr_level = 0  # Its warnings and its verbose errors quote schemas and answers.
+        self._options.verbose_errors = False
+        for name, (in_worker, in_trial) in _LIMITS.items():
+            setattr(self._options, name, in_trial if for_trial else in_worker)
 
     def compile(self, grammar: str) -> Matcher:
         """`grammar` is in llguidance's serialized form. Raises `GrammarError`."""
-        matcher = Matcher(_library().llg_new_matcher(self._options, b"llguidance", grammar.encode()), self._vocab_size)
+        pointer = _library().llg_new_matcher(ctypes.byref(self._options), b"llguidance", grammar.encode())
+        matcher = Matcher(pointer, self._vocab_size)
         matcher.allowed([])  # This finds what is wrong with it, and is the slowest mask.
         return matcher

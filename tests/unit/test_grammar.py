@@ -15,7 +15,8 @@ from worker.sampler import sample
 from worker.scheduler import Scheduler
 
 FILE = TINY / "tokenizer.json"
-TOKENIZER = load_tokenizer(FILE.read_text(encoding="utf-8"))
+TOKENIZER_JSON = FILE.read_text(encoding="utf-8")
+TOKENIZER = load_tokenizer(TOKENIZER_JSON)
 VOCAB_SIZE = json.loads((TINY / "config.json").read_text())["vocab_size"]
 END_TOKENS = [2, 3]
 SCHEMA = {
@@ -43,7 +44,7 @@ def placed(*places):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_random_logits_make_valid_json_and_the_journal_rebuilds_each_mask(seed):
-    matcher, random = Compiler(FILE, VOCAB_SIZE).compile(GRAMMAR), np.random.default_rng(seed)
+    matcher, random = Compiler(TOKENIZER_JSON, VOCAB_SIZE).compile(GRAMMAR), np.random.default_rng(seed)
     tokens, sampling = [10, 11, 12], Sampling(seed, temperature=seed % 2, top_p=0.9, repetition_penalty=1.1)
     while True:
         allowed = matcher.allowed(END_TOKENS)
@@ -75,7 +76,7 @@ def test_a_bad_grammar_is_reported_and_a_withdrawn_one_is_dropped():
 
 
 def test_a_token_outside_the_grammar_is_an_error_and_spoils_no_copy():
-    matcher = Compiler(FILE, VOCAB_SIZE).compile(GRAMMAR)
+    matcher = Compiler(TOKENIZER_JSON, VOCAB_SIZE).compile(GRAMMAR)
     copy = matcher.copy()
     with pytest.raises(GrammarError):
         matcher.consume(TOKENIZER.token_to_id("x"))

@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher.api.errors import invalid
 from launcher.api.fields import Json
+from launcher.api.grammar.keywords import Rewriter
 from launcher.api.reply.formats import THINK_CLOSING, THINK_OPENING
 from launcher.api.reply.parser import ReplyRules
 from launcher.api.tool_fields import Function
@@ -12,14 +14,21 @@ from launcher.api.vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 128 << 10
 # With free whitespace, a model can write newlines until `max_tokens`. This also replaces a client's own options.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_TEXT = r"/(.|\n)*/"
+
+
+class Schema(NamedTuple):
+    field: str  # of the request
+    text: str  # as llguidance takes it
+    patterned: list[str]  # the schemas of its strings that have a pattern
 
 
 @dataclass(frozen=True)
 class Grammar:
     serialized: str
-    schemas: tuple[tuple[str, str], ...]  # each that it holds, as JSON, after the field that it came from
+    schemas: tuple[Schema, ...]
+    vocabulary: Vocabulary
 
 
 def build_grammar(
@@ -31,10 +40,17 @@ def build_grammar(
     may_think: bool,
     strict: bool = False,
 ) -> Grammar:
-    """The reply is a value of the schema `answer`, or calls of `functions`, which are keyed by their fields."""
+    """The reply is a value of the schema `answer`, or calls of `functions`, which are keyed by their fields.
+
+    `strict` is the answer's. A function has its own.
+    """
+    given = [answer, *(function.parameters for function in functions.values())]
+    if (size := sum(len(_compact(schema).encode()) for schema in given if schema)) > MAX_SCHEMA_BYTES:
+        field = "tools" if functions else "response_format"
+        raise invalid(field, f"the schemas take {size} bytes, and the limit is {MAX_SCHEMA_BYTES}", "schema_too_large")
     schemas, lines, bodies = [], [], []
     if answer is not None:
-        schemas.append(("response_format", _written(answer)))
+        schemas.append(_written("response_format", answer, strict))
         bodies.append("schema0")
     if functions:
         calls = []
@@ -43,22 +59,28 @@ def build_grammar(
             if schema["type"] != "object":
                 raise invalid(field, "its type must be object")
             calls.append(f"{json.dumps(rules.call_format.head(function.name))} schema{len(schemas)}")
-            schemas.append((field, _written(schema)))
+            schemas.append(_written(field, schema, bool(function.strict)))
         lines += [f"named: {' | '.join(calls)}", *_call_rules(vocabulary, rules)]
         bodies.append("calls")
-    if (size := sum(len(schema.encode()) for _, schema in schemas)) > MAX_SCHEMA_BYTES:
-        field = "tools" if functions else "response_format"
-        raise invalid(field, f"the schemas take {size} bytes, and the limit is {MAX_SCHEMA_BYTES}", "schema_too_large")
-    lines += [f"schema{index}: %json {schema}" for index, (_, schema) in enumerate(schemas)]
+    lines += [f"schema{index}: %json {schema.text}" for index, schema in enumerate(schemas)]
     lead = "thought" if rules.starts_thinking else f"({_tag(vocabulary, THINK_OPENING)} thought)?" if may_think else ""
     if lead:
         lines += _thought_rules(vocabulary)
     lark = "\n".join([f"start: {lead} ({' | '.join(bodies)})", *lines])
-    return Grammar(json.dumps({"grammars": [{"lark_grammar": lark}]}, ensure_ascii=False), tuple(schemas))
+    return Grammar(json.dumps({"grammars": [{"lark_grammar": lark}]}, ensure_ascii=False), tuple(schemas), vocabulary)
 
 
-def _written(schema: Json) -> str:
-    return json.dumps(schema | _JSON_OPTIONS, ensure_ascii=False, separators=(",", ":"))
+def _written(field: str, schema: Json, strict: bool) -> Schema:
+    rewriter, options = Rewriter(schema, strict=strict), {"x-guidance": _JSON_OPTIONS | {"lenient": not strict}}
+    try:
+        text = _compact(rewriter.rewritten() | options)
+    except RecursionError:
+        raise invalid(field, "the schema is too complex: it is nested too deeply", "schema_too_large") from None
+    return Schema(field, text, [_compact(each | options) for each in rewriter.patterned])
+
+
+def _compact(schema: Json) -> str:
+    return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
 
 
 def _tag(vocabulary: Vocabulary, tag: str) -> str:

@@ -1,95 +1,104 @@
 """Refuses a grammar that a worker could not follow, without holding up any other request."""
 
 import asyncio
-import json
+import logging
 import re
 import signal
-from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import OrderedDict
-from contextlib import suppress
 
-import anyio
-
-from ipc.command import python_command
+from launcher.api.deadlines import move_on_after
 from launcher.api.errors import ApiError, invalid, printable
-from launcher.api.grammar import trial
 from launcher.api.grammar.build import Grammar
+from launcher.api.grammar.helper import Helper, HelperEnded
+from launcher.api.grammar.trial import MAX_CPU_S
+
+log = logging.getLogger(__name__)
 
 _MAX_REMEMBERED = 256
 _MAX_WAITING = 1024
 _DEADLINE_S = 60.0
-_MAX_ANSWER_BYTES = 4 << 20
 # What llguidance adds to a complaint: its place in the grammar, and an excerpt.
 _NOISE = re.compile(r"^at \d+\(\d+\): (failed to \w+ JSON schema: )?|\n +\d+ \| .*|\n *\^+$|<non-verbose/>", re.M)
 _PLAINER = {"NoExtensionBias": "no JSON value satisfies it"}
+_UNENFORCEABLE = re.compile("Unimplemented keys|Unknown format|oneOf con|look-around|WordUnicode|backref|maxProperties")
+_TOO_COSTLY = re.compile("too many (expressions|states)|Current row has|Too many items|fuel")
+_TOO_COMPLEX: dict[int | None, str] = {  # by the helper's exit status
+    -signal.SIGPROF: f"it takes over {MAX_CPU_S:g} s to compile",
+    -signal.SIGSEGV: "it is nested too deeply, counting through each $ref",
+    -signal.SIGABRT: "it takes too much memory to compile",
+}
 
 
 class GrammarChecker:
-    """Its process starts with the first grammar, and ends when its input closes."""
-
     def __init__(self) -> None:
         self._accepted: OrderedDict[str, None] = OrderedDict()
-        self._process: Process | None = None
+        self._helper = Helper()
         self._turn = asyncio.Lock()
         self._waiting = 0
+        self._trial: asyncio.Task[ApiError | None] | None = None
+        self._closed = False
 
     async def check(self, grammar: Grammar) -> None:
-        if grammar.serialized not in self._accepted:
-            await self._check_in_turn(grammar)
-        self._accepted[grammar.serialized] = None
-        self._accepted.move_to_end(grammar.serialized)
-        if len(self._accepted) > _MAX_REMEMBERED:
-            self._accepted.popitem(last=False)
+        if grammar.serialized in self._accepted:
+            self._accepted.move_to_end(grammar.serialized)
+            return
+        await self._take_turn()
+        # A trial outlasts a client that leaves: ending it would cost the next one the helper's start.
+        self._trial = asyncio.create_task(self._try(grammar))
+        self._trial.add_done_callback(lambda _: self._turn.release())
+        if refusal := await asyncio.shield(self._trial):
+            raise refusal
 
     def close(self) -> None:
-        if self._process:
-            with suppress(ProcessLookupError):
-                self._process.kill()
-        self._process = None
+        self._closed = True
+        self._helper.close()
 
-    async def _check_in_turn(self, grammar: Grammar) -> None:
+    async def _take_turn(self) -> None:
         self._waiting += 1
         try:
             if self._waiting <= _MAX_WAITING:
-                with anyio.move_on_after(_DEADLINE_S):
-                    async with self._turn:
-                        if grammar.serialized not in self._accepted:
-                            await self._try(grammar)
-                        return
+                with move_on_after(_DEADLINE_S):
+                    await self._turn.acquire()
+                    return
             raise ApiError(429, "Too many new schemas are waiting to be checked; try again soon.", code="queue_full")
         finally:
             self._waiting -= 1
 
-    async def _try(self, grammar: Grammar) -> None:
-        if self._process is None or self._process.returncode is not None:
-            command = python_command(trial.__name__)
-            self._process = await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True, limit=_MAX_ANSWER_BYTES
-            )
-        process = self._process
-        assert process.stdin and process.stdout
+    async def _try(self, grammar: Grammar, *, again: bool = False) -> ApiError | None:
+        """A helper's end may have nothing to do with the grammar, so a new one gets a second try."""
+        if self._closed:
+            return ApiError(503, "The server is stopping.")
+        if grammar.serialized in self._accepted:
+            return None
         try:
-            process.stdin.write(json.dumps([grammar.serialized, grammar.schemas]).encode() + b"\n")
-            answer = await process.stdout.readline()
-        except asyncio.CancelledError:
-            self.close()  # or its answer would be taken for the next grammar's
-            raise
-        if not answer:
-            raise _explain_death(grammar, await process.wait())
-        if fault := json.loads(answer):
-            field, complaint = fault
-            lines = [printable(line.strip(), 160) for line in _NOISE.sub("", complaint).strip().splitlines()]
-            problem = " ".join(lines[:6]).rstrip(".")
-            raise invalid(field, _PLAINER.get(problem, problem), "invalid_schema")
+            fault = await self._helper.find_fault(grammar)
+        except HelperEnded as end:
+            if not self._closed:
+                log.warning("the process that checks schemas %s", end)
+            if again or end.status == -signal.SIGPROF:
+                return _explain_end(grammar, end)
+            return await self._try(grammar, again=True)
+        if fault:
+            return _explain_fault(*fault)
+        self._accepted[grammar.serialized] = None
+        if len(self._accepted) > _MAX_REMEMBERED:
+            self._accepted.popitem(last=False)
+        return None
 
 
-def _explain_death(grammar: Grammar, status: int) -> ApiError:
-    problem = {
-        signal.SIGPROF.value: f"it takes over {trial.MAX_CPU_S:g} s to compile",
-        signal.SIGSEGV.value: "it is nested too deeply, counting through each $ref",
-        signal.SIGABRT.value: "it takes too much memory to compile",
-    }.get(-status)
-    if problem is None:
-        return ApiError(503, f"The process that checks schemas ended with status {status}; try again.")
+def _explain_fault(field: str, complaint: str) -> ApiError:
+    lines = [printable(line.strip(), 160) for line in _NOISE.sub("", complaint).strip().splitlines()]
+    problem = " ".join(lines[:6]).rstrip(".")
+    if _UNENFORCEABLE.search(problem):
+        problem = problem.partition(". Enable")[0] + ". It cannot be enforced: remove it, or set 'strict' to false"
+    elif _TOO_COSTLY.search(problem):
+        advice = "simplify its patterns, above all a repetition within another, or its alternatives"
+        return invalid(field, f"the schema is too complex to follow: {advice}", "schema_too_large")
+    return invalid(field, _PLAINER.get(problem, problem), "invalid_schema")
+
+
+def _explain_end(grammar: Grammar, end: HelperEnded) -> ApiError:
+    if end.status not in _TOO_COMPLEX:
+        return ApiError(503, f"The process that checks schemas {end}; try again.")
     field = grammar.schemas[-1][0].partition("[")[0]
-    return invalid(field, f"the schema is too complex: {problem}", "schema_too_large")
+    return invalid(field, f"the schema is too complex: {_TOO_COMPLEX[end.status]}", "schema_too_large")

@@ -1,4 +1,4 @@
-"""The process that tries grammars out: a line of JSON in, a line of JSON out.
+"""The process that tries grammars out. It reads the model's tokenizer, then answers each line of JSON with one.
 
 A small schema can overflow llguidance's stack or keep it busy for minutes, and neither can be caught in a process that
 must live on. Here the limits are tighter than a worker's, and passing one ends the process.
@@ -9,39 +9,90 @@ import resource
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
-MAX_CPU_S = 1.0
-_MAX_WALL_S = 30.0
+import numpy as np
+
+from worker.matcher import Compiler, GrammarError, Matcher
+
+MAX_CPU_S = 4.0
 _MAX_DATA_BYTES = 1 << 30
-_STACK_BYTES = 1 << 20
+_STACK_BYTES = 2 << 20
+_WALK_TOKENS = 48
+_WALKS_CPU_S = 0.5  # after which the rest of a grammar's walks are skipped
+
+Part = tuple[str, str, list[str]]  # as in `Grammar.schemas`
 
 
-def _find_fault(serialized: str, schemas: list[tuple[str, str]]) -> tuple[str, str] | None:
+def _find_fault(compiler: Compiler, serialized: str, schemas: list[Part]) -> tuple[str, str] | None:
     """The field at fault, and llguidance's complaint."""
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer  # The launcher imports this file without it.
+    at_fault = all_fields = schemas[-1][0].partition("[")[0]
+    try:
+        for field, schema, _ in schemas:
+            at_fault = field
+            if len(schemas) > 1:  # Beside others, one that nothing satisfies would not show.
+                _compile_schema(compiler, schema)
+        whole = compiler.compile(serialized)
+        walks_end = time.process_time() + _WALKS_CPU_S
+        for schema, field in {each: name for name, _, patterned in schemas for each in patterned}.items():
+            at_fault = field
+            if time.process_time() < walks_end:
+                _walk_pattern(compiler, schema, walks_end)
+        at_fault = all_fields
+        _walk(whole, walks_end)
+    except GrammarError as error:
+        return at_fault, str(error)
+    return None
 
-    limits = LLParserLimits(verbose_errors=False)
-    for field, schema in schemas:
-        matcher = LLMatcher(LLTokenizer("byte"), f"start: %json {schema}", log_level=0, limits=limits)
-        matcher.compute_bitmask()  # Only this shows a schema that nothing satisfies.
-        if matcher.is_error():
-            return field, matcher.get_error()
-    failed, complaints = LLMatcher.validate_grammar_with_warnings(serialized, limits=limits)
-    return (schemas[-1][0], complaints[0]) if failed else None
+
+def _compile_schema(compiler: Compiler, schema: str) -> Matcher:
+    return compiler.compile(json.dumps({"grammars": [{"lark_grammar": f"start: %json {schema}"}]}))
+
+
+def _walk_pattern(compiler: Compiler, schema: str, end: float) -> None:
+    try:
+        matcher = _compile_schema(compiler, schema)
+    except GrammarError:  # The whole compiled, so no answer reaches this one.
+        return
+    _walk(matcher, end)
+
+
+def _walk(matcher: Matcher, end: float) -> None:
+    """Follows random tokens. llguidance builds its automaton as it goes, so only this shows what a step costs."""
+    random = np.random.default_rng(0)
+    for _ in range(_WALK_TOKENS):
+        if time.process_time() > end or not (allowed := np.flatnonzero(matcher.allowed([]))).size:
+            return
+        matcher.consume(int(random.choice(allowed)))
+
+
+def _load_compiler(tokenizer_json: str) -> Compiler:
+    saved = json.loads(tokenizer_json)
+    vocab = saved["model"]["vocab"]
+    ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
+    vocab_size = 1 + max([*ids, *(token["id"] for token in saved.get("added_tokens", []))])
+    del saved, vocab, ids
+    return Compiler(tokenizer_json, vocab_size, for_trial=True)
 
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_DATA_BYTES, _MAX_DATA_BYTES))
     threading.stack_size(_STACK_BYTES)
+    compiler: Compiler | GrammarError
+    try:
+        compiler = _load_compiler(json.loads(sys.stdin.buffer.readline()))
+    except GrammarError as error:
+        compiler = error
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_DATA_BYTES, _MAX_DATA_BYTES))
     with ThreadPoolExecutor(1) as small_stack:
         for line in sys.stdin.buffer:
             signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
-            signal.setitimer(signal.ITIMER_REAL, _MAX_WALL_S)
-            fault = small_stack.submit(_find_fault, *json.loads(line)).result()
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            print(json.dumps(fault), flush=True)
+            serialized, schemas = json.loads(line)
+            if isinstance(compiler, GrammarError):
+                print(json.dumps([schemas[0][0], str(compiler)]), flush=True)
+            else:
+                print(json.dumps(small_stack.submit(_find_fault, compiler, serialized, schemas).result()), flush=True)
 
 
 if __name__ == "__main__":
