@@ -81,10 +81,10 @@ class Server:
 
 
 class RedisServer(Server):
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
         port = free_port()
         command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--requirepass", PASSWORD]
-        super().__init__(command, port, folder)
+        super().__init__([*command, *options], port, folder)
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{port}/0"
 
     def call(self, *command):
@@ -119,11 +119,17 @@ class MooncakeMaster(Server):
         self.lender.kill()
 
 
-@pytest.fixture
-def redis_server(tmp_path):
+@contextmanager
+def running_redis(folder, *options):
     require(shutil.which("redis-server"), "needs: apt-get install redis-server")
     require(importlib.util.find_spec("redis"), 'needs: pip install ".[redis]"')
-    yield from _serving(RedisServer(tmp_path))
+    yield from _serving(RedisServer(folder, *options))
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    with running_redis(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.stores.blocks import fill, make_run, read, write
-from tests.stores.servers import PASSWORD, wait_until
+from tests.stores.servers import PASSWORD, free_port, running_redis, wait_until
 
 
 def connections_ever(server):
@@ -38,3 +40,28 @@ def test_a_wrong_password_is_a_store_that_is_down(redis_server, connect, caplog)
     assert (read(link, make_run(1)), link.state) == (0, "down")
     assert "AuthenticationError" in caplog.text
     assert "mistyped" not in caplog.text
+
+
+@pytest.mark.parametrize("forbidden_by", ["acl", "renaming"])
+def test_a_server_that_forbids_naming_a_connection_serves(tmp_path, connect, forbidden_by):
+    with running_redis(tmp_path, *(["--rename-command", "CLIENT", ""] if forbidden_by == "renaming" else [])) as server:
+        if forbidden_by == "acl":
+            server.call("ACL", "SETUSER", "default", "-@all", "+get", "+set")
+        fill(connect("redis", server.url), make_run(3))
+        assert read(connect("redis", server.url), make_run(3)) == 3
+
+
+def test_one_node_of_a_redis_cluster_leads_to_them_all(tmp_path, connect):
+    def node(name, bus_port):
+        options = ["--cluster-enabled", "yes", "--cluster-config-file", name, "--cluster-port", str(bus_port)]
+        return running_redis(tmp_path, *options)
+
+    bus_port = free_port()
+    with node("first", bus_port) as first, node("second", free_port()) as second:
+        first.call("CLUSTER", "ADDSLOTSRANGE", 0, 8191)
+        second.call("CLUSTER", "ADDSLOTSRANGE", 8192, 16383)
+        second.call("CLUSTER", "MEET", "127.0.0.1", first.port, bus_port)
+        wait_until(lambda: all(b"cluster_state:ok" in each.call("CLUSTER", "INFO") for each in (first, second)))
+        fill(connect("redis", first.url), make_run(20))
+        assert read(connect("redis", second.url), make_run(20)) == 20
+        assert 0 < first.call("DBSIZE") == 20 - second.call("DBSIZE") < 20
