@@ -1,6 +1,8 @@
 """The settings of `paddock serve`. The flags, the config file's keys and `Cluster`'s keywords are all these fields."""
 
 import difflib
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -160,17 +162,31 @@ def read_config_file(path: Path) -> dict[str, Any]:
     names = [_field_name(key.value) for key, _ in document.value]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise Refused(f"The config file {path} sets {twice} twice: keep one.")
-    settings = {_field_name(key): value for key, value in content.items() if value is not None}
+    values = {_field_name(key): value for key, value in content.items()}
     for name, (_, node) in zip(names, document.value, strict=True):
-        if type(settings.get(name)) in (int, float) and _takes_text(name):
-            settings[name] = node.value  # YAML would read the key 012345 as 5349.
-    if (version := settings.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        if isinstance(node, yaml.ScalarNode) and values.get(name) is not None:
+            values[name] = _as_meant(name, values[name], node.value)
+    settings = {name: value for name, value in values.items() if value is not None}
+    version = settings.pop("version", CONFIG_VERSION)
+    if str(version).strip().removesuffix(".0") != str(CONFIG_VERSION):
         raise Refused(f"The config file {path} has version {version!r}, but this Paddock reads {CONFIG_VERSION}.")
     try:
         make_config({"model": "given elsewhere"} | settings)
     except Refused as error:
         raise Refused(f"In the config file {path}: {error}") from None
     return settings
+
+
+def _as_meant(name: str, value: object, written: str) -> object:
+    """The setting decides a value's type, not YAML's guess nor the quotes that templating tools put on everything."""
+    if _takes_text(name) or re.match(r"0\d|\d+:", written):  # YAML reads 010 as 8, 1:30 as 90, and `no` as false.
+        return written
+    if written.strip().lower() in ("", "~", "null"):
+        return None
+    if written.startswith("["):
+        with suppress(yaml.YAMLError):
+            return yaml.load(written, yaml.BaseLoader)
+    return value
 
 
 def _takes_text(name: str) -> bool:

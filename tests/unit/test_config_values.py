@@ -1,0 +1,42 @@
+"""A config file's values mean what they would as flags, however they are quoted."""
+
+import pytest
+
+from ipc.errors import Refused
+from launcher.config import make_config, read_config_file
+
+
+def read(tmp_path, line):
+    (tmp_path / "c.yaml").write_text(f"model: m\n{line}\n")
+    return make_config(read_config_file(tmp_path / "c.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ('version: "1"', {}),
+        ("version: '1.0'", {}),
+        ('port: "80"', {"port": 80}),
+        ('spares: "False"', {"spares": False}),
+        ('swap_space: "0.5"', {"swap_space": 0.5}),
+        ('max_model_len: ""', {}),
+        ('use_cudagraph: "null"', {}),
+        ('device_ids: "[0, 1]"', {"device_ids": [0, 1]}),
+        ("""allowed_media_domains: '["a.example"]'""", {"allowed_media_domains": ["a.example"]}),
+        ("max_num_seqs: 010", {"max_num_seqs": 10}),
+        ("revision: 2025-01-31", {"revision": "2025-01-31"}),
+        ("served_model_name: no", {"served_model_name": "no"}),
+        ('api_key: "null"', {"api_key": "null"}),
+    ],
+)
+def test_a_value_is_read_as_meant(tmp_path, line, settings):
+    assert read(tmp_path, line) == make_config({"model": "m"} | settings)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('version: "2"', "version '2'"), ('api_key: ""', "--api-key"), ("hang_timeout: 1:30", "cannot be '1:30'")],
+)
+def test_an_unclear_value_is_refused(tmp_path, line, cause):
+    with pytest.raises(Refused, match=cause):
+        read(tmp_path, line)
