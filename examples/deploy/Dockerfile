@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f examples/deploy/Dockerfile -t paddock .
+# From the repository's root: docker build -f examples/deploy/Dockerfile -t paddock:local .
 # For cards, start from an image with Paddle's GPU or XPU build, and install ".[gpu]" or "." in place of ".[cpu]".
 FROM python:3.11-bookworm AS build
 COPY . /source

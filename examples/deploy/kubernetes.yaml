@@ -1,4 +1,6 @@
-# A launcher without devices, and two agents. Scaling the agents scales the cluster. First make the secrets:
+# A launcher without devices, and two agents. Scaling the agents scales the cluster.
+# First build the Dockerfile's image. Load it onto the nodes, or push it to a registry and name that in both `image`s.
+# Then make the secrets:
 #   kubectl create secret generic paddock --from-literal=PADDOCK_CLUSTER_TOKEN=$(openssl rand -hex 32) \
 #     --from-literal=PADDOCK_API_KEY=$(openssl rand -hex 32) --from-literal=PADDOCK_ADMIN_KEY=$(openssl rand -hex 32)
 apiVersion: apps/v1
@@ -17,7 +19,8 @@ spec:
       terminationGracePeriodSeconds: 50  # --drain-timeout, and the time to stop the hosts
       containers:
         - name: launcher
-          image: paddock
+          image: paddock:local
+          imagePullPolicy: IfNotPresent
           args:
             - serve
             - HuggingFaceTB/SmolLM2-135M-Instruct
@@ -81,7 +84,8 @@ spec:
       terminationGracePeriodSeconds: 50  # SIGTERM moves the requests away, within --drain-timeout.
       containers:
         - name: agent  # It needs no probe: the launcher watches it, and it restarts its own workers.
-          image: paddock
+          image: paddock:local
+          imagePullPolicy: IfNotPresent
           args: [join, "paddock-join:7000"]
           env:
             - name: PADDOCK_CLUSTER_TOKEN
