@@ -67,7 +67,6 @@ def run_child(title: str, main: Callable[[Child], None]) -> NoReturn:
         faulthandler.enable()
         faulthandler.register(STACK_SIGNAL, chain=True)
         logging.basicConfig(level=logging.INFO, format="%(message)s")
-        sys.path.append(os.getcwd())  # A user's runner or store is found there, but can shadow nothing.
         if (launchers := os.environ.get(LAUNCHER_VERSION_VARIABLE)) != VERSION:
             raise Refused(f"Paddock {VERSION} was installed under a launcher of {launchers or '0.1.0'}: restart that.")
         child = Child()

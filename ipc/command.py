@@ -6,6 +6,7 @@ import sys
 # `python -P` prevents that, but Python 3.10 lacks it.
 _RUN_MODULE = (
     "import sys; sys.path[:] = filter(None, sys.path); "
+    "sys.stdout and sys.stdout.reconfigure(errors='backslashreplace'); "  # The locale may lack a letter that it prints.
     "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 

@@ -1,6 +1,8 @@
 """Figures, short enough for a table. An unknown one is a dash."""
 
-_BARS = "▁▂▃▄▅▆▇█"
+import sys
+
+_LEVELS, _ASCII_LEVELS = "·▁▂▃▄▅▆▇█", "._-~=+*%#"
 
 
 def count(value: float | None) -> str:
@@ -45,4 +47,5 @@ def percent(share: float | None, whole: float = 1) -> str:
 
 def sparkline(values: list[float | None], top: float) -> str:
     """Zero and unknown are dots, so that a pause stands out from a slow second."""
-    return "".join(_BARS[round(value / top * (len(_BARS) - 1))] if value else "·" for value in values)
+    dot, *bars = _LEVELS if sys.stdout.encoding.lower().startswith("utf") else _ASCII_LEVELS
+    return "".join(bars[round(value / top * (len(bars) - 1))] if value else dot for value in values)

@@ -55,7 +55,9 @@ class Screen:
         hidden = max(len(body) - room, 0)
         self.scrolled = min(max(self.scrolled, 0), hidden)
         lines = [self._banner() or title, *body[self.scrolled : self.scrolled + room], *below, *[""] * height]
-        footer = f"{clock(snapshot['time'])}  q quits" + (f"; ↑ and ↓ show {hidden} more lines" if hidden else "")
+        footer = f"{clock(snapshot['time'])}  q quits" + (
+            f"; the arrow keys show {hidden} more lines" if hidden else ""
+        )
         return [cut(line, width) for line in (*lines[: height - 1], styled(footer, "dim"))]
 
     def _charts(self, width: int) -> Iterator[str]:
