@@ -169,7 +169,7 @@ class HubModel:
         if isinstance(cause, errors.HFValidationError):
             return f"that is no valid name on the hub ({_words(cause)}): check the path or the name"
         if constants.HF_HUB_OFFLINE:
-            return "HF_HUB_OFFLINE is set and the cache lacks it: unset that variable"
+            return f"HF_HUB_OFFLINE is set and the cache lacks its revision {self._revision!r}: unset that variable"
         if status and 400 <= status < 500 and status not in (408, 429):
             return f"the hub refused ({_words(cause)}): check the name, HF_TOKEN and HF_ENDPOINT"
         if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:

@@ -12,6 +12,7 @@ from ipc.errors import Refused
 from launcher.config import BUILT_IN_RUNNER, Config
 from launcher.devices.discovery import require
 from launcher.devices.inventory import take_inventory
+from launcher.hangup import Hangups
 from launcher.hosts import messages
 from launcher.hosts.addresses import TOKEN_VARIABLE, peer_settings, read_token, split_address
 from launcher.hosts.messages import Dismiss, Offer, Welcome
@@ -48,6 +49,7 @@ class Agent:
         joining = asyncio.create_task(self._keep_joining())
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, joining)
+        Hangups(partial(self._on_hangup, joining))
         await asyncio.wait([joining])
         if not joining.cancelled():
             joining.result()
@@ -59,6 +61,10 @@ class Agent:
             self._session.leave(at_once=self._signals > 1)
         else:
             joining.cancel()
+
+    def _on_hangup(self, joining: asyncio.Task[None]) -> None:
+        if not self._signals:  # It must not hurry a leave that has begun.
+            self._on_signal(joining)
 
     async def _keep_joining(self) -> None:
         last, repeats, was_welcome = None, 0, False

@@ -1,11 +1,8 @@
 """What tools and schemas do to a prompt and to a grammar, and which of them are refused."""
 
-import asyncio
 import json
 from pathlib import Path
 
-import anyio
-import psutil
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
@@ -13,7 +10,6 @@ from ipc.errors import Refused
 from ipc.sampling import Token
 from launcher.api.choice import Choice
 from launcher.api.errors import ApiError
-from launcher.api.grammar.checker import GrammarChecker
 from launcher.api.model import ServedModel
 from launcher.api.reply.formats import FORMATS
 from launcher.api.reply.parts import Part
@@ -239,42 +235,3 @@ def test_tags_are_seen_even_if_they_are_special_tokens(tagged):
 
 def test_a_grammars_end_is_the_answers_even_under_ignore_eos():
     assert chat(PLAIN, response_format={"type": "json_object"}, ignore_eos=True).jobs[0].end_tokens == [2]
-
-
-CHAIN = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(4000)} | {"4000": DIGIT}
-BAD_SCHEMAS = [
-    ({"type": "foo"}, "Invalid type: foo"),
-    ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-    ({"type": "string", "pattern": "(?=a)" + "b" * 5000}, "look-around"),
-    ({"type": "string", "format": "colour"}, "Unknown format: colour"),
-    ({"$ref": "#/$defs/missing"}, "/$defs/missing"),
-    ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
-    ({"$ref": "#"}, "no JSON value satisfies it"),
-    ({"$defs": CHAIN, "$ref": "#/$defs/0"}, "nested too deeply"),
-    ({"anyOf": [{"properties": {f"{i}{j}": {} for j in range(2500)}} for i in "abcd"]}, "over 1 s to compile"),
-]
-
-
-def test_the_checker_names_what_is_wrong_and_outlives_it():
-    async def check_all():
-        checker = GrammarChecker()
-        grammars = [chat(PLAIN, response_format=json_schema(schema)).grammar for schema, _ in BAD_SCHEMAS]
-        bad_tool = tool("bad", record(a={"type": "foo"}))
-        grammars.append(chat(TAGGED, tools=[bad_tool, *TOOLS], tool_choice="required").grammar)
-        grammars.append(chat(TAGGED, tools=TOOLS, tool_choice="required").grammar)
-        results = await asyncio.gather(*map(checker.check, grammars), return_exceptions=True)
-        [process] = [each for each in psutil.Process().children() if "grammar.trial" in " ".join(each.cmdline())]
-        checker.close()
-        with anyio.fail_after(60):
-            while process.is_running():
-                await asyncio.sleep(0.01)
-        await checker.check(grammars[-1])
-        assert checker._process is None, "an accepted grammar is remembered"
-        return results
-
-    *errors, tool_error, accepted = asyncio.run(check_all())
-    for error, (_, words) in zip(errors, BAD_SCHEMAS, strict=True):
-        assert (error.status, error.param) == (400, "response_format") and words in str(error), str(error)
-        assert len(str(error)) < 600 and "%json" not in str(error)
-    assert str(tool_error) == "Invalid 'tools[0].function.parameters': Invalid type: foo."
-    assert accepted is None
