@@ -46,12 +46,17 @@ class Copier:
             self.drop_pool(name)
             self._remotes[name] = remote
 
-    def drop_pool(self, name: str) -> None:
-        """A local one is unmapped once the transfers that use it have ended. Fetches from a remote one fail now."""
-        self._pools.pop(name, None)
+    def drop_pool(self, name: str) -> list[Pool]:
+        """Fetches from a remote one fail now. A local one is returned, and lasts while transfers use it."""
         self._populated.pop(name, None)
         if remote := self._remotes.pop(name, None):
             remote.close()
+        return self._pools.pop(name, [])
+
+    @property
+    def blocked_links(self) -> list[str]:
+        """The replicas on other hosts from which nothing gets through."""
+        return [name for name, remote in self._remotes.items() if remote.is_blocked]
 
     def populate_ahead(self, name: str, highest_taken: int) -> None:
         """Touch pages before a step does: in a VM, the first touch is slow. Untouched blocks cost no memory."""
@@ -68,8 +73,7 @@ class Copier:
     def start(self, transfer: Transfer) -> None:
         """A transfer has at most one source on another host."""
         remote = next((self._remotes[at.pool] for at, _ in transfer.copies if at.pool in self._remotes), None)
-        places = [*itertools.chain(*transfer.copies, *(run.places for run in (transfer.read, transfer.write) if run))]
-        pools = {place.pool: self._pools[place.pool] for place in places if place.pool in self._pools}
+        pools = {name: self._pools[name] for name in transfer.pools if name in self._pools}
         run = partial(self._guarded, self._copy, transfer, pools, remote)
         if remote:
             remote.submit(transfer, run)
@@ -109,6 +113,7 @@ class Copier:
                 remote.fetch(pools[target], pairs)
             else:
                 raise FileNotFoundError("its pools have gone")
+            transfer.progress += 1
         if transfer.read:
             self._read_lane.submit(self._guarded, self._use_store, transfer, pools)
         else:
@@ -119,6 +124,7 @@ class Copier:
 
         def take(places: list[Location], i: int, payload: Bytes) -> None:
             copy_blocks([Pool("cpu", payload[:, :, None])], pools[places[i].pool], [(0, places[i].block)])
+            transfer.progress += 1
 
         def give(places: list[Location], i: int, payload: Bytes) -> None:
             copy_blocks(pools[places[i].pool], [Pool("cpu", payload[:, :, None])], [(places[i].block, 0)])

@@ -31,6 +31,7 @@ class Ledger:
         self.tiers = TierCounts()
         self._has_store = has_store
         self._now = 0.0
+        self._last_moved = 0.0  # when a transfer last made progress or ended
         # What comes out. The caller empties these.
         self.to_launcher: list[Filled | Preempt] = []
         self.to_workers: list[tuple[str, Grown]] = []
@@ -48,7 +49,7 @@ class Ledger:
             case Advance():
                 self._advance(self.leases[message.lease], message)
             case End():
-                self._end(self.leases.pop(message.lease), message.keep)
+                self._end(self.leases.pop(message.lease), message)
             case Grow():
                 for lease_id, total in zip(message.leases, message.totals, strict=True):
                     if lease := self.leases.get(lease_id):
@@ -56,6 +57,8 @@ class Ledger:
 
     def finish(self, transfer: Transfer, copied: bool, blocks_read: int) -> None:
         move = self.moves.pop(transfer)
+        if transfer.has_work:
+            self._last_moved = self._now
         if copied:
             self._count_copies(transfer, blocks_read)
             for key, block in move.spills.items():
@@ -71,6 +74,7 @@ class Ledger:
         for move in self.moves.values():
             if move.progress != move.transfer.progress:
                 move.progress, move.deadline = move.transfer.progress, max(move.deadline, now + TRANSFER_DEADLINE_S)
+                self._last_moved = now
             if not move.stuck and now > move.deadline:
                 # Its blocks stay held, since it may yet write to them. The request starts again on others.
                 move.stuck = True
@@ -79,6 +83,12 @@ class Ledger:
         for pool in self.pools.values():
             if self._grow_all(pool):
                 self._admit_all(pool)
+
+    @property
+    def stuck_copies(self) -> int:
+        """While any transfer still moves, the late ones may only be waiting behind it."""
+        is_still = self._now > self._last_moved + TRANSFER_DEADLINE_S
+        return sum(move.stuck for move in self.moves.values()) if is_still else 0
 
     # Admission
 
@@ -117,6 +127,8 @@ class Ledger:
                 needed -= origins.pop().block not in pool.index.holds
                 count = len(origins) * self.block_size
             if needed > pool.index.available:
+                if lease.opened.urgent:
+                    self._make_room(pool)
                 return
             pool.waiting.remove(lease)
             self._admit(lease, origins, shared, count, total)
@@ -172,8 +184,8 @@ class Ledger:
             found = min(count + blocks_read * size, len(lease.tokens) - 1)
             # After a failure, only the leading shared blocks count; a shared block further on must not be rewritten.
             if copied or not fills:
-                self._count_search(lease, origins, count, found - count if move.transfer.read else None)
-                self._report_filled(lease, found)
+                stored = {"store": found - count} if move.transfer.read else {}
+                self._report_filled(lease, found, self._found_by_tier(lease, origins, count) | stored)
             elif any(i > fills[0] for i in shared):
                 self._preempt(lease)
             else:
@@ -196,9 +208,9 @@ class Ledger:
         intact = wanted.start * self.block_size  # A failed copy may have spoilt the partly filled block.
         self._start(move, lambda copied, _: self._report_filled(lease, fed if copied else intact))
 
-    def _report_filled(self, lease: Lease, count: int) -> None:
+    def _report_filled(self, lease: Lease, count: int, found: dict[str, int] | None = None) -> None:
         lease.filled = count
-        self.to_launcher.append(Filled(lease.id, list(lease.blocks), count))
+        self.to_launcher.append(Filled(lease.id, list(lease.blocks), count, found or {}))
 
     # Growth and preemption
 
@@ -227,7 +239,7 @@ class Ledger:
 
     def _make_room(self, pool: Pool) -> None:
         moving = any(index is pool.index for move in self.moves.values() if not move.stuck for index, _ in move.held)
-        if not moving and not any(lease.preempted for lease in pool.admitted):
+        if pool.admitted and not moving and not any(lease.preempted for lease in pool.admitted):
             self._preempt(max(pool.admitted, key=lambda lease: (lease.opened.priority, lease.id)))
 
     def _preempt(self, lease: Lease) -> None:
@@ -251,7 +263,7 @@ class Ledger:
             move.transfer.write = self._store_run(move, first_computed, lease.published)
             self._start(move, None)
 
-    def _end(self, lease: Lease, keep: bool) -> None:
+    def _end(self, lease: Lease, message: End) -> None:
         pool = lease.pool
         if not lease.blocks and not lease.opened.lends:
             pool.waiting.remove(lease)
@@ -260,9 +272,9 @@ class Ledger:
         self._withdraw_promises(lease, set(lease.promised))
         for block in reversed(lease.blocks):  # A prefix outlasts its continuations.
             pool.index.release(block)
-        if not keep:
+        if not message.keep:
             for index in [self.host, *(each.index for each in self.pools.values())]:
-                for key in lease.keys:
+                for key in lease.keys[message.blocks_read :]:
                     index.forget(key)
 
     def _withdraw_promises(self, lease: Lease, keys: set[bytes]) -> None:
@@ -317,7 +329,7 @@ class Ledger:
         reading_s = len(transfer.read.places) * _STORE_READ_S_PER_BLOCK if transfer.read else 0
         move.then, move.deadline = then, self._now + TRANSFER_DEADLINE_S + reading_s
         self.moves[transfer] = move
-        if transfer.copies or transfer.read or transfer.write:
+        if transfer.has_work:
             self.to_copier.append(transfer)
         else:
             self.finish(transfer, True, 0)
@@ -327,12 +339,13 @@ class Ledger:
     def _tier(self, place: Location) -> str:
         return HOST if place.pool == HOST else "device" if place.pool in self.pools else "peer"
 
-    def _count_search(self, lease: Lease, origins: list[Location], count: int, stored: int | None) -> None:
+    def _found_by_tier(self, lease: Lease, origins: list[Location], count: int) -> dict[str, int]:
+        size, given = self.block_size, lease.opened.source.count if lease.opened.source else 0
         found = {"device": 0} | ({HOST: 0} if self.host.size else {})
         for i, place in enumerate(origins):
-            tier = self._tier(place)
-            found[tier] = found.get(tier, 0) + min(self.block_size, count - i * self.block_size)
-        self.tiers.note_search(len(lease.tokens), found | ({} if stored is None else {"store": stored}))
+            if (tokens := min((i + 1) * size, count) - max(i * size, given)) > 0:
+                found[self._tier(place)] = found.get(self._tier(place), 0) + tokens
+        return found
 
     def _count_copies(self, transfer: Transfer, blocks_read: int) -> None:
         for source, target in transfer.copies:

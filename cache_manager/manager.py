@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import zmq
 
@@ -19,16 +19,35 @@ from cache_manager.pools import create_host_pool, create_pool, open_pool
 from cache_manager.pools.interface import Pool
 from cache_manager.stores.link import StoreLink
 from cache_manager.stores.protocol import StoreContext
-from cache_manager.transfer import HOST
+from cache_manager.transfer import HOST, Transfer
 from ipc.channel import Hub
 from ipc.child import IDLE_POLL_MS, Child
 from ipc.kv import KVShape
 from ipc.leases import Advance, End, Feed, Open
-from ipc.messages import Claim, ClosePools, Listening, Manage, OpenPools, Pools, PoolUsage, RemotePools, Stop, Usage
+from ipc.messages import (
+    Claim,
+    ClosePools,
+    Listening,
+    Manage,
+    NoPools,
+    OpenPools,
+    Pools,
+    PoolsClosed,
+    PoolUsage,
+    RemotePools,
+    Stop,
+    Usage,
+)
 
 log = logging.getLogger(__name__)
 _FLUSH_S = 3.0
 Rank = TypeVar("Rank")
+
+
+class _Closing(NamedTuple):
+    replica: str
+    ranks: list[Pool]  # kept, so that their memory is freed on this thread, and before the launcher hears of it
+    transfers: list[Transfer]  # that still use them
 
 
 class CacheManager:
@@ -47,6 +66,8 @@ class CacheManager:
         self._own: dict[str, list[Pool]] = {}  # by replica, then rank
         self._server = PeerServer(self._peers, self._own, self._copier.fail) if self._peers else None
         self._devices: dict[str, list[str]] = {}
+        self._closing: list[_Closing] = []
+        self._lacks_host_pool = task.host_blocks > 0
         self._usage: Usage | None = None
         self._stopping = False
 
@@ -73,43 +94,63 @@ class CacheManager:
                 else:
                     ledger.handle(message)
             ledger.settle(time.monotonic())
+            self._finish_closing()
             self._send_output()
         if self._store:
             self._store.close(_FLUSH_S)
 
     def _obey(self, message: Open | Feed | Advance | End | OpenPools | Pools | RemotePools | ClosePools | Stop) -> None:
         match message:
-            case OpenPools(replica, devices, attempt):
-                if replica not in self._own:
-                    self._create(replica, devices)
-                handles = [pool.handle for pool in self._own[replica] if pool.handle]
-                pools = Pools(replica, self._task.shapes, handles, attempt)
-                self._grants.offer(pools)
+            case OpenPools():
+                answer = self._open(message)
                 self._send_usage()
-                self._child.launcher.send(pools)
+                self._child.launcher.send(answer)
             case Pools(replica, shapes, handles):
                 ranks, size = self._with_progress(zip(handles, shapes, strict=True)), self._task.block_size
                 try:
                     self._copier.add_pool(replica, [open_pool(*rank, size, writable=False) for rank in ranks])
-                except OSError as error:  # Its owner has just died. A copy from it will be a miss.
+                except (
+                    OSError,
+                    MemoryError,
+                ) as error:  # Its owner has died, or its card is full. A copy will be a miss.
                     log.warning("cannot map the pools of %s: %s", replica, error)
                     self._copier.drop_pool(replica)
             case RemotePools(replica, address):
                 assert self._peers
                 self._copier.add_remote(replica, Remote(self._peers, replica, address))
             case ClosePools(replica):
-                self._copier.drop_pool(replica)
+                using = [transfer for transfer in self._ledger.moves if replica in transfer.pools]
+                self._closing.append(_Closing(replica, self._copier.drop_pool(replica), using))
                 self._ledger.pools.pop(replica, None)
                 self._own.pop(replica, None)
+                self._finish_closing()
             case Stop():
                 self._stopping = True
             case _:
                 self._ledger.handle(message)
 
+    def _open(self, asked: OpenPools) -> Pools | NoPools:
+        replica, pulse = asked.replica, self._child.pulse
+        if replica not in self._own:
+            if not self._devices:  # Pinning a large host pool can take a minute. The launcher keeps the deadline.
+                pulse.end_watch()
+            try:
+                self._create(replica, asked.devices)
+            except (MemoryError, OSError) as error:  # The pools that exist are unharmed, unlike after a `DeviceError`.
+                return NoPools(replica, str(error) or "it is out of memory", asked.attempt)
+            finally:
+                pulse.begin_watch()
+        handles = [pool.handle for pool in self._own[replica] if pool.handle]
+        pools = Pools(replica, self._task.shapes, handles, asked.attempt)
+        self._grants.offer(pools)
+        return pools
+
     def _create(self, replica: str, devices: list[str]) -> None:
         task = self._task
-        if not self._devices:  # The first replica tells what kind of device the host pool is for.
-            self._create_host_pool(devices[0])
+        if self._lacks_host_pool:  # The first replica tells what kind of device it is for.
+            pool = create_host_pool(devices[0], f"{task.role}-host", task.shapes[0], task.host_blocks, task.block_size)
+            self._copier.add_pool(HOST, [pool])
+            self._lacks_host_pool = False
         self._own[replica] = [
             create_pool(device, f"{replica}.{rank}", shape, task.device_blocks, task.block_size)
             for rank, (device, shape) in enumerate(self._with_progress(zip(devices, task.shapes, strict=True)))
@@ -117,7 +158,6 @@ class CacheManager:
         self._copier.add_pool(replica, self._own[replica])
         self._ledger.add_pool(replica, task.device_blocks)
         self._devices[replica] = devices
-        self._child.pulse.begin_watch()  # Not before: pinning a large host pool can take a minute.
 
     def _with_progress(self, ranks: Iterable[Rank]) -> Iterator[Rank]:
         """The first pool on a card makes a context there, and a host's cards together can take as long as a hang."""
@@ -125,11 +165,11 @@ class CacheManager:
             yield rank
             self._child.pulse.note_work()
 
-    def _create_host_pool(self, device: str) -> None:
-        task = self._task
-        if task.host_blocks:
-            pool = create_host_pool(device, f"{task.role}-host", task.shapes[0], task.host_blocks, task.block_size)
-            self._copier.add_pool(HOST, [pool])
+    def _finish_closing(self) -> None:
+        for closing in [each for each in self._closing if not any(map(self._ledger.moves.get, each.transfers))]:
+            self._closing.remove(closing)
+            closing.ranks.clear()
+            self._child.launcher.send(PoolsClosed(closing.replica))
 
     def _send_output(self) -> None:
         ledger, launcher = self._ledger, self._child.launcher
@@ -161,7 +201,9 @@ class CacheManager:
         if self._task.host_blocks:
             pools.append(describe("host", "cpu", self._ledger.host, self._task.shapes[0].whole(), None))
         tiers = self._ledger.tiers.usage(self._task.shapes[0].whole().block_bytes(self._task.block_size))
-        usage = Usage(pools, self._store_state, tiers, self._dropped_frames)
+        usage = Usage(
+            pools, self._store_state, tiers, self._dropped_frames, self._copier.blocked_links, self._ledger.stuck_copies
+        )
         if usage != self._usage:
             self._usage = usage
             self._child.launcher.send(usage)

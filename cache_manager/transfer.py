@@ -1,5 +1,6 @@
 """What the ledger asks to be moved between tiers."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,4 +26,14 @@ class Transfer:
     copies: list[tuple[Location, Location]] = field(default_factory=list)  # from, to
     read: StoreRun | None = None
     write: StoreRun | None = None
-    progress: int = 0  # It rises while the other host that it waits for is still sending.
+    progress: int = 0  # It rises with each batch of copies, piece from another host and block from the store.
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.copies or self.read or self.write)
+
+    @property
+    def pools(self) -> set[str]:
+        """The names of those that it touches."""
+        stored = (place for run in (self.read, self.write) if run for place in run.places)
+        return {place.pool for place in itertools.chain(*self.copies, stored)}

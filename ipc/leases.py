@@ -45,6 +45,7 @@ class Open:
     pictures: list[Picture] = field(default_factory=list)
     private: bool = False  # No other request has its root, so the store is not involved.
     lends: bool = False  # It only holds what its pool has of the prefix, as another lease's source. It never waits.
+    urgent: bool = False  # If the pool is full, another lease is preempted for it.
 
 
 @message
@@ -62,6 +63,7 @@ class Filled:
     lease: int
     blocks: list[int]
     count: int
+    found: dict[str, int] = field(default_factory=dict)  # tokens beyond the source's, in each tier that `Open` searched
 
 
 @message
@@ -97,6 +99,7 @@ class Progress:
     error: str | None = None
     # Under `score_prompt`: the prompt's tokens that this step predicted, from just after its first position.
     scores: list[Token] = field(default_factory=list)
+    bad_logits: bool = False  # The error is the model's, so the KV and the replica are both in doubt.
 
 
 @message
@@ -145,6 +148,7 @@ class End:
 
     lease: int
     keep: bool  # whether its blocks stay findable
+    blocks_read: int = 0  # These leading ones stay in any case, since other requests computed them.
 
 
 @message

@@ -7,6 +7,8 @@ from ipc.codec import message
 from ipc.kv import KVShape
 from ipc.memory import Handle, PoolHandle
 
+TIERS = ("device", "host", "peer", "store")  # nearest first; a peer is another cache manager
+
 
 @message
 class Hello:
@@ -106,6 +108,15 @@ class Pools:
 
 
 @message
+class NoPools:
+    """Cache manager to launcher, in place of `Pools`: there is no room for them."""
+
+    replica: str
+    reason: str
+    attempt: int
+
+
+@message
 class RemotePools:
     """Launcher to cache manager: a replica on another host, whose blocks a `Source` may name."""
 
@@ -116,6 +127,13 @@ class RemotePools:
 @message
 class ClosePools:
     """Launcher to cache manager: drop a replica's pools, or the mapping of a peer's."""
+
+    replica: str
+
+
+@message
+class PoolsClosed:
+    """Cache manager to launcher, in answer, once it has let go of the memory."""
 
     replica: str
 
@@ -165,11 +183,9 @@ class PoolUsage:
 
 @message
 class TierUsage:
-    """Totals since the cache manager started. The tiers are device, host, peer (another manager's pool) and store."""
+    """Totals since the cache manager started."""
 
     tier: str
-    asked_tokens: int  # of new leases, that no nearer tier had
-    hit_tokens: int
     read_bytes: int  # copied out of it
     written_bytes: int
 
@@ -182,6 +198,8 @@ class Usage:
     store_state: str | None  # None without a store, and while it first opens
     tiers: list[TierUsage] = field(default_factory=list)
     dropped_frames: int = 0  # malformed, from other hosts
+    blocked_links: list[str] = field(default_factory=list)  # replicas on other hosts whose KV does not get through
+    stuck_copies: int = 0
 
 
 @message

@@ -25,6 +25,9 @@ class Pulse:
         """Loading, which may take any time, is over."""
         self._words[_WATCHED] = 1
 
+    def end_watch(self) -> None:
+        self._words[_WATCHED] = 0
+
     @property
     def work(self) -> int:
         return self._words[_WORK]

@@ -68,6 +68,7 @@ class Engine:
             max_num_batched_tokens=config.max_num_batched_tokens,
             use_cudagraph=bool(config.use_cudagraph),
         )
+        self._supervisor.probes.fit(files.vocab_size, files.max_model_len)
         self.hosts.start(config, settings, content)
         self._pool_tasks = PoolTasks(config, content, self.hosts, self._capacity, on_shorter)
         self._assemble_by = self._clock.now + config.startup_timeout

@@ -15,6 +15,7 @@ from ipc.leases import Place, Progress, Report
 from ipc.sampling import Token
 from worker.batch import pack, unpack
 from worker.grammar import Grammars
+from worker.matcher import GrammarError
 from worker.runner import Encoder, Runner
 from worker.sampler import Logits, sample, score
 from worker.scheduler import Scheduler
@@ -96,7 +97,8 @@ class Leader:
             token = _next_token(sequence, logits[-1]) if chunk.samples else None
         except Exception as error:  # It concerns this request alone.
             log.warning("sampling failed, and its request with it: %r", error)
-            return self._scheduler.let_go(sequence, f"sampling failed: {error}")
+            bad_logits = not isinstance(error, GrammarError)
+            return self._scheduler.let_go(sequence, f"sampling failed: {error}", bad_logits=bad_logits)
         return self._scheduler.complete(chunk, token, scores)
 
 

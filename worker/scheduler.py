@@ -98,9 +98,10 @@ class Scheduler:
         new_blocks, sequence.unreported_blocks = sequence.unreported_blocks, []
         return Progress(placed.lease, sequence.computed, new_blocks, token, finished, None, list(scores))
 
-    def let_go(self, sequence: Sequence, error: str | None = None) -> Progress:
+    def let_go(self, sequence: Sequence, error: str | None = None, *, bad_logits: bool = False) -> Progress:
         del self.sequences[sequence.placed.lease]
-        return Progress(sequence.placed.lease, sequence.computed, sequence.unreported_blocks, None, True, error)
+        lease, new_blocks = sequence.placed.lease, sequence.unreported_blocks
+        return Progress(lease, sequence.computed, new_blocks, None, True, error, bad_logits=bad_logits)
 
     def _admit(self, place: Place) -> Sequence:
         sequence = Sequence(

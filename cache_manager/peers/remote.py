@@ -31,6 +31,7 @@ class Remote:
 
     def __init__(self, link: PeerLink, replica: str, address: str) -> None:
         self.address = address
+        self.is_blocked = False  # The last piece that was asked for did not get through.
         self._link, self._replica = link, replica
         self._endpoint, _, server = address.rpartition("/")
         self._host = self._endpoint.removeprefix("tcp://").rpartition(":")[0]
@@ -61,6 +62,7 @@ class Remote:
         except Exception as error:
             self._hang_up()  # The next fetch must not get this one's answers.
             if isinstance(error, TimeoutError):
+                self.is_blocked = True
                 self._rest_s = min(2 * self._rest_s or _FIRST_REST_S, _LONGEST_REST_S)
                 self._rest_until = time.monotonic() + self._rest_s
             raise
@@ -98,6 +100,7 @@ class Remote:
             raise ConnectionError("it does not have those blocks")
         piece = self._link.carrier.collect(self._host, frame.buffer)
         self._await(lambda: wait([piece], _CLOSE_POLL_S).done)
+        self.is_blocked = piece.exception() is not None  # A carrier may have ports of its own.
         return piece.result()
 
     def _await(self, poll: Callable[[], object]) -> None:

@@ -49,6 +49,13 @@ groups:
         annotations:
           summary: "The {{ $labels.role }} role on {{ $labels.node }} cannot reach the attention store, and computes prompts again."
 
+      - alert: PaddockKVLinkBlocked
+        expr: paddock:kv_links_blocked > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} role on {{ $labels.node }} gets no KV from another host, and computes prompts again."
+
       - alert: PaddockRequestsWaiting
         expr: paddock:cluster_requests_waiting > 0
         for: 10m

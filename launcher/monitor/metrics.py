@@ -110,6 +110,10 @@ class _Scrape(Collector):
         yield _counter("cache_manager_restarts", "Restarts of the role's cache managers.", restarts)
         stores = [(_place(each), each["store"]["state"] == "up") for each in managers if each["store"]]
         yield _gauge("store_up", "1 while the cache manager reaches the attention store.", stores)
+        blocked = [(_place(each), len(each["blocked_links"])) for each in managers]
+        yield _gauge("kv_links_blocked", "Replicas on other hosts whose KV does not reach the cache manager.", blocked)
+        stuck = [(_place(each), each["stuck_copies"]) for each in managers]
+        yield _gauge("cache_stuck_copies", "Copies that have stopped, and keep the cache manager from others.", stuck)
         fills = [({"tier": tier["tier"]}, tier["fill"]) for tier in self._snapshot["tiers"]]
         yield _gauge("cache_fill_ratio", "Share of the tier's blocks that are under lease or cached.", fills)
         for field, text in _TIER_COUNTERS.items():

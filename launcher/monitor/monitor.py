@@ -66,6 +66,7 @@ class Monitor:
         now, parts = time.monotonic(), self._records.describe()
         pools = _pools_by_tier(parts["cache_managers"])
         dropped_by_managers = sum(each["dropped_frames"] for each in self.manager_totals.sums.values())
+        keepers = self.replica_totals, self.manager_totals
         launcher = {"pid": os.getpid(), "node": self._records.hosts.own.name, "uptime_s": round(now - self._began, 1)}
         return {
             "state": state,
@@ -74,6 +75,7 @@ class Monitor:
             "launcher": launcher | vars(self._vitals),
             **parts,
             "replicas": [replica | self._replica(replica["name"], parts) for replica in parts["replicas"]],
+            "restarts": sum(each["restarts"] for totals in keepers for each in totals.sums.values()),
             "dropped_frames": self._records.hosts.dropped_frames + dropped_by_managers,
             "tiers": self._tiers(pools),
             "requests": self._requests(),

@@ -38,6 +38,8 @@ class Records:
             | {
                 "pools": [vars(pool) for pool in manager.usage.pools],
                 "store": {"backend": backend, "state": manager.usage.store_state or "down"} if backend else None,
+                "blocked_links": manager.usage.blocked_links,
+                "stuck_copies": manager.usage.stuck_copies,
             }
             for manager in self.supervisor.managers.values()
         ]
@@ -78,26 +80,29 @@ class Records:
 
     def load(self) -> Json:
         """A request in a hand-off is on two replicas, and counts once here."""
-        journals = [journal for journal in self.router.journals.values() if not journal.ended]
+        journals = [journal for journal in self.router.journals.values() if not (journal.ended or journal.deserted)]
         running = sum(any(lease.has_writer for lease in journal.leases) for journal in journals)
         return {"running": running, "waiting": len(journals) - running}
 
     def replica_counts(self) -> Iterator[Reading[str]]:
         for name, totals in self.router.totals.items():
             yield Reading(name, self.router, dict(vars(totals)))
-        for name, replica in self.supervisor.replicas.items():
-            yield Reading(name, replica, {"restarts": _restarts(replica)})
+        for name, restarts in self.supervisor.restarts.items():
+            yield Reading(name, self.supervisor, {"restarts": restarts})
 
     def manager_counts(self) -> Iterator[Reading[str]]:
+        for role, restarts in self.supervisor.manager_restarts.items():
+            yield Reading(role, self.supervisor, {"restarts": restarts})
         for manager in self.supervisor.managers.values():
-            yield Reading(manager.role, manager, {"restarts": _restarts(manager)})
             if manager.phase is Phase.READY:
                 yield Reading(manager.role, (manager, manager.starts), {"dropped_frames": manager.usage.dropped_frames})
 
     def tier_counts(self) -> Iterator[Reading[tuple[str, str]]]:
+        for key, hits in self.router.hits.by_tier.items():
+            yield Reading(key, self.router, dict(hits))
         for manager in self.supervisor.managers.values():
             for tier in manager.usage.tiers if manager.phase is Phase.READY else []:
-                counts = {each: getattr(tier, each) for each in TIER_COUNTS}
+                counts = {"read_bytes": tier.read_bytes, "written_bytes": tier.written_bytes}
                 yield Reading((manager.role, tier.tier), (manager, manager.starts), counts)
 
     def _unit(self, unit: Unit) -> Json:
@@ -106,7 +111,7 @@ class Records:
             "role": unit.role,
             "node": unit.node or self.hosts.own.name,
             "state": state,
-            "restarts": _restarts(unit),
+            "restarts": max(unit.starts - 1, 0),
         }
 
     def _process(self, name: str, unit: Unit, named: dict[str | None, ProcessReport]) -> Json:
@@ -129,7 +134,3 @@ class Records:
         if name not in self._dated_exits or self._dated_exits[name][0] is not ended:
             self._dated_exits[name] = ended, round(time.time() - self.supervisor.now + ended.at, 1)
         return {"cause": ended.cause, "time": self._dated_exits[name][1]}
-
-
-def _restarts(unit: Unit) -> int:
-    return max(unit.starts - 1, 0)

@@ -48,6 +48,10 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
     lines = [labelled(label, text.format(**counts), width, most_lines) for label, text in texts.items()]
     if missing := snapshot["missing_replicas"]:
         lines.insert(0, labelled("missing", f"{missing} replica(s), until a host joins", width, most_lines, "red"))
+    links = [(each["name"], source) for each in snapshot["cache_managers"] for source in each.get("blocked_links", [])]
+    if links:
+        text = "; ".join(f"{name} gets no KV from {source}" for name, source in links)
+        lines.insert(0, labelled("blocked", text, width, most_lines, "red"))
     return [title, *(line for each in lines for line in each)]
 
 

@@ -35,6 +35,8 @@ class ReplicaView:
     manager: str
     totals: Totals
     ready: bool = False
+    has_computed: bool = False  # for any request, since it last started
+    doubted: bool = False  # A failure may be its own or a request's, and it has yet to pass a probe.
     last_lease: int = 0
     leases: dict[int, "Lease"] = field(default_factory=dict)
     abandoned: list[int] = field(default_factory=list)  # leases whose worker SIGKILL has not ended
@@ -98,12 +100,15 @@ class Journal:
     donor: Lease | None = None
     queued: bool = False
     ended: bool = False  # Its client has had all that it will get.
+    deserted: bool = False  # Its client has left, but it goes on until a token clears it of a worker's death.
     releasing: bool = False  # Its leases are to end: it has ended, or starts again from its tokens.
     private: bool = False  # It finds only its own blocks, and leaves none behind.
-    keep_blocks: bool = True
+    keep_blocks: bool = True  # those that it computed
     may_borrow: bool = True
     interrupted: bool = False  # It has lost its worker, and has not been placed since.
     cached_tokens: int = 0
+    found: dict[str, int] = field(default_factory=dict)  # its prompt's tokens in each tier, before it was placed
+    first_computed: int | None = None  # the earliest position from which it has been placed
     has_progress: bool = False
     strikes: int = 0  # deaths of its worker since its last token
     convictions: int = 0  # deaths in a step that it had to itself, since its last progress

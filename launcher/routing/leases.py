@@ -4,9 +4,10 @@ import itertools
 import logging
 from typing import Protocol
 
-from ipc.leases import Advance, End, Open, Place, Source
+from ipc.leases import Advance, End, Filled, Open, Place, Source
 from launcher.names import worker_name
 from launcher.routing.fleet import Fleet
+from launcher.routing.hits import Hits
 from launcher.routing.journal import STRIKES_TO_SUSPECT, Journal, Lease, LeaseState, ReplicaView
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ class Leases:
     def __init__(self, block_size: int, outbox: Outbox, fleet: Fleet) -> None:
         self._block_size, self._outbox, self._fleet = block_size, outbox, fleet
         self.by_id: dict[int, Lease] = {}
+        self.hits = Hits()
         self._ids = itertools.count(1)
 
     def open(
@@ -29,6 +31,8 @@ class Leases:
         self.by_id[lease.id] = replica.leases[lease.id] = lease
         replica.last_lease = lease.id
         self._fleet.refile(replica)
+        if not (source or lends):
+            journal.found = {}
         message = Open(
             lease=lease.id,
             replica=replica.name,
@@ -45,9 +49,22 @@ class Leases:
         self.tell_manager(lease, message)
         return lease
 
+    def fill(self, lease: Lease, filled: Filled) -> None:
+        journal = lease.journal
+        lease.state = LeaseState.SEALED if lease.lends else LeaseState.FILLED
+        lease.blocks, lease.count = list(filled.blocks), filled.count
+        for tier, tokens in filled.found.items():
+            journal.found[tier] = journal.found.get(tier, 0) + tokens
+        if not journal.releasing:  # Otherwise its source may have been reused under the copy.
+            self.publish(lease)
+
     def place(self, lease: Lease, max_len: int) -> None:
         journal, job = lease.journal, lease.journal.job
         lease.state = LeaseState.RUNNING
+        if journal.first_computed is None:
+            self.hits.count(lease.replica.role, len(job.prompt), lease.count, journal.found)
+            journal.first_computed = lease.count
+        journal.first_computed = min(journal.first_computed, lease.count)
         if not journal.has_progress:
             journal.cached_tokens = lease.count
         place = Place(
@@ -74,7 +91,10 @@ class Leases:
             lease.blocks_published, lease.tokens_told = full_blocks, len(tokens)
 
     def end(self, lease: Lease) -> None:
-        self.tell_manager(lease, End(lease.id, lease.journal.keep_blocks or not lease.journal.ended))
+        journal = lease.journal
+        tokens_read = 0 if journal.private else journal.first_computed or 0
+        keep = journal.keep_blocks or not journal.ended
+        self.tell_manager(lease, End(lease.id, keep, -(-tokens_read // self._block_size)))
         self.forget(lease)
 
     def forget(self, lease: Lease) -> None:

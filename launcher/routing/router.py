@@ -18,13 +18,13 @@ from launcher.config import Config
 from launcher.monitor.events import note
 from launcher.names import manager_name
 from launcher.plan import ReplicaPlan
+from launcher.routing.blame import strike
 from launcher.routing.fleet import Fleet
-from launcher.routing.journal import STRIKES_TO_SUSPECT, Journal, Lease, LeaseState, ReplicaView, Totals
+from launcher.routing.journal import Journal, Lease, LeaseState, ReplicaView, Totals
 from launcher.routing.leases import Leases, Outbox, trace
 from launcher.service import Failure, Job, Output
 
 log = logging.getLogger(__name__)
-CONVICTIONS_TO_FAIL = 2
 
 
 class Router:
@@ -36,6 +36,7 @@ class Router:
         self._fleet = Fleet()
         self.journals: dict[int, Journal] = {}
         self._leases = Leases(config.block_size, outbox, self._fleet)
+        self.hits = self._leases.hits
         self._queue: list[Journal] = []  # those with no home, oldest first
         self._ids = itertools.count(1)
         self._last_submitted = 0
@@ -62,7 +63,12 @@ class Router:
         return list(chain(root, job.prompt, self.config.block_size, job.pictures))
 
     def cancel(self, job_id: int) -> None:
-        if journal := self.journals.get(job_id):
+        if not (journal := self.journals.get(job_id)):
+            return
+        if journal.strikes and not journal.has_output:
+            # Poison whose client left in time would never be convicted, and its restarts never refunded.
+            journal.deserted, journal.deliver = True, lambda _: None
+        else:
             journal.ended = journal.releasing = True
             self._advance(journal)
             self._dispatch()
@@ -95,10 +101,7 @@ class Router:
                     lease, Pixels(lease.id, message.picture, lease.journal.job.pixels[message.picture])
                 )
             case Filled() if lease := self._leases.by_id.get(message.lease):
-                lease.state = LeaseState.SEALED if lease.lends else LeaseState.FILLED
-                lease.blocks, lease.count = list(message.blocks), message.count
-                if not lease.journal.releasing:  # Otherwise its source may have been reused under the copy.
-                    self._leases.publish(lease)
+                self._leases.fill(lease, message)
                 self._advance(lease.journal)
             case Preempt() if lease := self._leases.by_id.get(message.lease):
                 lease.journal.releasing = True
@@ -112,7 +115,7 @@ class Router:
     def _record(self, lease: Lease, progress: Progress) -> None:
         journal, replica, token = lease.journal, lease.replica, progress.token
         if progress.computed > lease.count:
-            journal.has_progress, journal.convictions = True, 0
+            journal.has_progress, journal.convictions, replica.has_computed = True, 0, True
             decoded = bool(token and journal.has_output)
             replica.totals.computed_prompt_tokens += progress.computed - lease.count - decoded
         if progress.scores:
@@ -121,8 +124,9 @@ class Router:
         lease.blocks += progress.new_blocks
         if progress.let_go:
             lease.state = LeaseState.SEALED
+        if progress.bad_logits:
+            journal.keep_blocks, replica.doubted = False, True
         if progress.error:
-            journal.keep_blocks = False
             self._conclude(journal, Failure(500, f"This request failed on {replica.name}: {progress.error}."))
         elif token and progress.computed == len(journal.tokens):
             scores = () if journal.has_output else journal.scores
@@ -130,7 +134,7 @@ class Router:
             journal.strikes, journal.refunds = 0, []
             replica.totals.generated_tokens += 1
             output = Output(token, journal.finish_reason, journal.cached_tokens, replica.name, scores)
-            if output.finish_reason:
+            if output.finish_reason or journal.deserted:
                 self._conclude(journal, output)
             elif not journal.ended:
                 journal.deliver(output)
@@ -160,6 +164,7 @@ class Router:
     def seal(self, name: str) -> None:
         """Every rank of the replica has been reaped."""
         replica = self.replicas[name]
+        replica.has_computed = False
         for lease in self._interrupt(replica):
             lease.state = LeaseState.SEALED
         while replica.abandoned:
@@ -175,21 +180,19 @@ class Router:
             self._leases.forget(lease)
         self._advance_all()
 
+    def vacate(self, name: str) -> None:
+        """The requests that wait to move out of a stopped replica's pool start again from their tokens."""
+        for lease in self.replicas[name].leases.values():
+            lease.journal.releasing = True
+        self._advance_all()
+
     def blame(self, name: str, suspect: int, cause: str, refund: Callable[[], None]) -> bool:
         """Strike the requests that a dead replica was running. Returns whether the death served to single one out."""
-        running = [lease for lease in self.replicas[name].leases.values() if lease.has_writer]
-        singling_out = any(0 < lease.journal.strikes < STRIKES_TO_SUSPECT or lease.id == suspect for lease in running)
-        for lease in running:
-            journal = lease.journal
-            journal.strikes += 1
-            journal.refunds.append(refund)
-            journal.convictions += lease.id == suspect
-            if journal.convictions >= CONVICTIONS_TO_FAIL:
-                log.warning("request %d crashes every worker that runs it, and has been failed", journal.id)
-                journal.keep_blocks = False
-                self._conclude(journal, Failure(500, f"This request crashes every worker that runs it: {cause}."))
-                for undo in journal.refunds:
-                    undo()
+        singling_out, poison = strike(self.replicas[name], suspect, refund)
+        for journal in poison:
+            log.warning("request %d crashes every worker that runs it, and has been failed", journal.id)
+            journal.keep_blocks = False
+            self._conclude(journal, Failure(500, f"This request crashes every worker that runs it: {cause}."))
         return singling_out
 
     def lose(self, managers: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,6 +77,7 @@ class Host:
             self._spawn_spares(ranks)
             for rank, (name, process) in enumerate(zip(names, self._spares, strict=False)):
                 self._named[name], process.name, process.group = process, name, group
+                process.started_at = time.monotonic()  # Its time as a spare is not this worker's.
                 place = plan.devices[rank], plan.cores[rank], self._weights[ranks][rank].handle, group.handle
                 self.send(name, Assign(name, plan.name, rank, ranks, *place, self.settings))
 

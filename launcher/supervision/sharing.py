@@ -1,8 +1,14 @@
-"""Keeps every ready cache manager told of the others' pools, so that any lease can be the source of any other."""
+"""Keeps every ready cache manager told of the others' pools, so that any lease can be the source of any other.
+
+A pool's memory lasts until its owner and all that map it have let go, so this also knows which places are busy.
+"""
 
 from ipc.messages import ClosePools, Pools, RemotePools
+from launcher.plan import Place
 from launcher.routing.leases import Outbox
-from launcher.supervision.units import Manager, Phase
+from launcher.supervision.units import Closing, Manager, Phase, Replica
+
+_CLOSE_DEADLINE_S = 30.0  # Then the place is tried all the same, which at worst fails the replica that tries it.
 
 
 class Sharing:
@@ -19,10 +25,21 @@ class Sharing:
             for reader in self._ready():
                 self._introduce(pools, owner, reader)
 
-    def close(self, owner: Manager, replica: str) -> None:
-        owner.pools.pop(replica, None)
+    def close(self, replica: Replica, now: float) -> None:
+        replica.manager.pools.pop(replica.name, None)
         for manager in self._ready():
-            self._outbox.send(manager.name, ClosePools(replica))
+            self._outbox.send(manager.name, ClosePools(replica.name))
+        for manager in self._managers.values():
+            if manager.node == replica.node and manager.phase in (Phase.READY, Phase.STOPPING):
+                manager.closing.append(Closing(replica.name, replica.plan.places, now + _CLOSE_DEADLINE_S))
+
+    def closed(self, manager: Manager, replica: str) -> None:
+        if closing := next((each for each in manager.closing if each.replica == replica), None):
+            manager.closing.remove(closing)
+
+    def closing_places(self, node: str, now: float) -> set[Place]:
+        closing = (each for manager in self._managers.values() if manager.node == node for each in manager.closing)
+        return {place for each in closing if now < each.due for place in each.places}
 
     def _introduce(self, pools: Pools, owner: Manager, reader: Manager) -> None:
         if reader.node != owner.node:

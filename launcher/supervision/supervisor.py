@@ -2,21 +2,25 @@
 
 import itertools
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 from ipc.errors import Refused
-from ipc.messages import Attach, Listening, Loaded, Manage, OpenPools, Pools, Ready, Usage
+from ipc.leases import Filled, Preempt, Report
+from ipc.messages import Attach, Listening, Loaded, Manage, NoPools, OpenPools, Pools, PoolsClosed, Ready, Usage
 from launcher.config import Config
 from launcher.monitor.events import note
-from launcher.names import manager_name, worker_name
+from launcher.names import manager_name
 from launcher.plan import ReplicaPlan
 from launcher.routing.router import Router
-from launcher.supervision.budget import WINDOW_S, RestartBudget
+from launcher.supervision.budget import RestartBudget
+from launcher.supervision.deadlines import overdue
+from launcher.supervision.probes import Probes
 from launcher.supervision.sharing import Sharing
 from launcher.supervision.units import KILL_DEADLINE_S, STARTING, Death, Exit, Manager, Phase, Replica, Unit
+from launcher.supervision.usage import note_usage
 
 _DRAIN_DEADLINE_S = 60.0  # A replica lets go within one step, unless it is hung.
 
@@ -39,6 +43,9 @@ class Supervisor:
         self.has_served = False
         self.fatal: str | None = None  # why the cluster cannot go on
         self.exits: dict[str, Exit] = {}  # the last, by process name
+        self.restarts: Counter[str] = Counter()  # by replica; it outlasts them
+        self.manager_restarts: Counter[str] = Counter()  # by role
+        self.probes = Probes(processes)
         self.now = 0.0
         self._sharing = Sharing(self.managers, processes)
         self._awaits_hosts = False  # for replicas that are missing
@@ -108,16 +115,23 @@ class Supervisor:
             case Manager(), Listening():
                 if unit.phase is Phase.OPENING:
                     self._manager_listens(unit, message)
-            case Manager(), Pools():
-                self._pools_opened(unit, message)
+            case Replica(), Report() if unit.probe:
+                self._hear_probe(unit, message, now)
+            case Manager(), Filled() | Preempt() if message.lease < 0:
+                self.probes.hear_manager(message)
+            case Manager(), Pools() | NoPools():
+                self._pools_answered(unit, message, now)
+            case Manager(), PoolsClosed():
+                self._sharing.closed(unit, message.replica)
             case Manager(), Usage() if unit.phase is Phase.STOPPING:
                 return
             case Manager(), Usage():
-                self._note_usage(unit, message)
+                note_usage(unit, message, now)
                 return
             case _:
                 self._router.handle(unit.name, message)
-                return
+                if not (isinstance(unit, Replica) and self._router.replicas[unit.name].doubted):
+                    return
         self.reconcile(now)
 
     def _manager_listens(self, manager: Manager, listening: Listening) -> None:
@@ -125,36 +139,44 @@ class Supervisor:
         note("ready", manager.name, f"{manager.name} is ready")
         self._sharing.welcome(manager)
 
-    def _note_usage(self, manager: Manager, usage: Usage) -> None:
-        if (state := usage.store_state) not in (None, manager.usage.store_state):
-            level = logging.INFO if state == "up" else logging.WARNING
-            note(f"store_{state}", manager.name, f"the store of {manager.name} is {state}", level)
-        manager.usage = usage
-
-    def _pools_opened(self, manager: Manager, pools: Pools) -> None:
-        replica = self.replicas.get(pools.replica)
-        if not replica or replica.phase is not Phase.OPENING or pools.attempt != replica.attempt:
+    def _pools_answered(self, manager: Manager, answer: Pools | NoPools, now: float) -> None:
+        del manager.asked_at[:1]
+        if manager.phase is Phase.READY and manager.serving_since is None:
+            manager.serving_since = now
+        replica = self.replicas.get(answer.replica)
+        if not replica or replica.phase is not Phase.OPENING or answer.attempt != replica.attempt:
             return
-        self._sharing.open(manager, pools)
+        if isinstance(answer, NoPools):
+            self._fail(replica, f"{replica.name} can have no pools: {answer.reason}", now, "failed", replica.name)
+            return
+        self._sharing.open(manager, answer)
         replica.phase = Phase.ATTACHING
         for name in sorted(replica.alive):
             self._processes.send(name, Attach(manager.listening.address))
+
+    def _hear_probe(self, replica: Replica, report: Report, now: float) -> None:
+        report, last = self.probes.sift(replica, report)
+        self._router.handle(replica.name, report)
+        if last and replica.phase in (Phase.PROBING, Phase.READY):
+            self._router.replicas[replica.name].doubted = bool(last.error)
+            if last.error:
+                cause = f"{replica.name} failed a request of Paddock's own: {last.error}"
+                self._fail(replica, cause, now, "failed", replica.name)
 
     def on_death(self, death: Death, now: float) -> None:
         unit = self._unit_of[death.name]
         if death.reaped:
             unit.alive.discard(death.name)
-        who = f"the cache manager of the {unit.role} role"
         if isinstance(unit, Replica):
-            rank = _names(unit.plan).index(death.name)
-            who = f"worker {death.name} (rank {rank} on {unit.plan.devices[rank]})"
             unit.suspect = unit.suspect or death.suspect
             if unit.phase is Phase.GIVEN_UP and not unit.alive:
-                self._router.seal(unit.name)
+                self._seal(unit)
         if unit.phase not in (Phase.STOPPING, Phase.GIVEN_UP):  # So the rank that failed first is the one named.
             self.exits[death.name] = Exit(death.cause, now)
             kind, where = "hung" if death.cause.startswith("hung") else "died", unit.node and f" on host {unit.node}"
-            self._fail(unit, f"{who}{where} {death.cause}", now, kind, death.name, death.last_lines)
+            self._fail(
+                unit, f"{unit.describe(death.name)}{where} {death.cause}", now, kind, death.name, death.last_lines
+            )
         self.reconcile(now)
 
     def lose_host(self, node: str, cause: str, now: float) -> None:
@@ -164,7 +186,7 @@ class Supervisor:
         self._router.lose({unit.name for unit in lost})
         for unit in lost:
             if isinstance(unit, Replica):
-                self._remove(unit)
+                self._remove(unit, now)
             else:
                 del self.managers[unit.name]
                 for by_name in (self.exits, self._unit_of):  # A host's name may never come again.
@@ -178,9 +200,7 @@ class Supervisor:
         if self.fatal or not self.replicas:
             return
         for unit in self.units:
-            if unit.phase in STARTING and now > unit.due:
-                timeout = self._config.startup_timeout
-                cause = f"{unit.name} was not ready within --startup-timeout ({timeout:g} s)"
+            if cause := overdue(unit, self._config, now, has_served=self.has_served):
                 self._fail(unit, cause, now, "hung", unit.name)
             if unit.phase is Phase.STOPPING and (not unit.alive or now > unit.due):
                 self._stopped(unit, now)
@@ -207,7 +227,7 @@ class Supervisor:
                 continue
             managers = dict.fromkeys(replica.manager for replica in replicas)
             try:
-                tasks = self._sizer(node, [(r.role, [r.loaded[name] for name in _names(r.plan)]) for r in replicas])
+                tasks = self._sizer(node, [(r.role, [r.loaded[name] for name in r.workers]) for r in replicas])
             except Refused as error:
                 if not self.has_served:
                     raise
@@ -242,36 +262,60 @@ class Supervisor:
         if replica.phase is Phase.DRAINING and (not view.running or now > replica.due):
             self._stop(replica, now, "was asked")
         if replica.phase in (Phase.DOWN, Phase.GIVEN_UP) and replica.wanted is None:
-            if not view.leases and not replica.alive:  # Until then its pool is the source of requests that are moving.
-                self._remove(replica)
-                note("left", replica.name, f"{replica.name} has left")
+            self._see_off(replica, now)
         elif replica.phase is Phase.DOWN and manager.phase is Phase.GIVEN_UP:
             replica.phase, replica.stale, replica.failure = Phase.GIVEN_UP, False, manager.failure
-        elif replica.phase is Phase.DOWN and replica.wanted and now >= replica.due and self._has_devices(replica):
+        elif replica.phase is Phase.DOWN and replica.wanted and now >= replica.due and self._has_devices(replica, now):
             replica.plan, replica.stale = replica.wanted, False
             replica.loaded, replica.attached, replica.suspect = {}, set(), 0
-            self._begin(replica, _names(replica.plan), now)
+            self._begin(replica, replica.workers, now)
             self._processes.start_replica(replica.plan)
         elif replica.phase is Phase.LOADING and len(replica.loaded) == ranks and manager.phase is Phase.READY:
             replica.phase, replica.attempt = Phase.OPENING, next(self._attempts)
+            manager.asked_at.append(now)
             self._processes.send(manager.name, OpenPools(replica.name, replica.plan.devices, replica.attempt))
         elif replica.phase is Phase.ATTACHING and len(replica.attached) == ranks:
-            replica.phase = Phase.READY
+            replica.phase = Phase.PROBING
+        if replica.phase in (Phase.PROBING, Phase.READY) and view.doubted and not replica.probe:
+            self.probes.begin(replica)
+        if replica.phase is Phase.PROBING and not view.doubted:
+            replica.phase, replica.serving_since = Phase.READY, now
             note("ready", replica.name, f"{replica.name} is ready")
             self._router.set_ready(replica.name, True)
+
+    def _see_off(self, replica: Replica, now: float) -> None:
+        """Its pool is the source of requests that are moving, but they may be waiting for its successor."""
+        leases = self._router.replicas[replica.name].leases
+        wanted = (other.wanted for other in self.replicas.values() if other.wanted and other.node == replica.node)
+        if (
+            leases
+            and now > replica.due + _DRAIN_DEADLINE_S
+            and any(plan.places & replica.plan.places for plan in wanted)
+        ):
+            self._router.vacate(replica.name)
+        if not leases and not replica.alive:
+            self._remove(replica, now)
+            note("left", replica.name, f"{replica.name} has left")
 
     def _may_replace(self) -> bool:
         """One replica at a time."""
         return all(replica.phase in (Phase.READY, Phase.GIVEN_UP) for replica in self.replicas.values())
 
-    def _has_devices(self, replica: Replica) -> bool:
-        neighbours = (other for other in self.replicas.values() if other.node == replica.node and other.alive)
-        held = {place for other in neighbours for place in other.plan.places}
-        return replica.wanted is not None and held.isdisjoint(replica.wanted.places)
+    def _has_devices(self, replica: Replica, now: float) -> bool:
+        """A place is busy from another replica's first start there until its pools are closed."""
+        busy = self._sharing.closing_places(replica.node, now)
+        for other in self.replicas.values():
+            if other is not replica and other.node == replica.node and other.starts:
+                busy |= other.plan.places
+        return replica.wanted is not None and busy.isdisjoint(replica.wanted.places)
 
     def _begin(self, unit: Manager | Replica, names: list[str], now: float) -> None:
         unit.phase, unit.due, unit.failure = Phase.LOADING, now + self._config.startup_timeout, None
         unit.alive = set(names)
+        if isinstance(unit, Replica):
+            self.restarts[unit.name] += unit.starts > 0
+        else:
+            self.manager_restarts[unit.role] += unit.starts > 0
         unit.starts += 1
         note("started", unit.name, f"{unit.name} is {'starting' if unit.starts == 1 else 'restarting'}")
         self._unit_of |= dict.fromkeys(names, unit)
@@ -281,6 +325,8 @@ class Supervisor:
     ) -> None:
         note(kind, subject, cause, logging.ERROR, "".join(f"\n    | {line}" for line in last_lines))
         unit.failure, self._first_cause = cause, self._first_cause or cause
+        if kind == "hung" and unit.serving_since is not None:  # It has served nobody while it hung.
+            unit.serving_since += self._config.hang_timeout
         if not self.has_served:
             self.fatal = self.fatal or f"Start-up failed: {cause}."
         self._stop(unit, now, cause)
@@ -288,17 +334,21 @@ class Supervisor:
     def _stop(self, unit: Unit, now: float, reason: str) -> None:
         delay_s = self._config.host_timeout if unit.node else 0  # for which its host may be out of reach
         unit.phase, unit.due = Phase.STOPPING, now + KILL_DEADLINE_S + delay_s
+        if unit.serving_since is not None:
+            unit.budget.note_service(now - unit.serving_since)
+            unit.serving_since = None
         for name in sorted(unit.alive):
             if name not in self.exits or self.exits[name].at < now:  # Otherwise it is the hung one.
                 self.exits[name] = Exit(f"was stopped, as {reason}", now)
             self._processes.kill(name)
         if isinstance(unit, Manager):
             self._router.lose({unit.name})
-            for name in list(unit.pools):
-                self._sharing.close(unit, name)
-            unit.usage = Usage([], None)
-            for replica in self.replicas.values():
-                if replica.manager is unit and replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
+            unit.usage, unit.asked_at = Usage([], None), []
+            for replica in (each for each in self.replicas.values() if each.manager is unit):
+                self.probes.forget(replica)
+                if replica.name in unit.pools:
+                    self._sharing.close(replica, now)
+                if replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
                     self._stop(replica, now, reason)
         else:
             self._router.set_ready(unit.name, False)
@@ -312,8 +362,7 @@ class Supervisor:
             is_free = isinstance(unit, Replica) and self._router.blame(unit.name, unit.suspect, unit.failure, refund)
             delay = 0.0 if is_free else unit.budget.spend(now)
         if unit.alive or delay is None:
-            spent = f"it has spent --max-restarts ({self._config.max_restarts}) within {WINDOW_S:g} s"
-            reason = f"SIGKILL did not end it within {KILL_DEADLINE_S:g} s" if unit.alive else spent
+            reason = f"SIGKILL did not end it within {KILL_DEADLINE_S:g} s" if unit.alive else unit.budget.explain()
             text = f"{unit.name} is given up: {reason}; `paddock restart` tries again"
             note("given_up", unit.name, text, logging.ERROR)
             unit.phase, unit.failure = Phase.GIVEN_UP, unit.failure or reason
@@ -322,13 +371,19 @@ class Supervisor:
             unit.phase, unit.due = Phase.DOWN, now + delay
         if isinstance(unit, Replica):
             unit.stale &= unit.phase is Phase.DOWN
-            (self._router.abandon if unit.alive else self._router.seal)(unit.name)
+            if unit.alive:
+                self._router.abandon(unit.name)
+            else:
+                self._seal(unit)
+        elif isinstance(unit, Manager):
+            unit.closing.clear()
 
-    def _remove(self, replica: Replica) -> None:
-        self._sharing.close(replica.manager, replica.name)
+    def _seal(self, replica: Replica) -> None:
+        self.probes.end(replica)
+        self._router.seal(replica.name)
+
+    def _remove(self, replica: Replica, now: float) -> None:
+        self.probes.forget(replica)
+        self._sharing.close(replica, now)
         del self.replicas[replica.name]
         self._router.remove(replica.name)
-
-
-def _names(plan: ReplicaPlan) -> list[str]:
-    return [worker_name(plan.name, rank) for rank in range(len(plan.devices))]

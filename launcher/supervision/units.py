@@ -5,7 +5,8 @@ from enum import Enum, auto
 
 from ipc.codec import message
 from ipc.messages import Listening, Loaded, Manage, Pools, Usage
-from launcher.plan import ReplicaPlan
+from launcher.names import worker_name
+from launcher.plan import Place, ReplicaPlan
 from launcher.supervision.budget import RestartBudget
 
 KILL_DEADLINE_S = 10.0
@@ -16,13 +17,14 @@ class Phase(Enum):
     LOADING = auto()
     OPENING = auto()  # Its pools have been asked for.
     ATTACHING = auto()
+    PROBING = auto()  # It must finish a probe before it gets requests.
     READY = auto()
     DRAINING = auto()  # Its requests are moving away.
     STOPPING = auto()  # Killed, but not yet reaped.
     GIVEN_UP = auto()
 
 
-STARTING = (Phase.LOADING, Phase.OPENING, Phase.ATTACHING)
+STARTING = (Phase.LOADING, Phase.OPENING, Phase.ATTACHING, Phase.PROBING)
 
 
 @message
@@ -42,6 +44,15 @@ class Exit:
     at: float
 
 
+@dataclass(frozen=True)
+class Closing:
+    """A replica's pools, which a cache manager has yet to let go of."""
+
+    replica: str
+    places: frozenset[Place]
+    due: float
+
+
 @dataclass(eq=False, kw_only=True)
 class Unit:
     name: str
@@ -52,6 +63,7 @@ class Unit:
     due: float = 0.0  # when the phase's wait ends
     alive: set[str] = field(default_factory=set)  # its processes that have not been reaped
     starts: int = 0
+    serving_since: float | None = None  # of this incarnation
     failure: str | None = None  # why this incarnation is stopping, if it was not asked to
 
 
@@ -61,6 +73,12 @@ class Manager(Unit):
     listening: Listening = field(default_factory=lambda: Listening(""))
     usage: Usage = field(default_factory=lambda: Usage([], None))
     pools: dict[str, Pools] = field(default_factory=dict)
+    asked_at: list[float] = field(default_factory=list)  # of each `OpenPools` that it has not answered
+    closing: list[Closing] = field(default_factory=list)
+    stuck_since: float = 0.0  # if its usage has stuck copies
+
+    def describe(self, process: str) -> str:
+        return f"the cache manager of the {self.role} role"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -73,3 +91,12 @@ class Replica(Unit):
     attempt: int = 0  # of its latest `OpenPools`
     attached: set[str] = field(default_factory=set)
     suspect: int = 0
+    probe: int = 0  # the lease of its probe, while it has one
+
+    @property
+    def workers(self) -> list[str]:
+        return [worker_name(self.name, rank) for rank in range(len(self.plan.devices))]
+
+    def describe(self, process: str) -> str:
+        rank = self.workers.index(process)
+        return f"worker {process} (rank {rank} on {self.plan.devices[rank]})"

@@ -54,7 +54,12 @@ class Gated:
         super().__init__(context)
 
     def forward(self, batch):
+        manner = (read_control("broken") or {}).get(self.gated_context.device)
+        if manner == "raises":
+            raise RuntimeError("the card has failed")
         logits = super().forward(batch)
+        if manner == "nan":
+            logits[:] = np.nan
         wait_at_gate(self.gated_context, "step", int(batch.positions.max()))  # written, but not reported
         if len(batch.block_tables) > (read_control("widest_step") or 0):
             write_control("widest_step", len(batch.block_tables))

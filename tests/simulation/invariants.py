@@ -40,3 +40,12 @@ def check_writers(manager, workers):
         targets = {target for _, target in transfer.copies} | set(transfer.read.places if transfer.read else [])
         written += [target for target in targets if not (is_closed and target.pool == pool.index.name)]
     assert len(written) == len(set(written)), "a block has two writers"
+
+
+def check_places(plan, processes):
+    """A replica starts only where no other's pool is open, unless a cache manager has let the deadline pass."""
+    for manager in processes:
+        if isinstance(manager, Manager) and manager.node == plan.node and not (manager.excused or manager.stuck):
+            held = [places for replica, places in manager.places.items() if replica != plan.name]
+            held += [places for replica, places, _ in manager.closing if replica != plan.name]
+            assert all(map(plan.places.isdisjoint, held)), "a replica started where a pool was still open"

@@ -11,7 +11,20 @@ from cache_manager.ledger import Ledger
 from cache_manager.transfer import HOST
 from ipc.kv import KVShape
 from ipc.leases import Report
-from ipc.messages import Attach, ClosePools, Listening, Loaded, Manage, OpenPools, Pools, Ready, RemotePools
+from ipc.messages import (
+    Attach,
+    ClosePools,
+    Listening,
+    Loaded,
+    Manage,
+    NoPools,
+    OpenPools,
+    Pools,
+    PoolsClosed,
+    Ready,
+    RemotePools,
+    Usage,
+)
 from ipc.sampling import Token
 from worker.scheduler import Scheduler
 
@@ -39,6 +52,7 @@ class Process:
         self.outbox = deque()  # to the launcher
         self.state = "running"  # or "hung", or "killed": it has been sent SIGKILL, and may still finish its step
         self.work = self.suspect = 0
+        self.excused = False  # from the watchdog
 
     def actions(self):
         return [self.read_inbox] if self.inbox and self.state == "running" else []
@@ -88,6 +102,11 @@ class Worker(Process):
 
     def finish_step(self):
         chunks, self.step, report = self.step, None, []
+        broken = self.world.broken.get(self.plan.name)
+        self.world.faults[self.plan.name] += bool(broken)
+        if broken == "raises":
+            self.state = "killed"
+            return
         for chunk in chunks:
             sequence = chunk.sequence
             new_tokens = sequence.tokens[sequence.computed : chunk.end]
@@ -99,8 +118,8 @@ class Worker(Process):
                 if position >= sequence.computed:
                     block[position % BLOCK_SIZE] = value
                 assert block[position % BLOCK_SIZE] == value, "a step read wrong KV"
-            if chunk.samples and NAN_TOKEN in sequence.tokens:
-                report.append(self.scheduler.let_go(sequence, "not finite"))
+            if chunk.samples and (NAN_TOKEN in sequence.tokens or broken):
+                report.append(self.scheduler.let_go(sequence, broken or "not finite", bad_logits=True))
             else:
                 report.append(
                     self.scheduler.complete(chunk, Token(next_token(sequence.tokens)) if chunk.samples else None)
@@ -117,7 +136,10 @@ class Manager(Process):
         self.memory = {HOST: new_memory()}
         self.leaders, self.lines = {}, []
         self.copies = {}  # transfer: the steps that it has left
-        self.stuck = set()
+        self.stuck = {}  # transfer: its chance to go on, in each tick
+        self.usage = Usage([], None)
+        self.closing = []  # each pool's replica and places, and the transfers that still use it
+        self.places = {}  # of the pools that it has made or mapped, by replica
 
     def actions(self):
         if self.state != "running":
@@ -132,14 +154,22 @@ class Manager(Process):
                 self.task = message
                 self.ledger = Ledger(BLOCK_SIZE, message.host_blocks, message.store_backend is not None)
                 self.outbox.append(Listening(self, self))
+            case OpenPools() if not self.ledger.pools and self.world.fault("hung allocation", 0.05):
+                self.state, self.excused = "hung", True
+                self.world.faults[self.name] += 1
+                return
+            case OpenPools(replica) if replica not in self.ledger.pools and not self.world.has_room(replica):
+                self.outbox.append(NoPools(replica, "out of memory", message.attempt))
             case OpenPools(replica):
                 if replica not in self.ledger.pools:
                     self.ledger.add_pool(replica, self.task.device_blocks)
                     self.memory[replica] = new_memory()
+                    self.places[replica] = self.world.started[self.node, replica].places
                 self.leaders.pop(replica, None)
                 self.outbox.append(Pools(replica, [SHAPE], [self.memory[replica]], message.attempt))
             case Pools():
                 self.memory[message.replica] = message.handles[0]
+                self.places[message.replica] = self.world.started[self.node, message.replica].places
             case RemotePools(replica, peer) if replica in peer.memory:
                 self.memory[replica] = peer.memory[replica]
             case RemotePools():
@@ -147,6 +177,8 @@ class Manager(Process):
             case ClosePools(replica):
                 self.memory.pop(replica, None)
                 self.ledger.pools.pop(replica, None)
+                using = {each for each in self.copies if replica in each.pools}
+                self.closing.append((replica, self.places.pop(replica, set()), using))
             case _:
                 self.ledger.handle(message)
                 self.world.seen["lent prefix"] += getattr(message, "lends", False)
@@ -193,6 +225,14 @@ class Manager(Process):
         for transfer in ledger.to_copier:
             self.copies[transfer] = self.carry_out(transfer, dict(self.memory))
             if self.world.fault("stuck copy", 0.005):
-                self.stuck.add(transfer)
+                self.world.faults[self.name] += 1
+                self.stuck[transfer] = self.world.random.choice([0, 0.02])
         ledger.to_launcher, ledger.to_workers, ledger.to_copier = [], [], []
         self.outbox += filter(None, [pool.index.take_changes() for pool in ledger.pools.values()])
+        for closing in [each for each in self.closing if each[2].isdisjoint(self.copies)]:
+            self.closing.remove(closing)
+            self.outbox.append(PoolsClosed(closing[0]))
+        if ledger.stuck_copies != self.usage.stuck_copies:
+            self.usage = Usage([], None, stuck_copies=ledger.stuck_copies)
+            self.outbox.append(self.usage)
+            self.world.seen["jam"] += 1

@@ -19,7 +19,7 @@ from launcher.routing.router import Router
 from launcher.rules import resolve
 from launcher.service import Failure, Job
 from launcher.supervision.supervisor import Supervisor
-from launcher.supervision.units import Death
+from launcher.supervision.units import Death, Phase
 from launcher.supervision.watchdog import Signs, Watchdog
 from tests.simulation import invariants
 from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN, NAN_TOKEN, SHAPE, Manager, Worker, next_token
@@ -28,6 +28,7 @@ FAULTY_EVENTS = 1500
 HEALING_EVENTS = 60_000
 TICK_S = 0.25
 MAX_LEN = 40
+BAD_LOGITS = "its replica gives only NaN"
 SITE = Site(Inventory("cpu", [f"cpu:{index}" for index in range(12)], [0, 1, 2, 3], {}, {}))
 
 
@@ -40,7 +41,8 @@ class Client:
         assert not self.done, "an event was delivered after the last"
         if isinstance(event, Failure):
             # Two kills in steps that a request had to itself are, by design, its own doing.
-            assert {CRASH_TOKEN, NAN_TOKEN} & set(self.job.prompt) or self.alone_at_a_kill >= 2, event
+            is_own = {CRASH_TOKEN, NAN_TOKEN} & set(self.job.prompt) or self.alone_at_a_kill >= 2
+            assert is_own or BAD_LOGITS in event.reason or "No replica has been ready" in event.reason, event
             self.done = True
             return
         self.tokens.append(event.token.id)
@@ -64,8 +66,7 @@ class World:
             max_num_seqs=rng.choice([1, 3, 8]),
             max_num_batched_tokens=rng.choice([3, 16]),
             enable_prefix_caching=rng.random() < 0.85,
-            max_restarts=10**6,
-            startup_timeout=10**6,
+            startup_timeout=60,
         )
         self.config = resolve(config).model_copy(update={"block_size": BLOCK_SIZE})
         sizes = rng.choice([MAX_LEN // BLOCK_SIZE, 16, 60]), rng.choice([0, 3, 40]), rng.choice([None, "file"])
@@ -79,6 +80,11 @@ class World:
         self.watchdog = Watchdog(2.0)
         self.now, self.faulty, self.fault_rate = 0.0, False, rng.choice([0.2, 1, 3])
         self.processes, self.clients, self.store, self.seen = {}, {}, {}, Counter()
+        self.started = {}  # the latest plan, by host and replica
+        self.broken = {}  # how every step of a replica fails, by name
+        self.full = set()  # the replicas whose pools find no room
+        self.faults = Counter()  # that were a unit's own, and no request's
+        self.given_up = set()
         self.prefixes = [rng.choices(range(5), k=24) for _ in range(3)]
         self.nodes = rng.choice([[], [], ["b"], ["b", "c"]])  # the hosts that may come and go
         self.capacity = Capacity(self.config, self.supervisor, self.router)
@@ -88,6 +94,8 @@ class World:
     # The host, as the supervisor and the router see it
 
     def start_replica(self, plan):
+        invariants.check_places(plan, self.processes.values())
+        self.started[plan.node, plan.name] = plan
         for rank in range(len(plan.devices)):
             name = worker_name(plan.name, rank)
             assert name not in self.processes, "a worker started before its predecessor was reaped"
@@ -109,6 +117,17 @@ class World:
         happens = self.faulty and self.random.random() < chance * self.fault_rate
         self.seen[name] += happens
         return happens
+
+    def has_room(self, replica):
+        if self.fault("full card", 0.02):
+            self.full.add(replica)
+        fails = replica in self.full or self.fault("failed allocation", 0.1)
+        self.faults[replica] += fails
+        return not fails
+
+    def harm(self, process, state):
+        process.state = state
+        self.faults[process.plan.name if isinstance(process, Worker) else process.name] += 1
 
     def change_host(self, node):
         if node not in self.capacity.sites.keys() | self.capacity.leaving:
@@ -140,10 +159,10 @@ class World:
         for process in self.processes.values():
             process.work += process.state != "hung"
             if isinstance(process, Manager) and process.ledger and process.state == "running":
-                process.stuck = {each for each in process.stuck if self.random.random() > 0.02}
+                process.stuck = {each: odds for each, odds in process.stuck.items() if self.random.random() >= odds}
                 process.settle()
         teams = [
-            {each: Signs(each.work, 0, False, 0.0) for each in map(self.processes.get, sorted(unit.alive))}
+            {each: Signs(each.work, 0, each.excused, 0.0) for each in map(self.processes.get, sorted(unit.alive))}
             for unit in self.supervisor.units
         ]
         blamed = self.watchdog.check(teams, TICK_S)
@@ -165,9 +184,11 @@ class World:
             self.clients[job_id].done = True
             self.router.cancel(job_id)
         elif running and self.fault("crash", 0.003):
-            rng.choice(running).state = "killed"
+            self.harm(rng.choice(running), "killed")
         elif running and self.fault("hang", 0.0005):
-            rng.choice(running).state = "hung"
+            self.harm(rng.choice(running), "hung")
+        elif self.capacity.plans and self.fault("broken runner", 0.0002):
+            self.broken[rng.choice(self.capacity.plans).name] = rng.choice(["raises", "raises", BAD_LOGITS])
         elif self.nodes and self.fault("host", 0.002):
             self.change_host(rng.choice(self.nodes))
         elif self.capacity.plans and self.fault("restart", 0.001):
@@ -185,8 +206,19 @@ class World:
             if process.state == "killed":
                 actions.append(lambda each=process: self.reap(each))
         (self.random.choice(actions) if actions and self.random.random() > 0.03 else self.tick)()
-        assert not self.supervisor.fatal, self.supervisor.fatal
         invariants.check(list(self.processes.values()))
+        self.check_given_up()
+
+    def check_given_up(self):
+        """Only faults of its own end a unit, and poison that has yet to be convicted and refunded."""
+        given_up = {unit for unit in self.supervisor.units if unit.phase is Phase.GIVEN_UP}
+        for unit in given_up - self.given_up:
+            self.seen["given up"] += 1
+            pending = sum(CRASH_TOKEN in journal.job.prompt for journal in self.router.journals.values())
+            has_spent = self.faults[unit.name] + pending > self.config.max_restarts
+            assert has_spent or unit.alive or getattr(unit, "manager", None) in given_up, "a healthy unit was given up"
+        self.given_up = given_up
+        assert not self.supervisor.fatal or given_up >= set(self.supervisor.replicas.values()), self.supervisor.fatal
 
     def is_at_rest(self):
         quiet = all(each.state == "running" and not (each.actions() or each.outbox) for each in self.processes.values())
@@ -199,14 +231,22 @@ class World:
             self.advance()
         self.faulty = True
         for _ in range(FAULTY_EVENTS):
+            if self.supervisor.fatal:
+                break
             self.disturb()
             self.advance()
-        self.faulty = False
+        self.faulty, self.broken, self.full = False, {}, set()
         if self.capacity.missing or self.capacity.leaving:
             self.capacity.join("fresh", SITE, 0, self.now)
         for _ in range(HEALING_EVENTS):
+            if self.supervisor.fatal:
+                self.seen["no replica left"] += 1
+                return
             if self.is_at_rest():
                 break
+            for replica in self.supervisor.replicas.values():
+                if replica.wanted and self.given_up & {replica, replica.manager}:
+                    self.supervisor.replace(replica.name)
             self.advance()
         assert self.is_at_rest() and all(client.done for client in self.clients.values()), "a request never finished"
         for process in self.processes.values():

@@ -27,7 +27,7 @@ function explain({ workers, launcher }, problems) {
 
 export function showSummary(snapshot) {
   const { state, requests } = snapshot;
-  const restarts = [...snapshot.replicas, ...snapshot.cache_managers].reduce((sum, each) => sum + each.restarts, 0);
+  const { restarts } = snapshot;
   const problems = listProblems(snapshot);
   const mood = state === "ready" && problems.length ? "warn" : tone(state);
   const headline = state === "ready" && problems.length ? "Serving" : HEADLINES[state] ?? state;

@@ -1,0 +1,84 @@
+"""Failures that no death gives away: a runner that serves nobody, a hung allocation, a stuck copy."""
+
+import os
+
+import pytest
+
+from tests.cluster.harness import HASH_RUNNER, HTTP, ROOT, RequestFailed, Server, prompt, wait_for
+from tests.cluster.runners import NAN_TOKEN, RAISE_TOKEN
+
+FAULTY_POOLS = {"PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tests/cluster/faulty_pools", ROOT]))}
+
+
+def events(server):
+    return [(event["kind"], event["subject"]) for event in server.status()["events"]]
+
+
+def test_a_runner_that_raises_in_every_step_ends_the_cluster_and_no_request_is_blamed():
+    server = Server(runner=HASH_RUNNER, max_restarts=2)
+    server.set("broken", {"cpu:0": "raises"})
+    with server:
+        with pytest.raises(RequestFailed, match=r"No replica is left to serve.*the card has failed"):
+            server.ask(prompt(20))
+        assert server.wait_exit() == 1
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    store = {"kvcache_storage_backend": "file", "kvcache_storage_url": tmp_path_factory.mktemp("store")}
+    layout = {"prefill": 1, "decode": 1, "min_remote_prefill_tokens": 0}
+    with Server(runner=HASH_RUNNER, env=FAULTY_POOLS, max_restarts=2, hang_timeout=2, **layout, **store) as server:
+        yield server
+
+
+@pytest.mark.parametrize(("name", "manner"), [("prefill-0", "raises"), ("decode-0", "nan")])
+def test_a_replica_that_breaks_is_given_up_until_it_is_mended(split, name, manner):
+    expected = split.ask(prompt(20))
+    split.set("broken", {split.child(f"{name}.0")["device"]: manner})
+    if manner == "nan":
+        with pytest.raises(RequestFailed, match="not finite"):
+            split.ask(prompt(20))
+    else:
+        for _ in range(2):  # One death could be chance.
+            assert split.ask(prompt(20)) == expected
+            wait_for(lambda: split.child(f"{name}.0")["state"] in ("ready", "failed"))
+    wait_for(lambda: split.child(f"{name}.0")["state"] == "failed")
+    assert (split.status()["state"], split.ask(prompt(20))) == ("degraded", expected)
+
+    def counts():
+        status, metrics = split.status(), HTTP.get(f"{split.url}/metrics").text.splitlines()
+        totals = {name: total for name, total in status["requests"].items() if not name.endswith("_per_s")}
+        tiers = [(tier["asked_tokens"], tier["written_bytes"], tier["fill"]) for tier in status["tiers"]]
+        return totals, tiers, [line for line in metrics if line.startswith("paddock:steps_total")]
+
+    wait_for(lambda: not any(pool["used_blocks"] for pool in split.pools()))
+    before = counts()
+    split.set("broken", {})
+    assert split.run("restart", name).returncode == 0
+    split.wait_idle()
+    assert counts() == before, "its probe shows nowhere"
+    assert split.ask(prompt(20)) == expected
+
+
+def test_a_request_that_fails_leaves_the_prefix_that_it_only_read(split):
+    shared = prompt(128, seed=1)
+    split.ask([*shared, 11])
+    for token, cause in ((NAN_TOKEN, "not finite"), (RAISE_TOKEN, "cannot bear")):
+        split.wait_idle()
+        before = [pool["cached_blocks"] for pool in split.pools()]
+        with pytest.raises(RequestFailed, match=cause):
+            split.ask([*shared, *prompt(70, seed=token), token])
+        split.wait_idle()
+        assert [pool["cached_blocks"] for pool in split.pools()] == before
+
+
+def test_a_stuck_copy_is_an_event_and_its_manager_is_replaced(split):
+    expected = split.ask(prompt(20))
+    split.set("hang_copy", True)
+    assert split.ask(prompt(20)) == expected
+    split.wait_restarts("cache-decode", 1)
+    assert ("copy_stuck", "cache-decode") in events(split)
+    assert "a copy" in split.child("cache-decode")["last_exit"]["cause"]
+    hand_offs = split.status()["requests"]["hand_offs"]
+    assert split.ask(prompt(20)) == expected
+    assert split.status()["requests"]["hand_offs"] == hand_offs + 1
