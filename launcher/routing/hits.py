@@ -7,7 +7,7 @@ from ipc.messages import TIERS
 
 class Hits:
     def __init__(self) -> None:
-        self.by_tier: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # by role and tier
+        self.by_tier: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # by the home's role, and tier
 
     def count(self, role: str, prompt_tokens: int, cached_tokens: int, found: dict[str, int]) -> None:
         """`found` has the tiers that were searched. Each is asked for what the nearer ones lacked."""

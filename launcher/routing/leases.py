@@ -62,7 +62,7 @@ class Leases:
         journal, job = lease.journal, lease.journal.job
         lease.state = LeaseState.RUNNING
         if journal.first_computed is None:
-            self.hits.count(lease.replica.role, len(job.prompt), lease.count, journal.found)
+            self.hits.count((journal.home or lease).replica.role, len(job.prompt), lease.count, journal.found)
             journal.first_computed = lease.count
         journal.first_computed = min(journal.first_computed, lease.count)
         if not journal.has_progress:

@@ -27,6 +27,7 @@ class RestartBudget:
         self._recent = [*(then for then in self._recent if now - then < WINDOW_S), now]
         self._in_a_row.append(now)
         if max(len(self._recent), len(self._in_a_row)) > self._max_restarts:
+            self._in_a_row.clear()  # The run ends with the giving up.
             return None
         delay = 0.0
         for earlier, later in pairwise(self._recent):
