@@ -40,6 +40,7 @@ class Assign:
     weights: Handle
     group: Handle
     settings: WorkerSettings
+    threads: int
 
 
 @message

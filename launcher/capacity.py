@@ -108,7 +108,7 @@ class Capacity:
 
     def _follow(self, plans: list[ReplicaPlan], now: float) -> None:
         for node, workers in Counter(plan.node for plan in plans for _ in plan.devices).items():
-            cores, where = len(self.sites[node].inventory.cores), node and f" on {node}"
+            cores, where = self.sites[node].inventory.threads, node and f" on {node}"
             if workers > cores and any(plan.node == node and plan not in self.plans for plan in plans):
                 log.warning("%d workers share %d core(s)%s, so each will be slower", workers, cores, where)
         self.plans = plans

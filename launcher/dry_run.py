@@ -60,6 +60,7 @@ def format_plan(plan: dict[str, Any]) -> str:
             each["role"],
             " ".join(each["devices"]),
             ",".join(map(str, each["cores"])),
+            each["threads"] or "",
             " ".join(f"{name}={value}" for name, value in each["environment"].items()),
         ]
         for each in plan["processes"]
@@ -68,7 +69,7 @@ def format_plan(plan: dict[str, Any]) -> str:
     rules = [[flag(each["setting"]), each["value"], each["reason"]] for each in plan["rules"]]
     parts = [
         table(["SETTING", "VALUE"], [[name, value] for name, value in plan["config"].items()]),
-        table(["PROCESS", "ROLE", "DEVICES", "CORES", "ENVIRONMENT"], processes),
+        table(["PROCESS", "ROLE", "DEVICES", "CORES", "THREADS", "ENVIRONMENT"], processes),
         table(["POOL", "PLACE", "OWNER", "MAPPED BY"], pools),
         table(["SET BY A RULE", "VALUE", "REASON"], rules),
         printable("\n".join(plan["notes"])),
@@ -108,16 +109,16 @@ def _fit_model_len(files: ModelFiles, replicas: list[ReplicaPlan]) -> Resolved:
 def _list_processes(
     replicas: list[ReplicaPlan], managers: list[dict[str, Any]], inventory: Inventory
 ) -> list[dict[str, Any]]:
-    rows = [
-        (worker_name(plan.name, rank), "worker", plan.role, [device], plan.cores[rank], inventory.environment)
+    rows: list[tuple[object, ...]] = [
+        (worker_name(plan.name, rank), "worker", plan.role, [device], plan.cores[rank], plan.threads[rank])
         for plan in replicas
         for rank, device in enumerate(plan.devices)
     ]
     rows += [
-        (each["name"], "cache manager", each["role"], each["device_pools"], inventory.cores, inventory.environment)
-        for each in managers
+        (each["name"], "cache manager", each["role"], each["device_pools"], inventory.cores, None) for each in managers
     ]
-    return [dict(zip(("name", "kind", "role", "devices", "cores", "environment"), row, strict=True)) for row in rows]
+    keys = "name", "kind", "role", "devices", "cores", "threads"
+    return [dict(zip(keys, row, strict=True), environment=inventory.environment) for row in rows]
 
 
 def _list_pools(manager: dict[str, Any], processes: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -50,7 +50,7 @@ class Engine:
         self._error: Exception | None = None
         if self.hosts_awaited == 1 and inventory.devices:
             self._capacity.try_out({})  # Refuse a layout before the model is fetched.
-            self.hosts.own.keep_spares(min(count_workers(config), len(inventory.cores)))  # They import meanwhile.
+            self.hosts.own.keep_spares(min(count_workers(config), inventory.threads))  # They import meanwhile.
 
     # Its life
 
@@ -116,7 +116,7 @@ class Engine:
         if not self._pool_tasks or self._supervisor.has_served or self._capacity.plans:
             return
         if len(sites) >= self.hosts_awaited:
-            cores = sum(len(site.inventory.cores) for site in sites.values() if site.inventory.devices)
+            cores = sum(site.inventory.threads for site in sites.values() if site.inventory.devices)
             stage("load", f"{count_workers(self._config)} worker(s) on {cores} core(s)")
             self._capacity.scale({}, self._clock.now)
         elif self._clock.now > self._assemble_by:

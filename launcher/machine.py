@@ -14,14 +14,19 @@ def allowed_cores(root: Path = Path("/")) -> list[int]:
     def node(core: int) -> list[int]:
         return [int(path.name[4:]) for path in (root / f"sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")]
 
-    cores = sorted(os.sched_getaffinity(0), key=lambda core: (node(core), core))
+    return sorted(os.sched_getaffinity(0), key=lambda core: (node(core), core))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """How many threads can be busy at once. A CPU quota limits their time, and leaves open where they run."""
+    count = len(os.sched_getaffinity(0))
     for folder in _cgroups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
                 if quota > 0:
-                    cores = cores[: max(1, quota // period)]
-    return cores
+                    count = min(count, max(1, quota // period))
+    return count
 
 
 def free_memory(root: Path = Path("/")) -> int:

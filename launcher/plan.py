@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ipc.codec import message
 from ipc.errors import Refused
@@ -24,6 +24,7 @@ class ReplicaPlan:
     cores: list[list[int]]
     node: str = OWN_NODE
     slots: list[int] = field(default_factory=list)  # for each rank, which of its device's slots it has
+    threads: list[int] = field(default_factory=list)  # for each rank
 
     @property
     def places(self) -> frozenset[Place]:
@@ -37,6 +38,11 @@ class Site:
 
     inventory: Inventory
     role: str | None = None  # the only one that it takes
+
+
+class _Share(NamedTuple):
+    cores: list[int]
+    threads: int
 
 
 def roles(config: Config) -> dict[str, tuple[int, int]]:
@@ -94,7 +100,7 @@ def lay_out(
                 raise _no_room(config, sites)
     plans.sort(key=lambda plan: (list(COUNT_SETTINGS).index(plan.role), int(plan.name.rpartition("-")[2])))
     shares = {node: _share_cores(site.inventory, [p for p in plans if p.node == node]) for node, site in sites.items()}
-    return [replace(plan, cores=[shares[plan.node][place] for place in _by_rank(plan)]) for plan in plans]
+    return [_with_shares(plan, shares[plan.node]) for plan in plans]
 
 
 def _by_rank(plan: ReplicaPlan) -> list[Place]:
@@ -124,18 +130,37 @@ def _take(free: dict[str, list[int]], ranks: int) -> dict[str, int]:
     return places
 
 
-def _share_cores(inventory: Inventory, plans: list[ReplicaPlan]) -> dict[Place, list[int]]:
-    """The workers whose devices are near the same cores split them evenly."""
+def _share_cores(inventory: Inventory, plans: list[ReplicaPlan]) -> dict[Place, _Share]:
+    """The workers whose devices are near the same cores split them evenly.
+
+    Under a quota they split only the threads: other containers have the same cores, and would pick the same ones.
+    """
     in_use = [place for plan in plans for place in plan.places]
+    in_use.sort(key=lambda place: (inventory.devices.index(place[0]), place[1]))
     neighbours = defaultdict(list)
-    for device, slot in sorted(in_use, key=lambda place: (inventory.devices.index(place[0]), place[1])):
+    for device, slot in in_use:
         neighbours[tuple(inventory.near_cores.get(device) or inventory.cores)].append((device, slot))
     shares = {}
     for cores, places in neighbours.items():
         for index, place in enumerate(places):
-            first, end = index * len(cores) // len(places), (index + 1) * len(cores) // len(places)
-            shares[place] = list(cores[first : max(end, first + 1)])
+            own = _part(cores, index, len(places))
+            if inventory.quota:
+                threads = _part(range(inventory.quota), in_use.index(place), len(in_use))
+                shares[place] = _Share(list(cores), min(len(threads), len(own)))
+            else:
+                shares[place] = _Share(own, len(own))
     return shares
+
+
+def _part(items: Sequence[int], index: int, parts: int) -> list[int]:
+    """It is never empty, so parts overlap if there are more of them than items."""
+    first, end = index * len(items) // parts, (index + 1) * len(items) // parts
+    return list(items[first : max(end, first + 1)])
+
+
+def _with_shares(plan: ReplicaPlan, shares: dict[Place, _Share]) -> ReplicaPlan:
+    own = [shares[place] for place in _by_rank(plan)]
+    return replace(plan, cores=[share.cores for share in own], threads=[share.threads for share in own])
 
 
 def _no_room(config: Config, sites: dict[str, Site]) -> Refused:

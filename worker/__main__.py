@@ -32,7 +32,7 @@ def load(runner_class: type[Runner], child: Child, task: Assign, group: SharedGr
         model_path=Path(settings.model_path),
         config=settings.config,
         device=task.device,
-        threads=len(task.cores),
+        threads=task.threads,
         group=group,
         block_size=settings.block_size,
         max_model_len=settings.max_model_len,

@@ -9,7 +9,7 @@ from ipc.codec import message
 from ipc.errors import Refused
 from launcher.devices.discovery import VENDORS, refusal
 from launcher.devices.found import VISIBLE_DEVICES, Absent
-from launcher.machine import allowed_cores
+from launcher.machine import allowed_cores, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,12 @@ class Inventory:
     near_cores: dict[str, list[int]]  # by device. One that is not here is equally near all cores.
     environment: dict[str, str]  # for every child
     shared: dict[str, int] = field(default_factory=dict)  # the number of slots, for each device that has several
+    quota: int | None = None  # the cores' worth of time that it may use, if that is less than `cores` have
+
+    @property
+    def threads(self) -> int:
+        """How many can be busy at once."""
+        return self.quota or len(self.cores)
 
     def slots(self, device: str) -> int:
         """How many workers the device takes: one for each time that --device-ids names it."""
@@ -57,22 +63,25 @@ def take_inventory(kind: str, device_ids: list[int] | None, workers: int) -> Inv
         if near := [core for core in cores if core in card.near_cores]:
             near_cores[device] = near
     environment = {variable: ",".join(card.identity for card in cards)}
-    return Inventory(kind, list(offered), cores, near_cores, environment, _shared(kind, device_ids))
+    return Inventory(kind, list(offered), cores, near_cores, environment, _shared(kind, device_ids), _quota())
 
 
 def assume_inventory(kind: str, device_ids: list[int] | None, workers: int) -> Inventory:
     """Devices taken on trust: the cards of a plan for another machine, or CPU devices.
 
-    A CPU device is a share of the cores. There is one for each core, or for each worker if those are more.
+    A CPU device is a share of the cores. There is one for each usable core, or for each worker if those are more.
     """
-    cores = allowed_cores()
-    ids = range(max(len(cores) if kind == "cpu" else 0, workers)) if device_ids is None else device_ids
+    ids = range(max(usable_cores() if kind == "cpu" else 0, workers)) if device_ids is None else device_ids
     environment = {}
     if ids and (variable := VISIBLE_DEVICES.get(kind)):
         environment[variable] = os.environ.get(variable) or ",".join(map(str, range(max(ids) + 1)))
     devices = [f"{kind}:{index}" for index in dict.fromkeys(ids)]
-    return Inventory(kind, devices, cores, {}, environment, _shared(kind, device_ids))
+    return Inventory(kind, devices, allowed_cores(), {}, environment, _shared(kind, device_ids), _quota())
 
 
 def _shared(kind: str, device_ids: list[int] | None) -> dict[str, int]:
     return {f"{kind}:{index}": count for index, count in Counter(device_ids).items() if count > 1}
+
+
+def _quota() -> int | None:
+    return usable if (usable := usable_cores()) < len(allowed_cores()) else None

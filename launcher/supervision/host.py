@@ -79,7 +79,7 @@ class Host:
                 self._named[name], process.name, process.group = process, name, group
                 process.started_at = time.monotonic()  # Its time as a spare is not this worker's.
                 place = plan.devices[rank], plan.cores[rank], self._weights[ranks][rank].handle, group.handle
-                self.send(name, Assign(name, plan.name, rank, ranks, *place, self.settings))
+                self.send(name, Assign(name, plan.name, rank, ranks, *place, self.settings, plan.threads[rank]))
 
     def start_manager(self, name: str) -> None:
         with self._starting([name]):

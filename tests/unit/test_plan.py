@@ -10,7 +10,7 @@ from ipc.errors import Refused
 from ipc.kv import KVShape
 from launcher.config import Config, make_config, read_config_file
 from launcher.devices.inventory import Inventory
-from launcher.machine import allowed_cores, free_memory
+from launcher.machine import allowed_cores, free_memory, usable_cores
 from launcher.plan import Site, lay_out
 from launcher.rules import resolve
 from launcher.sizing import size_pools
@@ -69,6 +69,22 @@ def test_cores_are_split_evenly_or_shared(cores, wanted):
     assert [share for plan in lay_out(settings, {"": site}) for share in plan.cores] == wanted
 
 
+@pytest.mark.parametrize(("quota", "wanted"), [(8, [2, 2, 2, 2]), (5, [1, 1, 1, 2]), (1, [1, 1, 1, 1])])
+def test_a_quota_sets_the_threads_and_pins_nothing(quota, wanted):
+    settings, cores = config(data_parallel_size=2, tensor_parallel_size=2), list(range(64))
+    site = Site(Inventory("cpu", [f"cpu:{index}" for index in range(8)], cores, {}, {}, quota=quota))
+    plans = lay_out(settings, {"": site})
+    assert [threads for plan in plans for threads in plan.threads] == wanted
+    assert [share for plan in plans for share in plan.cores] == [cores] * 4
+
+
+def test_under_a_quota_a_worker_stays_near_its_card():
+    near = {"gpu:0": [0, 1], "gpu:1": list(range(32, 64))}
+    site = Site(Inventory("gpu", list(near), list(range(64)), near, {}, quota=8))
+    (plan,) = lay_out(config(tensor_parallel_size=2), {"": site})
+    assert (plan.cores, plan.threads) == (list(near.values()), [2, 4])
+
+
 def test_pools_share_the_free_memory_and_stop_at_what_the_batch_can_use():
     def blocks(free_mib, **settings):
         return size_pools(
@@ -113,7 +129,8 @@ def test_a_containers_limits_count(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_memory(tmp_path) == 500
-    assert allowed_cores(tmp_path) == [min(os.sched_getaffinity(0))]
+    assert usable_cores(tmp_path) == 1
+    assert allowed_cores(tmp_path) == sorted(os.sched_getaffinity(0))
 
 
 def test_the_manual_lists_every_setting():
