@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ipc.child import FATAL_PREFIX, STACK_SIGNAL, die_with
 from ipc.command import python_command
+from ipc.libc import pidfd_open
 from ipc.memory import Memfd
 from ipc.pulse import Pulse, create_pulse
 from ipc.version import LAUNCHER_VERSION_VARIABLE, VERSION
@@ -85,7 +86,7 @@ class Process:
         finally:
             os.close(child_end)
         self.pid = self._popen.pid
-        self._pidfd = os.pidfd_open(self.pid)
+        self._pidfd = pidfd_open(self.pid)
         os.set_blocking(self._output, False)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._output, self._read_output)
