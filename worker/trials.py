@@ -29,7 +29,6 @@ from worker.ops.interface import Geometry, LayerNorm, Linear, Ops, Upload
 from worker.ops.portable import PortableOps
 from worker.ops.reference import TOLERANCE, AttentionCase
 from worker.ops.upload import layer_caches, upload
-from worker.ops.xpu import compare_attention
 from worker.runner import Group
 
 GEOMETRY = Geometry(query_heads=8, kv_heads=2, head_dim=128, block_size=64, norm_epsilon=1e-6)
@@ -58,6 +57,8 @@ def matmul(device: str) -> str:
 
 
 def fused_attention(device: str) -> str:
+    from worker.ops.xpu import compare_attention  # A GPU's trials need none of its imports.
+
     use_device(device)
     return f"within {compare_attention(GEOMETRY):.1%} of the plain attention"
 

@@ -37,7 +37,8 @@ def paddle(kind: str) -> Finding:
 
 def devices(inventory: Inventory) -> Iterator[Finding]:
     if inventory.kind not in VENDORS:
-        yield Finding("cpu", "ok", f"cores {_ranges(allowed_cores())}, {readable(free_memory())} of memory free")
+        quota = f", a quota of {inventory.quota}" if inventory.quota else ""
+        yield Finding("cpu", "ok", f"cores {_ranges(allowed_cores())}{quota}, {readable(free_memory())} of memory free")
         return
     vendor = VENDORS[inventory.kind]
     yield Finding("driver", "ok", vendor.describe_driver())

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ipc.libc import memfd_create
+
 CARD_BYTES = int(os.environ.get("CARD_DOUBLE_BYTES", 8 << 30))
 _HANDLE = struct.Struct("<4Q32x")  # pid, descriptor, inode, card
 _addresses = itertools.count(0x7000 << 48, 1 << 40)  # outside any process's address space
@@ -65,7 +67,7 @@ def allocate(card, size, environment=os.environ):
         left = int(environment["CARD_DOUBLE_BYTES"]) - _used(receipts, card)
         if size > min(left, int(environment.get("CARD_DOUBLE_PIECE_BYTES", left))):
             raise MemoryError(f"out of memory on card {card}")
-        fd = os.memfd_create("card")
+        fd = memfd_create("card")
         os.ftruncate(fd, size)
         return Allocation(card, fd, False, receipts)
 

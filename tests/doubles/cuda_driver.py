@@ -39,6 +39,7 @@ def install():
     for name, function in _calls.items():
         assert hasattr(driver, name), f"cuda-bindings has no {name}"
         setattr(driver, name, function)
+    driver.cuDeviceGetUuid_v2 = cuDeviceGetUuid  # its name in CUDA 12
 
 
 def _require(condition, status):
