@@ -139,6 +139,8 @@ def make_config(settings: dict[str, Any]) -> Config:
     except ValidationError as error:
         first = error.errors()[0]
         name, rule = str(first["loc"][0]), first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        if first["type"] == "string_unicode":
+            rule = "it is not text in this locale's encoding, so set PYTHONUTF8=1 or a UTF-8 locale"
         shown = "that" if name in ("api_key", "kvcache_storage_url") else repr(first["input"])
         raise Refused(f"{'MODEL' if name == 'model' else flag(name)} cannot be {shown}: {rule}.") from None
 
@@ -152,7 +154,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise Refused(f"Cannot read the config file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise Refused(f"The config file {path} is not valid YAML{line}: {error.problem}.") from None
+        hint = " It has a no-break space, which YAML does not take for a space." if b"\xc2\xa0" in data else ""
+        raise Refused(f"The config file {path} is not valid YAML{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise Refused(f"The config file {path} is not YAML in UTF-8: {' '.join(str(error).split())}.") from None
     if document is None or content is None:

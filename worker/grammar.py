@@ -4,8 +4,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from ipc.errors import Refused
 from ipc.leases import Place
 from worker.matcher import Compiler, GrammarError, Matcher
+from worker.models.tokenizer_files import read_tokenizer
 from worker.sequence import Sequence
 
 _KEPT_GRAMMARS = 16
@@ -30,13 +32,13 @@ class Grammars:
             elif future.done():
                 try:
                     sequences[lease].matcher = self.building.pop(lease).result()
-                except (GrammarError, OSError) as error:
+                except (GrammarError, Refused) as error:
                     failed.append((sequences[lease], f"its grammar cannot be used: {error}"))
         return failed
 
     @cached_property
     def _compiler(self) -> Compiler:
-        return Compiler(self._tokenizer_file.read_text(encoding="utf-8-sig"), self._vocab_size)
+        return Compiler(read_tokenizer(self._tokenizer_file.parent, self._vocab_size), self._vocab_size)
 
     def _build(self, place: Place) -> Matcher:
         matcher: Matcher = self._compile(place.sampling.grammar).copy()

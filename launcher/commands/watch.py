@@ -39,7 +39,8 @@ def logs(
         signal.signal(number, signal.SIG_DFL)
     query = {"name": name or "", "request": request or "", "limit": lines}
     while True:
-        reply = call_cluster(url, f"/logs?{urlencode(query)}", None, READ_TIMEOUT_S)
+        encoded = urlencode(query, errors="surrogateescape")  # The locale may not have decoded a name.
+        reply = call_cluster(url, f"/logs?{encoded}", None, READ_TIMEOUT_S)
         for line in reply["lines"]:
             print(json.dumps(line) if as_json else format_line(line), flush=True)
         if not follow:

@@ -47,5 +47,6 @@ def percent(share: float | None, whole: float = 1) -> str:
 
 def sparkline(values: list[float | None], top: float) -> str:
     """Zero and unknown are dots, so that a pause stands out from a slow second."""
-    dot, *bars = _LEVELS if sys.stdout.encoding.lower().startswith("utf") else _ASCII_LEVELS
+    levels = _LEVELS if sys.stdout.encoding.lower().startswith("utf") else _ASCII_LEVELS
+    dot, bars = levels[0], levels[1:]
     return "".join(bars[round(value / top * (len(bars) - 1))] if value else dot for value in values)

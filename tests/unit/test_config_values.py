@@ -7,7 +7,7 @@ from launcher.config import make_config, read_config_file
 
 
 def read(tmp_path, line):
-    (tmp_path / "c.yaml").write_text(f"model: m\n{line}\n")
+    (tmp_path / "c.yaml").write_text(f"model: m\n{line}\n", encoding="utf-8")
     return make_config(read_config_file(tmp_path / "c.yaml"))
 
 
@@ -35,7 +35,12 @@ def test_a_value_is_read_as_meant(tmp_path, line, settings):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [('version: "2"', "version '2'"), ('api_key: ""', "--api-key"), ("hang_timeout: 1:30", "cannot be '1:30'")],
+    [
+        ('version: "2"', "version '2'"),
+        ('api_key: ""', "--api-key"),
+        ("hang_timeout: 1:30", "cannot be '1:30'"),
+        ("port:\xa01\nhost: a", "no-break space"),
+    ],
 )
 def test_an_unclear_value_is_refused(tmp_path, line, cause):
     with pytest.raises(Refused, match=cause):

@@ -53,8 +53,9 @@ def with_checker(test):
         try:
             return await test(checker)
         finally:
+            [process] = helpers()
             checker.close()
-            await asyncio.to_thread(wait_for, lambda: not helpers(), "the helper's end")
+            await asyncio.to_thread(wait_for, lambda: not process.is_running(), "the helper's end")
 
     return asyncio.run(run())
 
@@ -65,8 +66,10 @@ def test_the_checker_names_what_is_wrong_and_outlives_it():
 
     async def check_all(checker):
         results = await asyncio.gather(*map(checker.check, grammars), return_exceptions=True)
-        checker.close()
-        await checker.check(grammars[-1])  # An accepted grammar is remembered.
+        [process] = helpers()
+        process.suspend()
+        await checker.check(grammars[-1])
+        assert helpers() == [process], "an accepted grammar is remembered"
         return results
 
     *errors, tool_error, accepted = with_checker(check_all)
