@@ -36,7 +36,7 @@ class HubModel:
 
     def __init__(self, name: str, revision: str | None, *, custom_runner: bool = False) -> None:
         self._name, self._revision, self._custom_runner = name, revision or "main", custom_runner
-        self._storage = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+        self._storage = Path(constants.HF_HUB_CACHE).resolve() / "--".join(["models", *name.split("/")])
         self._needs_weights = False
 
     def find_snapshot(self, *, weights: bool) -> Path:
@@ -66,7 +66,7 @@ class HubModel:
     def _cached_snapshot(self) -> Path | None:
         with suppress(OSError, ValueError):  # Asking the hub will then tell what is wrong.
             found = huggingface_hub.try_to_load_from_cache(self._name, "config.json", revision=self._revision)
-            return Path(found).parent if isinstance(found, str) else None
+            return Path(found).parent.resolve() if isinstance(found, str) else None
         return None
 
     def _unchecked(self, cached: Path, error: Exception) -> Path:
@@ -76,10 +76,7 @@ class HubModel:
         return cached
 
     def _update(self, cached: Path, weights: bool) -> Path:
-        # A commit cannot move, and the client keeps the list of its files.
-        snapshot = (
-            self._download(cached.name, _SMALL_FILES) if cached.name == self._revision else self._fetch_small_files()
-        )
+        snapshot = self._fetch_small_files()
         if snapshot.name != cached.name:
             log.info("%s has moved from the cached commit %s to %s", self._revision, cached.name, snapshot.name)
             if weights and not has_weights(self._fetch_weights(snapshot)):
@@ -88,8 +85,11 @@ class HubModel:
 
     def _fetch_small_files(self) -> Path:
         info = huggingface_hub.model_info(self._name, revision=self._revision, timeout=PATIENCE_S)
-        snapshot = self._download(str(info.sha), _SMALL_FILES)
-        for name in filter_repo_objects([file.rfilename for file in info.siblings or []], allow_patterns=_SMALL_FILES):
+        snapshot = self._storage / "snapshots" / str(info.sha)
+        names = list(filter_repo_objects([file.rfilename for file in info.siblings or []], allow_patterns=_SMALL_FILES))
+        if not (names and all((snapshot / name).exists() for name in names)):
+            self._download(snapshot.name, _SMALL_FILES)
+        for name in names:
             if not (snapshot / name).exists():  # If the hub fails midway, the client returns whatever is cached.
                 raise ConnectionError(f"{name} did not arrive")
         return snapshot
@@ -100,8 +100,8 @@ class HubModel:
             self._remember(snapshot)
         return snapshot
 
-    def _download(self, commit: str, patterns: list[str]) -> Path:
-        return Path(huggingface_hub.snapshot_download(self._name, revision=commit, allow_patterns=patterns))
+    def _download(self, commit: str, patterns: list[str]) -> None:
+        huggingface_hub.snapshot_download(self._name, revision=commit, allow_patterns=patterns)
 
     def _remember(self, snapshot: Path) -> None:
         """The client would move the branch before it downloads, and a failure then would hide the cached model."""

@@ -179,7 +179,7 @@ def _preambles_apart(messages: list[Json]) -> list[Json]:
     rewritten = []
     for message in messages:
         if "tool_calls" in message and _has_content(message):
-            rewritten.append({key: value for key, value in message.items() if key != "tool_calls"})
+            rewritten.append(_without_calls(message))
             message = {"role": "assistant", "content": [], "tool_calls": message["tool_calls"]}
         rewritten.append(message)
     return rewritten
@@ -188,14 +188,17 @@ def _preambles_apart(messages: list[Json]) -> list[Json]:
 def _calls_as_prose(messages: list[Json]) -> list[Json]:
     """Not as JSON, which a model that was taught no calls repeats where it should answer."""
     rewritten: list[Json] = []
+    follows_preamble = False
     for message in messages:
-        if "tool_calls" in message:
-            functions = [call["function"] for call in message["tool_calls"]]
+        if calls := message.get("tool_calls"):
+            functions = [call["function"] for call in calls]
             told = [f"I called {f['name']} with {json.dumps(f['arguments'], ensure_ascii=False)}." for f in functions]
-            said = [rewritten.pop()] if rewritten and rewritten[-1]["role"] == "assistant" else []
-            content = _joined([*said, message, {"content": [_text("\n".join(told))]}], "\n")
-            message = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+            said = [rewritten.pop(), message] if follows_preamble else [message]
+            message = _without_calls(said[0]) | {
+                "content": _joined([*said, {"content": [_text("\n".join(told))]}], "\n")
+            }
         rewritten.append(message)
+        follows_preamble = message["role"] == "assistant" and not calls
     return rewritten
 
 
@@ -251,6 +254,10 @@ _REWRITES = [  # from the mildest on
 
 def _text(text: str) -> Json:
     return {"type": "text", "text": text}
+
+
+def _without_calls(message: Json) -> Json:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
 def _has_images(parts: list[Json]) -> bool:

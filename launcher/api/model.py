@@ -75,6 +75,8 @@ class ServedModel:
         }
 
         end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation_config, "generation_config.json")
+        if not end_tokens and isinstance(config.get("text_config"), dict):
+            end_tokens = _end_tokens(config["text_config"], "config.json")
         for tokens in (configured, special_tokens):
             if "eos_token" in tokens and (token_id := vocabulary.id_of(tokens["eos_token"])) is not None:
                 end_tokens.add(token_id)
@@ -160,7 +162,7 @@ def _find_templates(flag: str | None, folder: Path) -> dict[str, tuple[str, obje
     paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     if found := {name: path for name, path in paths.items() if path.exists()}:
         return {name: (path.name, read_text(path)) for name, path in found.items()}
-    for origin in ("chat_template.json", "tokenizer_config.json"):
+    for origin in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
         if saved := read_settings(folder / origin).get("chat_template"):
             if isinstance(saved, list):
                 saved = {str(each.get("name")): each.get("template") for each in saved if isinstance(each, dict)}

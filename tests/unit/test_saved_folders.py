@@ -22,6 +22,7 @@ from tests.chats import order_chat
 from tests.unit.runner_harness import Replica, Sequence
 from tests.unit.test_api_text import sentencepiece_json
 from worker.models.checkpoint import Checkpoint
+from worker.models.spec import describe
 from worker.ops.bfloat16 import widen
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
@@ -222,6 +223,27 @@ def test_a_difference_in_the_last_row_unties_and_leaves_stored_blocks_their_keys
     assert "tie_word_embeddings" in caplog.text
     as_saved = json.loads((files.folder / "config.json").read_bytes())
     assert content_digest(files) == content_digest(replace(files, config=as_saved))
+
+
+@pytest.mark.parametrize("name", ["FSDPLlamaForCausalLM", "LLaMAForCausalLM"])
+def test_an_architecture_is_known_as_other_tools_name_it(name):
+    config = json.loads((TINY / "config.json").read_bytes())
+    assert describe(config | {"architectures": [name]}) == describe(config)
+
+
+def test_an_image_models_settings_may_be_nested(tmp_path):
+    config = json.loads((TINY / "config.json").read_bytes())
+    assert describe(config | {"tie_word_embeddings": True, "text_config": config}).tied_embeddings
+    load(tmp_path, processor_config={"chat_template": "{{ messages }}"})
+    model = ServedModel.load(
+        tmp_path, name="m", vocab_size=384, max_model_len=64, config={"text_config": config}, chat_template=None
+    )
+    assert model.end_tokens == [2] and model.template
+
+
+def test_an_empty_token_or_a_saved_key_is_no_token(tmp_path, caplog):
+    model = load(tmp_path, tokenizer_config={"unk_token": "", "use_auth_token": "secret"})
+    assert model.vocabulary.special_ids == set(range(7)) and not caplog.text
 
 
 def test_an_adapter_is_refused_but_a_merged_one_is_served(tmp_path):

@@ -202,7 +202,9 @@ def vision_folder(config: Config) -> str | None:
 
 def _named_architecture(config: Config) -> str:
     names = config.get("architectures")
-    return str(names[0]) if isinstance(names, list) and names else ""
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    # Sharded training renames the class, and the first conversions of Llama spelt it LLaMA.
+    return next((known for known in FAMILIES if known.lower() == name.removeprefix("FSDP").lower()), name)
 
 
 def _architecture(config: Config) -> str:

@@ -58,6 +58,7 @@ def named_tokens(settings: Config) -> dict[str, str]:
 
 def _named(settings: Config) -> dict[str, Config]:
     named = {name: value for name, value in settings.items() if name.endswith("_token")}
+    named.pop("use_auth_token", None)  # Older releases saved the user's key to the hub.
     if isinstance(extra := settings.get("extra_special_tokens"), dict):
         named |= extra
     # In the order in which transformers gives new ones their ids.
@@ -83,7 +84,7 @@ def _changed_tokens(folder: Path, settings: Config, saved: dict[str, Config]) ->
         listed = [{"content": text, "id": ids[text], "special": text in special} for text in ids if text not in saved]
 
     wanted = saved | {token["content"]: token for token in sorted(listed, key=lambda token: token["id"])}
-    wanted |= {text: token for text, token in special.items() if text not in wanted}
+    wanted |= {text: token for text, token in special.items() if text and text not in wanted}
     # No file can make a special token an ordinary one.
     always_special = {*named_tokens(settings).values(), *(text for text in saved if saved[text].get("special"))}
     tokens = [

@@ -1,6 +1,7 @@
 """A reply's syntax: an optional `<think>` span, then content and tool calls."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from launcher.api.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING,
 from launcher.api.reply.parts import Part
 
 _OUTSIDE_STRINGS = frozenset('{}[],:" \t\r\n0123456789+-.Etruefalsn')
+_INPUT = re.compile(r'\{\s*"input"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4})*)')
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class ReplyRules:
     call_format: CallFormat = PLAIN_JSON
     forced: bool = False  # A grammar makes the content nothing but valid calls.
     parallel: bool = True
+    custom: frozenset[str] = frozenset()  # those of `functions` that stand for custom tools
 
     @property
     def tags(self) -> list[str]:
@@ -105,8 +108,14 @@ class ReplyParser:
         while (yield from cursor.peek()) != "{":
             if not (yield from cursor.take()):
                 return False
-        self._parts.append(Part("name", cursor.text[start : cursor.at].split('"')[3], index))
-        self.whole_calls += yield from self._object(lambda text: self._parts.append(Part("arguments", text, index)))
+        if (name := cursor.text[start : cursor.at].split('"')[3]) in self._rules.custom:
+            self._parts.append(Part("custom_name", name, index))
+            characters: list[str] = []
+            self.whole_calls += yield from self._object(characters.append)
+            self._parts.append(Part("input", _input_in("".join(characters)), index))
+        else:
+            self._parts.append(Part("name", name, index))
+            self.whole_calls += yield from self._object(lambda text: self._parts.append(Part("arguments", text, index)))
         for _ in "}\n" + self._rules.call_format.closing:
             yield from cursor.take()
         return True
@@ -125,7 +134,7 @@ class ReplyParser:
             cursor.at = end
         elif not (yield from cursor.skip(form.closing)):
             return False
-        self._parts += [Part("name", call[0], self.whole_calls), Part("arguments", call[1], self.whole_calls)]
+        self._parts += call
         self.whole_calls += 1
         return True
 
@@ -143,8 +152,8 @@ class ReplyParser:
                 return True
         return False
 
-    def _checked(self, text: str) -> tuple[str, str] | None:
-        """The name and arguments, if this object is a call of a known function, and nothing more."""
+    def _checked(self, text: str) -> list[Part] | None:
+        """The call's parts, if this object is a call of a known function, and nothing more."""
         try:
             call = json.loads(text, strict=False)
             name = call.pop("name", None)
@@ -155,4 +164,17 @@ class ReplyParser:
         is_known = isinstance(name, str) and name in self._rules.functions
         if not (is_known and isinstance(arguments, dict) and call in ({}, {"type": "function"})):
             return None
-        return name, written.encode(errors="backslashreplace").decode()  # A lone surrogate gets its escape back.
+        index = self.whole_calls
+        if name not in self._rules.custom:
+            written = written.encode(errors="backslashreplace").decode()  # A lone surrogate gets its escape back.
+            return [Part("name", name, index), Part("arguments", written, index)]
+        if arguments.keys() != {"input"} or not isinstance(arguments["input"], str):
+            return None
+        return [Part("custom_name", name, index), Part("input", _input_in(written), index)]
+
+
+def _input_in(arguments: str) -> str:
+    """The text in `{"input": "..."}`, or as much of it as was written."""
+    found = _INPUT.match(arguments)
+    text: str = json.loads(f'"{found[1]}"', strict=False) if found else ""
+    return text.encode(errors="replace").decode()

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 
 class Part(NamedTuple):
-    kind: Literal["content", "reasoning_content", "name", "arguments"]  # A call's name comes whole, and first.
+    # A call's name comes whole, and first. A custom tool's call has an input where a function's has arguments.
+    kind: Literal["content", "reasoning_content", "name", "arguments", "custom_name", "input"]
     text: str
     call: int = 0  # the index of the call that a name or arguments belong to
 
