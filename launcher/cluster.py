@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 from contextlib import suppress
-from typing import Any
+from typing import Any, overload
 
 from typing_extensions import Self
 
@@ -64,14 +64,25 @@ class Cluster:
             self._process.kill()
             self._process.wait()
 
-    def generate(self, prompt: str | list[int], **fields: Any) -> str:
-        """The text that continues a prompt. `fields` are those of `/v1/completions`, such as `max_tokens`."""
-        return str(self._complete("/v1/completions", fields | {"prompt": prompt})["text"])
+    @overload
+    def generate(self, prompt: str | list[int], **fields: Any) -> str: ...
+
+    @overload
+    def generate(self, prompt: list[str] | list[list[int]], **fields: Any) -> list[str]: ...
+
+    def generate(self, prompt: str | list[Any], **fields: Any) -> str | list[str]:
+        """The text that continues a prompt, which is a string or token ids. A list of prompts gives a list of texts.
+
+        `fields` are those of `/v1/completions`, such as `max_tokens`.
+        """
+        texts = [str(choice["text"]) for choice in self._complete("/v1/completions", fields | {"prompt": prompt})]
+        return texts[0] if isinstance(prompt, str) or isinstance(prompt[0], int) else texts
 
     def chat(self, messages: str | list[dict[str, Any]], **fields: Any) -> str:
         """The assistant's answer. A string stands for one message from the user."""
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return str(self._complete("/v1/chat/completions", fields | {"messages": messages})["message"]["content"] or "")
+        [choice] = self._complete("/v1/chat/completions", fields | {"messages": messages})
+        return str(choice["message"]["content"] or "")
 
     def status(self) -> dict[str, Any]:
         """The body of `/v1/cluster`."""
@@ -82,7 +93,7 @@ class Cluster:
             raise ValueError(
                 "This returns one whole text: for `stream`, `n` or `tools`, point an OpenAI client at `url`."
             )
-        return self._call(path, {"model": self.status()["model"]} | body)["choices"][0]
+        return self._call(path, {"model": self.status()["model"]} | body)["choices"]
 
     def _call(self, path: str, body: dict[str, Any] | None) -> dict[str, Any]:
         return call(self.url, path, body, key=self._settings.get("api_key"), timeout_s=_CALL_TIMEOUT_S)

@@ -62,13 +62,16 @@ class Service(Protocol):
         """Free a job's blocks and deliver no more of it. Harmless once the job has ended."""
 
     def unready_reason(self) -> str | None:
-        """Why `/health` is 503, or None."""
+        """Why `/health` and a request that arrives now get a 503, or None."""
 
     def snapshot(self) -> dict[str, Any]:
         """The body of `/v1/cluster`."""
 
     def stop(self) -> None:
         """Begin to drain, and return at once."""
+
+    def drain_while(self, clients_wait: Callable[[], bool]) -> None:
+        """A drain lasts while this is true, as it does while jobs run. Meanwhile `submit` still takes jobs."""
 
     async def restart(self, name: str | None) -> None:
         """Replace one replica, or each in turn, and wait for it. Raises `Refused` or `Unavailable`."""

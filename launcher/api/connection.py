@@ -1,10 +1,15 @@
 """uvicorn's HTTP connection, with the deadlines and the bound on a request's head that it lacks."""
 
 import asyncio
+import fcntl
 import resource
 import socket
+import termios
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from launcher.api.deadlines import Timer
 
 HEAD_DEADLINE_S = 60  # from the connection's start, or from the end of its last reply
 READ_DEADLINE_S = 120  # for a client to take any of what has been sent to it
@@ -13,9 +18,19 @@ _CONNECTIONS_SHARE = 0.75  # of the descriptors. The rest are kept for starting 
 
 
 class Connection(HttpToolsProtocol):
-    _head_timer: asyncio.TimerHandle | None = None  # set while a request's head is awaited
+    _head_timer: Timer | None = None  # set while a request's head is awaited
     _head_bytes = 0
     _answering: RequestResponseCycle | None = None
+    _plain_head = b""  # of a request that offered an upgrade, without the offer
+
+    @property
+    def owes_answer(self) -> bool:
+        """A request that the cluster took is being read, prepared or answered, or its answer is still on its way."""
+        if not self._answering or "admitted" not in self._answering.scope["state"]:
+            return False
+        if not self._answering.response_complete or self.transport.get_write_buffer_size():
+            return True
+        return any(fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4)))
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -27,13 +42,36 @@ class Connection(HttpToolsProtocol):
             transport.close()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._head_timer:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
                 self.send_400_response("The request's head is too large.")
 
+    def _parse(self, data: bytes) -> None:
+        """A server may decline an upgrade, such as to h2c. The parser would skip the body, so it starts anew."""
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._plain_head:  # a CONNECT, which has no route
+                    return None
+                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
+            start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+            lines = [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
+            self._plain_head = b"\r\n".join([start, *lines, b"", b""])
+            return
         self._stop_awaiting_head()
         super().on_headers_complete()
         if not self.pipeline:
@@ -46,6 +84,9 @@ class Connection(HttpToolsProtocol):
             self._await_head()
         super().on_response_complete()
 
+    def timeout_keep_alive_handler(self) -> None:
+        """The head's deadline covers an idle connection. uvicorn's own would count a suspension of the launcher."""
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_awaiting_head()
         if self._answering:  # Of several pipelined requests, uvicorn tells only the last that its client has gone.
@@ -55,7 +96,7 @@ class Connection(HttpToolsProtocol):
 
     def _await_head(self) -> None:
         self._head_bytes = 0
-        self._head_timer = self.loop.call_later(HEAD_DEADLINE_S, self.transport.close)
+        self._head_timer = Timer(HEAD_DEADLINE_S, self.transport.close)
 
     def _stop_awaiting_head(self) -> None:
         if self._head_timer:

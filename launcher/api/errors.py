@@ -33,3 +33,11 @@ def printable(text: str, limit: int = _QUOTED_CHARACTERS) -> str:
     """A client's text, made short and safe to repeat in a message."""
     escaped = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text[:limit])
     return escaped + "..." if len(text) > limit else escaped
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """Free the locals of the calls that an error ended. It is often among them, in a cycle that could last for long."""
+    while error:
+        cause = error.__cause__ or error.__context__
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+        error = cause

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.api.choice import Choice, Piece
-from launcher.api.errors import ApiError
+from launcher.api.errors import ApiError, drop_frames
+from launcher.api.memory import Claim
 from launcher.api.order import Order
 from launcher.api.vocabulary import Vocabulary
 from launcher.monitor.traffic import Meter
@@ -15,14 +16,34 @@ from launcher.service import Failure, Output, Service
 
 log = logging.getLogger(__name__)
 
+# In bytes of Python objects.
+_JOB_BYTES = 4096
+_ID_BYTES = 40  # a prompt's token, or its offset in an echo
+_COPIED_ID_BYTES = 12  # the same in each choice's journal, with the keys of its blocks
+_SCORE_BYTES = 320  # a token with its log-probability
+_ALTERNATIVE_BYTES = 88
+_PIECE_BYTES = 448  # what a token of the answer takes beside that, until it is sent
+
+
+def held_bytes(order: Order) -> int:
+    """What an order takes in the launcher before its first token."""
+    sampling, tokens = order.jobs[0].sampling, sum(len(job.prompt) for job in order.jobs)
+    prompts = tokens // order.n * _ID_BYTES * (2 if order.echoes else 1) + sum(len(each.text) for each in order.echoes)
+    scores = tokens * _score_bytes(order) if sampling.score_prompt else 0
+    return len(order.jobs) * _JOB_BYTES + prompts + tokens * _COPIED_ID_BYTES + scores + 2 * len(sampling.grammar)
+
+
+def _score_bytes(order: Order) -> int:
+    return _SCORE_BYTES + _ALTERNATIVE_BYTES * (order.jobs[0].sampling.logprobs or 0)
+
 
 class Generation:
     """Tokens are judged as they arrive, not as they are sent, so a slow reader holds no job past its stop string."""
 
     def __init__(self, service: Service, order: Order, vocabulary: Vocabulary, request_id: str) -> None:
-        """Submit the jobs. Raises `Unavailable` or `QueueFull`."""
+        """Submit the jobs. Raises `ApiError`, `Unavailable` or `QueueFull`. Once it has not, `close` it."""
         self.order = order
-        self.pieces: deque[Piece] = deque()  # bounded by the jobs' `max_tokens`
+        self.pieces: deque[Piece] = deque()  # bounded by the claim
         self.changed = asyncio.Event()
         self.error: ApiError | None = None
         self._service = service
@@ -30,7 +51,14 @@ class Generation:
         self._running = set(range(len(order.jobs)))
         jobs = [replace(job, request_id=request_id) for job in order.jobs]
         self._meter = Meter(jobs, vocabulary.bytes_of)
-        self._job_ids = service.submit(jobs, self._deliver)
+        self._token_bytes = _score_bytes(order) + _PIECE_BYTES
+        self._claim = Claim()
+        self._claim.grow(held_bytes(order))
+        try:
+            self._job_ids = service.submit(jobs, self._deliver)
+        except BaseException:
+            self._claim.close()
+            raise
 
     @property
     def ended(self) -> bool:
@@ -43,6 +71,15 @@ class Generation:
             for index in list(self._running):
                 self._cancel(index)
             self.changed.set()
+
+    def sent(self, piece: Piece) -> None:
+        self._claim.shrink(len(piece.tokens) * (self._token_bytes - _ID_BYTES))  # Its journal keeps the ids.
+
+    def close(self, error: ApiError) -> None:
+        """`error` is for a generation that has not ended."""
+        self.fail(error)
+        self.pieces.clear()
+        self._claim.close()
 
     def usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has, and as cached only if none of them computed it."""
@@ -69,7 +106,12 @@ class Generation:
         else:
             self._meter.token(index, event)
         try:
+            self._claim.grow(self._token_bytes, has_begun=True)
             piece = self._choices[index].add(event)
+        except ApiError as error:
+            drop_frames(error)
+            self.fail(error)
+            return
         except Exception:  # It reads text that a client steers, and raising here would end the cluster.
             log.exception("an answer could not be read")
             self.fail(ApiError(500, "The server failed on this request; its log has the cause."))

@@ -1,6 +1,7 @@
 """From a request's body to the jobs that answer it. Nothing that a worker could choke on gets past this file."""
 
 import secrets
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +13,13 @@ from launcher.api.model import ServedModel
 from launcher.api.reply.parser import ReplyRules
 from launcher.api.schema import MAX_CHOICES, CompletionBody, GenerationBody, parse
 from launcher.api.text import Echo, echo_of
+from launcher.api.turns import stop_if_abandoned
 from launcher.service import Job
 
 MAX_PROMPT_TOKENS = 1 << 25  # Each choice has its own copy of its prompt.
+MAX_LOGPROBS = 1 << 20  # in a reply: one for each token and for each of its alternatives
+_STRETCH_CHARACTERS = 64 << 10
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two adds to its tokens
 _DEFAULT_TOKENS = 16  # of a completion, as at OpenAI
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
@@ -50,7 +55,9 @@ def order_completion(model: ServedModel, data: bytes) -> Order:
     if prompt_only and not body.echo:
         raise invalid("max_tokens", "it may be 0 only with 'echo'")
     schema = body.answer_schema()
-    grammar = None if schema is None else build_grammar(model.vocabulary, schema, {}, ReplyRules(), may_think=False)
+    grammar, strict = None, bool(body.response_format and body.response_format.strict)
+    if schema is not None:
+        grammar = build_grammar(model.vocabulary, schema, {}, ReplyRules(), may_think=False, strict=strict)
     order = make_order(model, body, prompts, "prompt", body.logprobs, 1 if prompt_only else _DEFAULT_TOKENS, grammar)
     if not body.echo:
         return order
@@ -78,12 +85,24 @@ def _check_length(model: ServedModel, length: int, param: str, qualifier: str = 
 
 def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
     _check_length(model, model.vocabulary.fewest_tokens(text), param, "at least ")
+    _check_in_stretches(model, text, param)
     encoding = model.vocabulary.encode(text, add_special_tokens=add_special_tokens)
     _check_length(model, len(encoding), param)  # before a Python object is made of each id
     return _checked_ids(model, encoding.ids, param)
 
 
+def _check_in_stretches(model: ServedModel, text: str, param: str) -> None:
+    """A tokenizer can take 200 bytes for each character, so a long text gets to it whole only if it may fit."""
+    fewest = 0
+    for end in range(_STRETCH_CHARACTERS, len(text), _STRETCH_CHARACTERS):
+        stop_if_abandoned()
+        stretch = model.vocabulary.encode(text[end - _STRETCH_CHARACTERS : end], add_special_tokens=False)
+        fewest += len(stretch) - _TOKENS_PER_CUT
+        _check_length(model, fewest, param, "at least ")
+
+
 def _checked_ids(model: ServedModel, token_ids: list[Any], param: str) -> list[int]:
+    stop_if_abandoned()
     _check_length(model, len(token_ids), param)
     if not token_ids:
         raise invalid(param, "it makes no tokens")
@@ -108,14 +127,23 @@ def make_order(
     sampling = replace(_sampling(model, body, logprobs), grammar=grammar.serialized if grammar else "")
     end_tokens = [] if body.ignore_eos and not grammar else model.end_tokens  # Nothing may follow a grammar's end.
     asked = body.max_completion_tokens or body.max_tokens
+    most_tokens = _most_tokens_with_logprobs(body, prompts, logprobs)
     jobs = []
     for prompt in prompts:
+        _check_length(model, len(prompt), param)
         room = model.max_model_len - len(prompt)
         if asked and asked > room:
             limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
             demand = f"you requested {len(prompt) + asked} tokens, {len(prompt)} in '{param}' and {asked} in '{limit}'"
             raise too_long(model.max_model_len, param, demand)
-        max_tokens = asked or min(default_max_tokens, room)
+        if most_tokens < (asked or 1):
+            raise invalid(
+                "logprobs" if isinstance(body, CompletionBody) else "top_logprobs",
+                f"a reply may hold at most {MAX_LOGPROBS:,} log-probabilities, counting each alternative of each "
+                "token of each choice: ask for fewer of any of them",
+                "reply_too_large",
+            )
+        max_tokens = asked or min(default_max_tokens, room, most_tokens)
         seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
         for choice in range(body.n):
             jobs.append(
@@ -124,6 +152,14 @@ def make_order(
     include_usage = body.stream_options is not None and body.stream_options.include_usage
     order = Order(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids, grammar)
     return replace(order, skip_special_tokens=body.skip_special_tokens)
+
+
+def _most_tokens_with_logprobs(body: GenerationBody, prompts: list[list[int]], logprobs: int | None) -> int:
+    """How long each answer may be within `MAX_LOGPROBS`."""
+    if logprobs is None:
+        return sys.maxsize
+    echoed = sum(map(len, prompts)) if isinstance(body, CompletionBody) and body.echo else 0
+    return (MAX_LOGPROBS // (body.n * (logprobs + 1)) - echoed) // len(prompts)
 
 
 def _sampling(model: ServedModel, body: GenerationBody, logprobs: int | None) -> Sampling:

@@ -1,21 +1,24 @@
 """Sending answers and errors to a client that may be slow, or gone."""
 
 import asyncio
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import anyio
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from launcher.api.deadlines import move_on_after
 from launcher.api.errors import ApiError
 from launcher.api.fields import Json
 from launcher.api.generation import Generation
-from launcher.api.intake import body_was_read
+from launcher.api.preparation import body_was_read, client_left, wait_until_gone
 from launcher.api.shapes import Shape, to_json
 
 COMMENT_INTERVAL_S = 2.0  # a stream is never silent for twice this long
 _LINGER_S = 10.0
-_CLIENT_LEFT = ApiError(400, "The client went away.")
-_PIECES_PER_WRITE = 64  # a backlog is sent a little at a time, between other clients' turns
+_WRITE_BYTES = 32 << 10  # A long reply or a backlog is sent a little at a time, between other clients' turns.
+_MEASURED_BYTES = 1 << 20  # A longer reply is sent as it is written, and so has no Content-Length.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -41,7 +44,7 @@ class ErrorResponse(Response):
         await send({"type": "http.response.body", "body": self.body, "more_body": True})
         if not body_was_read(scope):
             # Closing on a client that is still sending would reset the connection, and lose it the error.
-            with anyio.move_on_after(_LINGER_S):
+            with move_on_after(_LINGER_S):
                 while (await receive()).get("more_body"):
                     pass
         await send({"type": "http.response.body"})
@@ -58,34 +61,61 @@ class AnswerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._open_generations.add(self._generation)
-        watcher = asyncio.create_task(self._watch_client(receive))
+        sending = anyio.CancelScope()
+        watcher = asyncio.create_task(_cancel_once_gone(receive, sending))
         try:
-            if self._generation.order.stream:
-                await _Stream(self._generation, self._shape).send_to(send)
-            else:
-                await (await self._whole())(scope, receive, send)
+            with sending:
+                if self._generation.order.stream:
+                    await _Stream(self._generation, self._shape).send_to(send)
+                else:
+                    await self._send_whole(scope, receive, send)
         finally:
             watcher.cancel()
-            self._generation.fail(_CLIENT_LEFT)
+            self._generation.close(client_left())
             self._open_generations.remove(self._generation)
 
-    async def _watch_client(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._generation.fail(_CLIENT_LEFT)
-        self._generation.pieces.clear()
-
-    async def _whole(self) -> Response:
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
-        choices = [""] * len(generation.order.jobs)
-        while not generation.error and (generation.pieces or not generation.ended):
-            if generation.pieces:
-                piece = generation.pieces.popleft()
-                choices[piece.index] = self._shape.choice(piece)
-            await _next_turn(generation)
+        while not generation.ended:
+            await _next_change(generation)
         if generation.error:
-            return ErrorResponse(generation.error)
-        return Response(self._shape.whole(choices, generation.usage()), media_type="application/json")
+            await ErrorResponse(generation.error)(scope, receive, send)
+            return
+        writes = _writes(self._shape.whole(sorted(generation.pieces, key=lambda each: each.index), generation.usage()))
+        start, headers = bytearray(), [(b"content-type", b"application/json")]
+        for data in writes:
+            start += data
+            if len(start) > _MEASURED_BYTES:
+                break
+            await asyncio.sleep(0)
+        else:
+            headers.append((b"content-length", b"%d" % len(start)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_each(send, chain([bytes(start)], writes))
+        await send({"type": "http.response.body"})
+
+
+async def _cancel_once_gone(receive: Receive, sending: anyio.CancelScope) -> None:
+    await wait_until_gone(receive)
+    sending.cancel()
+
+
+def _writes(fragments: Iterable[str]) -> Iterator[bytes]:
+    text = ""
+    for fragment in fragments:
+        text += fragment
+        if len(text) >= _WRITE_BYTES:
+            yield text.encode()
+            text = ""
+    if text:
+        yield text.encode()
+
+
+async def _send_each(send: Send, writes: Iterable[bytes]) -> None:
+    for data in writes:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        if len(data) >= _WRITE_BYTES:
+            await asyncio.sleep(0)
 
 
 class _Stream:
@@ -103,14 +133,12 @@ class _Stream:
         generation = self._generation
         try:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            while True:
-                events = self._next_events()
-                if generation.ended and not generation.pieces:
-                    await send({"type": "http.response.body", "body": (events + self._last_events()).encode()})
-                    return
-                if events:
-                    await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-                await _next_turn(generation)
+            while generation.pieces or not generation.ended:
+                if generation.pieces or self._comment_due:
+                    await _send_each(send, _writes(self._next_events()))
+                else:
+                    await _next_change(generation)
+            await send({"type": "http.response.body", "body": self._last_events().encode()})
         finally:
             self._timer.cancel()
 
@@ -121,17 +149,15 @@ class _Stream:
         self._wrote_since_tick = False
         self._timer = asyncio.get_running_loop().call_later(COMMENT_INTERVAL_S, self._tick)
 
-    def _next_events(self) -> str:
-        events = ": keep-alive\n\n" if self._comment_due else ""
-        self._comment_due = False
-        pieces = self._generation.pieces
-        if not pieces:
-            return events
-        chunks, self._opening_chunks = self._opening_chunks, []
-        for _ in range(min(len(pieces), _PIECES_PER_WRITE)):
-            chunks += self._shape.chunks(pieces.popleft())
-        self._wrote_since_tick = True
-        return events + "".join([f"data: {chunk}\n\n" for chunk in chunks])
+    def _next_events(self) -> Iterator[str]:
+        if self._comment_due:
+            self._comment_due = False
+            yield ": keep-alive\n\n"
+        while self._generation.pieces:
+            chunks, self._opening_chunks, self._wrote_since_tick = self._opening_chunks, [], True
+            yield from (f"data: {chunk}\n\n" for chunk in chunks)
+            yield from self._shape.events(piece := self._generation.pieces.popleft())
+            self._generation.sent(piece)
 
     def _last_events(self) -> str:
         generation = self._generation
@@ -142,10 +168,7 @@ class _Stream:
         return "data: [DONE]\n\n"
 
 
-async def _next_turn(generation: Generation) -> None:
-    """Let other clients run, and return when there may be more to send. The cluster puts a deadline on every job."""
-    if generation.pieces or generation.ended:
-        await asyncio.sleep(0)
-    else:
-        generation.changed.clear()
-        await generation.changed.wait()
+async def _next_change(generation: Generation) -> None:
+    """The cluster puts a deadline on every job."""
+    generation.changed.clear()
+    await generation.changed.wait()

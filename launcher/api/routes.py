@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -11,13 +12,15 @@ from starlette.exceptions import HTTPException
 from ipc.errors import Refused
 from launcher.api.access import Access
 from launcher.api.chat import order_chat, read_chat
-from launcher.api.errors import ApiError, printable
+from launcher.api.errors import ApiError, drop_frames, printable
 from launcher.api.fields import Json
-from launcher.api.generation import Generation
+from launcher.api.generation import Generation, held_bytes
 from launcher.api.grammar.checker import GrammarChecker
 from launcher.api.intake import Intake
+from launcher.api.media.prompt import Prompt
 from launcher.api.model import ServedModel
 from launcher.api.order import Order, check_model_name, order_completion
+from launcher.api.preparation import Preparation
 from launcher.api.request_id import with_request_ids
 from launcher.api.responses import AnswerResponse, ErrorResponse, json_response
 from launcher.api.schema import RestartBody, ScaleBody, parse
@@ -35,6 +38,7 @@ class Routes:
         self._created = int(time.time())
         self._intake = Intake()
         self._grammars = GrammarChecker()
+        self._preparations: set[Preparation] = set()
         self._open_generations: set[Generation] = set()
 
         table: list[tuple[str, str, Check | None, Handler]] = [
@@ -61,9 +65,8 @@ class Routes:
         self._fastapi.add_route(path, _endpoint(check, handler), [method])
 
     def close(self) -> None:
-        for generation in self._open_generations:
-            generation.fail(ApiError(503, "The server is stopping."))
-        self._intake.close()
+        for request in self._preparations | self._open_generations:
+            request.fail(ApiError(503, "The server is stopping."))
         self._grammars.close()
 
     def _model(self) -> ServedModel:
@@ -78,22 +81,49 @@ class Routes:
             raise Unavailable(reason)
         return model
 
-    async def _chat(self, request: Request) -> Response:
+    def _admit(self, request: Request) -> ServedModel:
         model = self._ready_model()
-        chat, lifted = await self._intake.take_with_images(request, partial(read_chat, model))
-        order = order_chat(
-            model, chat, await model.media.expand(chat.tokens, chat.images, lifted, chat.body.cache_salt)
-        )
-        return await self._answer(request, model, order, ChatShape(model, order))
+        request.state.admitted = True  # From here on, a drain waits for it.
+        return model
+
+    @contextmanager
+    def _preparing(self, request: Request) -> Iterator[Preparation]:
+        self._preparations.add(preparation := Preparation(request))
+        try:
+            with preparation.running():
+                yield preparation
+        finally:
+            self._preparations.remove(preparation)
+
+    async def _chat(self, request: Request) -> Response:
+        model = self._admit(request)
+        with self._preparing(request) as preparation:
+            chat, lifted = await self._intake.take_chat(preparation, partial(read_chat, model))
+
+            async def check(prompt: Prompt) -> None:
+                await self._check(preparation, order_chat(model, chat, prompt))
+
+            salt, options = chat.body.cache_salt, chat.body.mm_processor_kwargs
+            order = order_chat(
+                model, chat, await model.media.expand(chat.tokens, chat.images, lifted, salt, options, check)
+            )
+            if not chat.images:
+                await self._check(preparation, order)
+        return self._answer(request, model, order, ChatShape(model, order))
 
     async def _complete(self, request: Request) -> Response:
-        model = self._ready_model()
-        order = await self._intake.take(request, partial(order_completion, model))
-        return await self._answer(request, model, order, CompletionShape(model, order))
+        model = self._admit(request)
+        with self._preparing(request) as preparation:
+            order = await self._intake.take(preparation, partial(order_completion, model))
+            await self._check(preparation, order)
+        return self._answer(request, model, order, CompletionShape(model, order))
 
-    async def _answer(self, request: Request, model: ServedModel, order: Order, shape: Shape) -> Response:
+    async def _check(self, preparation: Preparation, order: Order) -> None:
+        preparation.claim.grow(held_bytes(order))
         if order.grammar:
             await self._grammars.check(order.grammar)
+
+    def _answer(self, request: Request, model: ServedModel, order: Order, shape: Shape) -> Response:
         generation = Generation(self._service, order, model.vocabulary, request.state.request_id)
         return AnswerResponse(generation, shape, self._open_generations)
 
@@ -112,7 +142,7 @@ class Routes:
         return json_response(self._model_card())
 
     def _model_card(self) -> Json:
-        model = self._model()
+        model = self._ready_model()  # Until then, its length may yet be lowered to fit the pools.
         return {
             "id": model.name,
             "object": "model",
@@ -134,12 +164,14 @@ class Routes:
         return json_response({})
 
     async def _restart(self, request: Request) -> Response:
-        body = await self._intake.take(request, lambda data: parse(RestartBody, data or b"{}"))
+        with self._preparing(request) as preparation:
+            body = await self._intake.take(preparation, lambda data: parse(RestartBody, data or b"{}"))
         await self._service.restart(body.name)
         return json_response(self._service.snapshot())
 
     async def _scale(self, request: Request) -> Response:
-        body = await self._intake.take(request, partial(parse, ScaleBody))
+        with self._preparing(request) as preparation:
+            body = await self._intake.take(preparation, partial(parse, ScaleBody))
         await self._service.scale(body.data_parallel_size, body.prefill, body.decode)
         return json_response(self._service.snapshot())
 
@@ -150,16 +182,19 @@ def _endpoint(check: Check | None, handler: Handler) -> Handler:
             if check:
                 check(request.headers, request.client.host if request.client else "")
             return await handler(request)
-        except ApiError as error:
-            return ErrorResponse(error)
-        except Refused as error:
-            return ErrorResponse(ApiError(400, str(error)))
-        except QueueFull as error:
-            return ErrorResponse(ApiError(429, str(error) or "The queue is full; try again soon.", code="queue_full"))
-        except Unavailable as error:
-            return ErrorResponse(ApiError(503, str(error), code="unavailable"))
+        except (ApiError, Refused, QueueFull, Unavailable) as error:
+            drop_frames(error)
+            return ErrorResponse(_as_api_error(error))
 
     return endpoint
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, QueueFull):
+        return ApiError(429, str(error) or "The queue is full; try again soon.", code="queue_full")
+    if isinstance(error, Unavailable):
+        return ApiError(503, str(error), code="unavailable")
+    return error if isinstance(error, ApiError) else ApiError(400, str(error))
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -1,6 +1,7 @@
 """What a request's body may hold, whatever the model."""
 
 import json
+import json.scanner
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
@@ -19,6 +20,8 @@ MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
 MAX_SALT_CHARACTERS = 1024
+_MANY_VALUES = 20_000
+_MOST_DIGITS = 4000
 _INT32_END = 2**31
 
 # These never change an answer.
@@ -76,6 +79,13 @@ def _as_prompts(prompt: object) -> list[Any]:
     return prompts
 
 
+def _few_enough(bias: object) -> object:
+    """Pydantic would count them only after it had gone through them all."""
+    if isinstance(bias, dict) and len(bias) > MAX_BIASED_TOKENS:
+        raise ValueError(f"it may have at most {MAX_BIASED_TOKENS} tokens")
+    return bias
+
+
 TokenCount = Annotated[int, Field(ge=1, lt=_INT32_END)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
@@ -109,7 +119,7 @@ class GenerationBody(SamplingFields):
     n: int = Field(1, ge=1, le=MAX_N)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[Stops, BeforeValidator(_listed, json_schema_input_type=Stop | Stops)] = Field([])
-    logit_bias: dict[str, Any] = Field({}, max_length=MAX_BIASED_TOKENS)
+    logit_bias: Annotated[dict[str, Any], Field(max_length=MAX_BIASED_TOKENS), BeforeValidator(_few_enough)] = Field({})
     stream: bool = False
     stream_options: StreamOptions | None = None
     ignore_eos: bool = False
@@ -157,8 +167,11 @@ Body = TypeVar("Body", bound=JsonObject)
 
 def parse(kind: type[Body], data: bytes) -> Body:
     fields = _load_object(data)
+    if type(best_of := fields.get("best_of")) is int and best_of == fields.get("n"):  # The best n of n are all of them.
+        del fields["best_of"]
+    known = kind.model_fields.keys() | IGNORED
     for name, value in fields.items():
-        if value is None or name in kind.model_fields or name in IGNORED or _is_neutral(name, value):
+        if value is None or name in known or _is_neutral(name, value):
             continue
         param = printable(name)
         raise ApiError(400, f"The parameter '{param}' is not supported.", param=param, code="unsupported_parameter")
@@ -190,11 +203,12 @@ def _load_object(data: bytes) -> dict[str, Any]:
 
 
 def _load_json(text: str) -> object:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError:
-        raise
-    except ValueError:
-        # Python will not read an integer of thousands of digits. Cut short it is still outside every field's range,
-        # so the refusal can name the field.
-        return json.loads(text, parse_int=lambda digits: int(digits[:40]))
+    decoder = json.JSONDecoder(parse_int=_integer)
+    if sum(map(text.count, ",[{")) > _MANY_VALUES:  # The scanner in C would hold the GIL, and so every stream.
+        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    return decoder.decode(text)
+
+
+def _integer(digits: str) -> int:
+    """Python will not read thousands of digits. Cut short they are still out of range, so a refusal names the field."""
+    return int(digits[:_MOST_DIGITS])

@@ -6,6 +6,7 @@ It drives uvicorn's connections directly: `uvicorn.Server` would take over the s
 import asyncio
 import logging
 import socket
+import sys
 from contextlib import ExitStack
 
 from starlette.types import ASGIApp
@@ -14,6 +15,7 @@ from uvicorn.server import ServerState
 
 from launcher.api.access import Access
 from launcher.api.connection import HEAD_DEADLINE_S, Connection
+from launcher.api.memory import map_large_allocations
 from launcher.api.model import ServedModel
 from launcher.api.owner import hand_over, listen_for_owner
 from launcher.api.routes import Routes
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 _FLUSH_S = 0.8
 _UNWIND_S = 0.2
 _POLL_S = 0.01
+_GIL_SWITCH_S = 0.0005  # While a thread prepares a request, the event loop waits this long after each system call.
 
 
 class ApiServer:
@@ -50,8 +53,11 @@ class ApiServer:
             self._apps[metrics_listener] = views.metrics_app()
         self._state = ServerState()
         self._listening = ExitStack()
+        service.drain_while(lambda: any(each.owes_answer for each in self._connections()))
 
     async def start(self) -> None:
+        map_large_allocations()
+        sys.setswitchinterval(_GIL_SWITCH_S)
         self._offer_owner_token()
         for listener, app in self._apps.items():
             await self._serve(listener, app)
@@ -75,13 +81,13 @@ class ApiServer:
         self._listening.callback(server.close)
 
     async def close(self) -> None:
-        """Stop listening, end each open answer with an error, and give the clients a moment to read what is left."""
+        """After the drain: stop listening, end each open request with an error, and let the clients read it."""
         self._listening.close()
         self._routes.close()
-        for connection in list(self._state.connections):
+        for connection in self._connections():
             connection.shutdown()
         await self._settle(_FLUSH_S)
-        for connection in list(self._state.connections):
+        for connection in self._connections():
             connection.transport.abort()
         await self._settle(_UNWIND_S)
         # What is left waits on the cluster. uvicorn would log each cancellation as a crash.
@@ -89,6 +95,9 @@ class ApiServer:
         for task in self._state.tasks:
             task.cancel()
         await self._settle(_UNWIND_S)
+
+    def _connections(self) -> list[Connection]:
+        return [each for each in self._state.connections if isinstance(each, Connection)]
 
     async def _settle(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()

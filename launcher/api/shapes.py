@@ -7,7 +7,9 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 
 from ipc.sampling import Token
 from launcher.api.choice import Piece
@@ -17,9 +19,37 @@ from launcher.api.order import Order
 from launcher.api.reply.parts import Part
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the logarithm of zero, which JSON cannot hold
+_LONG_TOKENS = 64  # A piece with more is written out this many at a time.
 
 # ASCII only: some clients split a stream into lines at U+2028 and U+0085 too.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=list).encode
+
+
+def _in_fragments(value: object) -> Iterator[str]:
+    """`to_json`, in steps that are each quick and small, as long as every long list is given as an iterator."""
+    if isinstance(value, dict):
+        yield "{"
+        for index, (name, member) in enumerate(value.items()):
+            yield f"{',' if index else ''}{to_json(name)}:"
+            yield from _in_fragments(member)
+        yield "}"
+    elif isinstance(value, Iterator):
+        yield "["
+        for index, items in enumerate(iter(lambda: list(islice(value, _LONG_TOKENS)), [])):
+            yield ("," if index else "") + to_json(items)[1:-1]
+        yield "]"
+    else:
+        yield to_json(value)
+
+
+def _is_long(piece: Piece) -> bool:
+    return len(piece.tokens) + len(piece.prompt_scores) > _LONG_TOKENS
+
+
+def _by_part(piece: Piece) -> list[Piece]:
+    """One for each part. The last carries the piece's tokens and its end."""
+    early = [Piece(piece.index, False, [part]) for part in piece.parts[:-1]]
+    return [*early, replace(piece, parts=piece.parts[-1:])] if early else [piece]
 
 
 def _finite(logprob: float | None) -> float:
@@ -45,29 +75,44 @@ class Shape(ABC):
         self._head = to_json({**head, "model": model.name}).removesuffix("}")
         self._chunk_tail = ',"usage":null' if order.include_usage else ""
 
-    def whole(self, choices: list[str], usage: Json) -> str:
-        """`choices` are results of `choice`."""
-        return self._envelope(",".join(choices), _tail({"usage": usage, **self._once()}))
+    def whole(self, pieces: Iterable[Piece], usage: Json) -> Iterator[str]:
+        """A reply that is not streamed, in fragments. Each piece is a whole choice."""
+        return self._fragments(pieces, _tail({"usage": usage, **self._once()}))
 
     def opening_chunks(self) -> list[str]:
         return []
 
     def chunks(self, piece: Piece) -> list[str]:
-        """One for each part. The last carries the piece's tokens and its end."""
-        early = [Piece(piece.index, False, [part]) for part in piece.parts[:-1]]
-        pieces = [*early, replace(piece, parts=piece.parts[-1:])] if early else [piece]
-        return [self._envelope(self.choice(each), self._chunk_tail) for each in pieces]
+        return [self._envelope(self.choice(each), self._chunk_tail) for each in _by_part(piece)]
+
+    def events(self, piece: Piece) -> Iterator[str]:
+        """`chunks` as server-sent events, in fragments."""
+        if not _is_long(piece):
+            yield from (f"data: {chunk}\n\n" for chunk in self.chunks(piece))
+            return
+        for each in _by_part(piece):
+            yield from chain(["data: "], self._fragments([each], self._chunk_tail), ["\n\n"])
 
     def usage_chunk(self, usage: Json) -> str:
         return self._envelope("", _tail({"usage": usage}))
 
     def choice(self, piece: Piece) -> str:
+        return to_json(self._choice(piece))
+
+    def _fragments(self, pieces: Iterable[Piece], tail: str) -> Iterator[str]:
+        yield f'{self._head},"choices":['
+        for index, piece in enumerate(pieces):
+            yield "," if index else ""
+            yield from _in_fragments(self._choice(piece)) if _is_long(piece) else [self.choice(piece)]
+        yield f"]{tail}}}"
+
+    def _choice(self, piece: Piece) -> Json:
         choice = {"index": piece.index, **self._content(piece), "logprobs": None, "finish_reason": piece.finish_reason}
         if self._order.jobs[piece.index].sampling.logprobs is not None:
             choice["logprobs"] = self._logprobs(piece)
         if self._order.return_token_ids:
             choice["token_ids"] = [token.id for token in piece.tokens]
-        return to_json(choice)
+        return choice
 
     def _envelope(self, choices: str, tail: str) -> str:
         return f'{self._head},"choices":[{choices}]{tail}}}'
@@ -99,10 +144,10 @@ class CompletionShape(Shape):
         is_echo = piece.is_first and order.echoes
         unscored = order.jobs[piece.index].prompt[:1] if is_echo else []  # Nothing predicts a prompt's first token.
         return {
-            "tokens": [self._vocabulary.label_of(each) for each in unscored + [token.id for token in tokens]],
-            "token_logprobs": [None] * len(unscored) + [_finite(token.logprob) for token in tokens],
-            "top_logprobs": [None] * len(unscored) + [self._top_logprobs(token) for token in tokens],
-            "text_offset": (order.echoes[piece.index // order.n].offsets if is_echo else []) + piece.offsets,
+            "tokens": map(self._vocabulary.label_of, chain(unscored, (token.id for token in tokens))),
+            "token_logprobs": chain([None] * len(unscored), (_finite(token.logprob) for token in tokens)),
+            "top_logprobs": chain([None] * len(unscored), map(self._top_logprobs, tokens)),
+            "text_offset": chain(order.echoes[piece.index // order.n].offsets if is_echo else [], piece.offsets),
         }
 
     def _top_logprobs(self, token: Token) -> dict[str, float]:
@@ -157,13 +202,13 @@ class ChatShape(Shape):
         return {"id": f"call_{digest[:24]}", "type": "function", "function": {"name": name.text, "arguments": ""}}
 
     def _logprobs(self, piece: Piece) -> Json:
-        content = [
+        content = (
             {
                 **self._entry(token.id, token.logprob),
                 "top_logprobs": [self._entry(*top) for top in _alternatives(token)],
             }
             for token in piece.tokens
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def _entry(self, token_id: int, logprob: float | None) -> Json:

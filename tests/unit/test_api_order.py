@@ -2,9 +2,12 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatCreateParamsBase
+from openai.types.completion_create_params import CompletionCreateParamsBase
 
 from ipc.codec import decode, encode
 from launcher.api.errors import ApiError
@@ -119,7 +122,7 @@ BAD_FOR_BOTH = {
     "cache_salt": [5, SURROGATE, "a" * 1025],
     "tools": [[{"type": "function"}]],
     "tool_choice": ["required"],
-    "response_format": ["json", {"type": "xml"}, {"type": "json_schema"}, {"type": "json_schema", "json_schema": {}}],
+    "response_format": ["json", {"type": "xml"}, {"type": "json_schema"}, {"type": "json_schema", "json_schema": 5}],
     "echo": ["yes"],
     "suffix": ["x"],
     "best_of": [2, True],
@@ -155,6 +158,74 @@ def test_a_bad_value_is_a_400_that_names_its_field(ask, field, values):
         assert error.status == 400, value
         assert error.param.startswith(field) and field in str(error), value
         assert str(error).isprintable() and len(str(error)) < 300, value
+
+
+OPENAIS_VALUES = {
+    "best_of": 2,
+    "echo": False,
+    "frequency_penalty": 0.5,
+    "logit_bias": {"5": 1},
+    "max_completion_tokens": 5,
+    "max_tokens": 5,
+    "metadata": {"a": "b"},
+    "modalities": ["text"],
+    "model": "tiny",
+    "n": 2,
+    "parallel_tool_calls": False,
+    "prediction": {"type": "content", "content": "a"},
+    "presence_penalty": 0.5,
+    "prompt_cache_key": "a",
+    "prompt_cache_options": {"mode": "explicit", "ttl": "30m"},
+    "prompt_cache_retention": "24h",
+    "reasoning_effort": "xhigh",
+    "response_format": {"type": "json_schema", "json_schema": {"name": "a"}},
+    "safety_identifier": "a",
+    "seed": 1,
+    "service_tier": "flex",
+    "stop": "a",
+    "store": True,
+    "stream_options": {"include_usage": True, "include_obfuscation": False},
+    "temperature": 0.5,
+    "top_p": 0.5,
+    "user": "a",
+    "verbosity": "low",
+}
+
+
+@pytest.mark.parametrize(
+    ("make", "body", "kind"),
+    [
+        (order_completion, {"prompt": "a"}, CompletionCreateParamsBase),
+        (order_chat, {"messages": [{"role": "user", "content": "a"}]}, ChatCreateParamsBase),
+    ],
+)
+def test_the_openai_packages_fields_are_served_together(make, body, kind):
+    given = {name: OPENAIS_VALUES.get(name) for name in kind.__annotations__} | body
+    assert len(make(replace(MODEL, end_tokens=[2]), json.dumps(given).encode()).jobs) == 2
+
+
+@pytest.mark.parametrize("field", ["audio", "moderation", "web_search_options"])
+def test_a_service_that_paddock_does_not_have_is_refused_by_name(field):
+    assert refusal(chat, **{field: {}}).param == field
+
+
+def test_a_body_of_many_values_is_read_like_any_other():
+    ids = [index % 384 for index in range(60)]
+    padded = completion(prompt=ids, temperature=0.25, seed=-3, stop="é\n", user=[[], {"a": None}] * 20_000)
+    assert padded == completion(prompt=ids, temperature=0.25, seed=-3, stop="é\n")
+    assert "at most 1024" in str(refusal(completion, logit_bias=dict.fromkeys(map(str, range(50_000)), 1)))
+    assert refusal(order_completion, MODEL, b"[" + b"1," * 50_000).code == "invalid_json"
+
+
+def test_a_text_far_past_the_context_never_reaches_the_tokenizer_whole(monkeypatch):
+    model, lengths, encode = replace(MODEL, max_model_len=200_000), [], MODEL.vocabulary.encode
+    monkeypatch.setattr(
+        MODEL.vocabulary, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)
+    )
+    too_long = refusal(order_completion, model, json.dumps({"prompt": "7" * 1_000_000}).encode())
+    assert too_long.code == "context_length_exceeded" and 0 < sum(lengths) < 300_000
+    [job] = order_completion(model, json.dumps({"prompt": "7" * 199_990, "max_tokens": 1}).encode()).jobs
+    assert job.prompt == encode("7" * 199_990, add_special_tokens=True).ids
 
 
 def test_too_many_choices():
@@ -206,7 +277,7 @@ def random_json(rng, depth=2):
 @pytest.mark.parametrize(("ask", "kind"), [(completion, CompletionBody), (chat, ChatBody)])
 def test_any_body_is_refused_or_can_be_sent_to_a_worker(ask, kind):
     accepted = 0
-    for seed in range(4000):
+    for seed in range(6000):
         rng = random.Random(seed)
         try:
             jobs = ask(**{field: random_json(rng) for field in rng.sample(list(kind.model_fields), 2)}).jobs

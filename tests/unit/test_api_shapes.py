@@ -1,12 +1,16 @@
 """Log-probabilities in JSON."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+
+import pytest
 
 from ipc.sampling import Token
 from launcher.api.choice import Piece
+from launcher.api.errors import ApiError
 from launcher.api.model import ServedModel
-from launcher.api.order import order_completion
+from launcher.api.order import MAX_LOGPROBS, order_completion
 from launcher.api.reply.parts import Part
 from launcher.api.shapes import ChatShape, CompletionShape
 from tests.chats import order_chat
@@ -35,3 +39,32 @@ def test_a_chats_logprobs_are_exact_and_finite():
     [entry] = json.loads(ChatShape(MODEL, order).choice(PIECE))["logprobs"]["content"]
     assert (entry["token"], entry["logprob"], bytes(entry["bytes"])) == ("<|end|>", AWKWARD, b"<|end|>")
     assert [top["logprob"] for top in entry["top_logprobs"]] == [-5e-324, -9999.0]
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_a_long_piece_is_written_in_short_fragments_that_add_up_to_the_same(is_chat):
+    if is_chat:
+        order = order_chat(MODEL, b'{"messages": [{"role": "user", "content": "a"}], "logprobs": true}')
+    else:
+        order = order_completion(MODEL, b'{"prompt": "abc", "logprobs": 2, "echo": true}')
+    shape = (ChatShape if is_chat else CompletionShape)(MODEL, order)
+    piece = replace(PIECE, tokens=[TOKEN] * 3000, offsets=[0] * 3000, prompt_scores=[TOKEN] * 2)
+    events, whole = list(shape.events(piece)), list(shape.whole([piece, PIECE], {}))
+    assert "".join(events) == "".join(f"data: {chunk}\n\n" for chunk in shape.chunks(piece))
+    assert json.loads("".join(whole))["choices"] == [json.loads(shape.choice(each)) for each in (piece, PIECE)]
+    assert max(map(len, events + whole)) < len("".join(whole)) / 20
+
+
+def test_a_reply_has_a_limit_on_its_logprobs():
+    model, most = replace(MODEL, max_model_len=4096), MAX_LOGPROBS // (128 * 21)
+    scoring = {"prompt": [7] * (most - 1), "echo": True, "logprobs": 20, "n": 128, "max_tokens": 1}
+    chat = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20, "n": 128}
+    assert order_completion(model, json.dumps(scoring).encode()).jobs[0].max_tokens == 1
+    assert order_chat(model, json.dumps(chat).encode()).jobs[0].max_tokens == most
+    for make, body in [
+        (order_completion, scoring | {"max_tokens": 2}),
+        (order_completion, scoring | {"prompt": [7] * 4000, "max_tokens": 0}),
+        (order_chat, chat | {"max_tokens": most + 1}),
+    ]:
+        with pytest.raises(ApiError, match="at most 1,048,576 log-probabilities"):
+            make(model, json.dumps(body).encode())

@@ -9,9 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ipc.errors import Refused
+from launcher.api import memory
 from launcher.api.errors import ApiError
 from launcher.api.media import data_urls, fetch, shelf
+from launcher.api.media.decode import read_header
 from launcher.api.media.prompt import MAX_IMAGES, Media
+from launcher.api.turns import Turns
 from tests.cluster.harness import DATA
 from tests.pictures import data_url, noise, saved
 from worker.models.images import load_preprocessor
@@ -22,9 +25,13 @@ URLS = [data_url(file) for file in FILES]
 PIXEL_BYTES = 112 * 56 * 3
 
 
+def load(folder):
+    return load_preprocessor(folder, json.loads((folder / "config.json").read_text()))
+
+
 @pytest.fixture
 def preprocessor():
-    made = load_preprocessor(FOLDER, json.loads((FOLDER / "config.json").read_text()))
+    made = load(FOLDER)
     made.decoded, pixels = [], made.pixels
     made.pixels = lambda image: made.decoded.append(image) or pixels(image)
     return made
@@ -32,9 +39,10 @@ def preprocessor():
 
 @pytest.fixture
 def expand(preprocessor):
-    def expand(media, *urls, tokens=None, lifted=None):
+    def expand(media, *urls, tokens=None, lifted=None, **more):
         tokens = tokens or [10, *[preprocessor.placeholder, 11] * len(urls)]
-        return asyncio.run(media.expand(tokens, [(f"image {i}", url) for i, url in enumerate(urls)], lifted or {}))
+        images = [(f"image {i}", url) for i, url in enumerate(urls)]
+        return asyncio.run(media.expand(tokens, images, lifted or {}, **more))
 
     return expand
 
@@ -56,9 +64,18 @@ def test_images_take_their_placeholders_places(preprocessor, expand):
 
 def test_refusals_come_before_any_decoding(preprocessor, expand):
     media, placeholder = Media(preprocessor, 20, []), preprocessor.placeholder
+
+    async def refuse(prompt):
+        raise ApiError(400, f"{len(prompt.tokens)} tokens are too many")
+
     for cause, call in {
         "maximum context length": lambda: expand(media, *URLS),
         "'image 1': it is not a PNG": lambda: expand(media, URLS[0], data_url(b"text")),
+        "10 tokens are too many": lambda: expand(media, URLS[0], check=refuse),
+        "'mm_processor_kwargs': .* not 'fps'": lambda: expand(media, URLS[0], options={"fps": 2}),
+        "from 1 to": lambda: expand(media, URLS[0], options={"max_pixels": "many"}),
+        "must not pass": lambda: expand(media, URLS[0], options={"min_pixels": 9, "max_pixels": 8}),
+        "lower min_pixels": lambda: expand(media, URLS[0], options={"min_pixels": 1 << 31}),
         "200 times": lambda: expand(media, data_url(saved(noise(600, 2)))),
         "must not spell out": lambda: expand(media, URLS[0], tokens=[placeholder] * 2),
         "leaves out": lambda: expand(media, URLS[0], tokens=[10]),
@@ -81,8 +98,70 @@ def test_the_latest_images_are_not_decoded_again(preprocessor, expand, monkeypat
     assert counts == [1, 2, 2, 3, 3, 4]
 
 
+def test_processor_options_are_obeyed_and_change_the_key_only_if_they_change_a_setting(expand):
+    media = Media(load(FOLDER), 999, [])
+    plain, small, large, same, null = (
+        expand(media, URLS[0], options=options)
+        for options in (
+            {},
+            {"max_pixels": 3136},
+            {"min_pixels": 112_896, "max_pixels": 1_003_520},
+            {"max_pixels": 50_176},
+            {"min_pixels": None},
+        )
+    )
+    sizes = [(each.pictures[0].width, each.pictures[0].height) for each in (plain, small, large)]
+    assert sizes == [(112, 56), (56, 28), (476, 252)]
+    assert large.pixels == [noise(112, 56).resize((476, 252), 3).tobytes()]
+    assert len({each.pictures[0].digest for each in (plain, small, large)}) == 3
+    assert plain == same == null
+
+
+def test_smolvlm_takes_its_own_processor_options(expand):
+    tiled = load(DATA / "models/tiny-smolvlm")
+    media, tokens = Media(tiled, 999, []), [tiled.placeholder]
+    choices = ({}, {"size": {"longest_edge": 128}}, {"do_image_splitting": False})
+    assert [len(expand(media, URLS[0], tokens=tokens, options=each).pixels) for each in choices] == [7, 3, 1]
+
+
+def limit_memory(monkeypatch, size):
+    monkeypatch.setattr(memory, "MAX_BYTES", size)
+    monkeypatch.setattr(memory, "_SMALL_BYTES", 0)
+
+
+def test_an_image_that_could_never_be_decoded_in_the_memory_that_there_is_gets_a_400(preprocessor, expand, monkeypatch):
+    limit_memory(monkeypatch, 4 << 20)
+    with pytest.raises(ApiError, match=r"'image 0': decoding it takes \d+ MiB, and this server has about 4 MiB"):
+        expand(Media(preprocessor, 99, []), data_url(saved(noise(1, 1).resize((1000, 1000)))))
+    assert not preprocessor.decoded and not memory.MEMORY.taken
+
+
+def test_clients_that_leave_cost_no_decoding_and_a_small_image_overtakes(preprocessor):
+    photos = [data_url(saved(noise(1, 1, seed).resize((2000, 1000 + seed)), "JPEG")) for seed in range(8)]
+    may_go_on, pixels = threading.Event(), preprocessor.pixels
+    preprocessor.pixels = lambda image: may_go_on.wait(60) and pixels(image)
+
+    async def scenario():
+        media, tasks, checked = Media(preprocessor, 99, []), [], asyncio.Queue()
+        media._decoding = Turns("decode", 1)
+        for url in [*photos, URLS[0]]:
+            expanding = media.expand([preprocessor.placeholder], [("image", url)], {}, check=checked.put)
+            tasks.append(asyncio.create_task(expanding))
+            await checked.get()
+        for task in tasks[:6]:
+            task.cancel()
+        await asyncio.sleep(0.1)  # Waiting is what earns a turn.
+        may_go_on.set()
+        await asyncio.gather(*tasks[6:])
+
+    asyncio.run(scenario())
+    assert [image.size[1] for image in preprocessor.decoded] == [1000, 56, 1006, 1007]
+    assert not memory.MEMORY.taken
+
+
 def test_open_requests_hold_a_bounded_number_of_bytes(preprocessor, monkeypatch):
-    monkeypatch.setattr(shelf, "MAX_HELD_BYTES", 5 * PIXEL_BYTES // 2)
+    peak_bytes = read_header(FILES[0]).peak_bytes((112, 56)) + 6 * PIXEL_BYTES
+    limit_memory(monkeypatch, peak_bytes * 17 // 16 + 3 * PIXEL_BYTES // 2)
     urls = [data_url(saved(noise(1, 1, seed).resize((112, 56)))) for seed in range(3)]
 
     async def scenario():

@@ -38,6 +38,15 @@ class Layout:
     slots: list[Slot]
 
 
+class Resizable(Protocol):
+    """An upright RGB image, such as Pillow's. The launcher's is decoded as it is resized, so resize it only once."""
+
+    @property
+    def size(self) -> tuple[int, int]: ...
+
+    def resize(self, size: tuple[int, int], resample: int, /) -> "Image": ...
+
+
 class Preprocessor(Protocol):
     """Each model's preprocess.py has a class of this name, made from the folder and the config. Threads share it."""
 
@@ -45,11 +54,17 @@ class Preprocessor(Protocol):
     reserved: frozenset[int]  # the tokens that only an image may bring into a prompt, the placeholder among them
     settings: bytes  # all that decides the pictures, beside the file
 
+    def with_options(self, options: Config) -> "Preprocessor":
+        """One that obeys a request's `mm_processor_kwargs`. It raises `Refused`."""
+
+    def scaled_size(self, width: int, height: int) -> tuple[int, int]:
+        """The size to which `pixels` first resizes an image."""
+
     def layout(self, width: int, height: int) -> Layout:
         """What an upright image of this size becomes. It raises `Refused` for a shape that the model cannot take."""
 
-    def pixels(self, image: "Image") -> list[NDArray[np.uint8]]:
-        """`[height, width, RGB]` for each slot of an upright RGB image's layout."""
+    def pixels(self, image: Resizable) -> list[NDArray[np.uint8]]:
+        """`[height, width, RGB]` for each slot of the image's layout."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +98,19 @@ def with_image_settings(folder: Path, config: Config) -> Config:
             "or processor_config.json."
         )
     return config | {IMAGE_SETTINGS: settings}
+
+
+def given_options(options: Config, *known: str) -> Config:
+    given = without_nulls(options)
+    if (unknown := next((name for name in given if name not in known), None)) is not None:
+        raise Refused(f"this model takes {' and '.join(known)}, but not {unknown!r:.80}")
+    return given
+
+
+def bounded(options: Config, name: str, most: int) -> int:
+    if type(value := options.get(name)) is not int or not 1 <= value <= most:
+        raise Refused(f"{name} must be an integer from 1 to {most:,}")
+    return value
 
 
 def pixel_rules(settings: Config) -> PixelRules:

@@ -5,10 +5,10 @@ import ssl
 from collections.abc import Callable
 from contextlib import aclosing
 
-import anyio
 import httpx
 
 from ipc.errors import Refused
+from launcher.api.deadlines import fail_after
 from launcher.api.errors import printable
 from launcher.api.media.data_urls import check_file_size
 
@@ -33,7 +33,7 @@ class Fetcher:
     async def fetch(self, url: str, reserve: Callable[[int], None]) -> bytes:
         """`reserve` is told of the bytes as they arrive. Raises `Refused`."""
         try:
-            with anyio.fail_after(DEADLINE_S):
+            with fail_after(DEADLINE_S):
                 return await self._follow(httpx.URL(url), reserve)
         except TimeoutError:
             raise Refused(f"it did not arrive within {DEADLINE_S:g} seconds") from None

@@ -1,25 +1,35 @@
 """Puts a chat's images into its prompt. All that can be refused from the files' headers is, before any is decoded."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from importlib import import_module
-
-import anyio
+from typing import TYPE_CHECKING
 
 from ipc.errors import Refused
 from ipc.pictures import Picture
 from launcher.api.errors import ApiError, invalid, printable, too_long
+from launcher.api.fields import Json
 from launcher.api.media.data_urls import Lifted, is_data_url, read_data_url
 from launcher.api.media.shelf import Shelf
+from launcher.api.memory import MEMORY, Claim, in_mib
+from launcher.api.turns import Turns
+from launcher.machine import usable_cores
 from worker.models.images import Layout, Preprocessor
 
+if TYPE_CHECKING:
+    from launcher.api.media.decode import EncodedImage
+
 MAX_IMAGES = 32
-DECODE_DEADLINE_S = 120.0
+_CORES_PER_THREAD = 8  # The cores belong to the workers.
+_MAX_THREADS = 4
+_FILE_COPIES = 3  # while its header is read
+_PICTURE_COPIES = 6  # while they are cut from the scaled image
+
+_Source = str | memoryview | bytes  # a data URL, one that was lifted from the body, or a fetched file
 
 
 @dataclass(frozen=True)
@@ -32,9 +42,10 @@ class Prompt:
 @dataclass(frozen=True)
 class _Image:
     param: str
-    file: bytes
+    encoded: "EncodedImage"
     digest: bytes
     layout: Layout
+    peak_bytes: int  # while it becomes pictures
 
 
 class Media:
@@ -48,7 +59,9 @@ class Media:
             from launcher.api.media.fetch import Fetcher
 
             self._fetcher = Fetcher(allowed_domains)
-        self._reader = ThreadPoolExecutor(1, "read-images")  # An image seen before never waits for another's decoding.
+        threads = min(-(-usable_cores() // _CORES_PER_THREAD), _MAX_THREADS)
+        self._reading = Turns("read-images")  # An image seen before never waits for another's decoding.
+        self._decoding = Turns("decode-images", threads)
         self._shelf = Shelf()
 
     def check_count(self, images: int) -> None:
@@ -58,27 +71,34 @@ class Media:
             raise invalid("messages", f"a request may hold at most {MAX_IMAGES} images", "too_many_images")
 
     async def expand(
-        self, tokens: list[int], images: Sequence[tuple[str, str]], lifted: Lifted, salt: str = ""
+        self,
+        tokens: list[int],
+        images: Sequence[tuple[str, str]],
+        lifted: Lifted,
+        salt: str = "",
+        options: Json | None = None,
+        check: Callable[[Prompt], Awaitable[object]] | None = None,
     ) -> Prompt:
-        """`images` are each one's parameter and URL. Their pixels count as held until the calling task ends."""
+        """`images` are each one's parameter and URL. Their pixels count as held until the calling task ends.
+
+        `options` are the request's `mm_processor_kwargs`. `check` sees the prompt before it has pixels, and may refuse
+        it. `lifted` is emptied, which frees the body.
+        """
         if lifted.keys() - {url for _, url in images}:
             raise ApiError(413, "The body is too large outside its images.", code="request_too_large")
         if not images:
             return Prompt(tokens)
         places = self._placeholders(tokens, len(images))
-        task, until_answered = asyncio.current_task(), ExitStack()
-        assert task
-        task.add_done_callback(lambda _: until_answered.close())
-        with ExitStack() as until_decoded:
-            reads = [asyncio.create_task(self._read(p, lifted.get(url, url), salt, until_decoded)) for p, url in images]
-            try:
-                read = await asyncio.gather(*reads)
-            finally:  # After one has failed, no other may go on to reserve memory.
-                for each in reads:
-                    each.cancel()
-            tokens, pictures = _splice(tokens, places, read)
-            self._check_length(len(tokens))
-            return Prompt(tokens, pictures, await self._pixels(read, until_answered))
+        assert self._preprocessor
+        with _blaming("mm_processor_kwargs", "invalid_value"):
+            preprocessor = self._preprocessor.with_options(options) if options else self._preprocessor
+        with Claim() as files:
+            read = await self._read(images, lifted, partial(self._inspect, preprocessor, salt), files)
+            prompt = Prompt(*_splice(tokens, places, read))
+            self._check_length(len(prompt.tokens))
+            if check:
+                await check(prompt)
+            return replace(prompt, pixels=await self._pixels(preprocessor, read))
 
     def _placeholders(self, tokens: list[int], images: int) -> list[int]:
         assert self._preprocessor
@@ -94,47 +114,75 @@ class Media:
             demand = f"'messages' takes {length} tokens with its images, which leaves none for an answer"
             raise too_long(self._max_model_len, "messages", demand)
 
-    async def _read(self, param: str, url: str | memoryview, salt: str, until: ExitStack) -> _Image:
-        source: str | memoryview | bytes = url
-        with _blaming(param):
-            if isinstance(url, memoryview) or is_data_url(url):
-                self._shelf.reserve(until, 2 * len(url))  # the URL and the file
-            elif "://" not in url[:16]:
-                raise Refused("it is no data, http or https URL: send a file as data:image/png;base64,CONTENT")
-            elif self._fetcher:
-                source = await self._fetcher.fetch(url, partial(self._shelf.reserve, until))
-            else:
-                raise Refused("this server has no --allowed-media-domains, so it takes only data URLs")
-            return await asyncio.get_running_loop().run_in_executor(self._reader, self._inspect, param, source, salt)
+    async def _read(
+        self, images: Sequence[tuple[str, str]], lifted: Lifted, inspect: Callable[[str, _Source], _Image], files: Claim
+    ) -> list[_Image]:
+        read = []
+        with Claim() as sources_held:
+            sources_held.grow(sum(map(len, lifted.values())))
+            sources = await self._sources(images, lifted, sources_held)
+            lifted.clear()
+            for (param, _), source in zip(images, sources, strict=True):
+                work = partial(inspect, param, source)
+                image = await self._reading.run(work, cost=len(source), peak_bytes=_FILE_COPIES * len(source))
+                files.grow(len(image.encoded.data))
+                _check_memory(image, files.size)
+                read.append(image)
+        return read
 
-    def _inspect(self, param: str, source: str | memoryview | bytes, salt: str) -> _Image:
-        assert self._preprocessor and self._decoder
-        file = source if isinstance(source, bytes) else read_data_url(source)
-        # With the salt in it, no cache that is keyed by it can tell one tenant what another has sent.
-        parts = (self._preprocessor.settings, salt.encode(), file)
-        digest = sha256(b"".join(sha256(part).digest() for part in parts)).digest()
-        return _Image(param, file, digest, self._preprocessor.layout(*self._decoder.upright_size(file)))
-
-    async def _pixels(self, images: list[_Image], until: ExitStack) -> list[bytes]:
-        futures: list[Future[list[bytes]]] = []
-        for image in images:
-            size = sum(3 * slot.height * slot.width for slot in image.layout.slots)
-            futures.append(self._shelf.pixels(until, image.digest, size, partial(self._prepare, image.file)))
-        pixels = []
+    async def _sources(self, images: Sequence[tuple[str, str]], lifted: Lifted, claim: Claim) -> list[_Source]:
+        tasks = [asyncio.create_task(self._source(param, lifted.get(url, url), claim)) for param, url in images]
         try:
-            with anyio.fail_after(DECODE_DEADLINE_S):
-                for image, future in zip(images, futures, strict=True):
-                    with _blaming(image.param):
-                        pixels += await asyncio.shield(asyncio.wrap_future(future))  # Others may wait for it too.
-        except TimeoutError:
-            raise ApiError(
-                429, "Too many images are waiting to be decoded; try again soon.", code="queue_full"
-            ) from None
+            return await asyncio.gather(*tasks)
+        finally:  # After one has failed, no other may go on to claim memory.
+            for task in tasks:
+                task.cancel()
+
+    async def _source(self, param: str, url: str | memoryview, claim: Claim) -> _Source:
+        if isinstance(url, memoryview) or is_data_url(url):
+            return url
+        with _blaming(param):
+            if "://" not in url[:16]:
+                raise Refused("it is no data, http or https URL: send a file as data:image/png;base64,CONTENT")
+            if not self._fetcher:
+                raise Refused("this server has no --allowed-media-domains, so it takes only data URLs")
+            return await self._fetcher.fetch(url, claim.grow)
+
+    def _inspect(self, preprocessor: Preprocessor, salt: str, param: str, source: _Source) -> _Image:
+        assert self._decoder
+        with _blaming(param):
+            file = source if isinstance(source, bytes) else read_data_url(source)
+            encoded: EncodedImage = self._decoder.read_header(file)
+            layout = preprocessor.layout(*encoded.size)
+        # With the salt in it, no cache that is keyed by it can tell one tenant what another has sent.
+        parts = (preprocessor.settings, salt.encode(), file)
+        digest = sha256(b"".join(sha256(part).digest() for part in parts)).digest()
+        picture_bytes = sum(3 * slot.height * slot.width for slot in layout.slots)
+        peak_bytes = encoded.peak_bytes(preprocessor.scaled_size(*encoded.size)) + _PICTURE_COPIES * picture_bytes
+        return _Image(param, encoded, digest, layout, peak_bytes)
+
+    async def _pixels(self, preprocessor: Preprocessor, images: list[_Image]) -> list[bytes]:
+        """One image at a time, so that a request with many takes turns with the others."""
+        task, until_answered, pixels = asyncio.current_task(), ExitStack(), []
+        assert task
+        task.add_done_callback(lambda _: until_answered.close())
+        for image in images:
+            width, height = image.encoded.size
+            work = partial(_pictures, preprocessor, image)
+            decode = partial(self._decoding.run, work, cost=width * height, peak_bytes=image.peak_bytes)
+            pixels += await self._shelf.pixels(until_answered, image.digest, decode)
         return pixels
 
-    def _prepare(self, file: bytes) -> list[bytes]:
-        assert self._preprocessor and self._decoder
-        return [picture.tobytes() for picture in self._preprocessor.pixels(self._decoder.decode(file))]
+
+def _check_memory(image: _Image, file_bytes: int) -> None:
+    if not MEMORY.could_fit(needed := image.peak_bytes + file_bytes):
+        problem = f"decoding it takes {in_mib(needed)}, and this server has about {in_mib(MEMORY.limit)} for requests"
+        raise invalid(image.param, f"{problem}: scale it down", "invalid_image")
+
+
+def _pictures(preprocessor: Preprocessor, image: _Image) -> list[bytes]:
+    with _blaming(image.param):
+        return [picture.tobytes() for picture in preprocessor.pixels(image.encoded)]
 
 
 def _splice(tokens: list[int], places: list[int], images: list[_Image]) -> tuple[list[int], list[Picture]]:
@@ -149,8 +197,8 @@ def _splice(tokens: list[int], places: list[int], images: list[_Image]) -> tuple
 
 
 @contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def _blaming(param: str, code: str = "invalid_image") -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        raise invalid(param, printable(str(error), 300).rstrip("."), "invalid_image") from None
+        raise invalid(param, printable(str(error), 300).rstrip("."), code) from None

@@ -1,59 +1,48 @@
-"""The images that the launcher holds: those of open requests, up to a limit, and the latest others, for reuse."""
+"""The pixels that the launcher holds: those of open requests, and the latest others, for reuse."""
 
-import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from launcher.api.errors import ApiError
+from launcher.api.memory import MEMORY, Claim
 
-MAX_HELD_BYTES = 1 << 30
 MAX_SPARE_BYTES = 128 << 20
-_CORES_PER_THREAD = 8  # The cores belong to the workers.
-_MAX_THREADS = 4
 
 
 @dataclass
 class _Entry:
-    pixels: Future[list[bytes]]
-    size: int
+    pixels: list[bytes] | None
+    claim: Claim = field(default_factory=Claim)
+    decoding: asyncio.Lock = field(default_factory=asyncio.Lock)
     users: int = 0
 
 
 class Shelf:
-    """Call it on the event loop. What it grants lasts until the caller closes the `ExitStack` that it passed."""
-
     def __init__(self) -> None:
-        threads = min(-(-len(os.sched_getaffinity(0)) // _CORES_PER_THREAD), _MAX_THREADS)
-        self._threads = ThreadPoolExecutor(threads, "decode-images")
         self._held: dict[bytes, _Entry] = {}
-        self._spare: dict[bytes, _Entry] = {}  # oldest first
-        self._spare_bytes = self._held_bytes = 0
+        self._spare: dict[bytes, list[bytes]] = {}  # oldest first
+        self._spare_bytes = 0
 
-    def reserve(self, until: ExitStack, size: int) -> None:
-        self._take(size)
-        until.callback(self._take, -size)
-
-    def pixels(
-        self, until: ExitStack, digest: bytes, size: int, prepare: Callable[[], list[bytes]]
-    ) -> Future[list[bytes]]:
-        """Requests with the same image share one decoding, and one copy."""
+    async def pixels(
+        self, until: ExitStack, digest: bytes, decode: Callable[[], Awaitable[list[bytes]]]
+    ) -> list[bytes]:
+        """Requests with the same image share one decoding, and one copy. If the first leaves, the next decodes it."""
         if digest not in self._held:
-            self._take(size)
-            if digest in self._spare:
-                self._spare_bytes -= size
-                self._held[digest] = self._spare.pop(digest)
-            else:
-                self._held[digest] = _Entry(self._threads.submit(prepare), size)
-        self._held[digest].users += 1
+            self._held[digest] = _Entry(self._take_spare(digest) if digest in self._spare else None)
+        entry = self._held[digest]
+        entry.users += 1
         until.callback(self._release, digest)
-        return self._held[digest].pixels
+        async with entry.decoding:
+            if entry.pixels is None:
+                entry.pixels = await decode()
+            if not entry.claim.size:
+                entry.claim.grow(_size(entry.pixels))
+            return entry.pixels
 
-    def _take(self, size: int) -> None:
-        if self._held_bytes + size > MAX_HELD_BYTES:
-            raise ApiError(429, "Open requests hold too many images; try again soon.", code="queue_full")
-        self._held_bytes += size
+    def _take_spare(self, digest: bytes) -> list[bytes]:
+        self._spare_bytes -= _size(self._spare[digest])
+        return self._spare.pop(digest)
 
     def _release(self, digest: bytes) -> None:
         entry = self._held[digest]
@@ -61,9 +50,13 @@ class Shelf:
         if entry.users:
             return
         del self._held[digest]
-        self._held_bytes -= entry.size
-        if not entry.pixels.cancel() and entry.pixels.done() and not entry.pixels.exception():
-            self._spare[digest] = entry
-            self._spare_bytes += entry.size
-        while self._spare_bytes > MAX_SPARE_BYTES:
-            self._spare_bytes -= self._spare.pop(next(iter(self._spare))).size
+        entry.claim.close()
+        if entry.pixels:
+            self._spare[digest] = entry.pixels
+            self._spare_bytes += _size(entry.pixels)
+        while self._spare_bytes > min(MAX_SPARE_BYTES, MEMORY.limit // 8):
+            self._take_spare(next(iter(self._spare)))
+
+
+def _size(pixels: list[bytes]) -> int:
+    return sum(map(len, pixels))

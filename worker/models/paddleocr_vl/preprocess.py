@@ -1,19 +1,31 @@
 """An image is one picture: its sides are rounded to whole tokens, and its area is brought within two bounds."""
 
 import math
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image, Resampling
+from PIL.Image import Resampling
 
 from ipc.errors import Refused
 from worker.models.encoder_spec import EncoderSpec, describe_encoder
 from worker.models.fields import Config, count, positive, require, section
-from worker.models.images import IMAGE_SETTINGS, SOURCE, Layout, PixelRules, Slot, pixel_rules
+from worker.models.images import (
+    IMAGE_SETTINGS,
+    SOURCE,
+    Layout,
+    PixelRules,
+    Resizable,
+    Slot,
+    bounded,
+    given_options,
+    pixel_rules,
+)
 
 MOST_ELONGATED = 200  # the longer side over the shorter
+ASKABLE_TOKENS = 2048  # PaddleOCR's client asks for as many to spot text, whatever the model's own bound.
 ENCODER_DEFAULTS = {"intermediate_size": 4304, "num_hidden_layers": 27, "image_size": 384, "patch_size": 14}
 IMAGE_DEFAULTS = {
     "resample": Resampling.BICUBIC.value,
@@ -43,6 +55,11 @@ class Settings:
         enlarged = (math.sqrt(least * MOST_ELONGATED) + 1) * (math.sqrt(least / MOST_ELONGATED) + 1)
         return math.ceil(max(most, thin, enlarged))
 
+    @property
+    def most_tokens_on_request(self) -> int:
+        """Workers set aside memory for a picture of this many."""
+        return max(self.most_tokens, ASKABLE_TOKENS)
+
 
 def read_settings(config: Config) -> Settings:
     encoder, images = describe_encoder(config, ENCODER_DEFAULTS), IMAGE_DEFAULTS | config[IMAGE_SETTINGS]
@@ -67,18 +84,36 @@ class Preprocessor:
     def __init__(self, folder: Path, config: Config) -> None:
         self._settings = read_settings(config)
         self.settings = repr(self._settings).encode()
+        self._most_tokens = self._settings.most_tokens_on_request
         self.placeholder = count({"image_token_id": 100295} | config, "image_token_id", least=0)
         self.reserved = frozenset([self.placeholder])
+
+    def with_options(self, options: Config) -> "Preprocessor":
+        given = given_options(options, "min_pixels", "max_pixels")
+        areas: Config = {name: bounded(given, name, 1 << 31) for name in given}
+        if len(areas) == 2 and areas["min_pixels"] > areas["max_pixels"]:
+            raise Refused("min_pixels must not pass max_pixels")
+        changed = copy(self)
+        changed._settings = replace(self._settings, **areas)
+        changed.settings = repr(changed._settings).encode()
+        return changed
+
+    def scaled_size(self, width: int, height: int) -> tuple[int, int]:
+        columns, rows = self._grid(width, height)
+        return columns * self._settings.token_side, rows * self._settings.token_side
 
     def layout(self, width: int, height: int) -> Layout:
         side = self._settings.token_side
         columns, rows = self._grid(width, height)
-        length = columns * rows
+        if (length := columns * rows) > self._most_tokens:
+            raise Refused(
+                f"It would be scaled to {length * side**2:,} pixels, and this server has room for "
+                f"{self._most_tokens * side**2:,}: lower min_pixels or max_pixels."
+            )
         return Layout([self.placeholder] * length, [Slot(0, length, rows * side, columns * side, columns)])
 
-    def pixels(self, image: Image) -> list[NDArray[np.uint8]]:
-        (slot,) = self.layout(*image.size).slots
-        return [np.asarray(image.resize((slot.width, slot.height), self._settings.rules.resample))]
+    def pixels(self, image: Resizable) -> list[NDArray[np.uint8]]:
+        return [np.asarray(image.resize(self.scaled_size(*image.size), self._settings.rules.resample))]
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """The tokens across and down. The float arithmetic is that of training."""

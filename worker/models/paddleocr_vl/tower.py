@@ -18,7 +18,9 @@ class Tower(PatchTower):
     def __init__(self, config: Config, outputs: int) -> None:
         settings = read_settings(config)
         encoder, merge = settings.encoder, settings.merge
-        super().__init__(encoder, settings.rules, "visual.vision_model", merge, settings.most_tokens, outputs)
+        super().__init__(
+            encoder, settings.rules, "visual.vision_model", merge, settings.most_tokens_on_request, outputs
+        )
         joined = merge**2 * encoder.hidden_size
         self.plan |= with_bias("connector.norm", Piece.whole("mlp_AR.pre_norm.weight", encoder.hidden_size))
         self.plan |= with_bias("connector.up", Piece.whole("mlp_AR.linear_1.weight", joined, joined))

@@ -1,19 +1,31 @@
 """An image is scaled to a fixed longest edge, stretched to whole tiles and cut up. An overview follows the tiles."""
 
 import math
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image, Resampling
+from PIL.Image import Resampling
 
 from ipc.errors import Refused
 from worker.models.encoder_spec import EncoderSpec, describe_encoder
 from worker.models.fields import Config, count, section
-from worker.models.images import IMAGE_SETTINGS, SOURCE, Layout, PixelRules, Slot, pixel_rules
+from worker.models.images import (
+    IMAGE_SETTINGS,
+    SOURCE,
+    Layout,
+    PixelRules,
+    Resizable,
+    Slot,
+    bounded,
+    given_options,
+    pixel_rules,
+)
 from worker.models.tokenizer import load_tokenizer
+from worker.models.tokenizer_files import read_tokenizer
 
 LONGEST_EDGE = 4096  # whatever the settings say
 BORDER, OVERVIEW = "<fake_token_around_image>", "<global-img>"
@@ -63,15 +75,26 @@ class Preprocessor:
         self.settings = repr(self._settings).encode()
         self.placeholder = count({"image_token_id": 128257} | config, "image_token_id", least=0)
         self.reserved = frozenset([self.placeholder])
-        try:
-            tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise Refused(f"Cannot read {folder / 'tokenizer.json'} ({error}): download it again.") from None
+        tokenizer = load_tokenizer(read_tokenizer(folder, count(section(config, "text_config"), "vocab_size")))
         self._tokenize = cache(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def with_options(self, options: Config) -> "Preprocessor":
+        given, settings = given_options(options, "size", "do_image_splitting"), self._settings
+        if "size" in given:
+            if not isinstance(size := given["size"], dict):
+                raise Refused('size must be like {"longest_edge": 1024}')
+            edge = bounded(given_options(size, "longest_edge"), "longest_edge", LONGEST_EDGE)
+            settings = replace(settings, longest_edge=edge)
+        if not isinstance(splits := given.get("do_image_splitting", settings.splits), bool):
+            raise Refused("do_image_splitting must be true or false")
+        changed = copy(self)
+        changed._settings = replace(settings, splits=splits)
+        changed.settings = repr(changed._settings).encode()
+        return changed
 
     def layout(self, width: int, height: int) -> Layout:
         tile, length = self._settings.tile, self._settings.tile_tokens
-        columns, rows = self._grid(self._scaled((width, height)))
+        columns, rows = self._grid(self.scaled_size(width, height))
         labels = [f"{BORDER}{OVERVIEW}"]
         if columns * rows > 1:
             labels = [
@@ -86,12 +109,12 @@ class Preprocessor:
             tokens += [self.placeholder] * length
         return Layout(tokens + self._tokenize(BORDER), slots)
 
-    def pixels(self, image: Image) -> list[NDArray[np.uint8]]:
+    def pixels(self, source: Resizable) -> list[NDArray[np.uint8]]:
         tile, resample = self._settings.tile, self._settings.rules.resample
-        scaled = self._scaled(image.size)
+        scaled = self.scaled_size(*source.size)
         columns, rows = self._grid(scaled)
         # One resize would be sharper, but the model was trained on the results of these.
-        image = image.resize(scaled, resample).resize((columns * tile, rows * tile), resample)
+        image = source.resize(scaled, resample).resize((columns * tile, rows * tile), resample)
         if columns * rows == 1:
             return [np.asarray(image)]
         tiles = [
@@ -100,8 +123,8 @@ class Preprocessor:
         ]
         return [np.asarray(picture) for picture in (*tiles, image.resize((tile, tile), resample))]
 
-    def _scaled(self, size: Size) -> Size:
-        width, height = _with_longest_edge(size, self._settings.longest_edge, multiple=2)
+    def scaled_size(self, width: int, height: int) -> Size:
+        width, height = _with_longest_edge((width, height), self._settings.longest_edge, multiple=2)
         return (
             _with_longest_edge((width, height), LONGEST_EDGE) if max(width, height) > LONGEST_EDGE else (width, height)
         )
