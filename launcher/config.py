@@ -99,7 +99,7 @@ class Config(BaseModel):
     hang_timeout: Float = _setting(10.0, "Seconds without progress after which a process is hung.", ge=1)
     startup_timeout: Float = _setting(600.0, "Seconds that a start or a restart may take.", gt=0)
     drain_timeout: Float = _setting(30.0, "Seconds that open requests get to finish at a stop.", ge=0)
-    max_restarts: Int = _setting(5, "Restarts within two minutes before a replica is given up.", ge=0)
+    max_restarts: Int = _setting(5, "Restarts within two minutes, or in a row, before a replica is given up.", ge=0)
     spares: bool = _setting(True, "Keep spare processes, for fast restarts.")
 
     listen: str | None = _setting(None, "HOST:PORT on which other hosts join. It needs PADDOCK_CLUSTER_TOKEN.")

@@ -137,6 +137,10 @@ def shield_standard_streams() -> None:
         sys.stdout = sys.stderr
     else:
         sys.stdout = Outlet("standard output", out.fileno()).as_text(out.encoding)
+    for logger in logging.root.manager.loggerDict.values():  # Some libraries took the old stream at their import.
+        for handler in getattr(logger, "handlers", []):
+            if isinstance(handler, logging.StreamHandler) and handler.stream in (out, err):
+                handler.setStream(sys.stdout if handler.stream is out else sys.stderr)
 
 
 def dropped_lines() -> int:

@@ -68,3 +68,19 @@ def test_a_file_that_was_moved_away_is_reopened(tmp_path):
     file.write(b"new\n")
     file.drain(DEADLINE_S)
     assert [(tmp_path / name).read_text() for name in ("moved/log", "logs/log")] == ["old\n", "new\n"]
+
+
+def test_prints_and_a_librarys_own_handler_are_shielded_too():
+    script = """
+import logging, sys
+from launcher import output
+logging.getLogger("library").addHandler(logging.StreamHandler())
+output.shield_standard_streams()
+logging.getLogger("library").warning("one")
+print("two", flush=True)
+output.drain()
+sys.exit(output.dropped_lines())
+"""
+    with open("/dev/full", "w") as full:
+        ran = subprocess.run([sys.executable, "-c", script], cwd=ROOT, stdout=full, stderr=full)
+    assert ran.returncode == 3, "those two, and the warning of the full disk"
