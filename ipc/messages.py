@@ -25,6 +25,7 @@ class WorkerSettings:
     max_num_seqs: int
     max_num_batched_tokens: int
     use_cudagraph: bool = False
+    graphs_optional: bool = False  # They were only the default, so a host that cannot capture them does without.
 
 
 @message

@@ -67,6 +67,7 @@ class Engine:
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens,
             use_cudagraph=bool(config.use_cudagraph),
+            graphs_optional=any(choice.setting == "use_cudagraph" for choice in config.choices),
         )
         self._supervisor.probes.fit(files.vocab_size, files.max_model_len)
         self.hosts.start(config, settings, content)

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ import anyio
 
 from ipc.channel import Hub
 from ipc.codec import decode
+from ipc.errors import CaptureFailed
 from ipc.group import create_group
 from ipc.memory import Memfd
 from ipc.messages import Assign, Hello, Stop, WorkerSettings
@@ -78,6 +80,7 @@ class Host:
             for rank, (name, process) in enumerate(zip(names, self._spares, strict=False)):
                 self._named[name], process.name, process.group = process, name, group
                 process.started_at = time.monotonic()  # Its time as a spare is not this worker's.
+                process.has_optional_graphs = self.settings.use_cudagraph and self.settings.graphs_optional
                 place = plan.devices[rank], plan.cores[rank], self._weights[ranks][rank].handle, group.handle
                 self.send(name, Assign(name, plan.name, rank, ranks, *place, self.settings, plan.threads[rank]))
 
@@ -181,11 +184,20 @@ class Host:
         process = self._processes.pop(incarnation)
         expected = process.doomed
         death = process.reap()
+        if death.cause.startswith(f"raised {CaptureFailed.__name__}:"):
+            death = self._without_graphs(process, death)
         if process.name:
             del self._named[process.name]
             self._listener.on_death(death)
         elif not expected:
             self._note_failed_spare(death.cause)
+
+    def _without_graphs(self, process: Process, death: Death) -> Death:
+        if not process.has_optional_graphs:
+            return replace(death, cause=f"{death.cause}; --no-use-cudagraph serves without graphs")
+        assert self.settings
+        self.settings = replace(self.settings, use_cudagraph=False)
+        return replace(death, drops_graphs=True)
 
     def _deliver(self, parts: list[bytes]) -> None:
         # The one place where a reaped process's late messages are dropped.

@@ -54,6 +54,7 @@ class Process:
         self.incarnation = incarnation
         self.backlog: list[object] | None = []  # messages that wait for its `Hello`
         self.group: Memfd | None = None  # of its replica's ranks, which must last as long as they do
+        self.has_optional_graphs = False
         self.doomed = False
         self.started_at = self.progressed_at = time.monotonic()
         self._on_line = on_line

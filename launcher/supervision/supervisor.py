@@ -173,10 +173,14 @@ class Supervisor:
                 self._seal(unit)
         if unit.phase not in (Phase.STOPPING, Phase.GIVEN_UP):  # So the rank that failed first is the one named.
             self.exits[death.name] = Exit(death.cause, now)
-            kind, where = "hung" if death.cause.startswith("hung") else "died", unit.node and f" on host {unit.node}"
-            self._fail(
-                unit, f"{unit.describe(death.name)}{where} {death.cause}", now, kind, death.name, death.last_lines
-            )
+            cause = f"{unit.describe(death.name)}{unit.node and f' on host {unit.node}'} {death.cause}"
+            if death.drops_graphs:
+                text = f"{cause}; its host now serves without graphs, as with --no-use-cudagraph"
+                note("no_graphs", death.name, text, logging.WARNING)
+                self._stop(unit, now, cause)
+            else:
+                kind = "hung" if death.cause.startswith("hung") else "died"
+                self._fail(unit, cause, now, kind, death.name, death.last_lines)
         self.reconcile(now)
 
     def lose_host(self, node: str, cause: str, now: float) -> None:

@@ -36,6 +36,7 @@ class Death:
     last_lines: list[str] = field(default_factory=list)
     suspect: int = 0  # see `Pulse.suspect`
     reaped: bool = True
+    drops_graphs: bool = False  # It could not capture them, and its host starts workers without them from now on.
 
 
 @dataclass(frozen=True)

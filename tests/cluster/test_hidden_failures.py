@@ -1,10 +1,11 @@
 """Failures that no death gives away: a runner that serves nobody, a hung allocation, a stuck copy."""
 
 import os
+import shutil
 
 import pytest
 
-from tests.cluster.harness import HASH_RUNNER, HTTP, ROOT, RequestFailed, Server, prompt, wait_for
+from tests.cluster.harness import HASH_RUNNER, HTTP, ROOT, TINY, RequestFailed, Server, prompt, wait_for
 from tests.cluster.runners import NAN_TOKEN, RAISE_TOKEN
 
 FAULTY_POOLS = {"PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tests/cluster/faulty_pools", ROOT]))}
@@ -24,10 +25,17 @@ def test_a_runner_that_raises_in_every_step_ends_the_cluster_and_no_request_is_b
 
 
 @pytest.fixture(scope="module")
-def split(tmp_path_factory):
+def model(tmp_path_factory):
+    return shutil.copytree(TINY, tmp_path_factory.mktemp("model") / "tiny")
+
+
+@pytest.fixture(scope="module")
+def split(model, tmp_path_factory):
     store = {"kvcache_storage_backend": "file", "kvcache_storage_url": tmp_path_factory.mktemp("store")}
     layout = {"prefill": 1, "decode": 1, "min_remote_prefill_tokens": 0}
-    with Server(runner=HASH_RUNNER, env=FAULTY_POOLS, max_restarts=2, hang_timeout=2, **layout, **store) as server:
+    with Server(
+        model, runner=HASH_RUNNER, env=FAULTY_POOLS, max_restarts=2, hang_timeout=2, **layout, **store
+    ) as server:
         yield server
 
 
@@ -70,6 +78,30 @@ def test_a_request_that_fails_leaves_the_prefix_that_it_only_read(split):
             split.ask([*shared, *prompt(70, seed=token), token])
         split.wait_idle()
         assert [pool["cached_blocks"] for pool in split.pools()] == before
+
+
+def test_a_grammars_error_forgets_nothing(split, model):
+    shared, as_json = prompt(128, seed=2), {"response_format": {"type": "json_object"}, "max_tokens": 2}
+    split.ask([*shared, 11], **as_json)
+    assert split.run("restart").returncode == 0
+    (model / "tokenizer.json").rename(model / "away")  # A worker reads it for its first grammar.
+    with pytest.raises(RequestFailed, match="its grammar cannot be used"):
+        split.ask([*shared, 12], **as_json)
+    (model / "away").rename(model / "tokenizer.json")
+    split.wait_idle()
+    found = {tier["tier"]: tier["hit_tokens"] for tier in split.status()["tiers"]}
+    split.ask([*shared, 13])
+    assert split.status()["tiers"][0]["hit_tokens"] == found["device"] + 128
+
+
+@pytest.mark.heavy
+def test_a_restarted_manager_is_excused_from_the_watchdog_only_until_the_start_up_timeout():
+    with Server(runner=HASH_RUNNER, env=FAULTY_POOLS, startup_timeout=8) as server:
+        server.set("hang_allocation", True)
+        server.kill("cache-mixed")
+        server.wait_restarts("cache-mixed", 2)
+        assert "cache-mixed did not make its pools" in server.log
+        assert len(server.ask(prompt(20)).token_ids) == 24
 
 
 def test_a_stuck_copy_is_an_event_and_its_manager_is_replaced(split):

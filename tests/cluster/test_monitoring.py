@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -239,13 +240,39 @@ def test_top_shows_a_hang_as_it_happens(server):
     server.wait_idle()
 
 
+def test_a_prompt_counts_once_in_the_tiers_however_often_it_moves(server):
+    def counted():
+        tiers = server.status()["tiers"]
+        return tiers[0]["asked_tokens"], sum(tier["hit_tokens"] for tier in tiers)
+
+    (asked, found), tokens = counted(), prompt(1066, seed=5)
+    spare = wait_for(lambda: [each for each in server.status()["spares"] if each["state"] == "ready"])[0]
+    with server.gate(1070) as held:
+        answer = in_background(server.ask, tokens)
+        held()
+        killed_at = time.monotonic()
+        server.kill("decode-0.0")
+        answer.result()
+    server.wait_idle()
+    worker = server.child("decode-0.0")
+    assert worker["pid"] == spare["pid"] and worker["uptime_s"] <= time.monotonic() - killed_at + 0.05
+    assert counted() == (asked + 1066, found)
+    assert server.ask(tokens).cached_tokens == 1024
+    assert counted() == (asked + 2 * 1066, found + 1024)
+
+
 def test_counters_outlast_a_cache_manager_and_a_replica(server):
     HTTP.post(f"{server.url}/v1/cluster/scale", json={"decode": 2}).raise_for_status()
     server.ask_all(varied_requests(4, 300, 8))()
     server.wait_idle()
+    server.kill("decode-1.0")
+    server.wait_restarts("decode-1.0", 1)
     before, snapshot = scrape(server), server.status()
     assert total(before, "cache_asked_tokens_total") > 0
     HTTP.post(f"{server.url}/v1/cluster/scale", json={"decode": 1}).raise_for_status()
+    status = server.status()
+    of_those_here = sum(each["restarts"] for each in status["replicas"] + status["cache_managers"])
+    assert status["restarts"] >= max(snapshot["restarts"], of_those_here + 1)
     server.kill("cache-decode")
     server.wait_restarts("cache-decode", 1)
     server.ask(prompt(300, seed=99))

@@ -1,6 +1,18 @@
+import itertools
+import re
+
 import pytest
 
-from tests.cluster.harness import HASH_RUNNER, Server, assert_conforms, is_alive, prompt, varied_requests, wait_for
+from tests.cluster.harness import (
+    HASH_RUNNER,
+    HTTP,
+    Server,
+    assert_conforms,
+    is_alive,
+    prompt,
+    varied_requests,
+    wait_for,
+)
 from tests.hosts.network import TOKEN, Joined, can_isolate, join_port, machines
 
 KV_PORT = 7100
@@ -105,6 +117,16 @@ def test_a_hand_off_that_a_firewall_stalls_is_computed_instead(split, agent):
     with second.cut_off(f"tcp dport {KV_PORT}"):
         assert server.ask(tokens, **fields, cache_salt="firewall") == answers[0]
     assert server.total("computed_prompt_tokens", "decode") - before == len(tokens)
+
+    def blocked():
+        return [source for manager in server.status()["cache_managers"] for source in manager["blocked_links"]]
+
+    assert blocked() == ["prefill-0"] and "gets no KV from prefill-0" in server.run("status").stdout
+    assert re.search(r'^paddock:kv_links_blocked{.*role="decode"} 1', HTTP.get(f"{server.url}/metrics").text, re.M)
+    salts = map(str, itertools.count())
+    wait_for(lambda: server.ask(tokens, **fields, cache_salt=next(salts)) and not blocked(), "the link to clear")
+    kinds = [event["kind"] for event in server.status()["events"] if event["kind"].startswith("link")]
+    assert kinds[-2:] == ["link_blocked", "link_cleared"]
 
 
 def test_a_remote_worker_dies_and_then_its_host_leaves(split, agent):

@@ -5,6 +5,7 @@ import pytest
 
 from cache_manager.ledger import Ledger
 from launcher.routing.router import Router
+from launcher.supervision.supervisor import Supervisor
 from tests.simulation.world import simulate
 
 SEEDS = range(40)
@@ -14,7 +15,8 @@ REPEAT_AFTER_A_CRASH = "journal.tokens.append(token.id); journal.strikes and jou
 def test_every_request_finishes_whatever_fails():
     seen = simulate(SEEDS)
     faults = ["crash", "hang", "abort", "poison", "nan", "restart", "scale", "failed copy", "stuck copy", "store hit"]
-    faults += ["host", "leave", "lent prefix"]
+    faults += ["host", "leave", "lent prefix", "broken runner", "hung allocation", "failed allocation", "full card"]
+    faults += ["jam", "given up"]
     routes = [("mixed", "host"), ("host", "mixed"), ("mixed", "mixed"), ("prefill", "decode"), ("decode", "prefill")]
     assert [name for name in faults + [f"copy from {a} to {b}" for a, b in routes] if not seen[name]] == []
 
@@ -27,8 +29,16 @@ def test_every_request_finishes_whatever_fails():
         (Router, "_record", "journal.tokens.append(token.id)", REPEAT_AFTER_A_CRASH, "twice|after the last"),
         (Ledger, "_place", "self._hold(move, place)", "pass", "two writers|wrong KV"),
         (Router, "_feed_home", "donor.count - donor.count % self.config.block_size", "donor.count + 1", "wrong KV"),
+        (Supervisor, "_has_devices", "busy.isdisjoint(replica.wanted.places)", "not replica.alive", "still open"),
     ],
-    ids=["lease ended under its worker", "leak", "token repeated", "block reused under a copy", "early hand-off"],
+    ids=[
+        "lease ended under its worker",
+        "leak",
+        "token repeated",
+        "block reused under a copy",
+        "early hand-off",
+        "busy card",
+    ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, right, wrong, caught_as):
     function = getattr(owner, method)

@@ -70,6 +70,7 @@ class World:
         )
         self.config = resolve(config).model_copy(update={"block_size": BLOCK_SIZE})
         sizes = rng.choice([MAX_LEN // BLOCK_SIZE, 16, 60]), rng.choice([0, 3, 40]), rng.choice([None, "file"])
+        self.device_blocks = sizes[0]
         self.router = Router(self.config, self)
         self.supervisor = Supervisor(
             self.config,

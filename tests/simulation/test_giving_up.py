@@ -1,0 +1,116 @@
+"""What is given up and what never is, with the default budget, in one scripted story each."""
+
+from ipc.sampling import Sampling
+from launcher.service import Job
+from launcher.supervision.budget import STABLE_S, WINDOW_S
+from launcher.supervision.units import Phase
+from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN
+from tests.simulation.world import MAX_LEN, Client, World
+
+
+def serving(replicas, blocks=None):
+    def fits(world):
+        is_plain = world.config.data_parallel_size == replicas and not world.nodes and world.config.max_num_seqs > 1
+        return is_plain and blocks in (None, world.device_blocks)
+
+    world = next(filter(fits, map(World, range(1000))))
+    until(world, lambda: world.supervisor.has_served)
+    return world
+
+
+def until(world, condition):
+    deadline = world.now + 1000
+    while not condition():
+        world.advance()
+        assert world.now < deadline
+
+
+def pass_time(world, seconds):
+    end = world.now + seconds
+    until(world, lambda: world.now >= end)
+
+
+def submit(world, prompt, max_tokens=3):
+    client = Client(Job(prompt, Sampling(), max_tokens, []))
+    job_id = world.router.submit(client.job, client.deliver)
+    world.clients[job_id] = client
+    return job_id, client
+
+
+def kill(world, replica):
+    starts = replica.starts
+    world.harm(world.processes[f"{replica.name}.0"], "killed")
+    until(world, lambda: replica.phase is Phase.GIVEN_UP or (replica.starts > starts and replica.phase is Phase.READY))
+
+
+def test_a_slow_crash_loop_is_given_up_but_not_a_replica_that_serves_in_between():
+    world = serving(2)
+    replica, budget = world.supervisor.replicas["mixed-0"], world.config.max_restarts
+    for _ in range(2 * budget):
+        kill(world, replica)
+        pass_time(world, STABLE_S)
+    for _ in range(budget + 1):
+        assert replica.phase is Phase.READY
+        kill(world, replica)
+        pass_time(world, WINDOW_S / budget + 1)
+    assert replica.phase is Phase.GIVEN_UP and "in a row" in replica.budget.explain()
+
+
+def test_a_runner_that_raises_in_every_step_is_given_up_and_fails_no_request():
+    world = serving(2)
+    world.broken["mixed-0"] = "raises"
+    replica = world.supervisor.replicas["mixed-0"]
+    while replica.phase is not Phase.GIVEN_UP:
+        _, client = submit(world, [world.random.randrange(5)])
+        until(world, lambda client=client: client.done)
+        assert len(client.tokens) == 4 and replica.starts <= world.config.max_restarts + 2
+        assert world.now < 1000
+
+
+def test_poison_whose_client_leaves_at_the_first_death_spends_no_budget():
+    world = serving(1)
+    for _ in range(2 * world.config.max_restarts):
+        job_id, client = submit(world, [1, CRASH_TOKEN])
+        until(world, lambda job_id=job_id: world.router.journals[job_id].strikes)
+        client.done = True
+        world.router.cancel(job_id)
+        until(world, world.is_at_rest)
+
+
+def test_a_probe_finds_room_in_a_pool_that_an_interrupted_request_fills():
+    world = serving(1, blocks=MAX_LEN // BLOCK_SIZE)
+    _, client = submit(world, [1] * (MAX_LEN - 4) + [CRASH_TOKEN])
+    until(world, lambda: client.done)
+    until(world, world.is_at_rest)
+    assert world.router.totals["mixed-0"].preemptions
+
+
+def test_a_restarted_cache_manager_that_hangs_in_its_first_allocation_is_replaced():
+    world = serving(2)
+    manager = world.supervisor.managers["cache-mixed"]
+    world.harm(world.processes["cache-mixed"], "killed")
+    until(world, lambda: manager.starts == 2 and manager.asked_at)
+    world.harm(world.processes["cache-mixed"], "hung")
+    world.processes["cache-mixed"].excused = True
+    until(world, world.is_at_rest)
+    assert manager.starts == 3 and "did not make its pools" in world.supervisor.exits["cache-mixed"].cause
+    assert [replica.starts for replica in world.supervisor.replicas.values()] == [3, 3]
+
+
+def test_requests_that_cannot_move_do_not_keep_a_card_from_its_next_replica_for_ever():
+    world = next(
+        world
+        for world in map(World, range(1000))
+        if (world.config.prefill, world.config.decode, world.config.max_num_seqs, world.nodes) == (1, 2, 1, [])
+    )
+    until(world, lambda: world.supervisor.has_served)
+    clients = [submit(world, [token], 38)[1] for token in (1, 2)]
+    until(world, lambda: all(len(client.tokens) > 3 for client in clients))
+    staying = world.processes["decode-0.0"]
+    staying.state, staying.excused = "hung", True  # So its one slot stays taken.
+    world.capacity.scale({"prefill": 2, "decode": 1}, world.now)
+    pass_time(world, 30)
+    assert world.supervisor.replicas["prefill-1"].starts == 0
+    until(world, lambda: world.supervisor.replicas["prefill-1"].phase is Phase.READY)
+    staying.state = "running"
+    until(world, lambda: all(client.done for client in clients))
