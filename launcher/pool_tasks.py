@@ -36,7 +36,10 @@ class PoolTasks:
             stage("profile", f"{first.description}; steps need up to {readable(first.working_bytes)} on each device")
         elif first.shape.whole() != self._whole:
             raise Refused(f"Its workers keep KV as {first.shape.whole()}, and the cluster's as {self._whole}.")
-        sizes = self._size(node, replicas)
+        try:
+            sizes = self._size(node, replicas)
+        except Refused as error:
+            raise Refused(f"On host {node}: {error}" if node else str(error)) from None
         shapes, blocks, size = sizes.shapes, sizes.device_blocks, config.block_size
         if choice := sizes.shortened:
             log.log(choice.level, "chose %s%s", f"for host {node} " if node else "", choice)
@@ -75,13 +78,12 @@ class PoolTasks:
         ]
         shapes = {role: [rank.shape for rank in ranks] for role, ranks in replicas}
         sizes = size_pools(config, shapes, max(free, 0), cards)
-        for role, (first, *_) in replicas:
-            pools_bytes = sizes.replica_bytes(role, config.block_size)
+        for role, ranks in replicas:
+            taken = sizes.replica_bytes(role, config.block_size) + sum(rank.working_bytes for rank in ranks)
             if by_card:
-                beside = weight_bytes(by_card[first.device]) + first.working_bytes
-                self._card_bytes[node, role] = pools_bytes // len(shapes[role]) + beside
+                self._card_bytes[node, role] = taken // len(ranks) + weight_bytes(by_card[ranks[0].device])
             else:
-                self._host_bytes[node, role] = pools_bytes
+                self._host_bytes[node, role] = taken  # Its workers map the weights that are there.
         return sizes
 
     def check_memory(self, old: list[ReplicaPlan], new: list[ReplicaPlan]) -> None:

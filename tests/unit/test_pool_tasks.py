@@ -93,7 +93,7 @@ def test_the_smallest_pools_at_the_start_set_the_length_and_a_late_host_must_hol
     assert bench.lengths == [500 * 64, 300 * 64]
     assert "chose for host b --max-model-len 19200: one request of 32000 tokens needs 500 blocks" in caplog.text
     bench.supervisor.has_served = True
-    with pytest.raises(Refused, match="--max-model-len 19200 needs 300 blocks"):
+    with pytest.raises(Refused, match=r"On host d: .* 19200 needs 300 blocks"):
         bench.blocks(("mixed", 0, 9000, 299 + WORKING + CONTEXT), node="d")
 
 
