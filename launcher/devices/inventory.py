@@ -62,7 +62,7 @@ def take_inventory(kind: str, device_ids: list[int] | None, workers: int) -> Inv
             log.warning("%s may not work, as %s", device, fault)
         if near := [core for core in cores if core in card.near_cores]:
             near_cores[device] = near
-    environment = {variable: ",".join(card.identity for card in cards)}
+    environment = VENDORS[kind].ENVIRONMENT | {variable: ",".join(card.identity for card in cards)}
     return Inventory(kind, list(offered), cores, near_cores, environment, _shared(kind, device_ids), _quota())
 
 
