@@ -181,25 +181,32 @@ class ChatShape(Shape):
         for part in piece.parts:
             if part.kind == "reasoning_content":
                 message[part.kind] = part.text
-            elif part.kind == "name":
+            elif part.kind in ("name", "custom_name"):
                 message["content"] = piece.text or None
                 message.setdefault("tool_calls", []).append(self._new_call(piece.index, part))
             elif part.kind == "arguments":
                 message["tool_calls"][-1]["function"]["arguments"] = part.text
+            elif part.kind == "input":
+                message["tool_calls"][-1]["custom"]["input"] = part.text
         return {"message": message}
 
     def _delta(self, choice: int, part: Part) -> Json:
-        if part.kind == "name":
+        if part.kind in ("name", "custom_name"):
             return {"tool_calls": [{"index": part.call, **self._new_call(choice, part)}]}
         if part.kind == "arguments":
             return {"tool_calls": [{"index": part.call, "function": {"arguments": part.text}}]}
+        if part.kind == "input":
+            return {"tool_calls": [{"index": part.call, "custom": {"input": part.text}}]}
         return {part.kind: part.text}
 
     def _new_call(self, choice: int, name: Part) -> Json:
         """Like the rest of an answer, a call's id depends only on the prompt and the seed."""
         job = self._order.jobs[choice]
         digest = hashlib.sha256(array("Q", [job.sampling.seed, choice, name.call, *job.prompt])).hexdigest()
-        return {"id": f"call_{digest[:24]}", "type": "function", "function": {"name": name.text, "arguments": ""}}
+        call_id = f"call_{digest[:24]}"
+        if name.kind == "custom_name":
+            return {"id": call_id, "type": "custom", "custom": {"name": name.text, "input": ""}}
+        return {"id": call_id, "type": "function", "function": {"name": name.text, "arguments": ""}}
 
     def _logprobs(self, piece: Piece) -> Json:
         content = (
