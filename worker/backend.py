@@ -14,7 +14,6 @@ from worker.collectives import Collectives
 from worker.graphs import Recorder
 from worker.ops.choice import choose_ops
 from worker.ops.interface import Geometry, Ops
-from worker.ops.portable import PortableOps
 from worker.runner import Group
 
 
@@ -52,8 +51,10 @@ def open_backend(device: str, geometry: Geometry, threads: int, group: Group) ->
 
     all_reduce = Collectives(device, group).all_reduce if group.size > 1 else lambda _: None
     if kind == "xpu":
-        ops = PortableOps(geometry, threads, "bfloat16")
-        return Backend(ops, "Paddle's XPU ops in bfloat16", all_reduce, paddle.device.synchronize)
+        from worker.ops.xpu import choose_xpu_ops  # It needs more of Paddle than the other devices do.
+
+        ops, description = choose_xpu_ops(geometry, threads)
+        return Backend(ops, description, all_reduce, paddle.device.synchronize)
 
     # These need the gpu extra.
     from worker.ops.cuda.loader import WeightLoader

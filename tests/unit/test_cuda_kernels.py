@@ -22,7 +22,7 @@ class TestOnTheEmulatedCard(KernelContract):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_nvrtc_compiles_every_kernel(architecture):
     cubin = compile_kernels(UNGROUPED, architecture)
-    assert cubin.startswith(b"\x7fELF") and f"sm_{architecture}".encode() in cubin
+    assert cubin.startswith(b"\x7fELF") and architecture in cubin[48:50]  # the header's flags, in either NVRTC
     names = kernel_names(source(UNGROUPED))
     assert len(names) == 9 and all(f".text.{name}".encode() in cubin for name in names)
 
