@@ -8,9 +8,10 @@ from ipc.kv import KVShape
 from ipc.messages import Assign, Claim, Grant
 
 
-def free_bytes(device: str) -> int | None:
+def free_bytes(device: str, *, in_one_piece: bool = False) -> int | None:
     """On a card, as its driver counts them. None if the device's memory is the host's."""
-    return backend_of(device).free_bytes(device)
+    backend = backend_of(device)
+    return backend.largest_pool_bytes(device) if in_one_piece else backend.free_bytes(device)
 
 
 def claim_pool(child: Child, manager: Line, task: Assign, shape: KVShape) -> PoolArray:

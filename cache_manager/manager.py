@@ -16,7 +16,7 @@ from cache_manager.peers.link import PeerLink
 from cache_manager.peers.remote import Remote
 from cache_manager.peers.server import PeerServer
 from cache_manager.pools import create_host_pool, create_pool, open_pool
-from cache_manager.pools.interface import Pool
+from cache_manager.pools.interface import DeviceError, Pool
 from cache_manager.stores.link import StoreLink
 from cache_manager.stores.protocol import StoreContext
 from cache_manager.transfer import HOST, Transfer
@@ -41,6 +41,8 @@ from ipc.messages import (
 
 log = logging.getLogger(__name__)
 _FLUSH_S = 3.0
+# One full or bad card must not end the replicas on others. If the harm is wider, the next copy ends this process.
+_NO_POOL = (MemoryError, OSError, DeviceError)
 Rank = TypeVar("Rank")
 
 
@@ -109,10 +111,7 @@ class CacheManager:
                 ranks, size = self._with_progress(zip(handles, shapes, strict=True)), self._task.block_size
                 try:
                     self._copier.add_pool(replica, [open_pool(*rank, size, writable=False) for rank in ranks])
-                except (
-                    OSError,
-                    MemoryError,
-                ) as error:  # Its owner has died, or its card is full. A copy will be a miss.
+                except _NO_POOL as error:  # Its owner may have just died. A copy from it will be a miss.
                     log.warning("cannot map the pools of %s: %s", replica, error)
                     self._copier.drop_pool(replica)
             case RemotePools(replica, address):
@@ -136,7 +135,7 @@ class CacheManager:
                 pulse.end_watch()
             try:
                 self._create(replica, asked.devices)
-            except (MemoryError, OSError) as error:  # The pools that exist are unharmed, unlike after a `DeviceError`.
+            except _NO_POOL as error:
                 return NoPools(replica, str(error) or "it is out of memory", asked.attempt)
             finally:
                 pulse.begin_watch()

@@ -42,6 +42,7 @@ class Assign:
     group: Handle
     settings: WorkerSettings
     threads: int
+    has_card_alone: bool = False  # Nothing else of the cluster is on its device yet, or can be.
 
 
 @message
@@ -111,7 +112,7 @@ class Pools:
 
 @message
 class NoPools:
-    """Cache manager to launcher, in place of `Pools`: there is no room for them."""
+    """Cache manager to launcher, in place of `Pools`: they cannot be made."""
 
     replica: str
     reason: str

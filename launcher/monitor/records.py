@@ -102,7 +102,7 @@ class Records:
             yield Reading(key, self.router, dict(hits))
         for manager in self.supervisor.managers.values():
             for tier in manager.usage.tiers if manager.phase is Phase.READY else []:
-                counts = {"read_bytes": tier.read_bytes, "written_bytes": tier.written_bytes}
+                counts: dict[str, float] = {"read_bytes": tier.read_bytes, "written_bytes": tier.written_bytes}
                 yield Reading((manager.role, tier.tier), (manager, manager.starts), counts)
 
     def _unit(self, unit: Unit) -> Json:

@@ -52,6 +52,7 @@ class Host:
         self._processes: dict[int, Process] = {}  # by incarnation
         self._incarnations = itertools.count(1)
         self._weights: dict[int, list[Memfd]] = {}  # by number of ranks, then rank
+        self._used_devices: set[str] = set()
         self._spares_wanted = 0
         self._spares_wait_s = 0.0
         # A hang began up to a poll before the last sign of life was seen, and is reported a little after it is judged.
@@ -81,8 +82,12 @@ class Host:
                 self._named[name], process.name, process.group = process, name, group
                 process.started_at = time.monotonic()  # Its time as a spare is not this worker's.
                 process.has_optional_graphs = self.settings.use_cudagraph and self.settings.graphs_optional
-                place = plan.devices[rank], plan.cores[rank], self._weights[ranks][rank].handle, group.handle
-                self.send(name, Assign(name, plan.name, rank, ranks, *place, self.settings, plan.threads[rank]))
+                device = plan.devices[rank]
+                is_alone = device not in self._used_devices and self._inventory.slots(device) == 1
+                self._used_devices.add(device)
+                place = device, plan.cores[rank], self._weights[ranks][rank].handle, group.handle
+                task = Assign(name, plan.name, rank, ranks, *place, self.settings, plan.threads[rank], is_alone)
+                self.send(name, task)
 
     def start_manager(self, name: str) -> None:
         with self._starting([name]):

@@ -16,10 +16,15 @@ _PROMPT_TOKENS = 4
 _ANSWER_TOKENS = 2  # one from the prompt's step, and one from a step of decoding
 
 
+def is_probe(lease: int) -> bool:
+    """The router's leases are positive."""
+    return lease < 0
+
+
 class Probes:
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
-        self._ids = itertools.count(-1, -1)  # The router's leases are positive.
+        self._ids = itertools.count(-1, -1)
         self._by_lease: dict[int, Replica] = {}
         self._prompt, self._max_len = [1] * _PROMPT_TOKENS, _PROMPT_TOKENS + _ANSWER_TOKENS
 

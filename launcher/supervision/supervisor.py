@@ -1,11 +1,9 @@
 """Compares the processes that are wanted with those that run, and corrects. It does no I/O and reads no clock."""
 
 import itertools
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from ipc.errors import Refused
 from ipc.leases import Filled, Preempt, Report
@@ -17,22 +15,16 @@ from launcher.plan import ReplicaPlan
 from launcher.routing.router import Router
 from launcher.supervision.budget import RestartBudget
 from launcher.supervision.deadlines import overdue
-from launcher.supervision.probes import Probes
+from launcher.supervision.probes import Probes, is_probe
 from launcher.supervision.sharing import Sharing
-from launcher.supervision.units import KILL_DEADLINE_S, STARTING, Death, Exit, Manager, Phase, Replica, Unit
+from launcher.supervision.stops import Stops
+from launcher.supervision.units import STARTING, Death, Exit, Manager, Phase, Processes, Replica, Unit
 from launcher.supervision.usage import note_usage
 
 _DRAIN_DEADLINE_S = 60.0  # A replica lets go within one step, unless it is hung.
 
 # Takes a host, and its replicas' roles and reports. Gives each role's cache manager its task, or raises `Refused`.
 Sizer = Callable[[str, list[tuple[str, list[Loaded]]]], dict[str, Manage]]
-
-
-class Processes(Protocol):
-    def start_replica(self, plan: ReplicaPlan) -> None: ...
-    def start_manager(self, name: str, node: str) -> None: ...
-    def send(self, name: str, message: object) -> None: ...
-    def kill(self, name: str) -> None: ...
 
 
 class Supervisor:
@@ -42,16 +34,16 @@ class Supervisor:
         self.replicas: dict[str, Replica] = {}
         self.has_served = False
         self.fatal: str | None = None  # why the cluster cannot go on
-        self.exits: dict[str, Exit] = {}  # the last, by process name
         self.restarts: Counter[str] = Counter()  # by replica; it outlasts them
         self.manager_restarts: Counter[str] = Counter()  # by role
         self.probes = Probes(processes)
         self.now = 0.0
         self._sharing = Sharing(self.managers, processes)
+        self._stops = Stops(config, processes, router, self._sharing, self.probes, self.replicas)
+        self.exits = self._stops.exits
         self._awaits_hosts = False  # for replicas that are missing
         self._attempts = itertools.count(1)
         self._unit_of: dict[str, Manager | Replica] = {}  # by process name
-        self._first_cause: str | None = None  # since the cluster was last whole
 
     @property
     def units(self) -> list[Unit]:
@@ -117,7 +109,7 @@ class Supervisor:
                     self._manager_listens(unit, message)
             case Replica(), Report() if unit.probe:
                 self._hear_probe(unit, message, now)
-            case Manager(), Filled() | Preempt() if message.lease < 0:
+            case Manager(), Filled() | Preempt() if is_probe(message.lease):
                 self.probes.hear_manager(message)
             case Manager(), Pools() | NoPools():
                 self._pools_answered(unit, message, now)
@@ -147,7 +139,7 @@ class Supervisor:
         if not replica or replica.phase is not Phase.OPENING or answer.attempt != replica.attempt:
             return
         if isinstance(answer, NoPools):
-            self._fail(replica, f"{replica.name} can have no pools: {answer.reason}", now, "failed", replica.name)
+            self._stops.fail(replica, f"{replica.name} can have no pools: {answer.reason}", now, "failed", replica.name)
             return
         self._sharing.open(manager, answer)
         replica.phase = Phase.ATTACHING
@@ -161,26 +153,10 @@ class Supervisor:
             self._router.replicas[replica.name].doubted = bool(last.error)
             if last.error:
                 cause = f"{replica.name} failed a request of Paddock's own: {last.error}"
-                self._fail(replica, cause, now, "failed", replica.name)
+                self._stops.fail(replica, cause, now, "failed", replica.name)
 
     def on_death(self, death: Death, now: float) -> None:
-        unit = self._unit_of[death.name]
-        if death.reaped:
-            unit.alive.discard(death.name)
-        if isinstance(unit, Replica):
-            unit.suspect = unit.suspect or death.suspect
-            if unit.phase is Phase.GIVEN_UP and not unit.alive:
-                self._seal(unit)
-        if unit.phase not in (Phase.STOPPING, Phase.GIVEN_UP):  # So the rank that failed first is the one named.
-            self.exits[death.name] = Exit(death.cause, now)
-            cause = f"{unit.describe(death.name)}{unit.node and f' on host {unit.node}'} {death.cause}"
-            if death.drops_graphs:
-                text = f"{cause}; its host now serves without graphs, as with --no-use-cudagraph"
-                note("no_graphs", death.name, text, logging.WARNING)
-                self._stop(unit, now, cause)
-            else:
-                kind = "hung" if death.cause.startswith("hung") else "died"
-                self._fail(unit, cause, now, kind, death.name, death.last_lines)
+        self._stops.on_death(self._unit_of[death.name], death, now)
         self.reconcile(now)
 
     def lose_host(self, node: str, cause: str, now: float) -> None:
@@ -205,10 +181,11 @@ class Supervisor:
             return
         for unit in self.units:
             if cause := overdue(unit, self._config, now, has_served=self.has_served):
-                self._fail(unit, cause, now, "hung", unit.name)
+                self._stops.fail(unit, cause, now, "hung", unit.name)
             if unit.phase is Phase.STOPPING and (not unit.alive or now > unit.due):
-                self._stopped(unit, now)
-        if self.fatal:
+                self._stops.stopped(unit, now)
+        if self._stops.first_cause and not self.has_served:
+            self.fatal = f"Start-up failed: {self._stops.first_cause}."
             return
         self._size_pools(now)
         for manager in list(self.managers.values()):
@@ -216,9 +193,9 @@ class Supervisor:
         for replica in list(self.replicas.values()):
             self._correct_replica(replica, now)
         if self.all_ready:
-            self.has_served, self._first_cause = True, None
+            self.has_served, self._stops.first_cause = True, None
         elif not self._awaits_hosts and all(replica.phase is Phase.GIVEN_UP for replica in self.replicas.values()):
-            self.fatal = f"No replica is left to serve. The first cause: {self._first_cause}."
+            self.fatal = f"No replica is left to serve. The first cause: {self._stops.first_cause}."
 
     def _size_pools(self, now: float) -> None:
         """A host's new cache managers get their tasks together, once all their replicas have loaded."""
@@ -236,7 +213,7 @@ class Supervisor:
                 if not self.has_served:
                     raise
                 for manager in managers:
-                    self._fail(manager, f"{manager.name} can have no pools. {error}", now, "failed", manager.name)
+                    self._stops.fail(manager, f"{manager.name} can have no pools. {error}", now, "failed", manager.name)
             else:
                 for manager in managers:
                     manager.task = tasks[manager.role]
@@ -247,7 +224,7 @@ class Supervisor:
             if not manager.alive:
                 del self.managers[manager.name]
             elif manager.phase is not Phase.STOPPING:
-                self._stop(manager, now, "it had no replica")
+                self._stops.stop(manager, now, "it had no replica")
         elif manager.phase is Phase.DOWN and now >= manager.due:
             self._begin(manager, [manager.name], now)
             self._processes.start_manager(manager.name, manager.node)
@@ -264,7 +241,7 @@ class Supervisor:
             note("draining", replica.name, f"{replica.name} is to {aim}, and moves its requests away")
             self._router.set_ready(replica.name, False)
         if replica.phase is Phase.DRAINING and (not view.running or now > replica.due):
-            self._stop(replica, now, "was asked")
+            self._stops.stop(replica, now, "was asked")
         if replica.phase in (Phase.DOWN, Phase.GIVEN_UP) and replica.wanted is None:
             self._see_off(replica, now)
         elif replica.phase is Phase.DOWN and manager.phase is Phase.GIVEN_UP:
@@ -288,14 +265,11 @@ class Supervisor:
             self._router.set_ready(replica.name, True)
 
     def _see_off(self, replica: Replica, now: float) -> None:
-        """Its pool is the source of requests that are moving, but they may be waiting for its successor."""
+        """Its pool is the source of requests that are moving, but they may in turn wait for its successor."""
         leases = self._router.replicas[replica.name].leases
         wanted = (other.wanted for other in self.replicas.values() if other.wanted and other.node == replica.node)
-        if (
-            leases
-            and now > replica.due + _DRAIN_DEADLINE_S
-            and any(plan.places & replica.plan.places for plan in wanted)
-        ):
+        is_late = now > replica.due + _DRAIN_DEADLINE_S
+        if leases and is_late and any(plan.places & replica.plan.places for plan in wanted):
             self._router.vacate(replica.name)
         if not leases and not replica.alive:
             self._remove(replica, now)
@@ -323,68 +297,6 @@ class Supervisor:
         unit.starts += 1
         note("started", unit.name, f"{unit.name} is {'starting' if unit.starts == 1 else 'restarting'}")
         self._unit_of |= dict.fromkeys(names, unit)
-
-    def _fail(
-        self, unit: Unit, cause: str, now: float, kind: str, subject: str, last_lines: Sequence[str] = ()
-    ) -> None:
-        note(kind, subject, cause, logging.ERROR, "".join(f"\n    | {line}" for line in last_lines))
-        unit.failure, self._first_cause = cause, self._first_cause or cause
-        if kind == "hung" and unit.serving_since is not None:  # It has served nobody while it hung.
-            unit.serving_since += self._config.hang_timeout
-        if not self.has_served:
-            self.fatal = self.fatal or f"Start-up failed: {cause}."
-        self._stop(unit, now, cause)
-
-    def _stop(self, unit: Unit, now: float, reason: str) -> None:
-        delay_s = self._config.host_timeout if unit.node else 0  # for which its host may be out of reach
-        unit.phase, unit.due = Phase.STOPPING, now + KILL_DEADLINE_S + delay_s
-        if unit.serving_since is not None:
-            unit.budget.note_service(now - unit.serving_since)
-            unit.serving_since = None
-        for name in sorted(unit.alive):
-            if name not in self.exits or self.exits[name].at < now:  # Otherwise it is the hung one.
-                self.exits[name] = Exit(f"was stopped, as {reason}", now)
-            self._processes.kill(name)
-        if isinstance(unit, Manager):
-            self._router.lose({unit.name})
-            unit.usage, unit.asked_at = Usage([], None), []
-            for replica in (each for each in self.replicas.values() if each.manager is unit):
-                self.probes.forget(replica)
-                if replica.name in unit.pools:
-                    self._sharing.close(replica, now)
-                if replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
-                    self._stop(replica, now, reason)
-        else:
-            self._router.set_ready(unit.name, False)
-
-    def _stopped(self, unit: Unit, now: float) -> None:
-        """Every process has been reaped, or SIGKILL has had its time."""
-        delay: float | None = 0.0
-        if unit.failure:
-            # A suspect either makes progress or is failed, so deaths that single one out cannot go on for ever.
-            refund = partial(unit.budget.refund, now)
-            is_free = isinstance(unit, Replica) and self._router.blame(unit.name, unit.suspect, unit.failure, refund)
-            delay = 0.0 if is_free else unit.budget.spend(now)
-        if unit.alive or delay is None:
-            reason = f"SIGKILL did not end it within {KILL_DEADLINE_S:g} s" if unit.alive else unit.budget.explain()
-            text = f"{unit.name} is given up: {reason}; `paddock restart` tries again"
-            note("given_up", unit.name, text, logging.ERROR)
-            unit.phase, unit.failure = Phase.GIVEN_UP, unit.failure or reason
-            self._first_cause = self._first_cause or f"{unit.name}: {reason}"
-        else:
-            unit.phase, unit.due = Phase.DOWN, now + delay
-        if isinstance(unit, Replica):
-            unit.stale &= unit.phase is Phase.DOWN
-            if unit.alive:
-                self._router.abandon(unit.name)
-            else:
-                self._seal(unit)
-        elif isinstance(unit, Manager):
-            unit.closing.clear()
-
-    def _seal(self, replica: Replica) -> None:
-        self.probes.end(replica)
-        self._router.seal(replica.name)
 
     def _remove(self, replica: Replica, now: float) -> None:
         self.probes.forget(replica)

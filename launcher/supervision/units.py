@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Protocol
 
 from ipc.codec import message
 from ipc.messages import Listening, Loaded, Manage, Pools, Usage
@@ -10,6 +11,13 @@ from launcher.plan import Place, ReplicaPlan
 from launcher.supervision.budget import RestartBudget
 
 KILL_DEADLINE_S = 10.0
+
+
+class Processes(Protocol):
+    def start_replica(self, plan: ReplicaPlan) -> None: ...
+    def start_manager(self, name: str, node: str) -> None: ...
+    def send(self, name: str, message: object) -> None: ...
+    def kill(self, name: str) -> None: ...
 
 
 class Phase(Enum):

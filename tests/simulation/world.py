@@ -86,6 +86,7 @@ class World:
         self.full = set()  # the replicas whose pools find no room
         self.faults = Counter()  # that were a unit's own, and no request's
         self.given_up = set()
+        self.unjudged_poison = 0  # that was failed with all other requests, when no replica had been ready for too long
         self.prefixes = [rng.choices(range(5), k=24) for _ in range(3)]
         self.nodes = rng.choice([[], [], ["b"], ["b", "c"]])  # the hosts that may come and go
         self.capacity = Capacity(self.config, self.supervisor, self.router)
@@ -173,7 +174,12 @@ class World:
         for node in self.capacity.see_off(self.now):
             self.switch_off(node)
         self.supervisor.reconcile(self.now)
+        self.unjudged_poison += self.count_poison()
         self.router.tick(self.now)
+        self.unjudged_poison -= self.count_poison()
+
+    def count_poison(self):
+        return sum(CRASH_TOKEN in journal.job.prompt for journal in self.router.journals.values())
 
     def disturb(self):
         rng, supervisor = self.random, self.supervisor
@@ -211,11 +217,11 @@ class World:
         self.check_given_up()
 
     def check_given_up(self):
-        """Only faults of its own end a unit, and poison that has yet to be convicted and refunded."""
+        """Only faults of its own end a unit, and poison that has not been convicted and refunded."""
         given_up = {unit for unit in self.supervisor.units if unit.phase is Phase.GIVEN_UP}
         for unit in given_up - self.given_up:
             self.seen["given up"] += 1
-            pending = sum(CRASH_TOKEN in journal.job.prompt for journal in self.router.journals.values())
+            pending = self.count_poison() + self.unjudged_poison
             has_spent = self.faults[unit.name] + pending > self.config.max_restarts
             assert has_spent or unit.alive or getattr(unit, "manager", None) in given_up, "a healthy unit was given up"
         self.given_up = given_up
