@@ -61,3 +61,11 @@ def test_a_probe_that_raises_crashes_or_hangs_is_one_row(tmp_path):
         if (tmp_path / "pid").exists():
             break
     wait_for(lambda: not is_alive(int((tmp_path / "pid").read_text())), "the probe's child to end")
+
+
+def test_an_xpu_gets_its_own_rows_and_a_missing_fused_kernel_is_only_a_warning():
+    """The double has Paddle's calls for pools, and none of its ops."""
+    _, rows = check("--device=xpu", "--device-ids=1", **card_environment("xpu"))
+    assert all(rows[name]["result"] == "ok" for name in ("Paddle", "xpu:1", "pool on xpu:1", "copies")), rows
+    assert rows["bfloat16 matmul"]["result"] == rows["ops on the card"]["result"] == "failed"
+    assert rows["fused attention"]["result"] == "warning" and "plain attention" in rows["fused attention"]["advice"]

@@ -1,5 +1,7 @@
 """`HashRunner` with its KV on a card. It needs no kernel: each step fetches its blocks and sends them back."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cache_manager.pools.copies import copy_blocks
@@ -23,3 +25,11 @@ class CardHash(Hash):
 
 class CardRunner(Gated, CardHash):
     pass
+
+
+class WideRunner(CardRunner):
+    """Its pool would take gigabytes, though it uses only the start of each tile."""
+
+    def __init__(self, context):
+        super().__init__(context)
+        self.kv_shape = replace(self.kv_shape, head_bytes=4096)

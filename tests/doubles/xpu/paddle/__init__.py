@@ -8,6 +8,7 @@ Memory is reported by the management library's index, whatever XPU_VISIBLE_DEVIC
 
 import math
 import os
+import sys
 import threading
 import weakref
 from types import SimpleNamespace
@@ -36,6 +37,10 @@ def _index(device):
     if card_memory.is_broken():
         raise OSError("(External) XPU Runtime Error: kernel exception")
     return int(index)
+
+
+def _number(card):
+    return int(os.environ.get("XPU_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")[card])
 
 
 class DenseTensor:
@@ -67,7 +72,7 @@ class DenseTensor:
         if not isinstance(ticket, tuple) or len(ticket) != 7 or max(ticket[4]) >= 2**31:
             raise RuntimeError("invalid meta info")
         handle, offset, size, _, dims, _, card = ticket
-        allocation = card_memory.open_handle(handle, _thread.card)
+        allocation = card_memory.open_handle(handle, _number(_thread.card))
         return DenseTensor(allocation.bytes[offset : offset + size], dims, card, allocation)
 
 
@@ -106,7 +111,7 @@ class Tensor:
 def empty(shape, dtype):
     assert dtype == "uint8"
     _thread.card, size = _default.card, math.prod(shape)
-    tensor, allocation = Tensor(), card_memory.allocate(_thread.card, size)
+    tensor, allocation = Tensor(), card_memory.allocate(_number(_thread.card), size)
     tensor._dense = DenseTensor(allocation.bytes, shape, _thread.card, allocation)
     if size > 1:
         _allocations[allocation] = weakref.ref(tensor._dense)
@@ -129,9 +134,7 @@ def _empty_cache():
 
 
 def _memory_used(index):
-    physical = os.environ.get("XPUML_DOUBLE", "01234567")[index]
-    visible = os.environ.get("XPU_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
-    return card_memory.used_bytes(visible.index(physical)) if physical in visible else 0
+    return card_memory.used_bytes(int(os.environ.get("XPUML_DOUBLE", "01234567")[index]))
 
 
 base = SimpleNamespace(
@@ -141,8 +144,11 @@ base = SimpleNamespace(
         eager=SimpleNamespace(Tensor=Tensor),
         get_xpu_device_total_memory=lambda physical: card_memory.CARD_BYTES,
         get_xpu_device_used_memory=_memory_used,
+        get_xpu_device_version=lambda number: SimpleNamespace(name="Double"),
+        get_xpu_device_utilization_rate=lambda index: 0,
     )
 )
+sys.modules.update({"paddle.base": base, "paddle.base.core": base.core})
 device = SimpleNamespace(
     set_device=_set_device,
     synchronize=_synchronize,
