@@ -14,9 +14,12 @@ def strike(replica: ReplicaView, suspect: int, refund: Callable[[], None]) -> tu
     # The fault may as well be the replica's, and a death that is put down to a request spends no budget.
     replica.doubted |= bool(running) and (singling_out or not replica.has_computed)
     for lease in running:
-        lease.journal.strikes += 1
-        lease.journal.refunds.append(refund)
-        lease.journal.convictions += lease.id == suspect
+        journal = lease.journal
+        journal.strikes += 1
+        journal.refunds.append(refund)
+        journal.convictions += lease.id == suspect
+        if journal.deserted and journal.may_be_poison:  # Its client left during the fatal step.
+            journal.ended = False
     poison = [lease.journal for lease in running if lease.journal.convictions >= CONVICTIONS_TO_FAIL]
     for journal in poison:
         for undo in journal.refunds:

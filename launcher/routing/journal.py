@@ -100,7 +100,7 @@ class Journal:
     donor: Lease | None = None
     queued: bool = False
     ended: bool = False  # Its client has had all that it will get.
-    deserted: bool = False  # Its client has left, but it goes on until a token clears it of a worker's death.
+    deserted: bool = False  # Its client has left.
     releasing: bool = False  # Its leases are to end: it has ended, or starts again from its tokens.
     private: bool = False  # It finds only its own blocks, and leaves none behind.
     keep_blocks: bool = True  # those that it computed
@@ -128,6 +128,11 @@ class Journal:
         if self.tokens[-1] in self.job.end_tokens:
             return "stop"
         return "length" if len(self.tokens) == self.max_len else None
+
+    @property
+    def may_be_poison(self) -> bool:
+        """Then it goes on even if it is deserted: only its conviction refunds the restarts that it caused."""
+        return self.strikes > 0 and not self.has_output
 
     @property
     def has_output(self) -> bool:

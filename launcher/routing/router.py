@@ -63,13 +63,10 @@ class Router:
         return list(chain(root, job.prompt, self.config.block_size, job.pictures))
 
     def cancel(self, job_id: int) -> None:
-        if not (journal := self.journals.get(job_id)):
-            return
-        if journal.strikes and not journal.has_output:
-            # Poison whose client left in time would never be convicted, and its restarts never refunded.
+        if journal := self.journals.get(job_id):
             journal.deserted, journal.deliver = True, lambda _: None
-        else:
-            journal.ended = journal.releasing = True
+            if not journal.may_be_poison:
+                journal.ended = journal.releasing = True
             self._advance(journal)
             self._dispatch()
 

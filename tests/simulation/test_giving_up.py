@@ -1,5 +1,7 @@
 """What is given up and what never is, with the default budget, in one scripted story each."""
 
+import pytest
+
 from ipc.sampling import Sampling
 from launcher.service import Job
 from launcher.supervision.budget import STABLE_S, WINDOW_S
@@ -67,11 +69,14 @@ def test_a_runner_that_raises_in_every_step_is_given_up_and_fails_no_request():
         assert world.now < 1000
 
 
-def test_poison_whose_client_leaves_at_the_first_death_spends_no_budget():
+@pytest.mark.parametrize("moment", ["in the fatal step", "after it"])
+def test_poison_whose_client_leaves_spends_no_budget(moment):
     world = serving(1)
     for _ in range(2 * world.config.max_restarts):
         job_id, client = submit(world, [1, CRASH_TOKEN])
-        until(world, lambda job_id=job_id: world.router.journals[job_id].strikes)
+        until(world, lambda: world.processes["mixed-0.0"].state == "killed")
+        if moment == "after it":
+            until(world, lambda job_id=job_id: world.router.journals[job_id].strikes)
         client.done = True
         world.router.cancel(job_id)
         until(world, world.is_at_rest)
