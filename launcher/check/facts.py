@@ -4,9 +4,9 @@ import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import metadata
 from itertools import groupby
 
+from ipc.version import VERSION
 from launcher.check.findings import Finding
 from launcher.devices.cards import read_cards
 from launcher.devices.discovery import VENDORS
@@ -20,7 +20,7 @@ _SHM_BYTES = 1 << 30  # what NCCL's manual asks of a container
 
 
 def host() -> Finding:
-    versions = f"Paddock {metadata.version('paddock')}, Python {platform.python_version()}, {platform.platform()}"
+    versions = f"Paddock {VERSION}, Python {platform.python_version()}, {platform.platform()}"
     return Finding("host", "ok", versions)
 
 

@@ -34,5 +34,6 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
     OFFER(cuInit) OFFER(cuDriverGetVersion) OFFER(cuDeviceGet) OFFER(cuDeviceGetAttribute)
     OFFER(cuDevicePrimaryCtxRetain) OFFER(cuCtxSetCurrent) OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction)
     OFFER(cuLaunchKernel)
+    if (!strcmp(name, "cuGetProcAddress")) return *function = cuGetProcAddress_v2, SUCCESS;  // for older bindings
     return *function = NULL, NOT_FOUND;
 }
