@@ -28,6 +28,7 @@ def logs(
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing lines as they come.")] = False,
     request: Annotated[str | None, typer.Option(metavar="ID", help="Only the request with this X-Request-Id.")] = None,
+    requests: Annotated[bool, typer.Option(help="Include the lines of requests, which soon bury all others.")] = True,
     lines: Annotated[
         int, typer.Option("--lines", "-n", min=0, max=MAX_LINES_PER_READ, help="How many of the newest lines.")
     ] = 1000,
@@ -37,7 +38,7 @@ def logs(
     """Print a cluster's log, with what its dead processes printed."""
     for number in (signal.SIGPIPE, signal.SIGINT):  # It ends as quietly as `tail` does.
         signal.signal(number, signal.SIG_DFL)
-    query = {"name": name or "", "request": request or "", "limit": lines}
+    query = {"name": name or "", "request": request or "", "requests": requests, "limit": lines}
     while True:
         encoded = urlencode(query, errors="surrogateescape")  # The locale may not have decoded a name.
         reply = call_cluster(url, f"/logs?{encoded}", None, READ_TIMEOUT_S)

@@ -75,11 +75,15 @@ class Logbook(logging.Handler):
         with self.lock:
             return list(self._events)
 
-    def read(self, name: str | None, request: str | None, after: int, limit: int) -> tuple[list[Line], int]:
+    def read(
+        self, name: str | None, request: str | None, after: int, limit: int, with_requests: bool = True
+    ) -> tuple[list[Line], int]:
         """The newest matching lines, oldest first, and the `after` that asks for those that follow."""
         assert self.lock
         with self.lock:
-            queues = [self._request_lines] if request else [self._request_lines, *self._lines.values()]
+            queues = [] if request else list(self._lines.values())
+            if with_requests:
+                queues.append(self._request_lines)
             merged = heapq.merge(*map(reversed, queues), key=lambda line: -line["id"])
             new = itertools.takewhile(lambda line: line["id"] > after, merged)
             wanted = (

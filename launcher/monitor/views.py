@@ -38,6 +38,7 @@ class HistoryQuery(BaseModel):
 class LogsQuery(BaseModel):
     name: str | None = Field(None, description="A process, a replica, or launcher. Default: all, merged.")
     request: str | None = Field(None, description="Only the lines of the request with this X-Request-Id.")
+    requests: bool = Field(True, description="False leaves out the lines of requests, which soon bury all others.")
     after: int = Field(0, ge=0, description="The cursor of the last reply, to get only what has come since.")
     limit: int = Field(200, ge=0, le=MAX_LINES_PER_READ, description="The most lines to give: the newest ones.")
 
@@ -75,9 +76,11 @@ class Views:
 
     async def _logs(self, request: Request) -> Response:
         query = _query(LogsQuery, request)
+        if query.request and not query.requests:
+            raise invalid("requests", "it leaves out the very lines that 'request' asks for, so give only one of them")
         if query.name and not self._monitor.logbook.knows(query.name):
             self._check_name(query.name)
-        lines, cursor = self._monitor.logbook.read(query.name, query.request, query.after, query.limit)
+        lines, cursor = self._monitor.logbook.read(query.name, query.request, query.after, query.limit, query.requests)
         return json_response({"lines": lines, "cursor": cursor})
 
     def _check_name(self, name: str) -> None:
