@@ -46,8 +46,8 @@ def read_chat(model: ServedModel, data: bytes) -> Chat:
     model.media.check_count(len(images))
 
     # With no grammar to hold it to the allowed functions, the model is told of no others.
-    shown = [tool for index, tool in enumerate(body.tools) if mode == "required" or _field_of(index) in functions]
-    tools = [tool.model_dump(exclude_unset=True) for tool in shown]
+    shown = [tool.as_function() for tool in body.tools] if mode == "required" else functions.values()
+    tools = [{"type": "function", "function": function.model_dump(exclude_unset=True)} for function in shown]
     messages = [message.for_template() for message in body.messages]
     text = write_prompt(template, messages, tools, _variables(body), takes_images=model.takes_images)
     tokens = tokenize(model, text, "messages", add_special_tokens=False)  # the template writes them itself
@@ -58,6 +58,7 @@ def read_chat(model: ServedModel, data: bytes) -> Chat:
         call_format=model.call_format or PLAIN_JSON,
         forced=mode == "required",
         parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice),
+        custom=frozenset(tool.name for tool in body.tools if tool.type == "custom"),
     )
     may_think = template.knows_thinking and not text.rstrip().endswith(THINK_CLOSING)
     return Chat(body, tokens, images, rules, _grammar(model, body, functions, rules, may_think))
@@ -71,28 +72,30 @@ def order_chat(model: ServedModel, chat: Chat, prompt: Prompt) -> Order:
     return replace(order, jobs=jobs, reply=chat.rules, drops_first_space=model.vocabulary.drops_first_space)
 
 
-def _field_of(tool_index: int) -> str:
-    return f"tools[{tool_index}].function.parameters"
-
-
 def _callable_functions(body: ChatBody) -> tuple[str, dict[str, Function]]:
     """Whether calls are none, auto or required; and the functions allowed, keyed by the fields of their schemas."""
-    offered = {tool.function.name for tool in body.tools}
+    offered = {tool.name for tool in body.tools}
     if len(offered) < len(body.tools):
         raise invalid("tools", "two functions have the same name")
     choice, mode = body.tool_choice, "required"
     if isinstance(choice, NamedChoice):
-        allowed = {choice.function.name}
+        allowed = {choice.name}
     elif isinstance(choice, AllowedChoice):
-        mode, allowed = choice.allowed_tools.mode, {tool.function.name for tool in choice.allowed_tools.tools}
+        mode, allowed = choice.allowed_tools.mode, {tool.name for tool in choice.allowed_tools.tools}
     else:
         mode, allowed = choice, set() if choice == "none" else offered
     if unknown := allowed - offered:
         raise invalid("tool_choice", f"'tools' has no function named '{min(unknown)}'")
     if mode == "required" and not allowed:
         raise invalid("tool_choice", "required needs at least one function in 'tools'")
-    functions = [tool.function for tool in body.tools]
-    return mode, {_field_of(index): function for index, function in enumerate(functions) if function.name in allowed}
+    functions = {}
+    for index, tool in enumerate(body.tools):
+        if tool.name in allowed:
+            field = f"tools[{index}].{'function.parameters' if tool.type == 'function' else 'custom.format'}"
+            if mode == "required" and tool.custom and tool.custom.grammar and tool.custom.grammar.syntax == "lark":
+                raise invalid(field, "a Lark grammar cannot be enforced: use a regex, or set 'tool_choice' to auto")
+            functions[field] = tool.as_function()
+    return mode, functions
 
 
 def _variables(body: ChatBody) -> Json:

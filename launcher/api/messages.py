@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
 from launcher.api.fields import Json, JsonObject, Text, plain_json, well_formed
-from launcher.api.tool_fields import MAX_TOOLS
+from launcher.api.tool_fields import MAX_TOOLS, FunctionOrCustom
 
 MAX_CONTENT_PARTS = 256
 
@@ -70,17 +70,11 @@ class CalledCustomTool(JsonObject):
         return {"name": self.name, "arguments": {"input": self.input}}
 
 
-class EarlierCall(JsonObject):
+class EarlierCall(FunctionOrCustom):
     id: Text = ""
     type: Literal["function", "custom"] = "function"
     function: CalledFunction | None = None
     custom: CalledCustomTool | None = None
-
-    @model_validator(mode="after")
-    def _has_its_value(self) -> Self:
-        if getattr(self, self.type) is None:
-            raise ValueError(f"a call of this type needs '{self.type}'")
-        return self
 
     def for_template(self) -> Json:
         return {"id": self.id, "type": "function", "function": getattr(self, self.type).for_template()}

@@ -3,11 +3,13 @@
 from typing import Annotated, Literal
 
 from pydantic import (
-    BeforeValidator,
+    ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    field_validator,
     model_validator,
 )
 from typing_extensions import Self
@@ -39,24 +41,72 @@ class Function(JsonObject):
         return schema | {"additionalProperties": False} if lists_them_all else schema
 
 
-def _not_custom(kind: object) -> object:
-    if kind == "custom":
-        raise ValueError("custom tools are not supported: offer a function with one string argument")
-    return kind
+class CustomGrammar(JsonObject):
+    syntax: Literal["lark", "regex"]
+    definition: Text
 
 
-class Tool(JsonObject):
-    type: Annotated[Literal["function"], BeforeValidator(_not_custom)]
-    function: Function
+class CustomFormat(JsonObject):
+    type: Literal["text", "grammar"]
+    grammar: CustomGrammar | None = None
 
 
-class ChosenFunction(JsonObject):
+class CustomTool(JsonObject):
+    """It takes any text. Models are taught only functions, so they are shown one with the argument `input`."""
+
+    name: FunctionName
+    description: Text = ""
+    format: CustomFormat | None = None
+
+    @property
+    def grammar(self) -> CustomGrammar | None:
+        return self.format.grammar if self.format else None
+
+    def as_function(self) -> Function:
+        text = {"type": "string"}
+        if self.grammar and self.grammar.syntax == "regex":
+            text["pattern"] = f"^(?:{self.grammar.definition})$"
+        elif self.grammar:
+            text["description"] = f"It must follow this Lark grammar:\n{self.grammar.definition}"
+        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        fields = {"name": self.name, "description": self.description, "parameters": parameters, "strict": True}
+        return Function.model_validate(fields)
+
+
+class FunctionOrCustom(JsonObject):
+    """A subclass has the fields `function` and `custom`. The one that `type` names is required."""
+
+    model_config = ConfigDict(validate_default=True)
+    type: Literal["function", "custom"]
+
+    @field_validator("function", "custom", check_fields=False)
+    @classmethod
+    def _is_there_if_named(cls, value: object, info: ValidationInfo) -> object:
+        if value is None and info.field_name == info.data.get("type"):
+            raise ValueError("field required")
+        return value
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self, self.type).name)
+
+
+class Tool(FunctionOrCustom):
+    function: Function | None = None
+    custom: CustomTool | None = None
+
+    def as_function(self) -> Function:
+        given: Function | CustomTool = getattr(self, self.type)
+        return given if isinstance(given, Function) else given.as_function()
+
+
+class ChosenTool(JsonObject):
     name: FunctionName
 
 
-class NamedChoice(JsonObject):
-    type: Literal["function"]
-    function: ChosenFunction
+class NamedChoice(FunctionOrCustom):
+    function: ChosenTool | None = None
+    custom: ChosenTool | None = None
 
 
 class AllowedTools(JsonObject):

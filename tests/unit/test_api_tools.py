@@ -13,6 +13,7 @@ from launcher.api.errors import ApiError
 from launcher.api.model import ServedModel
 from launcher.api.reply.formats import FORMATS
 from launcher.api.reply.parts import Part
+from launcher.api.shapes import ChatShape
 from launcher.service import Output
 from tests.chats import (
     BARE_TEMPLATE,
@@ -97,6 +98,11 @@ def test_earlier_calls_reach_a_template_that_would_drop_or_refuse_them():
     assert '{"name": "time", "parameters": {}}' in text
 
 
+def custom(name, syntax=None, definition=None):
+    grammar = {"format": {"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}}} if syntax else {}
+    return {"type": "custom", "custom": {"name": name} | grammar}
+
+
 def allowed(mode, *names):
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*map(named, names)]}}
 
@@ -160,7 +166,8 @@ def test_arguments_that_are_not_json_stay_text(arguments):
         ({"tools": TOOLS, "tool_choice": "any"}, "none, auto, required"),
         ({"tools": TOOLS, "tool_choice": allowed("auto", "other")}, "no function named 'other'"),
         ({"tools": TOOLS, "tool_choice": allowed("required")}, "at least one function"),
-        ({"tools": [{"type": "custom", "custom": {"name": "sh"}}]}, "custom tools are not supported"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].custom"),
+        ({"tools": [custom("sh", "lark", 'start: "ls"')], "tool_choice": "required"}, "Lark grammar cannot be"),
         ({"messages": [HI | {"content": [{"type": "file", "file": {"file_id": "a"}}]}]}, "cannot read 'file' parts"),
         ({"tools": [tool("a", DIGIT)], "tool_choice": "required"}, "must be object"),
         ({"response_format": json_schema({"title": "a" * 200_000})}, "the limit is 131072"),
@@ -204,6 +211,34 @@ def test_forced_calls(tagged):
     assert not allows(f"{TIME}\n{TIME}", **required, parallel_tool_calls=False)
     only_time = {"tools": TOOLS, "tool_choice": named("time")}
     assert [allows(text, **only_time) for text in (TIME, WEATHER, f"{TIME}\n{TIME}")] == [True, False, False]
+
+
+def test_a_custom_tool_is_shown_and_forced_as_a_function_of_one_text(tagged):
+    model, allows = tagged
+    assert "start: WORD" in prompt(model, tools=[custom("sh", "lark", "start: WORD")])
+    forced = {"tools": [*TOOLS, custom("sh", "regex", "ls|pwd")], "tool_choice": custom("sh")}
+    calls = [
+        f'<tool_call>\n{{"name": "sh", "arguments": {{"input": "{text}"}}}}\n</tool_call>' for text in ("pwd", "lsx")
+    ]
+    assert [allows(text, **forced) for text in (*calls, TIME)] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("choice", "written", "expected"),
+    [
+        ("auto", '"a \\"b\\"\\n\\u00e9"}}\n</tool_call>', 'a "b"\né'),
+        ("required", '"a \\"b\\"\\n\\u00e9"}}\n</tool_call>', 'a "b"\né'),
+        ("required", '"cut sho\\u00', "cut sho"),
+    ],
+)
+def test_a_custom_tools_call_comes_back_as_its_text(choice, written, expected):
+    order = chat(TAGGED, tools=[custom("sh")], tool_choice=choice)
+    reading, text = Choice(0, TAGGED.vocabulary, order), '<tool_call>\n{"name": "sh", "arguments": {"input": ' + written
+    for token_id in TAGGED.vocabulary.encode(text, add_special_tokens=False).ids:
+        reading.add(Output(Token(token_id), None, 0))
+    message = json.loads(ChatShape(TAGGED, order).choice(reading.add(Output(Token(2), "stop", 0))))["message"]
+    [call] = message["tool_calls"]
+    assert (call["type"], call["custom"], message["content"]) == ("custom", {"name": "sh", "input": expected}, None)
 
 
 def test_a_function_takes_only_the_arguments_that_it_lists(tagged):
