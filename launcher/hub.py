@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import filter_repo_objects
 
 from ipc.errors import Refused
 from worker.models.checkpoint import INDEX, has_weights, shard_names
@@ -38,6 +38,7 @@ class HubModel:
         self._name, self._revision, self._custom_runner = name, revision or "main", custom_runner
         self._storage = Path(constants.HF_HUB_CACHE).resolve() / "--".join(["models", *name.split("/")])
         self._needs_weights = False
+        self._listed: list[str] = []  # the files of the commit that the hub has named
 
     def find_snapshot(self, *, weights: bool) -> Path:
         """It has the small files. Weights that are wanted may wait for `complete`, in case the model is refused."""
@@ -86,22 +87,24 @@ class HubModel:
     def _fetch_small_files(self) -> Path:
         info = huggingface_hub.model_info(self._name, revision=self._revision, timeout=PATIENCE_S)
         snapshot = self._storage / "snapshots" / str(info.sha)
-        names = list(filter_repo_objects([file.rfilename for file in info.siblings or []], allow_patterns=_SMALL_FILES))
-        if not (names and all((snapshot / name).exists() for name in names)):
-            self._download(snapshot.name, _SMALL_FILES)
-        for name in names:
-            if not (snapshot / name).exists():  # If the hub fails midway, the client returns whatever is cached.
-                raise ConnectionError(f"{name} did not arrive")
+        self._listed = [file.rfilename for file in info.siblings or []]
+        self._download(snapshot, _SMALL_FILES)
         return snapshot
 
     def _fetch_weights(self, snapshot: Path) -> Path:
-        self._download(snapshot.name, [_WEIGHTS, *(shard_names(snapshot) if (snapshot / INDEX).is_file() else ())])
+        self._download(snapshot, [_WEIGHTS, *(shard_names(snapshot) if (snapshot / INDEX).is_file() else ())])
         if has_weights(snapshot):
             self._remember(snapshot)
         return snapshot
 
-    def _download(self, commit: str, patterns: list[str]) -> None:
-        huggingface_hub.snapshot_download(self._name, revision=commit, allow_patterns=patterns)
+    def _download(self, snapshot: Path, patterns: list[str]) -> None:
+        wanted = [name for name in self._listed if any(fnmatch(name, pattern) for pattern in patterns)]
+        if wanted and all((snapshot / name).exists() for name in wanted):
+            return
+        huggingface_hub.snapshot_download(self._name, revision=snapshot.name, allow_patterns=patterns)
+        for name in wanted:
+            if not (snapshot / name).exists():  # If the hub fails midway, the client returns whatever is cached.
+                raise ConnectionError(f"{name} did not arrive")
 
     def _remember(self, snapshot: Path) -> None:
         """The client would move the branch before it downloads, and a failure then would hide the cached model."""

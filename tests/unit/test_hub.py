@@ -134,6 +134,12 @@ def test_an_outage_is_waited_out(hub, failing):
     assert files_of(prepare().folder) == FILES and not failures
 
 
+def test_an_outage_between_the_small_files_and_the_weights_is_waited_out(hub):
+    failures = [(503, "")]
+    hub.trouble = lambda route, file: failures.pop() if failures and len(hub.sent) == len(FILES) - 1 else None
+    assert files_of(prepare().folder) == FILES and not failures
+
+
 @pytest.mark.parametrize(("trouble", "words"), [((502, ""), "status 502"), ("stall", "1 MiB|timed out")])
 def test_a_long_outage_is_named(hub, monkeypatch, trouble, words):
     monkeypatch.setattr(launcher.hub, "PATIENCE_S", 0.4)
