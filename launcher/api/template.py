@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
 from datetime import datetime
+from io import StringIO
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -13,6 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from launcher.api.errors import invalid, printable
 from launcher.api.fields import Json
 from launcher.api.reply.formats import THINK_CLOSING, THINK_OPENING
+
+MAX_PROMPT_CHARACTERS = 1 << 24
 
 
 class _GenerationTag(Extension):
@@ -31,7 +35,18 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    return _bounded(encoder.iterencode(value)) if options.get("indent") else encoder.encode(value)
+
+
+def _bounded(pieces: Iterator[str]) -> str:
+    """Indenting deeply nested JSON can make a prompt hundreds of times the size of its request."""
+    text = StringIO(newline="")
+    for piece in pieces:
+        text.write(piece)
+        if text.tell() > MAX_PROMPT_CHARACTERS:
+            raise TemplateError(f"the prompt is longer than {MAX_PROMPT_CHARACTERS:,} characters")
+    return text.getvalue()
 
 
 class ChatTemplate:
@@ -59,6 +74,6 @@ class ChatTemplate:
             {**each, "role": self._developer_role} if each["role"] == "developer" else each for each in messages
         ]
         try:
-            return self._template.render({**self._variables, **variables, "messages": messages})
+            return _bounded(self._template.generate({**self._variables, **variables, "messages": messages}))
         except Exception as error:  # a template is a program, and can fail in any way on input it did not expect
             raise invalid("messages", f"the chat template failed: {printable(str(error), 500).rstrip('.')}") from None

@@ -183,6 +183,15 @@ def test_what_published_templates_use(source, expected):
     assert ChatTemplate(source, {}).render(HELLO, {"enable_thinking": False}) == expected
 
 
+@pytest.mark.parametrize(
+    "source", ["{% set x = deep | tojson(indent=4) %}", "{% for i in range(999) %}{{ 'a' * 99999 }}{% endfor %}"]
+)
+def test_a_prompt_cannot_grow_without_bound(source):
+    deep = json.loads("[" * 100 + "0," * 99_999 + "0" + "]" * 100)
+    with pytest.raises(ApiError, match="longer than 16,777,216 characters"):
+        ChatTemplate(source, {}).render(HELLO, {"deep": deep})
+
+
 def test_a_template_can_ask_for_the_date():
     before = date.today()
     today = ChatTemplate("{{ strftime_now('%Y-%m-%d') }}", {}).render(HELLO, {})
