@@ -43,7 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not (found := _ROUTE.fullmatch(unquote(urlsplit(self.path).path))):
             return self._refuse(401, "RepoNotFound")
         route, revision, name = found.groups()
-        if (trouble := hub.trouble(route, name)) == "stall":
+        lists_files = route == "revision" and revision in hub.commits  # as older clients do it
+        if (trouble := hub.trouble("tree" if lists_files else route, name)) == "stall":
             hub.closing.wait()
             trouble = (403, "")
         if trouble:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 from huggingface_hub.hf_api import api
 
 import launcher.hub
@@ -26,12 +26,14 @@ def hub(tmp_path, monkeypatch):
     """The client reads HF_ENDPOINT and HF_HUB_CACHE once, as it is imported."""
     with Hub() as hub:
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (constants, file_download):  # Older releases keep a copy.
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(api, "endpoint", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(launcher.hub, "CACHED_PATIENCE_S", 60)
+        assert huggingface_hub.hf_hub_url(NAME, WEIGHTS).startswith(hub.url), "no test may reach the real hub"
         hub.push(FILES)
         yield hub
 
@@ -153,6 +155,7 @@ def test_a_custom_runner_starts_offline_without_safetensors(hub, monkeypatch):
     runner = "tests.cluster.runners:HashRunner"
     cached = prepare(runner=runner).commit
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.trouble = lambda route, file: (503, "")
     assert prepare(runner=runner).commit == cached
     with pytest.raises(Refused, match="HF_HUB_OFFLINE"):
         prepare()
