@@ -95,7 +95,7 @@ def test_a_result_is_the_callers_and_every_layer_reports_progress():
     np.testing.assert_array_equal(runner.encode(noise(56, 84)), kept)
 
 
-@pytest.mark.parametrize("shape", [(560, 560), (42, 56), (0, 28)])
+@pytest.mark.parametrize("shape", [(1288, 1288), (42, 56), (0, 28)])
 def test_a_picture_that_preprocessing_cannot_make_is_an_error(shape):
     with pytest.raises(ValueError, match="no picture of shape"):
         Replica(OCR).runners[0].encode(noise(*shape))
