@@ -66,7 +66,7 @@ def main(child: Child) -> None:
     group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
     free_before = free_bytes(task.device)
     runner = load(runner_class, child, task, group)
-    free = free_bytes(task.device)
+    free = free_bytes(task.device, in_one_piece=task.has_card_alone)  # The pool is one allocation.
     child.launcher.send(
         Loaded(runner.kv_shape, working_bytes(runner), runner.description, free, free_before, task.device)
     )
