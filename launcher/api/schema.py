@@ -186,7 +186,7 @@ def validate(kind: type[Body], fields: dict[str, Any]) -> Body:
     try:
         return kind.model_validate(fields)
     except ValidationError as failure:
-        error = failure.errors(include_input=False, include_url=False)[0]
+        error = failure.errors(include_input=False, include_url=False, include_context=False)[0]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
     problem = error["msg"].removeprefix("Value error, ")
     raise invalid(printable(path.removeprefix(".")), problem[0].lower() + problem[1:])

@@ -243,3 +243,10 @@ def test_without_keys_a_foreign_page_cannot_control_the_cluster(cluster):
     assert (refused.status_code, "no-such-replica" in refused.json()["error"]["message"]) == (400, True)
     assert post(cluster, "cluster/scale", json={"decode": "two"}).json()["error"]["param"] == "decode"
     assert cluster.status()["state"] == "ready"
+
+
+def test_generate_answers_each_of_a_list_of_prompts(cluster):
+    fields = {"temperature": 0, "max_tokens": 8}
+    for prompts in (["a", "The fox", "7"], [[7, 8], [9]], ["a"]):
+        assert cluster.generate(prompts, **fields) == [cluster.generate(each, **fields) for each in prompts]
+    assert isinstance(cluster.generate([7, 8], **fields), str)
