@@ -20,7 +20,7 @@ from itertools import cycle
 from pathlib import Path
 
 import psutil
-from common import PADDOCK, TIMEOUT_S, Paddock, Server, print_machine
+from common import PADDOCK, TIMEOUT_S, Paddock, Server, print_machine, wait_until
 from hostile_requests import make_requests
 
 MODEL = Path(__file__).parents[1] / "tests/data/models/tiny-paddleocr_vl"
@@ -63,8 +63,7 @@ def memory_group(limit):
     try:
         yield group
     finally:
-        while (group.folder / "cgroup.procs").read_text():
-            time.sleep(0.1)
+        wait_until(lambda: not (group.folder / "cgroup.procs").read_text())
         group.folder.rmdir()
 
 
@@ -73,6 +72,11 @@ class LimitedPaddock(Paddock):
         enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group.folder / "cgroup.procs")] if group else []
         serve = f"{PADDOCK} serve {shlex.quote(str(model))} --served-model-name peer --port {{port}} {flags}"
         Server.__init__(self, f"{shlex.join(enter)} {serve}")
+
+    def processes(self):
+        with suppress(psutil.NoSuchProcess):  # The launcher itself may just have been killed.
+            return super().processes()
+        return []
 
     def memory_mib(self):
         """What no kernel could take back: the launcher's own, and all the processes' with what they share."""

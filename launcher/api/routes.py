@@ -24,7 +24,7 @@ from launcher.api.preparation import Preparation
 from launcher.api.request_id import with_request_ids
 from launcher.api.responses import AnswerResponse, ErrorResponse, json_response
 from launcher.api.schema import RestartBody, ScaleBody, parse
-from launcher.api.shapes import ChatShape, CompletionShape, Shape
+from launcher.api.shapes import ChatShape, CompletionShape, FunctionCallShape, Shape
 from launcher.service import QueueFull, Service, Unavailable
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -109,7 +109,8 @@ class Routes:
             )
             if not chat.images:
                 await self._check(preparation, order)
-        return self._answer(request, model, order, ChatShape(model, order))
+        shape = FunctionCallShape if chat.body.functions else ChatShape
+        return self._answer(request, model, order, shape(model, order))
 
     async def _complete(self, request: Request) -> Response:
         model = self._admit(request)

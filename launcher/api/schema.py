@@ -4,12 +4,13 @@ import json
 import json.scanner
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from typing_extensions import Self
 
 from launcher.api.errors import ApiError, invalid, printable
 from launcher.api.fields import Json, JsonObject, PlainJson, Text, well_formed
 from launcher.api.messages import Message
-from launcher.api.tool_fields import MAX_TOOLS, ResponseFormat, Tool, ToolChoice
+from launcher.api.tool_fields import MAX_TOOLS, ChosenTool, Function, NamedChoice, ResponseFormat, Tool, ToolChoice
 from launcher.config import MAX_WORKERS
 
 MAX_N = 128
@@ -79,6 +80,13 @@ def _as_prompts(prompt: object) -> list[Any]:
     return prompts
 
 
+def _mode_or_function(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError('it must be none, auto or {"name": ...}') from None
+
+
 def _few_enough(bias: object) -> object:
     """Pydantic would count them only after it had gone through them all."""
     if isinstance(bias, dict) and len(bias) > MAX_BIASED_TOKENS:
@@ -95,6 +103,9 @@ _Prompts = _Prompt | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX
 _FalseAsNull = BeforeValidator(
     lambda value: None if value is False else value, json_schema_input_type=Alternatives | Literal[False]
 )
+
+
+_FunctionCall = Annotated[Literal["none", "auto"] | ChosenTool, WrapValidator(_mode_or_function)]
 
 
 class SamplingFields(JsonObject):
@@ -150,6 +161,23 @@ class ChatBody(GenerationBody):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     mm_processor_kwargs: PlainJson = Field({})
+    functions: list[Function] = Field([], max_length=MAX_TOOLS, fail_fast=True, description="The older `tools`.")
+    function_call: _FunctionCall = Field("auto", description="The older `tool_choice`.")
+
+    @model_validator(mode="after")
+    def _functions_as_tools(self) -> Self:
+        if self.functions and self.tools:
+            raise invalid("functions", "it is the older form of 'tools': give only one of the two")
+        if not self.functions:
+            if isinstance(self.function_call, ChosenTool):
+                raise invalid("function_call", "it needs 'functions': with 'tools', use 'tool_choice'")
+            return self
+        self.tools = [Tool(type="function", function=function) for function in self.functions]
+        self.parallel_tool_calls = False
+        if "function_call" in self.model_fields_set:
+            call = self.function_call
+            self.tool_choice = call if isinstance(call, str) else NamedChoice(type="function", function=call)
+        return self
 
 
 class RestartBody(JsonObject):

@@ -221,3 +221,14 @@ class ChatShape(Shape):
     def _entry(self, token_id: int, logprob: float | None) -> Json:
         label, data = self._vocabulary.label_of(token_id), self._vocabulary.bytes_of(token_id)
         return {"token": label, "logprob": _finite(logprob), "bytes": list(data)}
+
+
+class FunctionCallShape(ChatShape):
+    """For a request with `functions`, the older form of `tools`: its one call is `function_call`."""
+
+    def _choice(self, piece: Piece) -> Json:
+        choice = super()._choice(piece)
+        content = choice["delta" if self._order.stream else "message"]
+        if calls := content.pop("tool_calls", None):
+            content["function_call"] = calls[0]["function"]
+        return choice | ({"finish_reason": "function_call"} if piece.finish_reason == "tool_calls" else {})

@@ -122,7 +122,7 @@ BAD_FOR_BOTH = {
     "cache_salt": [5, SURROGATE, "a" * 1025],
     "tools": [[{"type": "function"}]],
     "tool_choice": ["required"],
-    "response_format": ["json", {"type": "xml"}, {"type": "json_schema"}, {"type": "json_schema", "json_schema": 5}],
+    "response_format": ["json", {"type": "xml"}, {"type": "json_schema"}, {"type": "json_schema", "json_schema": {}}],
     "echo": ["yes"],
     "suffix": ["x"],
     "best_of": [2, True],
@@ -143,6 +143,8 @@ BAD_FOR_CHATS = {
     "logprobs": [5],
     "echo": [True],
     "top_logprobs": [-1, 21, 2],
+    "functions": [[{}], "f"],
+    "function_call": ["required", {}, {"name": "f"}],
     "chat_template_kwargs": [[], {"messages": []}, {"a": [SURROGATE]}, {"a": NAN}],
 }
 
@@ -277,7 +279,7 @@ def random_json(rng, depth=2):
 @pytest.mark.parametrize(("ask", "kind"), [(completion, CompletionBody), (chat, ChatBody)])
 def test_any_body_is_refused_or_can_be_sent_to_a_worker(ask, kind):
     accepted = 0
-    for seed in range(6000):
+    for seed in range(7000):
         rng = random.Random(seed)
         try:
             jobs = ask(**{field: random_json(rng) for field in rng.sample(list(kind.model_fields), 2)}).jobs

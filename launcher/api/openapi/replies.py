@@ -25,7 +25,7 @@ def record(optional: Json | None = None, /, **required: Json) -> Json:
 
 
 def _envelope(kind: str, content: Json, logprobs: Json, optional: Json) -> Json:
-    reasons = {"enum": ["stop", "length", "tool_calls", None]}
+    reasons = {"enum": ["stop", "length", "tool_calls", "function_call", None]}
     choice = record(_TOKEN_IDS, index=COUNT, **content, logprobs=or_null(logprobs), finish_reason=reasons)
     return record(optional, id=TEXT, object={"const": kind}, created=COUNT, model=TEXT, choices=array(choice))
 
@@ -41,20 +41,24 @@ _COMPLETION_LOGPROBS = record(
     top_logprobs=array(or_null({"type": "object", "additionalProperties": NUMBER})),
     text_offset=array(COUNT),
 )
-_CALL = {"id": TEXT, "type": {"const": "function"}}
+_CALL = {"id": TEXT, "type": {"enum": ["function", "custom"]}}
+_FUNCTION, _FUNCTION_DELTA = record(name=TEXT, arguments=TEXT), record({"name": TEXT}, arguments=TEXT)
+_CALLS = array(record({"function": _FUNCTION, "custom": record(name=TEXT, input=TEXT)}, **_CALL))
+_CALL_DELTAS = array(record(_CALL | {"function": _FUNCTION_DELTA, "custom": record({"name": TEXT}, input=TEXT)}, index=COUNT))
 _MESSAGE = record(
-    {"reasoning_content": TEXT, "tool_calls": array(record(**_CALL, function=record(name=TEXT, arguments=TEXT)))},
+    {"reasoning_content": TEXT, "tool_calls": _CALLS, "function_call": _FUNCTION},
     role={"const": "assistant"},
     content=or_null(TEXT),
     refusal={"type": "null"},
 )
-_CALL_DELTA = record(_CALL, index=COUNT, function=record({"name": TEXT}, arguments=TEXT))
-_DELTA = record({"role": TEXT, "content": TEXT, "reasoning_content": TEXT, "tool_calls": array(_CALL_DELTA)})
+_DELTA = record(
+    {"role": TEXT, "content": TEXT, "reasoning_content": TEXT, "tool_calls": _CALL_DELTAS, "function_call": _FUNCTION_DELTA}
+)
 _COMPLETION = _envelope("text_completion", {"text": TEXT}, _COMPLETION_LOGPROBS, _USAGE)
 _COMPLETION["properties"]["choices"]["items"]["properties"] |= _PROMPT_IDS
 
 _PROCESS = {"name": TEXT, "role": TEXT, "node": TEXT, "pid": or_null(COUNT), "state": TEXT, "restarts": COUNT}
-_POOL = record(tier=TEXT, device=TEXT, blocks=COUNT, bytes=COUNT, used_blocks=COUNT, cached_blocks=COUNT)
+_POOL = record(tier=TEXT, replica=or_null(TEXT), device=TEXT, blocks=COUNT, bytes=COUNT, used_blocks=COUNT, cached_blocks=COUNT)
 _WORK = {"running": COUNT, "computed_prompt_tokens": COUNT, "generated_tokens": COUNT}
 
 REPLIES: dict[str, Json] = {
