@@ -125,3 +125,19 @@ def test_a_constrained_stream_survives_its_workers_death_in_mid_object(server):
     message, reason = add_up(twin)
     jsonschema.validate(json.loads(message["content"]), schema)
     assert reason == "stop" and server.child("decode-0.0")["restarts"] == 1
+
+
+def test_the_older_functions_get_the_older_form_of_call(server):
+    functions = [tool["function"] for tool in TOOLS]
+    text = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    with saying(server, text, functions=functions):
+        message, reason = reply(server, functions=functions)
+        choices = [chunk["choices"][0] for chunk in stream(server, functions=functions)]
+    call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    assert message == {"role": "assistant", "content": None, "refusal": None, "function_call": call}
+    deltas = [choice["delta"]["function_call"] for choice in choices if "function_call" in choice["delta"]]
+    assert {name: "".join(delta.get(name, "") for delta in deltas) for name in call} == call
+    assert reason == choices[-1]["finish_reason"] == "function_call"
+    forced, _ = reply(server, functions=functions, function_call={"name": "time"}, **TERSE)
+    assert forced["function_call"] == {"name": "time", "arguments": "{}"}
+    assert post(server, functions=functions, tools=TOOLS).json()["error"]["param"] == "functions"

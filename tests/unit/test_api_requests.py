@@ -182,6 +182,7 @@ def test_no_image_is_decoded_for_a_request_that_is_refused_or_whose_client_has_l
         monkeypatch.setattr(media._preprocessor, "pixels", decoded.append)
         for fields in (
             {"max_tokens": 100_000},
+            {"messages": question(*[photo] * 30), "mm_processor_kwargs": {"min_pixels": 150_000}},
             {"logit_bias": {"9999": 1}},
             {"logprobs": True, "top_logprobs": 20, "n": 128, "max_tokens": 999},
         ):

@@ -48,7 +48,7 @@ def expand(preprocessor):
 
 
 def test_images_take_their_placeholders_places(preprocessor, expand):
-    prompt = expand(Media(preprocessor, 99, []), URLS[0], URLS[1], URLS[0])
+    prompt = expand(Media(preprocessor, []), URLS[0], URLS[1], URLS[0])
     assert prompt.tokens == [10, *([preprocessor.placeholder] * 8 + [11]) * 3]
     assert [(each.start, each.end, each.grid_width) for each in prompt.pictures] == [
         (1, 9, 4),
@@ -59,17 +59,16 @@ def test_images_take_their_placeholders_places(preprocessor, expand):
     assert prompt.pixels == [noise(112, 56, seed).tobytes() for seed in (0, 1, 0)]
     assert len(preprocessor.decoded) == 2
     preprocessor.settings += b"changed"
-    assert expand(Media(preprocessor, 99, []), URLS[0]).pictures[0].digest != prompt.pictures[0].digest
+    assert expand(Media(preprocessor, []), URLS[0]).pictures[0].digest != prompt.pictures[0].digest
 
 
 def test_refusals_come_before_any_decoding(preprocessor, expand):
-    media, placeholder = Media(preprocessor, 20, []), preprocessor.placeholder
+    media, placeholder = Media(preprocessor, []), preprocessor.placeholder
 
     async def refuse(prompt):
         raise ApiError(400, f"{len(prompt.tokens)} tokens are too many")
 
     for cause, call in {
-        "maximum context length": lambda: expand(media, *URLS),
         "'image 1': it is not a PNG": lambda: expand(media, URLS[0], data_url(b"text")),
         "10 tokens are too many": lambda: expand(media, URLS[0], check=refuse),
         "'mm_processor_kwargs': .* not 'fps'": lambda: expand(media, URLS[0], options={"fps": 2}),
@@ -81,7 +80,7 @@ def test_refusals_come_before_any_decoding(preprocessor, expand):
         "leaves out": lambda: expand(media, URLS[0], tokens=[10]),
         "outside its images": lambda: expand(media, lifted={"data:0": memoryview(b"")}),
         "at most": lambda: media.check_count(MAX_IMAGES + 1),
-        "only text": lambda: Media(None, 20, []).check_count(1),
+        "only text": lambda: Media(None, []).check_count(1),
     }.items():
         with pytest.raises(ApiError, match=cause) as refusal:
             call()
@@ -91,7 +90,7 @@ def test_refusals_come_before_any_decoding(preprocessor, expand):
 
 def test_the_latest_images_are_not_decoded_again(preprocessor, expand, monkeypatch):
     monkeypatch.setattr(shelf, "MAX_SPARE_BYTES", 2 * PIXEL_BYTES)
-    media, counts = Media(preprocessor, 99, []), []
+    media, counts = Media(preprocessor, []), []
     for index in (0, 1, 0, 2, 0, 1):
         expand(media, URLS[index])
         counts.append(len(preprocessor.decoded))
@@ -99,7 +98,7 @@ def test_the_latest_images_are_not_decoded_again(preprocessor, expand, monkeypat
 
 
 def test_processor_options_are_obeyed_and_change_the_key_only_if_they_change_a_setting(expand):
-    media = Media(load(FOLDER), 999, [])
+    media = Media(load(FOLDER), [])
     plain, small, large, same, null = (
         expand(media, URLS[0], options=options)
         for options in (
@@ -119,7 +118,7 @@ def test_processor_options_are_obeyed_and_change_the_key_only_if_they_change_a_s
 
 def test_smolvlm_takes_its_own_processor_options(expand):
     tiled = load(DATA / "models/tiny-smolvlm")
-    media, tokens = Media(tiled, 999, []), [tiled.placeholder]
+    media, tokens = Media(tiled, []), [tiled.placeholder]
     choices = ({}, {"size": {"longest_edge": 128}}, {"do_image_splitting": False})
     assert [len(expand(media, URLS[0], tokens=tokens, options=each).pixels) for each in choices] == [7, 3, 1]
 
@@ -132,7 +131,7 @@ def limit_memory(monkeypatch, size):
 def test_an_image_that_could_never_be_decoded_in_the_memory_that_there_is_gets_a_400(preprocessor, expand, monkeypatch):
     limit_memory(monkeypatch, 4 << 20)
     with pytest.raises(ApiError, match=r"'image 0': decoding it takes \d+ MiB, and this server has about 4 MiB"):
-        expand(Media(preprocessor, 99, []), data_url(saved(noise(1, 1).resize((1000, 1000)))))
+        expand(Media(preprocessor, []), data_url(saved(noise(1, 1).resize((1000, 1000)))))
     assert not preprocessor.decoded and not memory.MEMORY.taken
 
 
@@ -142,7 +141,7 @@ def test_clients_that_leave_cost_no_decoding_and_a_small_image_overtakes(preproc
     preprocessor.pixels = lambda image: may_go_on.wait(60) and pixels(image)
 
     async def scenario():
-        media, tasks, checked = Media(preprocessor, 99, []), [], asyncio.Queue()
+        media, tasks, checked = Media(preprocessor, []), [], asyncio.Queue()
         media._decoding = Turns("decode", 1)
         for url in [*photos, URLS[0]]:
             expanding = media.expand([preprocessor.placeholder], [("image", url)], {}, check=checked.put)
@@ -165,7 +164,7 @@ def test_open_requests_hold_a_bounded_number_of_bytes(preprocessor, monkeypatch)
     urls = [data_url(saved(noise(1, 1, seed).resize((112, 56)))) for seed in range(3)]
 
     async def scenario():
-        media, answered, outcomes = Media(preprocessor, 99, []), asyncio.Event(), asyncio.Queue()
+        media, answered, outcomes = Media(preprocessor, []), asyncio.Event(), asyncio.Queue()
 
         async def request(url):
             try:
@@ -217,7 +216,7 @@ def host():
 
 def test_only_allowed_hosts_are_asked_redirects_included(preprocessor, expand):
     with host() as allowed, host() as other:
-        media = Media(preprocessor, 99, [allowed.name])
+        media = Media(preprocessor, [allowed.name])
         wanted = expand(media, URLS[0])
         assert expand(media, f"HTTP://{allowed.name}/a.png") == wanted
         assert expand(media, f"http://{allowed.name}/to//a.png") == wanted
@@ -228,17 +227,17 @@ def test_only_allowed_hosts_are_asked_redirects_included(preprocessor, expand):
         ):
             with pytest.raises(ApiError, match=f"'{other.name}' is not among this server's --allowed-media-domains"):
                 expand(media, url)
-        for refusing in (Media(preprocessor, 99, []), Media(preprocessor, 99, ["localhost"])):
+        for refusing in (Media(preprocessor, []), Media(preprocessor, ["localhost"])):
             with pytest.raises(ApiError, match="--allowed-media-domains"):
                 expand(refusing, f"http://{other.name}/a.png")
         assert not other.paths
-        assert expand(Media(preprocessor, 99, ["LocalHost"]), f"http://localhost:{other.server_port}/a.png") == wanted
+        assert expand(Media(preprocessor, ["LocalHost"]), f"http://localhost:{other.server_port}/a.png") == wanted
 
 
 def test_a_fetch_has_limits(preprocessor, expand, monkeypatch, tmp_path):
     monkeypatch.setattr(data_urls, "MAX_FILE_BYTES", 1 << 20)
     (tmp_path / "a.png").write_bytes(FILES[0])
-    media = Media(preprocessor, 99, ["127.0.0.1"])
+    media = Media(preprocessor, ["127.0.0.1"])
     with host() as server:
         root = f"http://{server.name}"
         for url, cause in {
@@ -264,4 +263,4 @@ def test_a_fetch_has_limits(preprocessor, expand, monkeypatch, tmp_path):
 @pytest.mark.parametrize("domain", ["https://example.com", "*.example.com", "example.com:port"])
 def test_a_domain_that_could_never_match_is_refused_at_start_up(domain):
     with pytest.raises(Refused, match="--allowed-media-domains"):
-        Media(None, 99, [domain])
+        Media(None, [domain])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ipc.errors import Refused
 from ipc.pictures import Picture
-from launcher.api.errors import ApiError, invalid, printable, too_long
+from launcher.api.errors import ApiError, invalid, printable
 from launcher.api.fields import Json
 from launcher.api.media.data_urls import Lifted, is_data_url, read_data_url
 from launcher.api.media.shelf import Shelf
@@ -49,9 +49,9 @@ class _Image:
 
 
 class Media:
-    def __init__(self, preprocessor: Preprocessor | None, max_model_len: int, allowed_domains: list[str]) -> None:
+    def __init__(self, preprocessor: Preprocessor | None, allowed_domains: list[str]) -> None:
         """Blocks. Raises `Refused`."""
-        self._preprocessor, self._max_model_len = preprocessor, max_model_len
+        self._preprocessor = preprocessor
         # Pillow and httpx are slow to import, and most servers need neither.
         self._decoder = import_module("launcher.api.media.decode") if preprocessor else None
         self._fetcher = None
@@ -95,7 +95,6 @@ class Media:
         with Claim() as files:
             read = await self._read(images, lifted, partial(self._inspect, preprocessor, salt), files)
             prompt = Prompt(*_splice(tokens, places, read))
-            self._check_length(len(prompt.tokens))
             if check:
                 await check(prompt)
             return replace(prompt, pixels=await self._pixels(preprocessor, read))
@@ -108,11 +107,6 @@ class Media:
         if [tokens[place] for place in places] != [self._preprocessor.placeholder] * images:
             raise invalid("messages", "beside images, the text must not spell out the model's image token")
         return places
-
-    def _check_length(self, length: int) -> None:
-        if length >= self._max_model_len:
-            demand = f"'messages' takes {length} tokens with its images, which leaves none for an answer"
-            raise too_long(self._max_model_len, "messages", demand)
 
     async def _read(
         self, images: Sequence[tuple[str, str]], lifted: Lifted, inspect: Callable[[str, _Source], _Image], files: Claim

@@ -1,11 +1,11 @@
 """Each route's entry. The schemas of requests come from the classes that check them."""
 
 from dataclasses import dataclass
-from importlib import metadata
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from ipc.version import VERSION
 from launcher.api.fields import Json
 from launcher.api.model import ServedModel
 from launcher.api.openapi.replies import REPLIES, TEXT, or_null, record, ref
@@ -79,7 +79,7 @@ def describe_api(model: ServedModel) -> Json:
     paths["/v1/models/{name}"]["get"]["parameters"][0]["example"] = model.name
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Paddock", "version": metadata.version("paddock")},
+        "info": {"title": "Paddock", "version": VERSION},
         "paths": paths,
         "components": {
             "schemas": _request_schemas(model) | REPLIES,

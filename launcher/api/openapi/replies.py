@@ -44,7 +44,9 @@ _COMPLETION_LOGPROBS = record(
 _CALL = {"id": TEXT, "type": {"enum": ["function", "custom"]}}
 _FUNCTION, _FUNCTION_DELTA = record(name=TEXT, arguments=TEXT), record({"name": TEXT}, arguments=TEXT)
 _CALLS = array(record({"function": _FUNCTION, "custom": record(name=TEXT, input=TEXT)}, **_CALL))
-_CALL_DELTAS = array(record(_CALL | {"function": _FUNCTION_DELTA, "custom": record({"name": TEXT}, input=TEXT)}, index=COUNT))
+_CALL_DELTAS = array(
+    record(_CALL | {"function": _FUNCTION_DELTA, "custom": record({"name": TEXT}, input=TEXT)}, index=COUNT)
+)
 _MESSAGE = record(
     {"reasoning_content": TEXT, "tool_calls": _CALLS, "function_call": _FUNCTION},
     role={"const": "assistant"},
@@ -52,13 +54,21 @@ _MESSAGE = record(
     refusal={"type": "null"},
 )
 _DELTA = record(
-    {"role": TEXT, "content": TEXT, "reasoning_content": TEXT, "tool_calls": _CALL_DELTAS, "function_call": _FUNCTION_DELTA}
+    {
+        "role": TEXT,
+        "content": TEXT,
+        "reasoning_content": TEXT,
+        "tool_calls": _CALL_DELTAS,
+        "function_call": _FUNCTION_DELTA,
+    }
 )
 _COMPLETION = _envelope("text_completion", {"text": TEXT}, _COMPLETION_LOGPROBS, _USAGE)
 _COMPLETION["properties"]["choices"]["items"]["properties"] |= _PROMPT_IDS
 
 _PROCESS = {"name": TEXT, "role": TEXT, "node": TEXT, "pid": or_null(COUNT), "state": TEXT, "restarts": COUNT}
-_POOL = record(tier=TEXT, replica=or_null(TEXT), device=TEXT, blocks=COUNT, bytes=COUNT, used_blocks=COUNT, cached_blocks=COUNT)
+_POOL = record(
+    tier=TEXT, replica=or_null(TEXT), device=TEXT, blocks=COUNT, bytes=COUNT, used_blocks=COUNT, cached_blocks=COUNT
+)
 _WORK = {"running": COUNT, "computed_prompt_tokens": COUNT, "generated_tokens": COUNT}
 
 REPLIES: dict[str, Json] = {
