@@ -70,7 +70,9 @@ class Stops:
                 self._probes.forget(replica)
                 if replica.name in unit.pools:
                     self._sharing.close(replica, now)
-                if replica.phase not in (Phase.DOWN, Phase.STOPPING, Phase.GIVEN_UP):
+                if replica.phase is Phase.STOPPING:
+                    replica.failure = None  # The leases that could take the blame have gone, so the manager alone pays.
+                elif replica.phase not in (Phase.DOWN, Phase.GIVEN_UP):
                     self.stop(replica, now, reason)
         else:
             self._router.set_ready(unit.name, False)

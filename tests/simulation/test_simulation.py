@@ -8,7 +8,7 @@ from launcher.routing.router import Router
 from launcher.supervision.supervisor import Supervisor
 from tests.simulation.world import simulate
 
-SEEDS = range(40)
+SEEDS = [*range(40), 2232]  # In the last, a cache manager dies while a poisoned worker is being reaped.
 REPEAT_AFTER_A_CRASH = "journal.tokens.append(token.id); journal.strikes and journal.deliver(Output(token, None, 0))"
 
 
