@@ -3,22 +3,32 @@
 const DEADLINE_MS = 4000;
 
 export class Refusal extends Error {
-  constructor(status, message, code) {
-    super(message);
-    this.noKeyOpens = code === "admin_key_required"; // The cluster has no admin key.
+  constructor(status, error, key) {
+    super(error?.message ?? `HTTP ${status}`);
+    this.code = error?.code;
+    this.key = key; // the one that was sent
+    this.noKeyOpens = this.code === "admin_key_required"; // The cluster has no admin key.
     this.needsKey = (status === 401 || status === 403) && !this.noKeyOpens;
   }
 }
 
-// `kind` is "api" or "admin". Each key stands in for the other, since the admin key opens every route.
-export function keyFor(kind) {
-  return [kind, "api", "admin"].map((each) => sessionStorage.getItem(`${each}-key`)).find((key) => key != null);
-}
+// Each browser has its own words for a failed connection, and none of them helps.
+export const explain = (error) => (error instanceof Refusal ? error.message : "The launcher does not answer.");
+
+// `kind` is "api" or "admin".
+const enteredKey = (kind) => sessionStorage.getItem(`${kind}-key`);
+
+// Each key stands in for the other, since the admin key opens every route.
+const keyFor = (kind) => [kind, "api", "admin"].map(enteredKey).find((key) => key != null);
+
+// A refusal of a stand-in, or of a key that has been replaced since, says nothing of what was entered.
+export const wasRejected = (kind, refusal) => refusal.key != null && refusal.key === enteredKey(kind);
 
 export function onKeyEntered(kind, form, then) {
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    sessionStorage.setItem(`${kind}-key`, form.elements.key.value.trim());
+    // A header cannot carry control characters, so with one no request would get as far as being refused.
+    sessionStorage.setItem(`${kind}-key`, form.elements.key.value.trim().replace(/\p{Cc}/gu, "\ufffd"));
     form.reset();
     then();
   });
@@ -32,7 +42,7 @@ export async function send(path, { kind = "api", body, signal = AbortSignal.time
   const response = await fetch(path, options);
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  throw new Refusal(response.status, reply?.error?.message ?? `HTTP ${response.status}`, reply?.error?.code);
+  throw new Refusal(response.status, reply?.error, key);
 }
 
 export const get = async (path, kind) => (await send(path, { kind })).json();

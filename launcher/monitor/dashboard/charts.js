@@ -1,4 +1,4 @@
-// The last minutes, with events marked. Pointing at one chart reads that second off all of them.
+// The last minutes, with events marked. Pointing at one chart, or tapping it, reads that second off all of them.
 
 import { find, h, render } from "./dom.js";
 import { clock, latency, percent, rate } from "./format.js";
@@ -43,7 +43,9 @@ function describe({ requests, latency: { window_s, first_token_s: first, between
 }
 
 const container = find("#charts");
-let [snapshot, points, width, pointer] = [null, [], 0, null]; // The pointer is a share of the plot's width.
+let [snapshot, points, width, pointedTime] = [null, [], 0, null];
+
+const spanInView = () => Math.max(snapshot.time - (points[0]?.time ?? snapshot.time), SHORTEST_SPAN_S);
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
@@ -94,12 +96,13 @@ function plot(chart, x, span, picked) {
 
 function draw() {
   if (!snapshot) return;
-  const span = Math.max(snapshot.time - (points[0]?.time ?? snapshot.time), SHORTEST_SPAN_S);
+  const span = spanInView();
   const x = (time) => width - ((width - LEFT) * (snapshot.time - time)) / span;
-  const pointedTime = pointer == null ? NaN : snapshot.time - (1 - pointer) * span;
-  const index = points.findIndex((point) => Math.abs(point.time - pointedTime) <= 0.6);
+  const distances = pointedTime == null ? [] : points.map((point) => Math.abs(point.time - pointedTime));
+  const index = distances.indexOf(Math.min(...distances));
   const picked = points[index];
-  const nearby = snapshot.events.filter((event) => Math.abs(x(event.time) - x(pointedTime)) <= READOUT_REACH_PX);
+  const reach = Math.max(READOUT_REACH_PX, x(1) - x(0));
+  const nearby = picked ? snapshot.events.filter((event) => Math.abs(x(event.time) - x(picked.time)) <= reach) : [];
   const cards = describe(snapshot).map((chart) => {
     const readouts = chart.series.map((series, n) =>
       h("span", n > 0 && !series.unplotted && h(`i.swatch.series-${n}`),
@@ -118,13 +121,24 @@ const resizes = new ResizeObserver(([{ contentRect }]) => {
   requestAnimationFrame(draw);
 });
 
-for (const name of ["pointermove", "pointerdown", "pointerleave"]) {
-  container.addEventListener(name, (event) => {
-    const box = event.target.closest(".plot")?.getBoundingClientRect();
-    pointer = box ? (event.clientX - box.left - LEFT) / (width - LEFT) : null;
-    draw();
-  });
+// `plot` is null away from the charts.
+function pointAt(plot, clientX) {
+  if (!plot && pointedTime == null) return;
+  pointedTime = null;
+  if (plot) {
+    const { right, bottom } = plot.getBoundingClientRect();
+    pointedTime = snapshot.time - (spanInView() * (right - clientX)) / (width - LEFT);
+    container.style.setProperty("--tip-top", `${bottom - container.getBoundingClientRect().top}px`);
+  }
+  draw();
 }
+
+for (const name of ["pointermove", "pointerdown"]) {
+  document.addEventListener(name, ({ target, clientX }) => pointAt(target.closest(".plot"), clientX));
+}
+// A finger leaves as soon as it is lifted, so its readout stays until it scrolls or taps elsewhere.
+container.addEventListener("pointerleave", ({ pointerType }) => pointerType === "mouse" && pointAt(null));
+container.addEventListener("pointercancel", () => pointAt(null));
 
 export function showCharts(newSnapshot, newPoints) {
   [snapshot, points] = [newSnapshot, newPoints];

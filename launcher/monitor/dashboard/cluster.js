@@ -17,9 +17,12 @@ function poolBar(label, pool) {
   return h("span.pool", { title }, h("span", label), meter(used / blocks, filled), h("span", size));
 }
 
-function trouble({ state, failure, last_exit: exit, silent_s, running }, now) {
+function trouble(process, now) {
+  const { state, failure, last_exit: exit, silent_s, running, stuck_copies, blocked_links } = process;
   if (running && silent_s >= NOTABLE_SILENCE_S) return `No progress for ${duration(silent_s)}`;
   if (state === "failed" && failure) return failure;
+  if (stuck_copies) return `Stuck copies: ${count(stuck_copies)}`;
+  if (blocked_links?.length) return `Gets no KV from ${blocked_links.join(", ")}`;
   if (exit && now - exit.time < RECENT_EXIT_S) return `${duration(now - exit.time)} ago: ${exit.cause}`;
   return null;
 }
@@ -29,7 +32,7 @@ function processCard(process, place, now, ...contents) {
   const usage = process.pid ? `${cpu(process.cpu_percent)} CPU · ${bytes(process.memory_bytes)}` : "not running";
   return h(
     "button.process",
-    { class: tone(process.state), "data-process": process.name, "data-state": process.state },
+    { key: process.name, class: tone(process.state), "data-process": process.name, "data-state": process.state },
     h("span.title", h("b", process.name), badge(process.state)),
     h("span.note", `${place} · ${usage}`),
     contents,
@@ -44,6 +47,7 @@ function replicaCard(replica, siblings, { workers, cache_managers, hosts, time }
   const isPrefill = replica.role === "prefill";
   return h(
     "article.replica",
+    { key: replica.name },
     h("header", h("h4", replica.name), hosts.length > 1 && h("span.note", `on ${replica.node}`),
       ratio >= SLOW_RATIO && h("span.state.warn", `${ratio.toFixed(1)}× slower steps`)),
     h("dl.figures",

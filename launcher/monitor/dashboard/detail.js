@@ -1,14 +1,13 @@
-// One process's facts, and its log as it grows.
+// The drawer with one process's facts and its log.
 
-import { get, onKeyEntered } from "./api.js";
-import { find, h, render } from "./dom.js";
+import { find, render } from "./dom.js";
 import { bytes, clock, count, cpu, duration, latency } from "./format.js";
+import { closeLog, openLog, refreshLog } from "./log.js";
 import { badge, figure } from "./parts.js";
 
-const MOST_LINES = 300;
-const [dialog, logBox, keyForm] = ["#detail", "#log", "#admin-key"].map(find);
-let snapshot = null;
-let shown = null; // A new object for each opening, so that a late reply cannot land in another process's log.
+const NARROW_CHARACTERS = 14;
+const dialog = find("#detail");
+let [snapshot, shownName] = [null, null];
 
 const FACTS = [
   ["Host", "node"],
@@ -28,65 +27,43 @@ const FACTS = [
 function showFacts() {
   const launcher = { name: "launcher", state: snapshot.state, ...snapshot.launcher };
   const processes = [launcher, ...snapshot.workers, ...snapshot.cache_managers];
-  const process = processes.find((each) => each.name === shown.name) ?? { state: "removed" };
+  const process = processes.find((each) => each.name === shownName) ?? { state: "removed" };
   const { last_exit: exit, failure } = process;
-  render(find("#detail-name"), shown.name);
+  render(find("#detail-name"), shownName);
   render(find("#detail-state"), badge(process.state));
   render(
     find("#facts"),
-    FACTS.filter(([, key]) => key in process).map(([label, key, format]) =>
-      figure(label, format?.(process[key]) ?? process[key] ?? "–")),
+    FACTS.filter(([, key]) => key in process).map(([label, key, format]) => {
+      const value = format?.(process[key]) ?? process[key] ?? "–";
+      return figure(label, value, value.length > NARROW_CHARACTERS ? "wide" : "");
+    }),
     exit != null && figure(`Last exit, at ${clock(exit.time)}`, exit.cause, "wide warn"),
     failure != null && figure("Failure", failure, "wide bad"),
   );
 }
 
-async function followLog(log) {
-  if (log.isFetching || log.isLocked) return;
-  log.isFetching = true;
-  try {
-    const query = new URLSearchParams({ name: log.name, limit: MOST_LINES, after: log.cursor });
-    const { lines, cursor } = await get(`v1/cluster/logs?${query}`, "admin");
-    Object.assign(log, { lines: [...log.lines, ...lines].slice(-MOST_LINES), cursor, problem: null });
-  } catch (error) {
-    const advice = `Run "paddock logs ${log.name}" on the launcher's host, or start the cluster with PADDOCK_ADMIN_KEY.`;
-    Object.assign(log, { problem: error.noKeyOpens ? advice : error.message, isLocked: Boolean(error.needsKey) });
-  }
-  log.isFetching = false;
-  if (log === shown) showLog();
-}
-
-function showLog() {
-  const { lines, problem, isLocked } = shown;
-  const wasAtEnd = logBox.scrollHeight - logBox.scrollTop - logBox.clientHeight < 30;
-  keyForm.hidden = !isLocked;
-  logBox.hidden = isLocked;
-  render(keyForm.querySelector(".problem"), problem);
-  render(
-    logBox,
-    lines.map(({ level, time, text }) => h("p", { class: level }, h("time", clock(time)), h("span", text))),
-    problem ? h("p.error", `The log cannot be read: ${problem}`) : !lines.length && h("p.note", "Nothing yet."),
-  );
-  if (wasAtEnd) logBox.scrollTop = logBox.scrollHeight;
-}
-
-function open(name) {
-  shown = { name, lines: [], cursor: 0, isLocked: false };
-  dialog.showModal();
-  showLog();
-  showDetail(snapshot);
-}
-
 document.addEventListener("click", ({ target }) => {
   const name = target.closest("[data-process]")?.dataset.process;
-  if (name) open(name);
-  else if (target === dialog) dialog.close(); // Only its backdrop is the dialog itself.
+  if (!name) return;
+  shownName = name;
+  dialog.showModal();
+  showFacts();
+  openLog(name);
 });
-onKeyEntered("admin", keyForm, () => open(shown.name));
+
+// Only its backdrop is the dialog itself. A drag across the edge also ends in a click on it, so both ends count.
+let pressed = [];
+dialog.addEventListener("pointerdown", ({ target }) => (pressed = [target]));
+dialog.addEventListener("pointerup", ({ target }) => pressed.push(target));
+dialog.addEventListener("click", ({ target, detail }) => {
+  const isRepeat = detail > 1; // of the double click that opened it
+  if (!isRepeat && [target, ...pressed].every((each) => each === dialog)) dialog.close();
+});
+dialog.addEventListener("close", () => dialog.open || closeLog());
 
 export function showDetail(newSnapshot) {
   snapshot = newSnapshot;
   if (!dialog.open) return;
   showFacts();
-  followLog(shown);
+  refreshLog();
 }

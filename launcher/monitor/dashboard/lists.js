@@ -7,8 +7,8 @@ import { badge, meter, table } from "./parts.js";
 const TIERS = { device: "Device pools", host: "Host pools", peer: "Other pools", store: "Store" };
 
 export function showEvents({ events }) {
-  const items = events.toReversed().map(({ level, kind, time, text }) =>
-    h("li", { class: level }, h("b", kind.replaceAll("_", " ")), h("time", clock(time)), h("p", text)));
+  const items = events.toReversed().map(({ id, level, kind, time, text }) =>
+    h("li", { key: id, class: level }, h("b", kind.replaceAll("_", " ")), h("time", clock(time)), h("p", text)));
   render(find("#events"), items);
 }
 
@@ -28,6 +28,12 @@ export function showTiers({ tiers, requests: { cached_tokens: cached, prompt_tok
   render(find("#tiers"), table(["Tier", "Fill", "Hit rate", "Tokens found", "Read", "Written"], rows));
 }
 
+// A card may give either figure without the other.
+function cardMemory({ used_bytes: used, total_bytes: total }) {
+  if (!total) return bytes(used);
+  return used == null ? `– of ${bytes(total)}` : gauge(total, used / total);
+}
+
 export function showHosts({ hosts, launcher, workers, cache_managers, spares }) {
   const rows = hosts.flatMap((host) => {
     const here = (processes) => processes.filter((process) => process.node === host.name);
@@ -35,11 +41,11 @@ export function showHosts({ hosts, launcher, workers, cache_managers, spares }) 
     const total = (name) => all.reduce((sum, process) => sum + (process[name] ?? 0), 0);
     const cards = host.cards.map((card) => [
       h("span.card", `${card.device} ${card.name}`),
-      "",
+      null,
       here(workers).filter((worker) => worker.device === card.device).length,
-      "",
+      null,
       cpu(card.load_percent),
-      card.used_bytes == null ? "–" : gauge(card.total_bytes, card.used_bytes / card.total_bytes),
+      cardMemory(card),
     ]);
     const usage = [cpu(total("cpu_percent")), bytes(total("memory_bytes"))];
     return [[host.name, badge(host.state), here(workers).length, here(spares).length, ...usage], ...cards];

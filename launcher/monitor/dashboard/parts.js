@@ -14,10 +14,11 @@ export function meter(used, filled) {
   return h("svg.meter", { "aria-hidden": true }, part("cached", filled ?? 0), part("used", used ?? 0));
 }
 
+// Where the columns do not fit, each cell stands under its own copy of the heading.
 export function table(headings, rows) {
   return h(
     "table",
     h("thead", h("tr", headings.map((heading) => h("th", heading)))),
-    h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell))))),
+    h("tbody", rows.map((cells) => h("tr", cells.map((cell, n) => h("td", { "data-heading": headings[n] }, cell))))),
   );
 }

@@ -1,12 +1,16 @@
 // A box that streams the model's answer to a prompt.
 
-import { send } from "./api.js";
+import { explain, Refusal, send } from "./api.js";
 import { find, h, render } from "./dom.js";
-import { latency, plural } from "./format.js";
+import { Follower } from "./follower.js";
+import { duration, latency, plural } from "./format.js";
 
 const MOST_TOKENS = 256;
-const DEADLINE_MS = 600_000;
+const DEADLINE_S = 600;
+const LENGTHS = /maximum context length is (\d+) tokens.* (\d+) in '(?:messages|prompt)'/;
 const [form, answer, note] = ["#prompt", "#answer", "#answer-note"].map(find);
+const { text: entry, chat, send: button } = form.elements;
+const follower = new Follower(answer);
 let [model, asking] = [null, null];
 
 async function* chunks(response) {
@@ -20,48 +24,78 @@ async function* chunks(response) {
       if (line.startsWith("data: ")) yield JSON.parse(line.slice("data: ".length));
     }
   }
-  throw new Error("The answer was cut off.");
+  throw new Error("The stream ended early.");
+}
+
+// Only the launcher can count a prompt's tokens. Where they leave too little room, its refusal has the count.
+async function start(content, isChat, signal) {
+  const input = isChat ? { messages: [{ role: "user", content }] } : { prompt: content };
+  const post = (max_tokens) => send(isChat ? "v1/chat/completions" : "v1/completions",
+    { body: { model, ...input, max_tokens, stream: true, stream_options: { include_usage: true } }, signal });
+  try {
+    return await post(MOST_TOKENS);
+  } catch (error) {
+    const lengths = error.code === "context_length_exceeded" && LENGTHS.exec(error.message);
+    if (!lengths) throw error;
+    return post(lengths[1] - lengths[2]);
+  }
 }
 
 async function ask(content, isChat, signal) {
-  const input = isChat ? { messages: [{ role: "user", content }] } : { prompt: content };
-  const body = { model, ...input, max_tokens: MOST_TOKENS, stream: true, stream_options: { include_usage: true } };
   const started = performance.now();
   const elapsed = () => latency((performance.now() - started) / 1000);
-  const response = await send(isChat ? "v1/chat/completions" : "v1/completions", { body, signal });
-  let [text, first, tokens] = ["", null, 0];
+  const response = await start(content, isChat, signal);
+  let [text, first, tokens, ending] = ["", null, 0, null];
   for await (const { error, usage, choices } of chunks(response)) {
-    if (error) throw new Error(error.message);
-    text += choices[0]?.text ?? choices[0]?.delta.content ?? choices[0]?.delta.reasoning_content ?? "";
+    if (error) throw new Refusal(response.status, error);
+    const [{ text: piece, delta, finish_reason } = {}] = choices;
+    text += piece ?? (delta?.reasoning_content ?? "") + (delta?.content ?? "");
     if (text) first ??= elapsed();
     tokens = usage?.completion_tokens ?? tokens;
-    render(answer, text);
+    ending = finish_reason ?? ending;
+    follower.show(text);
   }
-  const timing = `${plural(tokens, "token")} in ${elapsed()}, the first after ${first ?? elapsed()}`;
-  return [timing, h("br"), h("code", { title: "For paddock logs --request" }, response.headers.get("X-Request-Id"))];
+  const limit = tokens < MOST_TOKENS ? "the model's context is full" : "this box asks for no more";
+  return [
+    ending === "length" && [h("span.trouble", `Cut short: ${limit}.`), h("br")],
+    `${plural(tokens, "token")} in ${elapsed()}, the first after ${first ?? elapsed()}`,
+    h("br"),
+    h("code", { title: "For paddock logs --request" }, response.headers.get("X-Request-Id")),
+  ];
+}
+
+function describeFailure(error, deadline) {
+  if (deadline.aborted) return `Cut short: this box waits for ${duration(DEADLINE_S)} at most.`;
+  return `${answer.textContent ? "Cut short. " : ""}${explain(error)}`;
 }
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (asking) return asking.abort();
-  const { text, chat, send: button } = form.elements;
+  const deadline = AbortSignal.timeout(1000 * DEADLINE_S);
   asking = new AbortController();
   render(button, "Stop");
-  render(answer);
+  follower.clear();
   render(note, "Generating…");
   try {
-    render(note, await ask(text.value, chat.checked, AbortSignal.any([asking.signal, AbortSignal.timeout(DEADLINE_MS)])));
+    render(note, await ask(entry.value, chat.checked, AbortSignal.any([asking.signal, deadline])));
   } catch (error) {
-    render(note, asking.signal.aborted ? "Stopped." : h("span.problem", error.message));
+    render(note, asking.signal.aborted ? "Stopped." : h("span.problem", describeFailure(error, deadline)));
   }
   asking = null;
   render(button, "Send");
 });
 
-form.elements.text.addEventListener("keydown", (event) => {
+// Stopping is no submission, so it needs no prompt. The second click of a double one must not undo the first.
+button.addEventListener("click", (event) => {
+  const isRepeat = event.detail > 1;
+  if (asking || isRepeat) event.preventDefault();
+  if (!isRepeat) asking?.abort();
+});
+
+entry.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!asking) form.requestSubmit();
+  if (!asking && !event.repeat) form.requestSubmit();
 });
 
 export function aimPrompt(snapshot) {
