@@ -26,6 +26,7 @@ from hostile_requests import make_requests
 MODEL = Path(__file__).parents[1] / "tests/data/models/tiny-paddleocr_vl"
 MIB = 1 << 20
 LEVEL_SLACK_MIB = 64  # for modules that load with their first use, and pages that live objects pin
+SETTLE_S = 3  # The launcher gives memory back a moment after it was freed.
 BUSY = 429
 
 
@@ -141,7 +142,7 @@ def keep_streaming(server, tokens, over):
 
 
 def peak_mib(server, over):
-    peak = 0
+    peak = server.memory_mib()[1]
     while not over.wait(0.05):
         peak = max(peak, server.memory_mib()[1])
     return peak
@@ -220,6 +221,7 @@ def run(server, group, arguments):
         return False
 
     server.settle()
+    time.sleep(SETTLE_S)
     own_after, all_after = server.memory_mib()
     cache_mib = min(128, arguments.limit_mib // 11)  # the launcher's cache of pixels, at its largest
     has_returned = own_after <= own_before + cache_mib + LEVEL_SLACK_MIB

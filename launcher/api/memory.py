@@ -6,7 +6,6 @@ All calls are made on the event loop.
 """
 
 import asyncio
-import ctypes
 import time
 from contextlib import ExitStack
 
@@ -14,6 +13,7 @@ import psutil
 from typing_extensions import Self
 
 from launcher.api.errors import ApiError
+from launcher.api.heap import allocate_objects_with_malloc, return_free_pages
 from launcher.machine import free_memory
 
 MIN_BYTES, MAX_BYTES = 128 << 20, 4 << 30
@@ -21,18 +21,8 @@ _SHARE = 0.7  # of what is free. The rest is for the overdraft, the cache of pix
 _OVERDRAFT = 1.15  # for small requests, and for answers that have begun
 _SMALL_BYTES = 1 << 20
 _MEASURE_EVERY_S = 1.0
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LIBC = ctypes.CDLL(None)
-
-
-def map_large_allocations() -> None:
-    """Left alone, glibc learns to keep freed blocks of up to 32 MiB, separately for each thread."""
-    _LIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-    _LIBC.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
-
-
-def return_free_pages() -> None:
-    _LIBC.malloc_trim(0)
+_LARGE_BYTES = 16 << 20  # From this much on, it is worth giving back.
+_TRIM_DELAY_S = 1.0  # What a claim stood for is freed a little after it.
 
 
 def in_mib(size: int) -> str:
@@ -43,7 +33,7 @@ class Budget:
     def __init__(self) -> None:
         self.taken = 0
         self._loans: set[asyncio.Future[None]] = set()
-        self._limit = self._idle_size = 0
+        self._limit = self._idle_size = self._most_taken = 0
         self._measure_at = 0.0
 
     @property
@@ -60,6 +50,16 @@ class Budget:
         """`whole` is all that the asker would have. The larger that is, the more it must leave for others."""
         limit = self.limit * _OVERDRAFT if has_begun or whole <= _SMALL_BYTES else self.limit
         return self.taken + more + whole // 16 <= limit
+
+    def add(self, change: int) -> None:
+        self.taken += change
+        if self.taken > self._most_taken:
+            self._most_taken = self.taken
+            if self.taken >= _LARGE_BYTES:
+                allocate_objects_with_malloc()
+        elif self.taken < self._most_taken // 2 and self._most_taken >= _LARGE_BYTES:
+            self._most_taken = self.taken
+            asyncio.get_running_loop().call_later(_TRIM_DELAY_S, return_free_pages)
 
     def could_fit(self, size: int) -> bool:
         return size + size // 16 <= self.limit
@@ -92,11 +92,11 @@ class Claim:
         if not MEMORY.fits(more, self.size + more, has_begun=has_begun):
             raise MEMORY.refusal(self.size + more)
         self.size += more
-        MEMORY.taken += more
+        MEMORY.add(more)
 
     def shrink(self, less: int) -> None:
         self.size -= less
-        MEMORY.taken -= less
+        MEMORY.add(-less)
 
     def close(self) -> None:
         self.shrink(self.size)

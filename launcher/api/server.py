@@ -15,7 +15,7 @@ from uvicorn.server import ServerState
 
 from launcher.api.access import Access
 from launcher.api.connection import HEAD_DEADLINE_S, Connection
-from launcher.api.memory import map_large_allocations
+from launcher.api.heap import map_large_allocations
 from launcher.api.model import ServedModel
 from launcher.api.owner import hand_over, listen_for_owner
 from launcher.api.routes import Routes

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 from launcher.api.deadlines import move_on_after
 from launcher.api.errors import ApiError, drop_frames
-from launcher.api.memory import MEMORY, return_free_pages
+from launcher.api.heap import return_free_pages
+from launcher.api.memory import MEMORY
 
 T = TypeVar("T")
 

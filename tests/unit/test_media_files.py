@@ -142,7 +142,7 @@ MEASURE_PEAK = """
 import re, sys
 from pathlib import Path
 from launcher.api.media import decode
-from launcher.api.memory import map_large_allocations, return_free_pages
+from launcher.api.heap import map_large_allocations, return_free_pages
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) << 10
