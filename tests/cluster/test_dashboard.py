@@ -371,9 +371,11 @@ def test_a_hand_off_is_no_cache_hit(page, two_hosts):
     expect(page.locator("#tiers td:nth-child(4)")).to_have_text(["1,024", "0", "0"])
 
 
-def test_fields_that_only_some_launchers_give_are_shown(page, two_hosts):
+def test_rare_and_missing_fields_are_shown_as_they_are(page, two_hosts):
+    """The page gets a real snapshot with those fields changed."""
     snapshot = two_hosts.status() | {"version": "1.2.3", "weights": f"/models/{MARKUP}", "dropped_log_lines": 1200}
     snapshot["hosts"][0]["cards"][0] |= {"total_bytes": None, "load_percent": None}
+    snapshot["cache_managers"][0]["stuck_copies"] = 2
     snapshot["cache_managers"][1]["blocked_links"] = ["prefill-0"]
     page.route("**/v1/cluster", lambda route: route.fulfill(json=snapshot))
     page.goto(two_hosts.url)
@@ -381,6 +383,7 @@ def test_fields_that_only_some_launchers_give_are_shown(page, two_hosts):
     expect(page.locator("#about span")).to_have_text(about)
     expect(row(page, "#hosts", "gpu:1")).to_contain_text(["\N{EN DASH}", "2 GiB"])
     expect(page.locator("#cluster")).to_contain_text("Gets no KV from prefill-0")
+    expect(page.locator(".verdict")).to_contain_text(re.compile("Serving.*has a blocked link.*has a stuck copy"))
     snapshot |= {"version": None, "weights": None, "dropped_log_lines": 0}
     expect(page.locator("#about")).to_be_hidden()
 

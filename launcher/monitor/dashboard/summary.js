@@ -15,6 +15,8 @@ function listProblems({ cache_managers, replicas, missing_replicas: missing }) {
       .filter((each) => each.state !== "ready")
       .map((each) => `${each.name} ${each.state === "failed" ? "has failed" : `is ${each.state}`}`),
     ...(cache_managers.some((manager) => manager.store?.state === "down") ? ["the store is down"] : []),
+    ...cache_managers.filter((each) => each.blocked_links?.length).map((each) => `${each.name} has a blocked link`),
+    ...cache_managers.filter((each) => each.stuck_copies).map((each) => `${each.name} has a stuck copy`),
   ];
 }
 
@@ -26,8 +28,7 @@ function explain({ workers, launcher }, problems) {
 }
 
 export function showSummary(snapshot) {
-  const { state, requests } = snapshot;
-  const { restarts } = snapshot;
+  const { state, requests, restarts } = snapshot;
   const problems = listProblems(snapshot);
   const mood = state === "ready" && problems.length ? "warn" : tone(state);
   const headline = state === "ready" && problems.length ? "Serving" : HEADLINES[state] ?? state;
