@@ -8,15 +8,15 @@ import anyio
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from launcher.api.choice import Piece
 from launcher.api.deadlines import move_on_after
 from launcher.api.errors import ApiError
 from launcher.api.fields import Json
 from launcher.api.generation import Generation
-from launcher.api.preparation import body_was_read, client_left, wait_until_gone
+from launcher.api.preparation import BODY_DEADLINE_S, body_was_read, client_left, wait_until_gone
 from launcher.api.shapes import Shape, to_json
 
 COMMENT_INTERVAL_S = 2.0  # a stream is never silent for twice this long
-_LINGER_S = 10.0
 _WRITE_BYTES = 32 << 10  # A long reply or a backlog is sent a little at a time, between other clients' turns.
 _MEASURED_BYTES = 1 << 20  # A longer reply is sent as it is written, and so has no Content-Length.
 _STREAM_HEADERS = [
@@ -44,7 +44,7 @@ class ErrorResponse(Response):
         await send({"type": "http.response.body", "body": self.body, "more_body": True})
         if not body_was_read(scope):
             # Closing on a client that is still sending would reset the connection, and lose it the error.
-            with move_on_after(_LINGER_S):
+            with move_on_after(BODY_DEADLINE_S):
                 while (await receive()).get("more_body"):
                     pass
         await send({"type": "http.response.body"})
@@ -81,7 +81,7 @@ class AnswerResponse(Response):
         if generation.error:
             await ErrorResponse(generation.error)(scope, receive, send)
             return
-        writes = _writes(self._shape.whole(sorted(generation.pieces, key=lambda each: each.index), generation.usage()))
+        writes = _writes(self._shape.whole(_in_order(generation), generation.usage()))
         start, headers = bytearray(), [(b"content-type", b"application/json")]
         for data in writes:
             start += data
@@ -98,6 +98,15 @@ class AnswerResponse(Response):
 async def _cancel_once_gone(receive: Receive, sending: anyio.CancelScope) -> None:
     await wait_until_gone(receive)
     sending.cancel()
+
+
+def _in_order(generation: Generation) -> Iterator[Piece]:
+    """Each choice is freed once it is written. Freeing them all at the end would hold up the streams."""
+    pieces = sorted(generation.pieces, key=lambda each: each.index, reverse=True)
+    generation.pieces.clear()
+    while pieces:
+        yield (piece := pieces.pop())
+        generation.sent(piece)
 
 
 def _writes(fragments: Iterable[str]) -> Iterator[bytes]:
