@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 from common import PADDOCK, TIMEOUT_S, Paddock, Server, print_machine, wait_until
-from hostile_requests import make_requests
+from hostile_requests import NO_ROOM, make_requests
 
 MODEL = Path(__file__).parents[1] / "tests/data/models/tiny-paddleocr_vl"
 MIB = 1 << 20
@@ -101,9 +101,10 @@ def send(server, request):
                 time.sleep(request.leaves_after_s)
                 return None
             response = connection.getresponse()
+            start = response.read(MIB)
             while response.read(MIB):
                 pass
-            return response.status
+            return NO_ROOM if response.status == 400 and b"decoding it takes" in start else response.status
     except (OSError, http.client.HTTPException) as error:
         return type(error).__name__
 
@@ -182,19 +183,19 @@ def send_each_alone(server, requests, tokens):
         watches.append(watch)
         as_expected &= (is_right := status in request.statuses)
         figures = f"{seconds:9.1f} {watch.worst_gap_ms:15.0f} {watch.peak_mib:11.0f} {server.memory_mib()[0]:21.0f}"
-        print(f"  {request.name:44} {status or 'left':>6} {figures}{'' if is_right else '  UNEXPECTED'}", flush=True)
+        print(f"  {request.name:43} {status or 'left':>7} {figures}{'' if is_right else '  UNEXPECTED'}", flush=True)
     return watches, as_expected
 
 
 def send_all_together(server, requests, arguments):
-    """Returns the watch, and whether each reply had its request's status or said to try again."""
+    """Returns the watch, and whether each reply had its request's status or was refused for lack of memory."""
     print(f"{arguments.clients} clients for {arguments.seconds:g} s", flush=True)
     outcomes, until, as_expected = defaultdict(Counter), time.monotonic() + arguments.seconds, True
     with watching(server, arguments.tokens) as watch, ThreadPoolExecutor(arguments.clients) as pool:
         list(pool.map(lambda seed: keep_sending(server, requests, seed, until, outcomes), range(arguments.clients)))
     for request in requests:
         counts = outcomes[request.name]
-        wrong = counts.keys() - {*request.statuses, BUSY}
+        wrong = counts.keys() - {*request.statuses, BUSY, NO_ROOM}
         as_expected &= not wrong
         told = ", ".join(f"{count} x {status or 'left'}" for status, count in counts.items()) or "not sent"
         print(f"  {request.name:44} {told}{'  UNEXPECTED' if wrong else ''}")

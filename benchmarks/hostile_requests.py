@@ -13,6 +13,7 @@ from PIL import Image
 MIB = 1 << 20
 BODY = 4 * MIB - 4096
 SIDE = 8192
+NO_ROOM = "no room"  # a 400 for an image that takes more memory to decode than is free
 SALT = b"a salt that is new each time"
 
 
@@ -53,7 +54,7 @@ def chat(*files, text="What is this?"):
 def image_requests():
     huge, photo = saved("RGBA", (SIDE, SIDE), "PNG", compress_level=1), saved("RGB", (4032, 3024), "JPEG")
     photos = [photo + bytes([index]) * MIB for index in range(32)]
-    fits_or_not = (200, 400)  # by the memory that is free
+    fits_or_not = (200, NO_ROOM)
     return [
         Request("image: 8192 x 8192 RGBA PNG", (200,), chat(huge)),
         Request("image: the same, cut short", (400,), chat(huge[:-1000])),
@@ -73,7 +74,7 @@ def image_requests():
             chat(padded_png(0, b"zTXt", b"a\0\0" + zlib.compress(bytes(256 * MIB)))),
         ),
         Request("image: millions of JPEG segments", (400,), chat(photo[:2] + b"\xff\xfe\0\2" * (4 * MIB) + photo[2:])),
-        Request("image: 32 photos", fits_or_not, chat(*photos)),
+        Request("image: 32 photos", (200, 400), chat(*photos)),
         Request("image: 16 photos, too many tokens asked", (400,), chat(*photos[:16]) | {"max_tokens": 1 << 30}),
         Request("image: a client that leaves", (None,), chat(huge), leaves_after_s=0.05),
     ]

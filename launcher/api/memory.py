@@ -7,7 +7,7 @@ All calls are made on the event loop.
 
 import asyncio
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 from typing_extensions import Self
@@ -40,11 +40,16 @@ class Budget:
     def limit(self) -> int:
         """It follows the machine, since workers and their pools come and go."""
         if (now := time.monotonic()) >= self._measure_at:
-            size = psutil.Process().memory_info().rss
-            self._idle_size = min(self._idle_size, size) if self.taken else size
-            self._limit = int(_SHARE * (free_memory() + size - self._idle_size))  # What requests hold is theirs.
             self._measure_at = now + _MEASURE_EVERY_S
+            with suppress(OSError):  # With no descriptor to spare, the last figure stands.
+                self._measure()
         return min(max(self._limit, MIN_BYTES), MAX_BYTES)
+
+    def _measure(self) -> None:
+        """What the launcher has grown by since it was last idle is the requests' own, so it counts as free."""
+        size = psutil.Process().memory_info().rss
+        self._idle_size = min(self._idle_size, size) if self.taken else size
+        self._limit = int(_SHARE * (free_memory() + size - self._idle_size))
 
     def fits(self, more: int, whole: int, *, has_begun: bool = False) -> bool:
         """`whole` is all that the asker would have. The larger that is, the more it must leave for others."""
