@@ -33,7 +33,10 @@ _REDUCE_ADVICE = {
     "xpu": "Tensor parallelism will not work; --data-parallel-size needs no collective. See `xpu-smi topo -m`.",
 }
 _ATTENTION_ADVICE = "The built-in models will fail or answer wrongly here. If the row names no cure, please report it."
-_GRAPH_ADVICE = "Serve with --no-use-cudagraph, and please report it, with this table."
+_GRAPH_ADVICE = (
+    "Serve with --no-use-cudagraph: Paddock drops graphs by itself when their capture fails, but not when they replay "
+    "wrongly. Please report it, with this table."
+)
 _MATMUL_ADVICE = "The built-in models need bfloat16, and a build of Paddle that suits the card and its driver."
 _FALLBACK_ADVICE = "Paddle runs an op that it lacks for XPU on the CPU, very slowly. Please report it, with this table."
 _FUSED_ADVICE = "Workers then use the slower, plain attention. If they crash instead, set PADDOCK_KERNELS=paddle."
