@@ -4,10 +4,12 @@ import gc
 import io
 import os
 import sys
+from collections import Counter
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ipc.version import VERSION
 from launcher.client import ClusterError
@@ -38,6 +40,17 @@ app = typer.Typer(
 )
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A flag's last value wins, so that a script's defaults can be overridden. The others may be secrets."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                names = "/".join([*option.opts, *option.secondary_opts])
+                print(f"paddock: {names} was given {count} times, and only the last counts.", file=sys.stderr)
+        return super().parse_args(ctx, args)
+
+
 def _print_version(asked: bool) -> None:
     if asked:
         print(f"paddock {VERSION}")
@@ -65,8 +78,12 @@ def main() -> None:
         leave(2, "Paddock runs on Linux only.")
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     words = sys.argv[1:] or ["--help"]
+    if words[0] in ("serve", "join"):
+        from launcher.hangup import hold_hangups  # The other commands start sooner without asyncio.
+
+        hold_hangups()
     for name in words[:1] if words[0] in _MODULES else _MODULES:  # One command does not wait for another's imports.
-        app.command()(getattr(import_module(f"launcher.commands.{_MODULES[name]}"), name))
+        app.command(cls=_Command)(getattr(import_module(f"launcher.commands.{_MODULES[name]}"), name))
     try:
         leave(app(words, prog_name="paddock", standalone_mode=False) or 0)
     except ClusterError as error:

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from launcher.output import reopen_log_file
 
@@ -13,6 +14,28 @@ _LOOK_INTERVAL_S = 0.25
 _LOOKS_APART = 20  # between the signal and the terminal's end, which come in either order
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Held:
+    """What was seen before there was an event loop."""
+
+    terminals: set[int | str] = field(default_factory=set)
+    signalled: bool = False
+
+
+_held = _Held()
+
+
+def hold_hangups() -> None:
+    """Call it first of all. It keeps a SIGHUP for `Hangups`, since until then one would end the process."""
+
+    def keep(*_: object) -> None:
+        _held.signalled = True
+
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        _held.terminals = _terminals()
+        signal.signal(signal.SIGHUP, keep)
 
 
 class Hangups:
@@ -23,10 +46,13 @@ class Hangups:
 
     def __init__(self, stop: Callable[[], None]) -> None:
         self._stop, self._loop = stop, asyncio.get_running_loop()
-        self._terminals = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else _terminals()
+        is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self._terminals = set() if is_ignored else _held.terminals | _terminals()
         self._looks_since_signal = _LOOKS_APART
         self._looks_since_loss = 0
         self._loop.add_signal_handler(signal.SIGHUP, self._on_signal)
+        if _held.signalled:
+            self._on_signal()
         if self._terminals:
             self._look()
 

@@ -5,7 +5,7 @@ import os
 import pty
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -47,6 +47,29 @@ def test_a_rotation_is_no_stop_but_a_closed_terminal_drains(tmp_path):
         assert answers() == [wanted]
         assert server.wait_exit() == 0
         assert "the terminal has gone" in (tmp_path / "paddock.log").read_text()
+
+
+@pytest.mark.parametrize("closes", [False, True], ids=["rotation", "closed terminal"])
+def test_a_hangup_before_the_event_loop_is_kept_for_it(tmp_path, closes):
+    os.mkfifo(config := tmp_path / "config.yaml")  # The launcher waits at it, early in its start.
+    with (
+        terminal() as (command, close),
+        Server(command=command, wait=False, config=config, runner=HASH_RUNNER, spares=False) as server,
+    ):
+
+        def opened():
+            with suppress(OSError):
+                return os.open(config, os.O_WRONLY | os.O_NONBLOCK)
+
+        with open(wait_for(opened, "the launcher to read its config file"), "wb"):
+            if closes:
+                close()
+            server.process.send_signal(signal.SIGHUP)
+        if closes:
+            assert server.wait_exit() == 0 and "the terminal has gone" in server.log
+        else:
+            server.wait_started()
+        assert "received SIGHUP" in server.log
 
 
 @pytest.mark.parametrize(
