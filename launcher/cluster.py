@@ -96,4 +96,6 @@ class Cluster:
         return self._call(path, {"model": self.status()["model"]} | body)["choices"]
 
     def _call(self, path: str, body: dict[str, Any] | None) -> dict[str, Any]:
-        return call(self.url, path, body, key=self._settings.get("api_key"), timeout_s=_CALL_TIMEOUT_S)
+        keys = self._settings.get("api_key")
+        key = keys[0] if isinstance(keys, list | tuple) else keys
+        return call(self.url, path, body, key=key, timeout_s=_CALL_TIMEOUT_S)

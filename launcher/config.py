@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
 from ipc.errors import Refused
 
@@ -15,6 +15,7 @@ MAX_NUM_SEQS = 512  # on every device
 MAX_WORKERS = 1024
 CONFIG_VERSION = 1
 COUNT_SETTINGS = {"mixed": "data_parallel_size", "prefill": "prefill", "decode": "decode"}  # by role
+REPEATABLE = ("api_key", "served_model_name")  # They take one text, or several.
 BUILT_IN_RUNNER = "worker.paddle_runner:PaddleRunner"
 
 
@@ -34,6 +35,17 @@ def _not_a_switch(value: object) -> object:
     return value
 
 
+def _one_or_more(value: object) -> object:
+    if value == []:
+        raise ValueError("Input should have at least one value")
+    return value if value is None or isinstance(value, list) else [value]
+
+
+Texts = Annotated[
+    list[Annotated[str, Field(min_length=1)]] | None,
+    BeforeValidator(_one_or_more),
+    PlainSerializer(lambda texts: texts[0] if texts and len(texts) == 1 else texts),  # The plan shows one as it came.
+]
 Int = Annotated[int, BeforeValidator(_not_a_switch)]
 Float = Annotated[float, BeforeValidator(_not_a_switch)]
 
@@ -50,9 +62,9 @@ class Config(BaseModel):
     model: str = Field(min_length=1)
     host: str = _setting("127.0.0.1", "Address to listen on.", min_length=1)
     port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
-    api_key: str | None = _setting(None, "Key that clients must send. PADDOCK_API_KEY stands in for it.", min_length=1)
+    api_key: Texts = _setting(None, "Key that clients must send; repeat it for more. PADDOCK_API_KEY stands in for it.")
     metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
-    served_model_name: str | None = _setting(None, "The model's name in the API. Default: MODEL.", min_length=1)
+    served_model_name: Texts = _setting(None, "The model's name in the API; repeat it for aliases. Default: MODEL.")
     revision: str | None = _setting(None, "Branch, tag or commit of a hub model.")
     chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
     tool_call_parser: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
@@ -121,6 +133,11 @@ class Config(BaseModel):
     )
     log_prompts: bool = _setting(False, "Write each request's prompt to the log.")
 
+    @property
+    def model_names(self) -> list[str]:
+        """The model's name in the API, and then its aliases."""
+        return list(dict.fromkeys(self.served_model_name or [self.model]))
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -169,6 +186,11 @@ def read_config_file(path: Path) -> dict[str, Any]:
     for name, (_, node) in zip(names, document.value, strict=True):
         if isinstance(node, yaml.ScalarNode) and values.get(name) is not None:
             values[name] = _as_meant(name, values[name], node.value)
+        elif isinstance(node, yaml.SequenceNode) and name in REPEATABLE:
+            values[name] = [
+                item.value if isinstance(item, yaml.ScalarNode) and value is not None else value
+                for item, value in zip(node.value, values[name], strict=True)
+            ]
     settings = {name: value for name, value in values.items() if value is not None}
     version = settings.pop("version", CONFIG_VERSION)
     if str(version).strip().removesuffix(".0") != str(CONFIG_VERSION):
@@ -193,7 +215,8 @@ def _as_meant(name: str, value: object, written: str) -> object:
 
 
 def _takes_text(name: str) -> bool:
-    return name in Config.model_fields and Config.model_fields[name].annotation in (str, str | None)
+    field = Config.model_fields.get(name)
+    return name in REPEATABLE or (field is not None and field.annotation in (str, str | None))
 
 
 def _field_name(key: object) -> str:

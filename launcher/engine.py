@@ -69,6 +69,7 @@ class Engine:
             use_cudagraph=bool(config.use_cudagraph),
             graphs_optional=any(choice.setting == "use_cudagraph" for choice in config.choices),
         )
+        self.monitor.weights = files.weights
         self._supervisor.probes.fit(files.vocab_size, files.max_model_len)
         self.hosts.start(config, settings, content)
         self._pool_tasks = PoolTasks(config, content, self.hosts, self._capacity, on_shorter)
@@ -177,6 +178,9 @@ class Engine:
 
     def cancel(self, job_id: int) -> None:
         self._router.cancel(job_id)
+
+    def has_served(self) -> bool:
+        return self._supervisor.has_served
 
     def unready_reason(self) -> str | None:
         if self._drain_until is not None:

@@ -12,7 +12,9 @@ from typing import Any
 from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.fingerprint import fingerprint
+from ipc.version import VERSION
 from launcher.config import BUILT_IN_RUNNER, Config
+from launcher.console import printable
 from launcher.machine import free_memory
 from launcher.plan import roles
 from launcher.rules import Resolved, has_other_hosts, resolve_for_model
@@ -34,6 +36,18 @@ class ModelFiles:
     fingerprint: dict[str, list[int]]
     commit: str | None = None  # of a hub model. It is also `settings.revision`, so other hosts fetch the same.
 
+    @property
+    def weights(self) -> str:
+        """What an operator knows them by."""
+        return self.commit or printable(str(self.folder))
+
+    @property
+    def system_fingerprint(self) -> str:
+        """Changes with the version, the kind of device and the weights. It shows clients no path."""
+        sizes_and_times = [] if self.commit else [marks[1:3] for marks in self.fingerprint.values()]
+        backend = json.dumps([self.settings.device, self.weights, sizes_and_times])
+        return f"paddock-{VERSION}-{digest(backend.encode()).hex()[:8]}"
+
 
 def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
     """Refuse what can be refused before the weights are downloaded, then get them."""
@@ -46,6 +60,8 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
         folder = hub.find_snapshot(weights=weights)
         commit = folder.name
         log.info("%s is at commit %s", config.model, commit)
+    else:
+        log.info("the weights are in %s", folder)
     refuse_adapter(folder)
     described = _read_config(folder)
     refuse_paddle_checkpoint(config.model, described)

@@ -76,7 +76,7 @@ class Resolved(Config):
 def resolve(config: Config) -> Resolved:
     """Choose the device and fill in what depends on it alone. Refuse settings that contradict each other."""
     _refuse_contradictions(config)
-    update: dict[str, Any] = {"served_model_name": config.served_model_name or config.model}
+    update: dict[str, Any] = {"served_model_name": config.model_names}
     if config.prefill:
         update |= {name: getattr(config, name) or config.tensor_parallel_size for name in ("prefill_tp", "decode_tp")}
     else:

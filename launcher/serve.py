@@ -17,6 +17,7 @@ from importlib.util import find_spec
 
 from ipc.child import set_title
 from ipc.errors import Refused
+from ipc.version import VERSION
 from launcher.config import Config
 from launcher.console import open_log, stage
 from launcher.engine import Engine
@@ -57,6 +58,7 @@ async def _run(config: Config, owner_fd: int | None) -> None:
     makes_token = config.ray_address and TOKEN_VARIABLE not in os.environ  # Ray hands it to the agents.
     token = secrets.token_hex(32) if makes_token else read_token() if has_other_hosts(config) else ""
     engine = Engine(config.model_copy(update={"device_ids": []}) if config.ray_address else config)
+    log.info("Paddock %s is starting", VERSION)  # From here on, `paddock logs` has the lines too.
     if config.listen:
         engine.hosts.listen(config.listen, token)
     _stop_on_signals(engine, owner_fd)
@@ -83,7 +85,7 @@ async def _run(config: Config, owner_fd: int | None) -> None:
         listener,
         monitor=engine.monitor,
         metrics_listener=metrics_listener,
-        api_key=config.api_key,
+        api_keys=config.api_key or [],
         admin_key=os.environ.get("PADDOCK_ADMIN_KEY") or None,
     )
     await api.start()
@@ -153,8 +155,8 @@ def _announcer(config: Config, listener: socket.socket, owner_fd: int | None) ->
             with suppress(OSError):
                 os.write(owner_fd, json.dumps({"url": url}).encode() + b"\n")
             return
-        body = json.dumps({"model": config.served_model_name, "messages": [{"role": "user", "content": "Hello!"}]})
-        shown = "$PADDOCK_API_KEY" if config.api_key == os.environ.get("PADDOCK_API_KEY") else "YOUR_KEY"
+        body = json.dumps({"model": config.model_names[0], "messages": [{"role": "user", "content": "Hello!"}]})
+        shown = "$PADDOCK_API_KEY" if os.environ.get("PADDOCK_API_KEY") in (config.api_key or []) else "YOUR_KEY"
         key = f' -H "Authorization: Bearer {shown}"' if config.api_key else ""
         request = (
             f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}"

@@ -61,6 +61,9 @@ class Service(Protocol):
     def cancel(self, job_id: int) -> None:
         """Free a job's blocks and deliver no more of it. Harmless once the job has ended."""
 
+    def has_served(self) -> bool:
+        """Whether the cluster has been ready, now or earlier."""
+
     def unready_reason(self) -> str | None:
         """Why `/health` and a request that arrives now get a 503, or None."""
 

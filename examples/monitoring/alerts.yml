@@ -22,6 +22,17 @@ groups:
         annotations:
           summary: "Clients of {{ $labels.instance }} got errors in the last 5 minutes."
 
+      # The share of requests for an answer that the server turned away or failed. A client's own errors do not count.
+      - alert: PaddockLowAvailability
+        expr: |
+          sum by (instance) (rate(paddock:http_responses_total{route=~".*/completions|other", status=~"429|5.."}[5m]))
+            / sum by (instance) (rate(paddock:http_responses_total{route=~".*/completions|other", status=~"200|429|5.."}[5m]))
+            > 0.01
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses or fails {{ $value | humanizePercentage }} of requests. `paddock logs` has the causes."
+
       - alert: PaddockDegraded
         expr: paddock:cluster_state{state="degraded"} == 1
         for: 5m
@@ -41,6 +52,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has lost a host, and {{ $value }} replica(s) wait for `paddock join`."
+
+      # A host that joined late brought replicas beyond the wanted number, so none is missing once it is lost.
+      - alert: PaddockExtraHostLost
+        expr: |
+          paddock:hosts < max_over_time(paddock:hosts[1h])
+            and on (instance) increase(paddock:events_total{kind="lost"}[1h]) > 0
+            unless on (instance) paddock:missing_replicas > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost a host, and serves on without it. `paddock join` brings it back."
 
       - alert: PaddockStoreDown
         expr: paddock:store_up == 0

@@ -2,7 +2,7 @@
 
 import hmac
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ipaddress import IPv6Address, ip_address
 from urllib.parse import urlsplit
 
@@ -12,22 +12,22 @@ from launcher.api.errors import ApiError
 class Access:
     """Each check takes a request's headers and its peer's address, and raises `ApiError` to refuse it."""
 
-    def __init__(self, api_key: str | None, admin_key: str | None) -> None:
+    def __init__(self, api_keys: Sequence[str], admin_key: str | None) -> None:
         self.owner_token = secrets.token_urlsafe(32)
-        self._api_key = api_key
-        self._admin_key = admin_key if admin_key != api_key else None  # a chat client's key never gives control
+        self._api_keys = list(api_keys)
+        self._admin_key = None if admin_key in self._api_keys else admin_key  # a chat client's key never gives control
 
     def check_use(self, headers: Mapping[str, str], peer: str) -> None:
-        if self._api_key and not _bears(headers, self._api_key, self._admin_key, self.owner_token):
+        if self._api_keys and not _bears(headers, *self._api_keys, self._admin_key, self.owner_token):
             raise ApiError(401, "Send a valid API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
 
     def check_control(self, headers: Mapping[str, str], peer: str) -> None:
         if _bears(headers, self._admin_key, self.owner_token):
             return
         if self._admin_key:
-            status = 403 if _bears(headers, self._api_key) else 401
+            status = 403 if _bears(headers, *self._api_keys) else 401
             raise ApiError(status, "Send PADDOCK_ADMIN_KEY as 'Authorization: Bearer KEY'.", code="invalid_admin_key")
-        if self._api_key or not _is_local(headers, peer):
+        if self._api_keys or not _is_local(headers, peer):
             advice = (
                 "To control the cluster this way, start it with PADDOCK_ADMIN_KEY set to a key of its own, and send "
                 "that. The paddock command needs no key on the launcher's host."

@@ -10,6 +10,9 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from launcher.api.deadlines import Timer
+from launcher.api.errors import ApiError
+from launcher.api.request_id import HEADER, end_with_error, new_reply, reply_of
+from launcher.monitor.replies import REPLIES
 
 HEAD_DEADLINE_S = 60  # from the connection's start, or from the end of its last reply
 READ_DEADLINE_S = 120  # for a client to take any of what has been sent to it
@@ -39,6 +42,8 @@ class Connection(HttpToolsProtocol):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, READ_DEADLINE_S * 1000)
         self._await_head()
         if len(self.connections) > _CONNECTIONS_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            error = ApiError(503, "It was closed unanswered, since too many connections are open: raise `ulimit -n`.")
+            end_with_error(new_reply({"client": self.client}), error)
             transport.close()
 
     def data_received(self, data: bytes) -> None:
@@ -61,6 +66,17 @@ class Connection(HttpToolsProtocol):
                     return None
                 data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
                 self.parser = httptools.HttpRequestParser(self)
+
+    def send_400_response(self, msg: str) -> None:
+        """For what no route can read. If that is a body, its route has begun, and will find the client gone."""
+        is_open = self.scope and not reply_of(self.scope).has_ended
+        reply = reply_of(self.scope) if is_open else new_reply({"client": self.client})
+        reply.cause = msg
+        REPLIES.end(reply, 400)
+        head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain; charset=utf-8\r\nconnection: close\r\n"
+        head += b"content-length: %d\r\n%b: %b\r\n\r\n" % (len(msg), HEADER, reply.request_id.encode())
+        self.transport.write(head + msg.encode())
+        self.transport.close()
 
     def on_message_complete(self) -> None:
         if not self._plain_head:

@@ -11,6 +11,7 @@ from launcher.api.errors import ApiError, drop_frames
 from launcher.api.memory import Claim
 from launcher.api.order import Order
 from launcher.api.vocabulary import Vocabulary
+from launcher.monitor.replies import Reply
 from launcher.monitor.traffic import Meter
 from launcher.service import Failure, Output, Service
 
@@ -40,7 +41,7 @@ def _score_bytes(order: Order) -> int:
 class Generation:
     """Tokens are judged as they arrive, not as they are sent, so a slow reader holds no job past its stop string."""
 
-    def __init__(self, service: Service, order: Order, vocabulary: Vocabulary, request_id: str) -> None:
+    def __init__(self, service: Service, order: Order, vocabulary: Vocabulary, reply: Reply) -> None:
         """Submit the jobs. Raises `ApiError`, `Unavailable` or `QueueFull`. Once it has not, `close` it."""
         self.order = order
         self.pieces: deque[Piece] = deque()  # bounded by the claim
@@ -49,8 +50,8 @@ class Generation:
         self._service = service
         self._choices = [Choice(index, vocabulary, order) for index in range(len(order.jobs))]
         self._running = set(range(len(order.jobs)))
-        jobs = [replace(job, request_id=request_id) for job in order.jobs]
-        self._meter = Meter(jobs, vocabulary.bytes_of)
+        jobs = [replace(job, request_id=reply.request_id) for job in order.jobs]
+        self._meter = Meter(jobs, vocabulary.bytes_of, reply.reply_id)
         self._token_bytes = _score_bytes(order) + _PIECE_BYTES
         self._claim = Claim()
         self._claim.grow(held_bytes(order))

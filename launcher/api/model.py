@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,12 @@ class ServedModel:
     takes_images: bool
     end_tokens: list[int]
     sampling_defaults: dict[str, Any]  # a value for each of `SamplingFields`
+    aliases: Sequence[str] = ()
+    system_fingerprint: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.aliases]
 
     @classmethod
     def load(
@@ -99,9 +105,10 @@ class ServedModel:
 
 
 def load_served_model(config: Config, files: ModelFiles) -> ServedModel:
-    return ServedModel.load(
+    name, *aliases = config.model_names
+    model = ServedModel.load(
         files.folder,
-        name=config.served_model_name or config.model,
+        name=name,
         vocab_size=files.vocab_size,
         max_model_len=files.max_model_len,
         config=files.config,
@@ -109,6 +116,7 @@ def load_served_model(config: Config, files: ModelFiles) -> ServedModel:
         tool_call_parser=config.tool_call_parser,
         media_domains=config.allowed_media_domains,
     )
+    return replace(model, aliases=aliases, system_fingerprint=files.system_fingerprint)
 
 
 def _load_vocabulary(folder: Path, vocab_size: int) -> Vocabulary:

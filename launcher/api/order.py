@@ -71,8 +71,8 @@ def order_completion(model: ServedModel, data: bytes) -> Order:
 
 
 def check_model_name(model: ServedModel, name: str | None) -> None:
-    if name and name != model.name:
-        message = f"The model '{printable(name)}' does not exist. This server has '{model.name}'."
+    if name and name not in model.names:
+        message = f"The model '{printable(name)}' does not exist. This server has {', '.join(map(repr, model.names))}."
         raise ApiError(404, message, param="model", code="model_not_found")
 
 

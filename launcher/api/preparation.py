@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope
 from launcher.api.deadlines import fail_after
 from launcher.api.errors import ApiError
 from launcher.api.memory import Claim
+from launcher.monitor.replies import CLIENT_LEFT
 
 BODY_DEADLINE_S = 60.0
 
@@ -20,7 +21,7 @@ def body_was_read(scope: Scope) -> bool:
 
 
 def client_left() -> ApiError:
-    return ApiError(400, "The client went away.")
+    return ApiError(CLIENT_LEFT, "The client went away.")
 
 
 async def wait_until_gone(receive: Receive) -> None:

@@ -14,6 +14,7 @@ from launcher.api.errors import ApiError
 from launcher.api.fields import Json
 from launcher.api.generation import Generation
 from launcher.api.preparation import BODY_DEADLINE_S, body_was_read, client_left, wait_until_gone
+from launcher.api.request_id import end_with_error, reply_of
 from launcher.api.shapes import Shape, to_json
 
 COMMENT_INTERVAL_S = 2.0  # a stream is never silent for twice this long
@@ -38,8 +39,10 @@ def json_response(body: Json) -> Response:
 class ErrorResponse(Response):
     def __init__(self, error: ApiError) -> None:
         super().__init__(to_json(error.body()), error.status, _ERROR_HEADERS.get(error.status), "application/json")
+        self._error = error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        end_with_error(reply_of(scope), self._error)
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": self.body, "more_body": True})
         if not body_was_read(scope):
@@ -66,7 +69,7 @@ class AnswerResponse(Response):
         try:
             with sending:
                 if self._generation.order.stream:
-                    await _Stream(self._generation, self._shape).send_to(send)
+                    await _Stream(self._generation, self._shape).send_to(scope, send)
                 else:
                     await self._send_whole(scope, receive, send)
         finally:
@@ -138,7 +141,7 @@ class _Stream:
         self._comment_due = False
         self._timer = asyncio.get_running_loop().call_later(COMMENT_INTERVAL_S, self._tick)
 
-    async def send_to(self, send: Send) -> None:
+    async def send_to(self, scope: Scope, send: Send) -> None:
         generation = self._generation
         try:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -147,6 +150,8 @@ class _Stream:
                     await _send_each(send, _writes(self._next_events()))
                 else:
                     await _next_change(generation)
+            if generation.error:  # It counts by its error, and not by the 200 that began it.
+                end_with_error(reply_of(scope), generation.error)
             await send({"type": "http.response.body", "body": self._last_events().encode()})
         finally:
             self._timer.cancel()

@@ -21,7 +21,7 @@ from launcher.api.media.prompt import Prompt
 from launcher.api.model import ServedModel
 from launcher.api.order import Order, check_model_name, order_completion
 from launcher.api.preparation import Preparation
-from launcher.api.request_id import with_request_ids
+from launcher.api.request_id import reply_of, with_request_ids
 from launcher.api.responses import AnswerResponse, ErrorResponse, json_response
 from launcher.api.schema import RestartBody, ScaleBody, parse
 from launcher.api.shapes import ChatShape, CompletionShape, FunctionCallShape, Shape
@@ -62,7 +62,7 @@ class Routes:
         self.app = with_request_ids(app)
 
     def add(self, method: str, path: str, check: Check | None, handler: Handler) -> None:
-        self._fastapi.add_route(path, _endpoint(check, handler), [method])
+        self._fastapi.add_route(path, endpoint(path, check, handler), [method])
 
     def close(self) -> None:
         for request in self._preparations | self._open_generations:
@@ -125,7 +125,9 @@ class Routes:
             await self._grammars.check(order.grammar)
 
     def _answer(self, request: Request, model: ServedModel, order: Order, shape: Shape) -> Response:
-        generation = Generation(self._service, order, model.vocabulary, request.state.request_id)
+        reply = reply_of(request.scope)
+        reply.reply_id = shape.id
+        generation = Generation(self._service, order, model.vocabulary, reply)
         return AnswerResponse(generation, shape, self._open_generations)
 
     async def _ping(self, request: Request) -> Response:
@@ -136,16 +138,18 @@ class Routes:
         return json_response({})
 
     async def _list_models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        return json_response({"object": "list", "data": list(map(self._model_card, self._model().names))})
 
     async def _get_model(self, request: Request) -> Response:
-        check_model_name(self._model(), request.path_params["name"])
-        return json_response(self._model_card())
+        model, name = self._model(), request.path_params["name"]
+        check_model_name(model, name)
+        return json_response(self._model_card(name or model.name))
 
-    def _model_card(self) -> Json:
-        model = self._ready_model()  # Until then, its length may yet be lowered to fit the pools.
+    def _model_card(self, name: str) -> Json:
+        # Until the cluster has started, the model's length may yet be lowered to fit the pools.
+        model = self._model() if self._service.has_served() else self._ready_model()
         return {
-            "id": model.name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "paddock",
@@ -177,8 +181,11 @@ class Routes:
         return json_response(self._service.snapshot())
 
 
-def _endpoint(check: Check | None, handler: Handler) -> Handler:
-    async def endpoint(request: Request) -> Response:
+def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:
+    route = path.replace(":path", "")
+
+    async def respond(request: Request) -> Response:
+        reply_of(request.scope).route = route
         try:
             if check:
                 check(request.headers, request.client.host if request.client else "")
@@ -187,7 +194,7 @@ def _endpoint(check: Check | None, handler: Handler) -> Handler:
             drop_frames(error)
             return ErrorResponse(_as_api_error(error))
 
-    return endpoint
+    return respond
 
 
 def _as_api_error(error: Exception) -> ApiError:

@@ -37,14 +37,14 @@ class ApiServer:
         service: Service,
         listener: socket.socket,
         *,
-        api_key: str | None,
+        api_keys: list[str],
         admin_key: str | None,
         monitor: Monitor,
         metrics_listener: socket.socket | None,
     ) -> None:
         self.model: ServedModel | None = None  # the model's routes answer 503 until it is set
         self._listener = listener
-        self._access = Access(api_key, admin_key)
+        self._access = Access(api_keys, admin_key)
         self._routes = Routes(service, self._access, lambda: self.model)
         self._apps: dict[socket.socket, ASGIApp] = {listener: self._routes.app}
         views = Views(monitor, service.snapshot)

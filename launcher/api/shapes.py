@@ -71,8 +71,9 @@ class Shape(ABC):
     def __init__(self, model: ServedModel, order: Order, id_prefix: str, kind: str) -> None:
         self._vocabulary = model.vocabulary
         self._order = order
-        head = {"id": id_prefix + secrets.token_hex(16), "object": kind, "created": int(time.time())}
-        self._head = to_json({**head, "model": model.name}).removesuffix("}")
+        self.id = id_prefix + secrets.token_hex(16)
+        head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model.name}
+        self._head = to_json({**head, "system_fingerprint": model.system_fingerprint}).removesuffix("}")
         self._chunk_tail = ',"usage":null' if order.include_usage else ""
 
     def whole(self, pieces: Iterable[Piece], usage: Json) -> Iterator[str]:

@@ -32,8 +32,10 @@ def join(
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to move away
         signal.signal(number, lambda *_: os._exit(0))
     import asyncio
+    import logging
 
     from ipc.child import set_title
+    from ipc.version import VERSION
     from launcher.console import open_log
     from launcher.hosts.agent import Agent, Joining
     from launcher.supervision.process import prepare_to_spawn
@@ -56,6 +58,7 @@ def join(
         agent = Agent(Joining(launcher, name or socket.gethostname(), role, config.model_dump(include=set(given))))
         set_title(f"agent of {launcher}")
         open_log(config.log_dir, config.log_format, False)
+        logging.getLogger(__name__).info("Paddock %s is starting", VERSION)
         prepare_to_spawn()
         asyncio.new_event_loop().run_until_complete(agent.run())  # `asyncio.run` would wait for a download.
     except Refused as error:

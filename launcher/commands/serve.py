@@ -13,7 +13,7 @@ from setproctitle import setproctitle
 
 from ipc.errors import Refused
 from launcher.commands.common import Json, leave
-from launcher.config import BUILT_IN_RUNNER, Config, flag, make_config, read_config_file
+from launcher.config import BUILT_IN_RUNNER, REPEATABLE, Config, flag, make_config, read_config_file
 
 
 def serve(
@@ -74,7 +74,7 @@ def _add_settings_as_flags() -> None:
         shown = ("on" if field.default else "off") if is_switch else field.default
         default = "" if field.default in (None, "", []) else f" Default: {shown}."
         option = typer.Option(None, names, help=f"{field.description}{default}", metavar="VALUE", show_default=False)
-        kind = bool | None if is_switch else str | None
+        kind = bool | None if is_switch else list[str] | None if name in REPEATABLE else str | None
         own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind))
         serve.__annotations__[name] = kind
     serve.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]

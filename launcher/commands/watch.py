@@ -27,7 +27,10 @@ def logs(
         str | None, typer.Argument(help="A process or a replica, such as mixed-0, or launcher. Default: all, merged.")
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing lines as they come.")] = False,
-    request: Annotated[str | None, typer.Option(metavar="ID", help="Only the request with this X-Request-Id.")] = None,
+    request: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Only the request with this X-Request-Id, or whose reply has this id."),
+    ] = None,
     requests: Annotated[bool, typer.Option(help="Include the lines of requests, which soon bury all others.")] = True,
     lines: Annotated[
         int, typer.Option("--lines", "-n", min=0, max=MAX_LINES_PER_READ, help="How many of the newest lines.")

@@ -14,7 +14,7 @@ MAX_LINES_PER_READ = 10_000
 MAX_PROCESSES = 256
 MAX_CHARACTERS = 4096  # of a line
 
-Line = dict[str, Any]  # time, level, process, request and text; an event's also has event and subject
+Line = dict[str, Any]  # time, level, process, request and text; an event's has event and subject, and some a reply
 _FORMATTER = logging.Formatter()  # It appends a record's traceback to its message.
 
 
@@ -28,7 +28,7 @@ def line_of(record: logging.LogRecord) -> Line:
         "request": extra.get("request") or None,
         "text": _FORMATTER.format(record),
     }
-    return line | {name: extra[name] for name in ("event", "subject") if name in extra}
+    return line | {name: extra[name] for name in ("event", "subject", "reply") if name in extra}
 
 
 class Logbook(logging.Handler):
@@ -78,9 +78,16 @@ class Logbook(logging.Handler):
     def read(
         self, name: str | None, request: str | None, after: int, limit: int, with_requests: bool = True
     ) -> tuple[list[Line], int]:
-        """The newest matching lines, oldest first, and the `after` that asks for those that follow."""
+        """The newest matching lines, oldest first, and the `after` that asks for those that follow.
+
+        `request` is a request's id, or its reply's.
+        """
         assert self.lock
         with self.lock:
+            if request:
+                request = next(
+                    (each["request"] for each in self._request_lines if each.get("reply") == request), request
+                )
             queues = [] if request else list(self._lines.values())
             if with_requests:
                 queues.append(self._request_lines)

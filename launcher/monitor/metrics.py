@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from launcher.monitor.monitor import Monitor
 from launcher.monitor.records import Json
+from launcher.monitor.replies import REPLIES
 from launcher.monitor.traffic import BOUNDS_S, TRAFFIC, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -74,6 +75,8 @@ class _Scrape(Collector):
 
     def _cluster(self) -> Iterator[Metric]:
         snapshot = self._snapshot
+        running = {"version": snapshot["version"], "weights": snapshot["weights"] or ""}
+        yield _gauge("build_info", "Always 1. Its labels give Paddock's version and the weights.", [(running, 1)])
         states = [({"state": state}, state == snapshot["state"]) for state in _STATES]
         yield _gauge("cluster_state", "1 for the state that the cluster is in.", states)
         for name, text, value in (
@@ -83,6 +86,9 @@ class _Scrape(Collector):
         ):
             yield _gauge(name, text, [({}, value)])
         yield _counter("dropped_frames", "Malformed frames from other hosts.", [({}, snapshot["dropped_frames"])])
+        yield _counter("dropped_log_lines", "Lines that could not be written.", [({}, snapshot["dropped_log_lines"])])
+        replies = [({"route": route, "status": str(status)}, n) for (route, status), n in REPLIES.counts.items()]
+        yield _counter("http_responses", "Replies, by the status with which they ended.", replies)
         outcomes = [({"outcome": outcome}, snapshot["requests"][outcome]) for outcome in TRAFFIC.outcomes]
         yield _counter("requests", "Requests that were accepted and have ended.", outcomes)
         counts = {"died": 0, "hung": 0, "lost": 0} | dict(

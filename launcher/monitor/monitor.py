@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
+from ipc.version import VERSION
 from launcher.config import Config
 from launcher.hosts.roster import Hosts
 from launcher.monitor.logbook import Logbook
@@ -14,6 +15,7 @@ from launcher.monitor.records import TIER_COUNTS, Json, Records
 from launcher.monitor.totals import Totals
 from launcher.monitor.traffic import TRAFFIC
 from launcher.monitor.vitals import Sampler, Vitals
+from launcher.output import dropped_lines
 from launcher.routing.router import Router
 from launcher.supervision.supervisor import Supervisor
 
@@ -29,6 +31,7 @@ class Monitor:
     def __init__(self, config: Config, supervisor: Supervisor, router: Router, hosts: Hosts) -> None:
         self.logbook = Logbook()
         logging.getLogger().addHandler(self.logbook)
+        self.weights: str | None = None  # once they have been found
         self.history: deque[Json] = deque(maxlen=HISTORY_POINTS)
         self.replica_totals: Totals[str] = Totals()
         self.manager_totals: Totals[str] = Totals()  # by role
@@ -70,13 +73,16 @@ class Monitor:
         launcher = {"pid": os.getpid(), "node": self._records.hosts.own.name, "uptime_s": round(now - self._began, 1)}
         return {
             "state": state,
-            "model": self._records.config.served_model_name,
+            "model": self._records.config.model_names[0],
+            "version": VERSION,
+            "weights": self.weights,
             "time": round(time.time(), 3),
             "launcher": launcher | vars(self._vitals),
             **parts,
             "replicas": [replica | self._replica(replica["name"], parts) for replica in parts["replicas"]],
             "restarts": sum(each["restarts"] for totals in keepers for each in totals.sums.values()),
             "dropped_frames": self._records.hosts.dropped_frames + dropped_by_managers,
+            "dropped_log_lines": dropped_lines(),
             "tiers": self._tiers(pools),
             "requests": self._requests(),
             "latency": {

@@ -46,6 +46,11 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
     model, room = styled(snapshot["model"]), width - len(": degraded")
     title = f"{styled(model if len(model) <= room else '...' + model[3 - room :], 'bold')}: {_state(snapshot['state'])}"
     lines = [labelled(label, text.format(**counts), width, most_lines) for label, text in texts.items()]
+    if version := snapshot.get("version"):  # A launcher from before an upgrade gives none.
+        text = f"{version}, with the weights {snapshot['weights']}" if snapshot["weights"] else version
+        lines.append(labelled("version", text, width, most_lines))
+    if dropped := snapshot.get("dropped_log_lines"):
+        lines.append(labelled("log", f"{count(dropped)} line(s) could not be written", width, most_lines, "yellow"))
     if missing := snapshot["missing_replicas"]:
         lines.insert(0, labelled("missing", f"{missing} replica(s), until a host joins", width, most_lines, "red"))
     links = [(each["name"], source) for each in snapshot["cache_managers"] for source in each.get("blocked_links", [])]

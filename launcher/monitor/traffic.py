@@ -62,13 +62,14 @@ TRAFFIC = Traffic()  # Like the log, it belongs to the process.
 class Meter:
     """Follows one request, from just before its jobs are submitted."""
 
-    def __init__(self, jobs: Sequence[Job], bytes_of: Callable[[int], bytes]) -> None:
+    def __init__(self, jobs: Sequence[Job], bytes_of: Callable[[int], bytes], reply_id: str) -> None:
         self._began = time.monotonic()
         self._token_times: list[float | None] = [None] * len(jobs)  # of each choice's latest
         self._replica = ""  # of the latest token
         self._extra = {"request": jobs[0].request_id}
         prompts = [job.prompt for job in jobs if job.sampling.choice == 0]
-        log.debug("received: %d prompt tokens, %d choice(s)", sum(map(len, prompts)), len(jobs), extra=self._extra)
+        text = f"received: {sum(map(len, prompts))} prompt tokens, {len(jobs)} choice(s), for {reply_id}"
+        log.debug("%s", text, extra=self._extra | {"reply": reply_id})
         if prompt_log.isEnabledFor(logging.INFO):
             for prompt in prompts:
                 text = b"".join(map(bytes_of, prompt)).decode(errors="replace")

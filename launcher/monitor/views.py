@@ -11,8 +11,9 @@ from starlette.types import ASGIApp
 
 from launcher.api.access import Access
 from launcher.api.errors import ApiError, invalid, printable
+from launcher.api.request_id import with_request_ids
 from launcher.api.responses import json_response
-from launcher.api.routes import Routes
+from launcher.api.routes import Routes, endpoint
 from launcher.monitor.logbook import LAUNCHER, MAX_LINES_PER_READ
 from launcher.monitor.monitor import Monitor
 from launcher.monitor.records import Json
@@ -37,7 +38,7 @@ class HistoryQuery(BaseModel):
 
 class LogsQuery(BaseModel):
     name: str | None = Field(None, description="A process, a replica, or launcher. Default: all, merged.")
-    request: str | None = Field(None, description="Only the lines of the request with this X-Request-Id.")
+    request: str | None = Field(None, description="Only the request with this X-Request-Id, or this reply's id.")
     requests: bool = Field(True, description="False leaves out the lines of requests, which soon bury all others.")
     after: int = Field(0, ge=0, description="The cursor of the last reply, to get only what has come since.")
     limit: int = Field(200, ge=0, le=MAX_LINES_PER_READ, description="The most lines to give: the newest ones.")
@@ -56,7 +57,8 @@ class Views:
 
     def metrics_app(self) -> ASGIApp:
         """What `--metrics-port` serves, with no key."""
-        return Router([Route("/metrics", self._metrics)], redirect_slashes=False)
+        route = Route("/metrics", endpoint("/metrics", None, self._metrics))
+        return with_request_ids(Router([route], redirect_slashes=False))
 
     async def _file(self, request: Request) -> Response:
         name = request.path_params.get("name", "index.html")

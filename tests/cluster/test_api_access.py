@@ -18,7 +18,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai clien
 def cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PADDOCK_ADMIN_KEY", "admin")
-        with Cluster(TINY, runner="tests.cluster.runners:Hash", api_key="chat") as cluster:
+        with Cluster(
+            TINY, runner="tests.cluster.runners:Hash", api_key=["chat", "new"], served_model_name=["a", "org/b"]
+        ) as cluster:
             yield cluster
 
 
@@ -46,6 +48,16 @@ def test_only_the_probes_need_no_key(cluster):
         pytest.raises(openai.AuthenticationError),
     ):
         client.models.list()
+
+
+def test_every_key_and_every_name_works(cluster):
+    for key, name in [("chat", "org/b"), ("new", "a")]:
+        reply = call(cluster, "POST", "/v1/completions", key, json={"model": name, "prompt": "a", "max_tokens": 1})
+        assert (reply.status_code, reply.json()["model"]) == (200, "a")
+        assert call(cluster, "GET", f"/v1/models/{name}", key).json()["id"] == name
+    assert [each["id"] for each in call(cluster, "GET", "/v1/models", "new").json()["data"]] == ["a", "org/b"]
+    assert call(cluster, "GET", "/v1/models/c", "new").status_code == 404
+    assert cluster.status()["model"] == "a"
 
 
 def test_the_api_key_controls_nothing(cluster):

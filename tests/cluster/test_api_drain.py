@@ -6,7 +6,7 @@ import socket
 from contextlib import closing
 from urllib.parse import urlsplit
 
-from tests.cluster.harness import HASH_RUNNER, Server, wait_for
+from tests.cluster.harness import HASH_RUNNER, HTTP, Server, wait_for
 
 
 def test_a_stop_waits_for_a_slow_reader_and_for_a_request_that_is_still_arriving():
@@ -24,6 +24,7 @@ def test_a_stop_waits_for_a_slow_reader_and_for_a_request_that_is_still_arriving
             wait_for(lambda: server.total("generated_tokens") == 32 * 192, "the last token")
             server.process.terminate()
             server.wait_state("draining")
+            assert [HTTP.get(server.url + route).status_code for route in ("/health", "/v1/models")] == [503, 200]
 
             sender.send(body[9:])
             assert json.load(sender.getresponse())["usage"]["completion_tokens"] == 3

@@ -34,7 +34,7 @@ def fits(document, value, schema):
 
 
 def test_it_lists_every_route_and_no_other(document):
-    routes, access = Routes(Mock(), Access(None, None), Mock()), Access(None, None)
+    routes, access = Routes(Mock(), Access([], None), Mock()), Access([], None)
     Views(Mock(), Mock()).add_to(routes, access)
     served = {(route.path_format, method.lower()) for route in routes._fastapi.routes for method in route.methods}
     listed = {(path, method) for path, methods in document["paths"].items() for method in methods}

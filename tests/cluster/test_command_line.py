@@ -53,11 +53,22 @@ def test_the_plan_shows_flags_over_the_file_over_defaults(tmp_path):
     )
     plan = json.loads(result.stdout)
     wanted = {"max_num_seqs": 512, "block_size": 32, "max_model_len": 4096, "device": "cpu", "api_key": "***"}
+    wanted["served_model_name"] = str(TINY)
     assert {name: plan["config"][name] for name in wanted} == wanted
     assert [each["device_pools"] for each in plan["cache_managers"]] == [["cpu:0"], ["cpu:1", "cpu:2"]]
     assert "decode-1.0" in paddock("serve", "--config", file, "--dry-run").stdout
     file.write_text("max_num_sqs: 8\n")
     assert_refused(paddock("serve", TINY, "--config", file), "max_num_sqs", "max_num_seqs")
+
+
+def test_no_repeated_flag_is_dropped_in_silence():
+    names = ["--served-model-name=a", "--served-model-name", "b", "--api-key=first-key", "--api-key=second-key"]
+    others = ["--block-size=16", "--block-size", "32", "--spares", "--no-spares"]
+    result = paddock("serve", TINY, *names, *others, "--dry-run", "--json")
+    wanted = {"served_model_name": ["a", "b"], "api_key": "***", "block_size": 32, "spares": False}
+    assert {name: json.loads(result.stdout)["config"][name] for name in wanted} == wanted
+    assert [line.split()[1] for line in result.stderr.splitlines()] == ["--block-size", "--spares/--no-spares"]
+    assert "--timeout was given 2 times" in paddock("bench", "--timeout=1", "--timeout=0").stderr
 
 
 @pytest.mark.parametrize("command", ["status", "stop", "restart", "scale"])

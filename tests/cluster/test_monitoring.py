@@ -15,12 +15,14 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ipc.version import VERSION
 from tests.cluster.harness import (
     DEADLINE_S,
     HASH_RUNNER,
     HTTP,
     PADDOCK,
     ROOT,
+    TINY,
     Server,
     in_background,
     paddock,
@@ -158,6 +160,38 @@ def test_promtool_accepts_the_metrics_and_the_alerts(server):
     assert promtool("check", "rules", "--lint-fatal", EXAMPLES / "alerts.yml").returncode == 0
 
 
+def test_the_alerts_fire_when_they_should(tmp_path):
+    def case(alert, fires, series):
+        given = [{"series": f'paddock:{name}instance="a"}}', "values": values} for name, values in series.items()]
+        query = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}})'
+        check = {"expr": query, "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": 1}] * fires}
+        return {"name": str(series), "interval": "1m", "input_series": given, "promql_expr_test": [check]}
+
+    def hosts(fires, count, lost="0x4 1x9", missing="0x14"):
+        series = {"hosts{": count, 'events_total{kind="lost",': lost, "missing_replicas{": missing}
+        return case("PaddockExtraHostLost", fires, series)
+
+    def replies(fires, route, status, each_minute=50):
+        name = 'http_responses_total{{route="{}", status="{}",'
+        series = {name.format("/v1/completions", 200): "0+1000x14", name.format(route, status): f"0+{each_minute}x14"}
+        return case("PaddockLowAvailability", fires, series)
+
+    cases = [
+        hosts(True, "1 2x3 1x9"),
+        hosts(False, "1 2x3 1 2x8"),  # It came back.
+        hosts(False, "1 2x3 1x9", lost="0x14"),  # It was asked to leave.
+        hosts(False, "2x4 1x9", missing="0x4 1x9"),  # That is PaddockHostLost.
+        replies(True, "/v1/chat/completions", 429),
+        replies(True, "other", 503),
+        replies(False, "/v1/completions", 500, each_minute=5),
+        replies(False, "/v1/completions", 400),
+        replies(False, "/health", 503),
+    ]
+    (tmp_path / "cases.yml").write_text(json.dumps({"rule_files": [str(EXAMPLES / "alerts.yml")], "tests": cases}))
+    result = promtool("test", "rules", tmp_path / "cases.yml")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_the_examples_and_the_manual_name_only_metrics_that_exist(server, tmp_path):
     metrics = HTTP.get(f"{server.url}/metrics").text
     families = set(re.findall(r"^# TYPE (\S+)", metrics, re.MULTILINE))
@@ -188,6 +222,42 @@ def test_a_request_id_finds_its_path_and_no_log_holds_its_prompt(server):
     for words, status in ((["--request", "other"], 1), (["decode-7"], 2)):
         refused = server.run("logs", *words)
         assert (refused.returncode, refused.stderr.count("\n"), words[-1] in refused.stderr) == (status, 1, True)
+
+
+def test_a_replys_id_finds_its_request(server):
+    reply = HTTP.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 2})
+    lines = [
+        json.loads(each) for each in server.run("logs", "--request", reply.json()["id"], "--json").stdout.splitlines()
+    ]
+    assert lines == get(server, "/v1/cluster/logs", request=reply.headers["x-request-id"])["lines"]
+    assert lines[0]["text"].startswith("received") and lines[-1]["text"].startswith("200 for POST /v1/completions")
+
+
+def test_the_version_and_the_weights_are_named_everywhere(server):
+    weights, status = str(TINY.resolve()), server.status()
+    assert (status["version"], status["weights"], status["dropped_log_lines"]) == (VERSION, weights, 0)
+    for log in (server.log, server.run("logs", "launcher", "--no-requests").stdout):
+        assert f"Paddock {VERSION}" in log and f"the weights are in {weights}" in log
+    assert f"{VERSION},withtheweights{weights}" in "".join(server.run("status").stdout.split())
+    assert scrape(server)["paddock:build_info", ("version", VERSION), ("weights", weights)] == 1
+    whole = HTTP.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 2}).json()
+    with server.stream(prompt(5)) as response:
+        chunks = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
+    [fingerprint] = {each["system_fingerprint"] for each in [whole, *chunks]}
+    assert fingerprint.startswith(f"paddock-{VERSION}-")
+
+
+def test_a_refusal_is_counted_and_logged_and_a_poll_only_counted(server):
+    before, cursor = scrape(server), get(server, "/v1/cluster/logs")["cursor"]
+    HTTP.post(f"{server.url}/v1/completions", json={"prompt": "a", "n": 0}, headers={"X-Request-Id": "refused"})
+    HTTP.get(f"{server.url}/health")
+    after = scrape(server)
+    for route, status in [("/v1/completions", "400"), ("/health", "200"), ("/metrics", "200")]:
+        key = "paddock:http_responses_total", ("route", route), ("status", status)
+        assert after[key] - before.get(key, 0) == 1
+    lines = get(server, "/v1/cluster/logs", after=cursor)["lines"]
+    assert [line["request"] for line in lines if line["request"]] == ["refused"]
+    wait_for(lambda: "request refused: 400 for POST /v1/completions" in server.log)
 
 
 def read_until(fd, wanted):

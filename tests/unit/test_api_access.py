@@ -18,17 +18,19 @@ def status(check, key=None, peer="127.0.0.1", **headers):
 
 
 @pytest.mark.parametrize(
-    ("api_key", "admin_key", "use", "control"),
+    ("api_keys", "admin_key", "use", "control"),
     [  # for no key, a wrong key, "chat" and "admin"
-        (None, None, [200, 200, 200, 200], [200, 200, 200, 200]),
-        ("chat", None, [401, 401, 200, 401], [403, 403, 403, 403]),
-        (None, "admin", [200, 200, 200, 200], [401, 401, 401, 200]),
-        ("chat", "admin", [401, 401, 200, 200], [401, 401, 403, 200]),
-        ("chat", "chat", [401, 401, 200, 401], [403, 403, 403, 403]),
+        ([], None, [200, 200, 200, 200], [200, 200, 200, 200]),
+        (["chat"], None, [401, 401, 200, 401], [403, 403, 403, 403]),
+        ([], "admin", [200, 200, 200, 200], [401, 401, 401, 200]),
+        (["chat"], "admin", [401, 401, 200, 200], [401, 401, 403, 200]),
+        (["chat"], "chat", [401, 401, 200, 401], [403, 403, 403, 403]),
+        (["old", "chat"], "admin", [401, 401, 200, 200], [401, 401, 403, 200]),
+        (["chat", "admin"], "admin", [401, 401, 200, 200], [403, 403, 403, 403]),
     ],
 )
-def test_keys(api_key, admin_key, use, control):
-    access = Access(api_key, admin_key)
+def test_keys(api_keys, admin_key, use, control):
+    access = Access(api_keys, admin_key)
     keys = [None, "wröng", "chat", "admin"]
     assert [status(access.check_use, key) for key in keys] == use
     assert [status(access.check_control, key) for key in keys] == control
@@ -36,7 +38,7 @@ def test_keys(api_key, admin_key, use, control):
 
 
 def test_the_admin_key_works_from_anywhere():
-    assert status(Access(None, "admin").check_control, "admin", REMOTE, host="paddock.example") == 200
+    assert status(Access([], "admin").check_control, "admin", REMOTE, host="paddock.example") == 200
 
 
 @pytest.mark.parametrize(
@@ -57,4 +59,4 @@ def test_the_admin_key_works_from_anywhere():
     ],
 )
 def test_without_keys_control_is_for_this_host_and_no_foreign_page(request_fields, expected):
-    assert status(Access(None, None).check_control, **request_fields) == expected
+    assert status(Access([], None).check_control, **request_fields) == expected

@@ -38,7 +38,7 @@ def answer_at_once(jobs, deliver):
 async def serving():
     service = Mock(submit=answer_at_once, unready_reason=lambda: None)
     listener = socket.create_server(("127.0.0.1", 0))
-    server = ApiServer(service, listener, api_key=None, admin_key=None, monitor=Mock(), metrics_listener=None)
+    server = ApiServer(service, listener, api_keys=[], admin_key=None, monitor=Mock(), metrics_listener=None)
     server.model = ServedModel.load(
         FOLDER, name="m", vocab_size=384, max_model_len=4096, config=CONFIG, chat_template=None
     )

@@ -27,6 +27,10 @@ def read(tmp_path, line):
         ("revision: 2025-01-31", {"revision": "2025-01-31"}),
         ("served_model_name: no", {"served_model_name": "no"}),
         ('api_key: "null"', {"api_key": "null"}),
+        ('api_key: "[a, b]"', {"api_key": ["[a, b]"]}),
+        ("api_key: a,b", {"api_key": ["a,b"]}),
+        ("api_key: [007, no, 1.50]", {"api_key": ["007", "no", "1.50"]}),
+        ("served-model-name:\n  - a\n  - 2025-01-31", {"served_model_name": ["a", "2025-01-31"]}),
     ],
 )
 def test_a_value_is_read_as_meant(tmp_path, line, settings):
@@ -38,6 +42,9 @@ def test_a_value_is_read_as_meant(tmp_path, line, settings):
     [
         ('version: "2"', "version '2'"),
         ('api_key: ""', "--api-key"),
+        ("api_key: []", "at least one"),
+        ("api_key: [secret, null]", "--api-key cannot be that"),
+        ("served_model_name: [a, [b]]", "--served-model-name"),
         ("hang_timeout: 1:30", "cannot be '1:30'"),
         ("port:\xa01\nhost: a", "no-break space"),
     ],

@@ -52,7 +52,7 @@ def _answer(summary: str, body: type[BaseModel], whole: str, chunk: str) -> _Ent
 _ENTRIES = {
     "POST /v1/chat/completions": _answer("Answer a chat", ChatBody, "ChatCompletion", "ChatCompletionChunk"),
     "POST /v1/completions": _answer("Continue a prompt", CompletionBody, "Completion", "Completion"),
-    "GET /v1/models": _Entry("List the served model", _json("Models"), (*_USE, 503)),
+    "GET /v1/models": _Entry("List the served model, under each of its names", _json("Models"), (*_USE, 503)),
     "GET /v1/models/{name}": _Entry("Describe the served model", _json("Model"), (*_USE, 404, 503)),
     "GET /ping": _Entry("Liveness", _json()),
     "GET /health": _Entry("Readiness", _json(), (503,)),
@@ -108,7 +108,7 @@ def _request_schemas(model: ServedModel) -> dict[str, Json]:
     _, found = models_json_schema([(body, "validation") for body in bodies], ref_template=ref("{model}")["$ref"])
     schemas: dict[str, Json] = found["$defs"]
     for kind in (ChatBody, CompletionBody):
-        schemas[kind.__name__]["properties"]["model"] = {"enum": [model.name, ""], "default": model.name}
+        schemas[kind.__name__]["properties"]["model"] = {"enum": [*model.names, ""], "default": model.name}
     for schema in schemas.values():
         for name, field in schema["properties"].items():
             if name not in schema.get("required", []) and {"type": "null"} not in field.get("anyOf", []):

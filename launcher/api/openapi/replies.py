@@ -27,7 +27,8 @@ def record(optional: Json | None = None, /, **required: Json) -> Json:
 def _envelope(kind: str, content: Json, logprobs: Json, optional: Json) -> Json:
     reasons = {"enum": ["stop", "length", "tool_calls", "function_call", None]}
     choice = record(_TOKEN_IDS, index=COUNT, **content, logprobs=or_null(logprobs), finish_reason=reasons)
-    return record(optional, id=TEXT, object={"const": kind}, created=COUNT, model=TEXT, choices=array(choice))
+    head = {"id": TEXT, "object": {"const": kind}, "created": COUNT, "model": TEXT, "system_fingerprint": TEXT}
+    return record(optional, **head, choices=array(choice))
 
 
 _TOKEN_IDS = {"token_ids": array(COUNT)}
@@ -69,6 +70,12 @@ _PROCESS = {"name": TEXT, "role": TEXT, "node": TEXT, "pid": or_null(COUNT), "st
 _POOL = record(
     tier=TEXT, replica=or_null(TEXT), device=TEXT, blocks=COUNT, bytes=COUNT, used_blocks=COUNT, cached_blocks=COUNT
 )
+_CACHE = {
+    "pools": array(_POOL),
+    "store": or_null(record(backend=TEXT, state=TEXT)),
+    "blocked_links": array(TEXT),
+    "stuck_copies": COUNT,
+}
 _WORK = {"running": COUNT, "computed_prompt_tokens": COUNT, "generated_tokens": COUNT}
 
 REPLIES: dict[str, Json] = {
@@ -85,8 +92,15 @@ REPLIES: dict[str, Json] = {
     "Models": record(object={"const": "list"}, data=array(ref("Model"))),
     "Cluster": record(
         state=TEXT,
+        model=TEXT,
+        version=TEXT,
+        weights=or_null(TEXT),
+        restarts=COUNT,
+        missing_replicas=COUNT,
+        dropped_frames=COUNT,
+        dropped_log_lines=COUNT,
         launcher=record(pid=COUNT),
-        cache_managers=array(record(**_PROCESS, pools=array(_POOL), store=or_null(record(backend=TEXT, state=TEXT)))),
+        cache_managers=array(record(**_PROCESS, **_CACHE)),
         workers=array(record(**_PROCESS, replica=TEXT, rank=COUNT, device=TEXT, **_WORK)),
     ),
     "History": record(points=array(record(time=NUMBER))),
