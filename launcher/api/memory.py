@@ -35,6 +35,7 @@ class Budget:
         self._loans: set[asyncio.Future[None]] = set()
         self._limit = self._idle_size = self._most_taken = 0
         self._measure_at = 0.0
+        self._owes_pages = False  # from a large peak until next to nothing is taken
 
     @property
     def limit(self) -> int:
@@ -62,8 +63,9 @@ class Budget:
             self._most_taken = self.taken
             if self.taken >= _LARGE_BYTES:
                 allocate_objects_with_malloc()
-        elif self.taken < self._most_taken // 2 and self._most_taken >= _LARGE_BYTES:
-            self._most_taken = self.taken
+                self._owes_pages = True
+        elif self._owes_pages and self.taken < self._most_taken // 2:
+            self._most_taken, self._owes_pages = self.taken, self.taken >= _SMALL_BYTES
             asyncio.get_running_loop().call_later(_TRIM_DELAY_S, return_free_pages)
 
     def could_fit(self, size: int) -> bool:

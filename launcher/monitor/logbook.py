@@ -2,8 +2,10 @@
 
 import heapq
 import itertools
+import json
 import logging
 from collections import Counter, deque
+from collections.abc import Iterator
 from typing import Any
 
 LAUNCHER = "launcher"
@@ -13,6 +15,7 @@ MAX_REQUEST_LINES = 20_000
 MAX_LINES_PER_READ = 10_000
 MAX_PROCESSES = 256
 MAX_CHARACTERS = 4096  # of a line
+_PACKED_LINES = 200
 
 Line = dict[str, Any]  # time, level, process, request and text; an event's has event and subject, and some a reply
 _FORMATTER = logging.Formatter()  # It appends a record's traceback to its message.
@@ -31,13 +34,35 @@ def line_of(record: logging.LogRecord) -> Line:
     return line | {name: extra[name] for name in ("event", "subject", "reply") if name in extra}
 
 
+class _PackedLines:
+    """At least the newest `most` lines, kept as a few long strings.
+
+    As objects, they would lie scattered in the memory that large requests have freed, and each keep a page of it.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._packs: deque[str] = deque(maxlen=most // _PACKED_LINES)
+        self._newest: list[Line] = []
+
+    def append(self, line: Line) -> None:
+        self._newest.append(line)
+        if len(self._newest) == _PACKED_LINES:
+            self._packs.append(json.dumps(self._newest))
+            self._newest = []
+
+    def __reversed__(self) -> Iterator[Line]:
+        yield from reversed(self._newest)
+        for pack in reversed(self._packs):
+            yield from reversed(json.loads(pack))
+
+
 class Logbook(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.cursor = 0  # the id of the newest line
         self.event_counts: Counter[str] = Counter()
         self._events: deque[dict[str, Any]] = deque(maxlen=MAX_EVENTS)
-        self._request_lines: deque[Line] = deque(maxlen=MAX_REQUEST_LINES)
+        self._request_lines = _PackedLines(MAX_REQUEST_LINES)
         self._lines: dict[str, deque[Line]] = {}  # by process, the one that has been silent longest first
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -85,13 +110,12 @@ class Logbook(logging.Handler):
         assert self.lock
         with self.lock:
             if request:
-                request = next(
-                    (each["request"] for each in self._request_lines if each.get("reply") == request), request
-                )
-            queues = [] if request else list(self._lines.values())
+                replies = (each for each in reversed(self._request_lines) if each.get("reply") == request)
+                request = next((each["request"] for each in replies), request)
+            queues = [] if request else [reversed(lines) for lines in self._lines.values()]
             if with_requests:
-                queues.append(self._request_lines)
-            merged = heapq.merge(*map(reversed, queues), key=lambda line: -line["id"])
+                queues.append(reversed(self._request_lines))
+            merged = heapq.merge(*queues, key=lambda line: -line["id"])
             new = itertools.takewhile(lambda line: line["id"] > after, merged)
             wanted = (
                 each for each in new if request in (None, each["request"]) and (not name or _concerns(each, name))

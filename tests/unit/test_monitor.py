@@ -208,3 +208,13 @@ def test_top_fills_its_screen_and_scrolls_to_every_process(width, height):
         seen += "\n".join(lines)
         screen.scrolled += 1
     assert all(f"prefill-100.{rank} " in seen for rank in range(16)) and "█  max 599" in seen
+
+
+def test_the_logbook_reads_request_lines_across_its_packs_and_forgets_the_oldest(monkeypatch):
+    monkeypatch.setattr("launcher.monitor.logbook.MAX_REQUEST_LINES", 400)
+    book = Logbook()
+    for number in range(1, 651):
+        extra = {"request": f"request-{number}", "reply": f"reply-{number}"}
+        book.handle(logging.makeLogRecord({"msg": f"é \ud800 {number}", "levelname": "DEBUG"} | extra))
+    assert [line["id"] for line in book.read(None, None, 0, 1000)[0]] == [*range(201, 651)]
+    assert [line["text"] for line in book.read(None, "reply-300", 0, 10)[0]] == ["é \ud800 300"]
