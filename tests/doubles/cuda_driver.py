@@ -1,4 +1,4 @@
-"""A strict double of the CUDA driver calls that pools make. It runs no kernels.
+"""A strict double of the CUDA driver calls that pools and the weights' loader make. It runs no kernels.
 
 It refuses a handle in its exporter or on another card, memory that was freed, a copy that leaves its allocation or
 belongs to other cards, freeing what another process has mapped, and any call without a context. A copy happens only
@@ -21,6 +21,7 @@ MAX_PITCH = 2**31 - 1
 allocations, pinned, links, retained = {}, {}, set(), set()
 _started = threading.Event()
 _calls = {}
+_host_buffers = []
 
 
 class _Thread(threading.local):
@@ -214,6 +215,14 @@ def cuMemHostRegister(pointer, size, flags):
     pinned[pointer] = size
 
 
+@_call(1)
+def cuMemAllocHost(size):
+    _card()
+    _host_buffers.append(buffer := ctypes.create_string_buffer(size))
+    pinned[ctypes.addressof(buffer)] = size
+    return ctypes.addressof(buffer)
+
+
 @_call()
 def cuMemHostUnregister(pointer):
     _card()
@@ -278,6 +287,14 @@ def cuMemcpy(target, source, size):
 
     _card()
     memory(target)[:] = memory(source)
+
+
+@_call()
+def cuMemcpyHtoD(target, source, size):
+    base, offset = target >> 40 << 40, target % (1 << 40)
+    _require(base in allocations and offset + size <= allocations[base].bytes.size, "INVALID_VALUE")
+    _require(allocations[base].card == _card() and size <= pinned.get(source, 0), "INVALID_VALUE")
+    allocations[base].bytes[offset : offset + size] = np.frombuffer(ctypes.string_at(source, size), np.uint8)
 
 
 @_call()

@@ -27,6 +27,7 @@ from tests.pools.blocks import (
     other_process,
     replica,
 )
+from worker.ops.cuda.loader import WeightLoader
 
 CARDS = ["gpu:0", "gpu:1"]
 
@@ -136,3 +137,15 @@ def test_dlpack_describes_the_pool_and_keeps_it_alive():
     del capsule
     with visiting(1), pytest.raises(DeviceError):
         call(driver.cuIpcGetMemHandle, pointer)
+
+
+@pytest.mark.parametrize("size", [2, (8 << 20), (21 << 20) + 6])
+def test_the_loader_brings_every_byte_of_the_weights_to_its_card(size):
+    weights = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+    with visiting(1):
+        target = int(call(driver.cuMemAlloc, size))
+        WeightLoader(1, threads=3).copy(target, weights)
+        assert (cuda_driver.allocations[target].bytes[:size] == weights).all()
+        with pytest.raises(DeviceError, match="cuMemcpyHtoD"):
+            WeightLoader(0, threads=3).copy(target, weights)
+        call(driver.cuMemFree, target)

@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tests.cluster.replayer import BufferChanged, ReplayingRunner
+from ipc.errors import CaptureFailed
+from tests.cluster.replayer import BufferChanged, ReplayingRunner, StrictRecorder
 from tests.unit.runner_harness import DATA, Replica, Sequence
 from worker.graphs import capture_sizes
 from worker.ops.upload import overwrite
@@ -44,6 +45,15 @@ def test_replayed_steps_equal_eager_ones_and_write_the_same_blocks(ranks):
     for runner, pool, expected in zip(graphed.runners, graphed.pools, eager.pools, strict=True):
         assert runner.recorder.replayed == [20, 20, 4, 16, 16, 1, 8, 20, 2]
         assert (pool[:, :, 1:] == expected[:, :, 1:]).all()
+
+
+def test_a_failed_capture_is_named_as_such_with_its_cause(monkeypatch):
+    def fail(recorder, run):
+        raise OSError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(StrictRecorder, "capture", fail)
+    with pytest.raises(CaptureFailed, match="OSError: operation not permitted"):
+        replaying()
 
 
 def test_a_restart_captures_again_and_spoils_no_live_block():

@@ -15,6 +15,7 @@ from launcher import console, output
 from launcher.monitor import figures, logbook
 from launcher.monitor.events import note
 from launcher.monitor.layout import unstyled
+from launcher.monitor.logbook import Logbook
 from launcher.monitor.tables import print_status
 from launcher.monitor.top import Screen
 from launcher.monitor.totals import Reading, Totals
