@@ -14,7 +14,7 @@ from typer.core import TyperCommand
 from ipc.version import VERSION
 from launcher.client import ClusterError
 from launcher.commands.common import leave
-from launcher.commands.hints import describe_unknown
+from launcher.commands.hints import describe_second_value, describe_unknown
 
 # Each command is the function of its name in a module of launcher/commands. The help lists them in this order.
 _MODULES = {
@@ -43,7 +43,10 @@ app = typer.Typer(
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """A flag's last value wins, so that a script's defaults can be overridden. The others may be secrets."""
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        _, surplus, given = self.make_parser(ctx).parse_args(list(args))
+        repeatable = [name for option in given if option.multiple for name in option.opts]
+        if problem := describe_second_value(args, repeatable, has_surplus=bool(surplus)):
+            ctx.fail(problem)
         for option, count in Counter(given).items():
             if count > 1 and not option.multiple:
                 names = "/".join([*option.opts, *option.secondary_opts])

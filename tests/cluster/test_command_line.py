@@ -71,6 +71,28 @@ def test_no_repeated_flag_is_dropped_in_silence():
     assert "--timeout was given 2 times" in paddock("bench", "--timeout=1", "--timeout=0").stderr
 
 
+@pytest.mark.parametrize(
+    ("words", "flag"),
+    [
+        (["--api-key", "old", "sk-secret"], "--api-key"),
+        ([TINY, "--api-key=old", "sk/secret"], "--api-key"),
+        (["--served-model-name", "a", TINY, "--api-key", "old", "sk-secret"], "--api-key"),
+        (["--served-model-name", "a", "b"], "--served-model-name"),
+    ],
+)
+def test_a_second_value_after_one_flag_is_refused_and_not_shown(tmp_path, words, flag):
+    (file := tmp_path / "paddock.yaml").write_text(f"model: {TINY}\n")
+    result = paddock("serve", "--config", file, *words, "--dry-run", env={"HF_HUB_OFFLINE": "1"})
+    assert_refused(result, f"repeat the flag: {flag} A {flag} B")
+    assert "secret" not in result.stdout + result.stderr
+
+
+def test_the_model_may_follow_a_key():
+    assert paddock("serve", "--api-key", "key", TINY, "--dry-run").returncode == 0
+    from_hub = paddock("serve", "--api-key", "key", "no/such-model", "--dry-run", env={"HF_HUB_OFFLINE": "1"})
+    assert_refused(from_hub, "no/such-model", "HF_HUB_OFFLINE")
+
+
 @pytest.mark.parametrize("command", ["status", "stop", "restart", "scale"])
 def test_with_no_cluster_a_command_says_so_in_one_line(command):
     with socket.socket() as unused:
