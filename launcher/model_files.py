@@ -88,7 +88,7 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
             size_pools(settings, shapes, free_memory())
     if hub:
         hub.complete(folder)
-    if spec and (weights or not hub):
+    if spec and (weights or (not hub and any(folder.glob("*.safetensors")))):
         check_checkpoint(folder, spec)
         described = with_found_ties(folder, described)
     return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder), commit)

@@ -103,6 +103,16 @@ def test_a_dry_run_fetches_no_weights_and_hides_none(hub):
     assert prepare().commit == cached and hub.sent.count(WEIGHTS) == 1
 
 
+def test_a_dry_run_needs_no_weights_in_a_folder_but_checks_those_that_are_there(tmp_path):
+    (tmp_path / "config.json").write_bytes(FILES["config.json"])
+    assert prepare(str(tmp_path), weights=False).vocab_size == 384
+    with pytest.raises(Refused, match="no safetensors weights"):
+        prepare(str(tmp_path))
+    (tmp_path / WEIGHTS).write_bytes(FILES[WEIGHTS][:100])
+    with pytest.raises(Refused, match="cut short"):
+        prepare(str(tmp_path), weights=False)
+
+
 def test_a_model_is_refused_before_its_weights_are_fetched(hub):
     hub.push(FILES | {"config.json": json.dumps(json.loads(FILES["config.json"]) | {"hidden_act": "gelu"}).encode()})
     with pytest.raises(Refused, match="hidden_act"):
