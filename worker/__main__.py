@@ -81,7 +81,7 @@ def main(child: Child) -> None:
     scheduler = Scheduler(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
     vocab_size = (settings.config | settings.config.get("text_config", {}))["vocab_size"]
     grammars = Grammars(Path(settings.model_path, "tokenizer.json"), vocab_size)
-    Leader(child, manager, scheduler, grammars, runner, group).run()
+    Leader(child, manager, scheduler, grammars, runner, group, vocab_size).run()
 
 
 if __name__ == "__main__":

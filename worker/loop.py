@@ -29,10 +29,18 @@ class Leader:
     """Rank 0."""
 
     def __init__(
-        self, child: Child, manager: Line, scheduler: Scheduler, grammars: Grammars, runner: Runner, group: SharedGroup
+        self,
+        child: Child,
+        manager: Line,
+        scheduler: Scheduler,
+        grammars: Grammars,
+        runner: Runner,
+        group: SharedGroup,
+        vocab_size: int,
     ) -> None:
         self._launcher, self._pulse, self._manager = child.launcher, child.pulse, manager
         self._scheduler, self._grammars, self._runner, self._group = scheduler, grammars, runner, group
+        self._vocab_size = vocab_size
 
     def run(self) -> NoReturn:
         poller = zmq.Poller()
@@ -78,7 +86,10 @@ class Leader:
     def _step(self, chunks: list[Chunk]) -> None:
         began = time.perf_counter()
         self._note_suspect(chunks[0].sequence)
-        logits = self._runner.forward(unpack(self._group.broadcast(pack(chunks))))
+        batch = unpack(self._group.broadcast(pack(chunks)))
+        logits = self._runner.forward(batch)
+        if rows := len(batch.logit_rows):  # With none, the result is not read.
+            _check_shape(logits, rows, self._vocab_size)
         self._group.barrier()  # Only now has every rank written the step's KV.
         progress, row = [], 0
         for chunk in chunks:
@@ -107,6 +118,14 @@ def follow(runner: Runner, group: SharedGroup) -> NoReturn:
     while True:
         runner.forward(unpack(group.broadcast(np.empty(0, np.int32))))
         group.barrier()
+
+
+def _check_shape(logits: NDArray[np.float32], rows: int, vocab_size: int) -> None:
+    if (shape := list(np.shape(logits))) != [rows, vocab_size]:
+        raise ValueError(
+            f"the runner's forward gave logits of shape {shape}, but must give {[rows, vocab_size]}: "
+            "a row for each of batch.logit_rows, as wide as vocab_size in config.json"
+        )
 
 
 def _score_prompt(chunk: Chunk, logits: NDArray[np.float32]) -> list[Token]:

@@ -60,6 +60,8 @@ class Gated:
         logits = super().forward(batch)
         if manner == "nan":
             logits[:] = np.nan
+        if manner == "narrow":
+            logits = logits[:, :-1]
         wait_at_gate(self.gated_context, "step", int(batch.positions.max()))  # written, but not reported
         if len(batch.block_tables) > (read_control("widest_step") or 0):
             write_control("widest_step", len(batch.block_tables))

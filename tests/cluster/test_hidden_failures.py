@@ -15,11 +15,14 @@ def events(server):
     return [(event["kind"], event["subject"]) for event in server.status()["events"]]
 
 
-def test_a_runner_that_raises_in_every_step_ends_the_cluster_and_no_request_is_blamed():
+@pytest.mark.parametrize(
+    ("manner", "cause"), [("raises", "the card has failed"), ("narrow", r"shape \[1, 383\], but must give \[1, 384\]")]
+)
+def test_a_runner_that_fails_in_every_step_ends_the_cluster_and_no_request_is_blamed(manner, cause):
     server = Server(runner=HASH_RUNNER, max_restarts=2)
-    server.set("broken", {"cpu:0": "raises"})
+    server.set("broken", {"cpu:0": manner})
     with server:
-        with pytest.raises(RequestFailed, match=r"No replica is left to serve.*the card has failed"):
+        with pytest.raises(RequestFailed, match=f"No replica is left to serve.*{cause}"):
             server.ask(prompt(20))
         assert server.wait_exit() == 1
 
