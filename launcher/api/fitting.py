@@ -12,17 +12,19 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
 from launcher.api.errors import ApiError, invalid
 from launcher.api.fields import Json
-from launcher.api.template import ChatTemplate
+from launcher.api.template import ChatTemplate, TemplateFailure
 
 _SYSTEM_ROLES = ("system", "developer")
 _MARK = f"{secrets.randbelow(10**18):018}"  # Digits pass through any filter, and no client can know these.
 _MARKS = re.compile(_MARK + r"(\d{8})")
+_SAMPLE_QUESTION: Json = {"role": "user", "content": [{"type": "text", "text": "?"}]}
+_SAMPLE_TOOL: Json = {"type": "function", "function": {"name": "f"}}
 
 
 def write_prompt(
@@ -45,12 +47,39 @@ def write_prompt(
         kinds = {place.kind for place in lost}
         step = next((step for step in untried if step.mends & kinds), None)
         if step is None or (first_refusal and step.rewrite is _as_transcript):
+            if first_refusal:
+                raise _refusal_of_a_tool(template, dialect, tools, variables) or first_refusal
             advice = (
                 "the chat template leaves it out of the prompt: serve the model with a --chat-template that shows it"
             )
-            raise first_refusal or invalid(f"messages[{lost[0].index}]", advice)
+            raise invalid(f"messages[{lost[0].index}]", advice)
         untried.remove(step)
         marked, messages = step.rewrite(marked), step.rewrite(messages)
+
+
+def _refusal_of_a_tool(
+    template: ChatTemplate, dialect: "_Dialect", tools: list[Json], variables: Json
+) -> ApiError | None:
+    """The error for a tool that the template fails on, whatever the messages are."""
+
+    def cause_of_failure(shown: list[Json]) -> str | None:
+        try:
+            dialect.render(template, [_SAMPLE_QUESTION], shown, variables)
+        except TemplateFailure as failure:
+            return failure.cause
+        return None
+
+    if not tools or "messages" in variables or cause_of_failure([_SAMPLE_TOOL]) is not None:
+        return None
+    while half := len(tools) // 2:
+        tools = tools[half:] if cause_of_failure(tools[:half]) is None else tools[:half]
+    if (cause := cause_of_failure(tools)) is None:
+        return None
+    return invalid(
+        "tools",
+        f"the chat template failed on the function '{tools[0]['function']['name']}' ({cause}): write its parameters "
+        "more plainly, such as with anyOf for a list of types, or serve the model with another --chat-template",
+    )
 
 
 # Marks
@@ -101,6 +130,7 @@ class _Dialect:
 
     parts: bool  # Content is a list of parts, even with no image.
     whole_tools: bool = False  # Each function has a description and parameters.
+    listed_tools: bool = False  # With no tools, `tools` is an empty list and not null.
     single_calls: bool = False  # A message has one call.
     null_content: bool = False  # Beside calls, content is null if it is empty.
     text_arguments: bool = False  # They are JSON text, not an object.
@@ -109,6 +139,8 @@ class _Dialect:
     def render(self, template: ChatTemplate, messages: list[Json], tools: list[Json], variables: Json) -> str:
         if self.whole_tools:
             tools = [tool | {"function": _whole(tool["function"])} for tool in tools]
+        if self.listed_tools:
+            variables = {"tools": []} | variables
         return template.render(self._messages(messages), variables | ({"tools": tools} if tools else {}))
 
     def _messages(self, messages: list[Json]) -> list[Json]:
@@ -151,24 +183,25 @@ def _whole(function: Json) -> Json:
 @lru_cache(8)
 def _learn_dialect(template: ChatTemplate, takes_images: bool) -> _Dialect:
     """The plainest dialect in which the template shows a sample. With none, calls will be lost, and so rewritten."""
-    question = {"role": "user", "content": [_text("?")]}
     calls = [{"id": name, "type": "function", "function": {"name": "f", "arguments": {}}} for name in "ab"]
     results = [{"role": "tool", "tool_call_id": name, "content": [_text("!")]} for name in "ab"]
 
-    def shows(dialect: _Dialect, sample: list[Json]) -> bool:
+    def shows(dialect: _Dialect, sample: list[Json], *, with_tool: bool = True) -> bool:
         marked, places = _marked(sample)
         try:
-            prompt = dialect.render(template, marked, [{"type": "function", "function": {"name": "f"}}], {})
+            prompt = dialect.render(template, marked, [_SAMPLE_TOOL] if with_tool else [], {})
         except ApiError:
             return False
         is_pythons = re.search(rf"'\??{_MARK}", prompt)  # A list or an object was printed where text was expected.
         return not is_pythons and all(place.kind == "tool" for place in _lost(prompt, places))
 
     forms = [_Dialect(parts, whole) for parts in (takes_images, not takes_images) for whole in (False, True)]
-    plain = next((form for form in forms if shows(form, [question])), forms[0])
+    plain = next((form for form in forms if shows(form, [_SAMPLE_QUESTION])), forms[0])
+    toolless = (plain, replace(plain, listed_tools=True))
+    plain = next((form for form in toolless if shows(form, [_SAMPLE_QUESTION], with_tool=False)), plain)
     traits = sorted(product((False, True), repeat=4), key=sum)
-    dialects = (_Dialect(plain.parts, plain.whole_tools, *each) for each in traits)
-    sample = [question, {"role": "assistant", "content": [], "tool_calls": calls}, *results]
+    dialects = (_Dialect(plain.parts, plain.whole_tools, plain.listed_tools, *each) for each in traits)
+    sample = [_SAMPLE_QUESTION, {"role": "assistant", "content": [], "tool_calls": calls}, *results]
     return next((dialect for dialect in dialects if shows(dialect, sample)), plain)
 
 

@@ -12,11 +12,20 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from launcher.api.errors import invalid, printable
+from launcher.api.errors import ApiError, invalid, printable
 from launcher.api.fields import Json
 from launcher.api.reply.formats import THINK_CLOSING, THINK_OPENING
 
 MAX_PROMPT_CHARACTERS = 1 << 24
+
+
+class TemplateFailure(ApiError):
+    """It blames the messages, which most failures are about."""
+
+    def __init__(self, cause: str) -> None:
+        refusal = invalid("messages", f"the chat template failed: {cause}")
+        super().__init__(refusal.status, str(refusal), param=refusal.param, code=refusal.code)
+        self.cause = cause
 
 
 class _GenerationTag(Extension):
@@ -76,4 +85,4 @@ class ChatTemplate:
         try:
             return _bounded(self._template.generate({**self._variables, **variables, "messages": messages}))
         except Exception as error:  # a template is a program, and can fail in any way on input it did not expect
-            raise invalid("messages", f"the chat template failed: {printable(str(error), 500).rstrip('.')}") from None
+            raise TemplateFailure(printable(str(error), 500).rstrip(".")) from None

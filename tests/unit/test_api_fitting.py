@@ -100,6 +100,25 @@ def test_a_function_needs_no_description_even_if_the_template_does():
     assert prompt(tools + LAST_MESSAGE, [ASK], TOOLS) == "weatherobject timeobject Q"
 
 
+def test_a_template_that_always_lists_tools_serves_a_chat_with_none():
+    assert prompt("({% for t in tools %}{{ t.function.name }}{% endfor %})" + LAST_MESSAGE, [ASK]) == "()Q"
+    assert prompt("{{ tools is none }}" + LAST_MESSAGE, [ASK]) == "TrueQ", "any other gets null, as in transformers"
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_tool_that_the_template_fails_on_is_named(place):
+    source = (
+        "{% macro spell(type) %}{% if type != 'object' %}{% for t in type %}{{ spell(t) }}{% endfor %}{% endif %}"
+        "{% endmacro %}{% for t in tools %}{{ spell(t.function.parameters.type) }}{% endfor %}" + ALTERNATING
+    )
+    nullable = {"type": "function", "function": {"name": "odd", "parameters": {"type": ["object", "null"]}}}
+    for messages in ([ASK], ROUND):
+        with pytest.raises(ApiError, match=r"'tools'.*'odd' \(maximum recursion.*anyOf.*--chat-template"):
+            prompt(source, messages, [*TOOLS[:place], nullable, *TOOLS[place:]])
+    with pytest.raises(ApiError, match=r"'messages'.*Roles must alternate"):
+        prompt(source, [ASK, ASK], TOOLS)
+
+
 def test_a_results_image_stays_in_its_place():
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
     source = ONLY_PARTS.replace("in messages", "in messages if m.role != 'tool'")
