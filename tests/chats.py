@@ -79,7 +79,7 @@ SCHEMAS = [
 ]
 
 
-def add_up(chunks):
+def add_up(chunks, forced=False):
     """A stream's only choice, as the message and finish reason of an unstreamed reply. Checks each delta's form."""
     message, reasons = {"role": "assistant", "content": "", "refusal": None}, []
     for chunk in chunks:
@@ -97,7 +97,7 @@ def add_up(chunks):
                 assert index == len(calls) - 1 and call.keys() == {"function"} and len(call["function"]) == 1
                 calls[index]["function"]["arguments"] += call["function"]["arguments"]
     assert not any(reasons[:-1])
-    if "tool_calls" in message:
+    if forced or "tool_calls" in message:
         message["content"] = message["content"] or None
     return message, reasons[-1]
 

@@ -178,7 +178,8 @@ class ChatShape(Shape):
     def _content(self, piece: Piece) -> Json:
         if self._order.stream:
             return {"delta": self._delta(piece.index, piece.parts[0]) if piece.parts else {"content": ""}}
-        message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
+        is_forced = self._order.reply is not None and self._order.reply.forced
+        message: Json = {"role": "assistant", "content": None if is_forced else piece.text, "refusal": None}
         for part in piece.parts:
             if part.kind == "reasoning_content":
                 message[part.kind] = part.text

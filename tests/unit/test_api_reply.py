@@ -149,7 +149,15 @@ def test_a_forced_calls_arguments_are_sent_as_they_come(model, text):
     for reason in ("length", "stop"):  # as by a stop string
         message, given = whole(model, forced, text[: text.index("slo")], reason)
         assert (calls_of(message), given) == ([("weather", '{"city": "O')], reason)
-    assert whole(model, forced, text[:20], "length")[0]["content"] == text[:20]
+
+
+@pytest.mark.parametrize(("model", "text"), [(TAGGED, f"{tagged(OSLO)}\n{tagged(TIME)}"), (BARE, BARE_OSLO)])
+def test_a_forced_call_is_never_content_wherever_it_is_cut_short(model, text):
+    forced = order(model, tool_choice="required")
+    for end in range(len(text)):
+        message, reason = whole(model, forced, text[:end], "length")
+        assert (message["content"], reason) == (None, "length")
+        assert not add_up(streamed(model, forced, [letter.encode() for letter in text[:end]], "length"))[0]["content"]
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<", "</", "{", "}", '"', "\\"]
@@ -175,9 +183,9 @@ def test_however_the_output_is_cut_the_deltas_add_up_to_the_whole_reply():
         tokens = [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
 
         message, _ = expected = whole(model, asked, text, reason)
-        assert add_up(streamed(model, asked, tokens, reason)) == expected, seed
+        assert add_up(streamed(model, asked, tokens, reason), forced=asked.reply.forced) == expected, seed
         with_calls += "tool_calls" in message
         with_reasoning += "reasoning_content" in message
         if message.keys() == {"role", "content", "refusal"} and "<think>" not in text and not asked.stops:
-            assert message["content"] == text or asked.reply.starts_thinking, seed
+            assert message["content"] == (None if asked.reply.forced else text) or asked.reply.starts_thinking, seed
     assert with_calls > 150 and with_reasoning > 200

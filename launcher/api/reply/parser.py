@@ -18,7 +18,9 @@ class ReplyRules:
     starts_thinking: bool = False  # The prompt ends with the opening tag.
     functions: frozenset[str] = frozenset()  # that may be called
     call_format: CallFormat = PLAIN_JSON
-    forced: bool = False  # A grammar makes the content nothing but valid calls.
+    forced: bool = (
+        False  # A grammar makes the content nothing but valid calls, so other text is one that was cut short.
+    )
     parallel: bool = True
     custom: frozenset[str] = frozenset()  # those of `functions` that stand for custom tools
 
@@ -57,7 +59,7 @@ class ReplyParser:
             cursor.at = 0
         if self._rules.functions:
             yield from self._content_and_calls()
-        if not self.ended:
+        if not (self.ended or self._rules.forced):
             self._parts.append(Part("content", cursor.text[cursor.at :]))
             self._only_content_is_left = True
 
@@ -83,7 +85,7 @@ class ReplyParser:
             cursor.at = start
             spaces = yield from cursor.take_spaces()
             character = yield from cursor.take()
-            if character or start != end_of_call:
+            if not rules.forced and (character or start != end_of_call):
                 self._parts.append(Part("content", spaces + character))
             if not (character and rules.call_format.opening):
                 return
