@@ -17,10 +17,15 @@ _UNSAFE = re.compile(rb"[^\w.:/=+@-]")
 _CAUSE_CHARACTERS = 500
 
 
+def clean_id(given: bytes) -> str:
+    """A client's id as the log has it."""
+    return _UNSAFE.sub(b"_", given.strip()[:MAX_CHARACTERS]).decode()
+
+
 def new_reply(scope: Mapping[str, Any]) -> Reply:
     """`scope` may be of a request whose head was never whole."""
-    given = next((value.strip() for name, value in scope.get("headers", []) if name == HEADER), b"")
-    request_id = _UNSAFE.sub(b"_", given[:MAX_CHARACTERS]).decode() or f"req-{secrets.token_hex(8)}"
+    given = next((value for name, value in scope.get("headers", []) if name == HEADER), b"")
+    request_id = clean_id(given) or f"req-{secrets.token_hex(8)}"
     asked = f"{scope['method']} {printable(scope['path'])}" if "path" in scope else "an unread request"
     return Reply(request_id, f"{asked} from {scope['client'][0]}" if scope.get("client") else asked)
 

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from launcher.api.access import Access
 from launcher.api.errors import ApiError, invalid, printable
-from launcher.api.request_id import with_request_ids
+from launcher.api.request_id import clean_id, with_request_ids
 from launcher.api.responses import json_response
 from launcher.api.routes import Routes, endpoint
 from launcher.monitor.logbook import LAUNCHER, MAX_LINES_PER_READ
@@ -82,7 +82,8 @@ class Views:
             raise invalid("requests", "it leaves out the very lines that 'request' asks for, so give only one of them")
         if query.name and not self._monitor.logbook.knows(query.name):
             self._check_name(query.name)
-        lines, cursor = self._monitor.logbook.read(query.name, query.request, query.after, query.limit, query.requests)
+        request_id = query.request and clean_id(query.request.encode())
+        lines, cursor = self._monitor.logbook.read(query.name, request_id, query.after, query.limit, query.requests)
         return json_response({"lines": lines, "cursor": cursor})
 
     def _check_name(self, name: str) -> None:

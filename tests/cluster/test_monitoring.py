@@ -224,6 +224,13 @@ def test_a_request_id_finds_its_path_and_no_log_holds_its_prompt(server):
         assert (refused.returncode, refused.stderr.count("\n"), words[-1] in refused.stderr) == (status, 1, True)
 
 
+def test_a_request_is_found_by_its_id_as_the_client_wrote_it(server):
+    given = "my id#1 é" + "x" * 200
+    reply = HTTP.post(f"{server.url}/v1/completions", json={"prompt": "a"}, headers={"X-Request-Id": given.encode()})
+    lines = server.run("logs", "--request", given, "--json").stdout.splitlines()
+    assert {json.loads(line)["request"] for line in lines} == {reply.headers["x-request-id"]}
+
+
 def test_a_replys_id_finds_its_request(server):
     reply = HTTP.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 2})
     lines = [
