@@ -29,6 +29,11 @@ class Size(str, enum.Enum):
     M = "m"
 
 
+class Level(enum.IntEnum):
+    LOW = -1
+    HIGH = 2
+
+
 class Cat(pydantic.BaseModel):
     kind: Literal["cat"] = "cat"
     lives: int
@@ -72,6 +77,8 @@ ENFORCED = [
     (keyed_by(text(pattern="^x-")), {"x-a": 1}, {"a": 1}, {"x-a": "1"}),
     (keyed_by(text(minLength=2)), {"ab": 1}, {"a": 1}),
     (of(dict[Size, int]), {"m": 1}, {"l": 1}),
+    (of(dict[Level, bool]), {"-1": True, "2": False}, {"1": True}, {"HIGH": True}, {"2": 1}),
+    (keyed_by({"type": "number", "const": 1.5}), {"1.5": 1}, {"1": 1}),
     (of(dict[uuid.UUID, int]), {UUID4: 1}, {"a": 1}),
     (of(Path), "/a b/c", 1),
     (of(bytes), "abc", 1),

@@ -4,6 +4,7 @@ What cannot be said so stays as it is. llguidance then refuses it in a strict sc
 a malformed keyword stay, for llguidance to name.
 """
 
+import json
 import re
 from typing import Any
 
@@ -86,7 +87,10 @@ class Rewriter:
 
     def _spell_property_names(self, schema: Json) -> None:
         names = self._followed(schema.get("propertyNames"))
-        if not isinstance(names, dict) or names.get("type", "string") != "string":
+        if not isinstance(names, dict):
+            return
+        names = _numbers_as_names(names)
+        if names.get("type", "string") != "string":
             return
         rules = {keyword: value for keyword, value in names.items() if keyword not in {"type", *_ANNOTATIONS}}
         listed = [rules["const"]] if "const" in rules else rules.get("enum")
@@ -109,6 +113,15 @@ class Rewriter:
                 if isinstance(named := self._root.get(section), dict):
                     return named.get(str(schema["$ref"]).removeprefix(f"#/{section}/"), schema)
         return schema
+
+
+def _numbers_as_names(names: Json) -> Json:
+    """pydantic lists the keys of `dict[IntEnum, ...]` as numbers, and reads them from the strings that spell those."""
+    listed = [names["const"]] if "const" in names else names.get("enum")
+    if names.get("type") not in ("integer", "number") or not isinstance(listed, list):
+        return names
+    others = {keyword: value for keyword, value in names.items() if keyword != "const"}
+    return others | {"type": "string", "enum": [json.dumps(number) for number in listed]}
 
 
 def _key_pattern(rules: Json) -> tuple[str | None, set[str]]:
