@@ -220,6 +220,7 @@ SPELLINGS = {
     "plain": json.dumps(data_url(FILE)),
     "escaped slashes": json.dumps(data_url(FILE)).replace("/", "\\/"),
     "escaped signs": json.dumps(data_url(FILE)).replace("+", "\\u002B").replace("=", "\\u003d"),
+    "percent-encoded": json.dumps(data_url(FILE)).replace("+", "%2B").replace("/", "%2f").replace("=", "%3D"),
     "lines": json.dumps("data:;base64," + base64.encodebytes(FILE).decode().replace("\n", "\r\n")),
     "URL-safe": json.dumps("data:image/JPG;BASE64," + base64.urlsafe_b64encode(FILE).decode().rstrip("=")),
 }
@@ -238,7 +239,8 @@ def test_a_data_url_reads_the_same_in_the_body_and_lifted_from_it(name, monkeypa
 
 
 @pytest.mark.parametrize(
-    "url", ["data:", "data:image/png,abc", "data:;base64,a", "data:;base64,ab!d", "data:;base64,é"]
+    "url",
+    ["data:", "data:image/png,abc", *(f"data:;base64,{data}" for data in ("a", "ab!d", "é", "abc%21", "abcd%3"))],
 )
 def test_a_bad_data_url_is_refused(url):
     for form in (url, memoryview(url.encode())):

@@ -6,6 +6,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator
+from urllib.parse import unquote_to_bytes
 
 from ipc.errors import Refused
 
@@ -43,7 +44,7 @@ def read_data_url(url: str | memoryview) -> bytes:
         _unescaped(url) if isinstance(url, memoryview) else (url[i : i + _PIECE] for i in range(0, len(url), _PIECE))
     )
     try:
-        return _from_base64(piece.encode("ascii") for piece in pieces)
+        return _from_base64(_percent_decoded(piece.encode("ascii") for piece in pieces))
     except ValueError:
         raise Refused("its data is not valid base64") from None
 
@@ -60,6 +61,16 @@ def _unescaped(text: memoryview) -> Iterator[str]:
             piece = piece[:cut]
         text = text[len(piece) :]
         yield json.loads(b'"%b"' % piece)
+
+
+def _percent_decoded(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    carried = b""  # the start of an escape that the next piece ends
+    for piece in pieces:
+        piece, carried = carried + piece, b""
+        if (cut := piece.find(b"%", -len("%2"))) >= 0:
+            piece, carried = piece[:cut], piece[cut:]
+        yield unquote_to_bytes(piece)
+    yield carried
 
 
 def _from_base64(pieces: Iterable[bytes]) -> bytes:
