@@ -37,6 +37,7 @@ class HubModel:
     def __init__(self, name: str, revision: str | None, *, custom_runner: bool = False) -> None:
         self._name, self._revision, self._custom_runner = name, revision or "main", custom_runner
         self._storage = Path(constants.HF_HUB_CACHE).resolve() / "--".join(["models", *name.split("/")])
+        self._has_given_revision = bool(revision)
         self._needs_weights = False
         self._listed: list[str] = []  # the files of the commit that the hub has named
 
@@ -174,7 +175,8 @@ class HubModel:
         if constants.HF_HUB_OFFLINE:
             return f"HF_HUB_OFFLINE is set and the cache lacks its revision {self._revision!r}: unset that variable"
         if status and 400 <= status < 500 and status not in (408, 429):
-            return f"the hub refused ({_words(cause)}): check the name, HF_TOKEN and HF_ENDPOINT"
+            revision = f" --revision {self._revision!r}," if status == 404 and self._has_given_revision else ""
+            return f"the hub refused ({_words(cause)}): check the name,{revision} HF_TOKEN and HF_ENDPOINT"
         if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:
             return f"the cache cannot be written ({_words(cause)}): make room, or set HF_HOME to another folder"
         return None

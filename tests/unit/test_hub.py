@@ -138,6 +138,13 @@ def test_a_refusal_names_its_cause_and_is_not_tried_again(hub, caplog, settings,
     assert "trying again" not in caplog.text
 
 
+@pytest.mark.parametrize(("revision", "words"), [("v2", "the name, --revision 'v2', HF"), (None, "the name, HF")])
+def test_a_404_with_no_reason_points_at_a_revision_that_was_given(hub, revision, words):
+    hub.trouble = lambda route, file: (404, "")
+    with pytest.raises(Refused, match=f"status 404.*{words}"):
+        prepare(revision=revision)
+
+
 @pytest.mark.parametrize("failing", ["revision", "tree"])
 def test_an_outage_is_waited_out(hub, failing):
     huggingface_hub.hf_hub_download(NAME, "config.json")
