@@ -4,14 +4,16 @@ import json
 import os
 import socket
 import subprocess
+import sys
 from contextlib import suppress
 from typing import Any, overload
 
 from typing_extensions import Self
 
-from ipc.command import python_command
 from launcher.client import ClusterError, call
 
+# Without the working folder on the path, as in ipc/command.py, which this module may not import: see __init__.py.
+_RUN_PADDOCK = "import sys; sys.path[:] = filter(None, sys.path); import launcher.__main__"
 _CALL_TIMEOUT_S = 3600.0
 _EXIT_GRACE_S = 20.0
 
@@ -39,7 +41,7 @@ class Cluster:
         settings = json.dumps(self._settings, default=os.fspath).encode() + b"\n"
         self._line, theirs = socket.socketpair()
         with theirs:
-            command = python_command("launcher", "serve", "--owner-fd", str(theirs.fileno()))
+            command = [sys.executable, "-c", _RUN_PADDOCK, "serve", "--owner-fd", str(theirs.fileno())]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         try:
             self._line.sendall(settings)
