@@ -49,6 +49,8 @@ def describe_second_value(words: list[str], repeatable: list[str], *, has_surplu
         after = index + (1 if equals else 2)
         if flag in repeatable and after < len(words) and not words[after].startswith("-"):
             followers.append((flag, words[after]))
+    if not has_surplus and not any(word.partition("=")[0] == "--config" for word in words):
+        return None  # Nothing else can name the model.
     suspects = [flag for flag, follower in followers if not _looks_like_model(follower)]
     if not suspects and has_surplus:
         suspects = [flag for flag, _ in followers]

@@ -89,8 +89,8 @@ def test_a_second_value_after_one_flag_is_refused_and_not_shown(tmp_path, words,
 
 def test_the_model_may_follow_a_key():
     assert paddock("serve", "--api-key", "key", TINY, "--dry-run").returncode == 0
-    from_hub = paddock("serve", "--api-key", "key", "no/such-model", "--dry-run", env={"HF_HUB_OFFLINE": "1"})
-    assert_refused(from_hub, "no/such-model", "HF_HUB_OFFLINE")
+    from_hub = paddock("serve", "--api-key", "key", "no-such-model", "--dry-run", env={"HF_HUB_OFFLINE": "1"})
+    assert_refused(from_hub, "no-such-model", "HF_HUB_OFFLINE")
 
 
 @pytest.mark.parametrize("command", ["status", "stop", "restart", "scale"])
