@@ -10,8 +10,8 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
 from worker.models.checkpoint import INDEX
+from worker.models.decoder_plan import decoder_plan
 from worker.models.spec import describe
-from worker.models.weights import decoder_plan
 
 _KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 SHAPES = {  # The last entry says whether the output matrix is the embedding.
@@ -34,7 +34,7 @@ def write_random_model(folder: Path, shape: str, layers: int) -> dict:
 
     values = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(bfloat16)  # repeated, to fill each tensor
     filled = cache(lambda shape: np.resize(values, shape))
-    pieces = [piece for pieces in decoder_plan(describe(config), 0, 1).values() for piece in pieces]
+    pieces = [piece for entry in decoder_plan(describe(config), 0, 1).values() for piece in entry.pieces]
     shards = {f"model-{i}.safetensors": {p.name: filled(p.shape) for p in pieces[i::_SHARDS]} for i in range(_SHARDS)}
     with ThreadPoolExecutor(_SHARDS) as threads:
         list(threads.map(lambda name: save_file(shards[name], folder / name), shards))

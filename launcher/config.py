@@ -66,6 +66,9 @@ class Config(BaseModel):
     metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
     served_model_name: Texts = _setting(None, "The model's name in the API; repeat it for aliases. Default: MODEL.")
     revision: str | None = _setting(None, "Branch, tag or commit of a hub model.")
+    quantization: Annotated[Literal["wint8", "wint4"] | None, BeforeValidator(_lower_case)] = _setting(
+        None, "Round the weights to 8 or 4 bits as they load: wint8 or wint4. Quantized checkpoints need no flag."
+    )
     chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
     tool_call_parser: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
         None, "Format of the model's tool calls: qwen or llama3. Default: chosen from the chat template."

@@ -19,9 +19,10 @@ from launcher.machine import free_memory
 from launcher.plan import roles
 from launcher.rules import Resolved, has_other_hosts, resolve_for_model
 from launcher.sizing import size_pools
-from worker.models.checkpoint import check_checkpoint, refuse_adapter, refuse_paddle_checkpoint, with_found_ties
+from worker.models.checkpoint import FINDINGS, check_checkpoint, refuse_adapter, refuse_paddle_checkpoint, with_findings
 from worker.models.images import with_image_settings
-from worker.models.spec import FOUND_TIES, describe, vision_folder
+from worker.models.schemes import with_quantization
+from worker.models.spec import describe, vision_folder
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,9 @@ class ModelFiles:
 
     @property
     def system_fingerprint(self) -> str:
-        """Changes with the version, the kind of device and the weights. It shows clients no path."""
+        """Changes with the version, the kind of device, the weights and their bits. It shows clients no path."""
         sizes_and_times = [] if self.commit else [marks[1:3] for marks in self.fingerprint.values()]
-        backend = json.dumps([self.settings.device, self.weights, sizes_and_times])
+        backend = json.dumps([self.settings.device, self.weights, sizes_and_times, self.settings.quantization])
         return f"paddock-{VERSION}-{digest(backend.encode()).hex()[:8]}"
 
 
@@ -69,7 +70,10 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
     config = resolve_for_model(config, vision_folder(described))
     for choice in config.choices:
         log.log(choice.level, "chose %s", choice)
-    spec = describe(described) if config.runner == BUILT_IN_RUNNER else None
+    spec = None
+    if config.runner == BUILT_IN_RUNNER:
+        described = with_quantization(folder, described, config.quantization)
+        spec = describe(described)
     text = described | (described["text_config"] if isinstance(described.get("text_config"), dict) else {})
     longest = spec.max_position_embeddings if spec else text.get("max_position_embeddings", config.max_model_len)
     vocab_size = spec.vocab_size if spec else text.get("vocab_size")
@@ -90,7 +94,7 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
         hub.complete(folder)
     if spec and (weights or (not hub and any(folder.glob("*.safetensors")))):
         check_checkpoint(folder, spec)
-        described = with_found_ties(folder, described)
+        described = with_findings(folder, described)
     return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder), commit)
 
 
@@ -108,7 +112,7 @@ def content_digest(files: ModelFiles) -> bytes:
                 cache.mkdir(parents=True, exist_ok=True)
                 entry.write_bytes(known)
         hashes.append(known)
-    saved = {key: value for key, value in files.config.items() if key != FOUND_TIES}  # which the weights imply
+    saved = {key: value for key, value in files.config.items() if key not in FINDINGS}  # which the weights imply
     return digest(json.dumps(saved, sort_keys=True).encode(), *hashes)
 
 

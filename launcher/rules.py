@@ -143,6 +143,8 @@ def _refuse_contradictions(config: Config) -> None:
         raise Refused("--kvcache-storage-url needs --kvcache-storage-backend, such as file or redis.")
     if config.kvcache_storage_backend and config.enable_prefix_caching is False:
         raise Refused("A store is a tier of the prefix cache: drop --no-enable-prefix-caching, or drop the store.")
+    if config.quantization and config.runner != BUILT_IN_RUNNER:
+        raise Refused("--quantization is done by the built-in runner: drop it, or drop --runner.")
     module, _, name = config.runner.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
         raise Refused(f"{flag('runner')} cannot be {config.runner!r}: write it as module:Class.")

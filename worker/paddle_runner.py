@@ -16,11 +16,12 @@ from paddle import Tensor
 from worker.backend import Backend, open_backend, use_device
 from worker.graphs import DecodeGraphs, capture_sizes
 from worker.models.decoder import Decoder
+from worker.models.decoder_plan import decoder_plan
 from worker.models.images import with_image_settings
 from worker.models.spec import describe, split
 from worker.models.stored import map_plan
 from worker.models.tower import make_tower
-from worker.models.weights import decoder_plan, decoder_weights
+from worker.models.weights import Weights, decoder_weights
 from worker.ops.choice import warm_up
 from worker.ops.interface import Geometry, LayerCache, Repeatable, Rows, Upload
 from worker.ops.upload import layer_caches, upload
@@ -38,42 +39,28 @@ class PaddleRunner:
         self, context: RunnerContext, open_backend: Callable[[str, Geometry, int, Group], Backend] = open_backend
     ) -> None:
         spec, group = describe(context.config), context.group
-        shard = spec.shard(group.rank, group.size)
-        query_heads, kv_heads = len(shard.query_heads), len(shard.kv_heads)
-        geometry = Geometry(query_heads, kv_heads, spec.head_dim, context.block_size, spec.norm_epsilon)
+        geometry = spec.geometry(group.rank, group.size, context.block_size)
         self._backend = open_backend(context.device, geometry, context.threads, group)
         self._recorder = self._backend.recorder if context.use_cudagraph else None
         self._graph_rows = min(context.max_num_seqs, context.max_num_batched_tokens)
         self.description = self._backend.description + (", with graphs" if self._recorder else "")
+        if spec.quantization:
+            self.description += f", on {spec.quantization.name} weights"
         self.kv_shape = spec.kv_shape(group.rank, group.size)
 
-        ops = self._backend.ops
-        widths = [spec.hidden_size, (query_heads + 2 * kv_heads) * spec.head_dim, len(shard.intermediate)]
-
-        def step_bytes(rows: int) -> int:
-            return 4 * 2 * rows * sum(widths) + ops.scratch_bytes(rows, max(widths), context.max_model_len)
-
-        logits = context.max_num_seqs * spec.vocab_size
-        self.working_bytes = step_bytes(context.max_num_batched_tokens)
-        if context.device.startswith("cpu"):
-            self.working_bytes += 4 * logits * (1 if group.size == 1 else 3)  # shares, gathered, joined
-        else:
-            self.working_bytes += (2 + 4) * logits // group.size  # as computed, and widened
-        if self._recorder:  # Graphs have working memory of their own, and each keeps its logits.
-            kept_rows = sum(capture_sizes(self._graph_rows))
-            self.working_bytes += step_bytes(self._graph_rows) + 2 * kept_rows * len(shard.vocab)
-
-        plan = decoder_plan(spec, group.rank, group.size)
-        if spec.vision:
-            self._tower = make_tower(spec, with_image_settings(context.model_path, context.config))
+        ops, plan, self.working_bytes = self._backend.ops, decoder_plan(spec, group.rank, group.size), 0
+        if vision := spec.family.vision:
+            self._tower = make_tower(vision, spec.hidden_size, with_image_settings(context.model_path, context.config))
             self.picture_bytes = self._tower.picture_bytes  # With this, the runner is an `Encoder`.
             if group.rank == 0:
                 plan |= self._tower.plan
-                self.working_bytes += self._tower.working_bytes(ops)
+                self.working_bytes = self._tower.working_bytes(ops)
 
-        self._context, self._group, self._stored = context, group, map_plan(plan, ops, context)
+        self._context, self._group, self._stored = context, group, map_plan(plan, spec.quantization, ops, context)
         self._vocab_shares = [len(share) for share in split(range(spec.vocab_size), group.size)]
-        self._decoder = Decoder(spec, decoder_weights(spec, self._stored), ops, self._backend.all_reduce, context)
+        weights = decoder_weights(spec, self._stored)
+        self.working_bytes += self._steps_bytes(weights, spec.vocab_size)
+        self._decoder = Decoder(spec, weights, ops, self._backend.all_reduce, context)
         self._caches: list[LayerCache] = []
         self._graphs: DecodeGraphs[Tensor, Tensor | None] | Repeater | None = None
 
@@ -103,6 +90,24 @@ class PaddleRunner:
 
     def encode(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         return self._tower.encode(pixels, self._stored, self._backend.ops, self._context.progress)
+
+    def _steps_bytes(self, weights: Weights, vocab_size: int) -> int:
+        ops, context, ranks, layers = self._backend.ops, self._context, self._group.size, weights.layers
+        mlp_width = max(layer.dense.up.outputs if layer.dense else 0 for layer in layers)
+        widths = [weights.embedding.inputs, layers[0].qkv.outputs, mlp_width]
+
+        def step_bytes(rows: int) -> int:
+            mixture = max(ops.mixture_bytes(rows, layer.experts) if layer.experts else 0 for layer in layers)
+            return 4 * 2 * rows * sum(widths) + ops.scratch_bytes(rows, max(widths), context.max_model_len) + mixture
+
+        total, logits = step_bytes(context.max_num_batched_tokens), context.max_num_seqs * vocab_size
+        if context.device.startswith("cpu"):
+            total += 4 * logits * (1 if ranks == 1 else 3)  # shares, gathered, joined
+        else:
+            total += (2 + 4) * logits // ranks  # as computed, and widened
+        if self._recorder:  # Graphs have working memory of their own, and each keeps its logits.
+            total += step_bytes(self._graph_rows) + 2 * sum(capture_sizes(self._graph_rows)) * weights.lm_head.outputs
+        return total
 
     def _prepare(self, batch: Batch, upload: Upload) -> Callable[[], Tensor | None]:
         return partial(self._decoder.run, self._decoder.prepare(batch, upload), self._caches)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from worker.models.checkpoint import with_findings
+from worker.models.schemes import with_quantization
 from worker.paddle_runner import PaddleRunner
 from worker.runner import Batch, RunnerContext
 
@@ -45,6 +47,11 @@ def page_aligned(size):
     return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
 
 
+def config_as_launched(folder, quantization=None):
+    config = json.loads((folder / "config.json").read_text())
+    return with_findings(folder, with_quantization(folder, config, quantization))
+
+
 class Replica:
     """Pass another replica's `weights` and `pools` to restart it."""
 
@@ -60,11 +67,12 @@ class Replica:
         pools=None,
         runner=PaddleRunner,
         max_num_seqs=512,
+        quantization=None,
     ):
         self.block_size = block_size
         self.weights = weights or {}
         self.progress_calls = 0
-        config = config or json.loads((folder / "config.json").read_text())
+        config = config or config_as_launched(folder, quantization)
         slots, barrier = [None] * size, threading.Barrier(size, timeout=10)
         self.runners = [
             runner(

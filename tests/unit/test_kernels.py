@@ -93,7 +93,7 @@ class Attention:
 
 def test_the_extension_is_built_and_finds_the_versions_of_this_cpu():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512_bf16": "avx512_bf16", "avx512": "avx512bw", "avx2": "avx2"}
+    needs = {"avx512_bf16": "avx512_bf16", "avx512_vnni": "avx512_vnni", "avx512": "avx512bw", "avx2": "avx2"}
     assert [*(name for name, flag in needs.items() if flag in flags), "plain", "plain_bf16"] == VERSIONS
 
 

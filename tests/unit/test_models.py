@@ -10,7 +10,7 @@ import pytest
 
 from ipc.errors import Refused
 from worker.models.checkpoint import check_checkpoint, refuse_paddle_checkpoint
-from worker.models.spec import describe
+from worker.models.spec import describe, mlp_part
 
 MODELS = Path(__file__).parents[1] / "data" / "models"
 
@@ -49,7 +49,7 @@ def test_a_window_that_is_turned_off_is_accepted():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM"),
+        ({"architectures": ["Qwen2MoeForCausalLM"]}, "Qwen2MoeForCausalLM"),
         ({"architectures": None}, "architectures"),
         ({"sliding_window": 4096}, "sliding_window"),
         ({"use_sliding_window": True}, "use_sliding_window"),
@@ -57,7 +57,7 @@ def test_a_window_that_is_turned_off_is_accepted():
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"moe_num_experts": 64}, "moe_num_experts"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4}}, "longrope"),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 4}}, "low_freq_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -80,7 +80,9 @@ def test_every_split_covers_the_model_once_and_keeps_heads_with_their_kv(query_h
     spec = describe(config_of("tiny-llama", num_attention_heads=query_heads, num_key_value_heads=kv_heads))
     for size in range(1, query_heads + 1):
         shards = [spec.shard(rank, size) for rank in range(size)]
-        for part, whole in (("query_heads", query_heads), ("intermediate", 160), ("vocab", 384)):
+        parts = [mlp_part(160, rank, size) for rank in range(size)]
+        assert all(parts) and [index for part in parts for index in part] == list(range(160))
+        for part, whole in (("query_heads", query_heads), ("vocab", 384)):
             assert [index for shard in shards for index in getattr(shard, part)] == list(range(whole))
         for rank, shard in enumerate(shards):
             group = len(shard.query_heads) // len(shard.kv_heads)

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import mmap
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from ipc.errors import Refused
 from worker.models.fields import Config
+from worker.models.schemes import FOUND_UNQUANTIZED
 from worker.models.spec import FOUND_TIES, LM_HEAD, DecoderSpec, describe
 from worker.ops.bfloat16 import widen
 
@@ -21,7 +24,9 @@ log = logging.getLogger(__name__)
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 OTHER_FORMATS = (".bin", ".gguf", ".pdparams", ".pdiparams", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx")
-DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}  # See worker/ops/bfloat16.py.
+FLOATS = ("BF16", "F16", "F32")
+DTYPES = {"BF16": "u2", "F16": "f2", "F32": "f4", "F8_E4M3": "u1", "I8": "i1", "I32": "i4", "I64": "i8"}  # numpy's
+FINDINGS = (FOUND_TIES, FOUND_UNQUANTIZED)
 _BAND_ROWS = 256
 
 
@@ -53,12 +58,16 @@ def refuse_adapter(folder: Path) -> None:
 def check_checkpoint(folder: Path, spec: DecoderSpec) -> None:
     """Refuse a folder that cannot hold the model, without opening any weights."""
     files = _weight_files(folder)
-    values_per_layer = spec.hidden_size * (3 * spec.intermediate_size + 2 * spec.query_heads * spec.head_dim)
-    needed, found = 2 * spec.layers * values_per_layer, sum(file.stat().st_size for file in files)
+    widths = sum(3 * spec.dense_width(layer) + 2 * spec.query_heads * spec.head_dim for layer in range(spec.layers))
+    if experts := spec.experts:
+        widths += 3 * len(experts.layers) * experts.count * experts.width
+    least_bits = 4 if spec.quantization and spec.quantization.schemes else 16
+    needed, found = spec.hidden_size * widths * least_bits // 8, sum(file.stat().st_size for file in files)
     if found < needed:
         raise Refused(
             f"The weights in {folder} are {found:,} bytes, but its config.json needs over {needed:,}: "
-            "they are cut short, quantized or Git LFS pointers, so download the 16-bit or 32-bit weights again."
+            "they are cut short, are Git LFS pointers, or are quantized and the config does not say so. "
+            "Download them again."
         )
 
 
@@ -91,32 +100,37 @@ def _weight_files(folder: Path) -> list[Path]:
     return shards
 
 
-def with_found_ties(folder: Path, config: Config) -> Config:
-    """The config, with a note if the checkpoint does not keep tied embeddings in the usual way.
+def with_findings(folder: Path, config: Config) -> Config:
+    """The config, with notes of what only the checkpoint can tell. A restarted worker does not open that again."""
+    spec = describe(config)
+    with Checkpoint(folder) as checkpoint:
+        if spec.quantization and spec.quantization.schemes:
+            config = config | {FOUND_UNQUANTIZED: checkpoint.float_matrices()}
+        return config | _found_ties(checkpoint, spec)
+
+
+def _found_ties(checkpoint: "Checkpoint", spec: DecoderSpec) -> Config:
+    """A note if the checkpoint does not keep tied embeddings in the usual way.
 
     Fine-tuning may train the output layer apart and leave the config as it was. And of two tensors that share their
     memory, some tools save only the output layer. Transformers loads both kinds.
     """
-    spec = describe(config)
-    if not spec.tied_embeddings:
-        return config
-    with Checkpoint(folder) as checkpoint:
-        if LM_HEAD not in checkpoint:
-            return config
-        if spec.embedding_tensor not in checkpoint:
-            return config | {FOUND_TIES: "in lm_head"}
-        if checkpoint.are_equal(spec.embedding_tensor, LM_HEAD, (spec.vocab_size, spec.hidden_size)):
-            return config
+    if not spec.tied_embeddings or LM_HEAD not in checkpoint:
+        return {}
+    if spec.embedding_tensor not in checkpoint:
+        return {FOUND_TIES: "in lm_head"}
+    if checkpoint.are_equal(spec.embedding_tensor, LM_HEAD, (spec.vocab_size, spec.hidden_size)):
+        return {}
     log.warning(
         "config.json sets tie_word_embeddings, but the checkpoint's %s differs from its embeddings, so each is used "
         "as it was saved. Set tie_word_embeddings to false to end this warning.",
         LM_HEAD,
     )
-    return config | {FOUND_TIES: "none"}
+    return {FOUND_TIES: "none"}
 
 
 class Checkpoint(ExitStack):
-    """A folder's tensors by name, whichever shard holds each. Use it in a `with`."""
+    """A folder's tensors by name, whichever shard holds each. Use it in a `with`. Threads may share it."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -129,29 +143,44 @@ class Checkpoint(ExitStack):
                 raise Refused(f"{path} is corrupt ({error}): download it again.") from error
             shard = self.enter_context(path.open("rb"))
             headers = json.loads(shard.read(int.from_bytes(shard.read(8), "little")))
+            headers.pop("__metadata__", None)
             self._entries |= {name: (shard, shard.tell(), header) for name, header in headers.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> NDArray[Any]:
-        """The tensor or some of its rows, in the dtype that it was saved in."""
+    def holds_floats(self, name: str) -> bool:
+        return name in self._entries and self._entries[name][2]["dtype"] in FLOATS
+
+    def float_matrices(self) -> list[str]:
+        """Their modules' names."""
+        weights = (name for name, (_, _, header) in self._entries.items() if len(header["shape"]) > 1)
+        return [
+            name.removesuffix(".weight") for name in weights if name.endswith(".weight") and self.holds_floats(name)
+        ]
+
+    def read(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> NDArray[Any]:
+        """The tensor as it was saved, mapped from its file for as long as the array lasts."""
         if name not in self._entries:
             raise Refused(f"The checkpoint in {self._folder} has no tensor {name}, which its config.json needs.")
         shard, data_start, header = self._entries[name]
-        if header["dtype"] not in DTYPES:
-            raise Refused(f"The tensor {name} is {header['dtype']}; only {', '.join(DTYPES)} are implemented.")
-        if tuple(header["shape"]) != shape:
+        if header["dtype"] not in dtypes:
+            raise Refused(f"The tensor {name} is {header['dtype']}, but config.json needs {' or '.join(dtypes)}.")
+        if _without_ones(header["shape"]) != _without_ones(shape):  # Tools differ on those, as in a single scale.
             raise Refused(f"The tensor {name} has shape {header['shape']}, but config.json needs {list(shape)}.")
-        start, end = header["data_offsets"]
-        rows, row_bytes = range(shape[0]) if rows is None else rows, (end - start) // shape[0]
-        shard.seek(data_start + start + rows.start * row_bytes)
-        return np.frombuffer(shard.read(len(rows) * row_bytes), DTYPES[header["dtype"]]).reshape(len(rows), *shape[1:])
+        start, end = (data_start + offset for offset in header["data_offsets"])
+        skipped = start % mmap.ALLOCATIONGRANULARITY
+        mapping = mmap.mmap(shard.fileno(), skipped + end - start, prot=mmap.PROT_READ, offset=start - skipped)
+        return np.frombuffer(mapping, DTYPES[header["dtype"]], offset=skipped).reshape(shape)
 
     def are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         """By value, whatever their dtypes. Only a band of each is in memory at a time."""
         for start in range(0, shape[0], _BAND_ROWS):
-            rows = range(start, min(start + _BAND_ROWS, shape[0]))
-            if not np.array_equal(widen(self.read(first, shape, rows)), widen(self.read(second, shape, rows))):
+            bands = (widen(self.read(name, shape)[start : start + _BAND_ROWS]) for name in (first, second))
+            if not np.array_equal(*bands):
                 return False
         return True
+
+
+def _without_ones(shape: Sequence[int]) -> list[int]:
+    return [length for length in shape if length != 1]

@@ -49,7 +49,8 @@ def section(config: Config, key: str, source: str = CONFIG) -> Config:
 def count(config: Config, key: str, source: str = CONFIG, least: int = 1) -> int:
     value = config.get(key)
     if type(value) is not int or value < least:
-        raise Refused(f"{source}'s {key} must be a positive integer, not {value!r:.80}.")
+        kind = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        raise Refused(f"{source}'s {key} must be {kind}, not {value!r:.80}.")
     return value
 
 
@@ -58,6 +59,11 @@ def positive(config: Config, key: str, source: str = CONFIG) -> float:
     if not isinstance(value, int | float) or not 0 < value < math.inf:
         raise Refused(f"{source}'s {key} must be a positive number, not {value!r:.80}.")
     return float(value)
+
+
+def is_on(config: Config, switch: str | bool) -> bool:
+    """`switch` is a key of the config, or the fixed answer."""
+    return switch if isinstance(switch, bool) else bool(config.get(switch))
 
 
 def require(config: Config, key: str, implemented: object, source: str = CONFIG) -> None:

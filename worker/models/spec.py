@@ -1,80 +1,38 @@
 """What a `config.json` describes, and how it divides among ranks. The launcher uses this, so it needs no Paddle."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
-from worker.models.fields import Config, count, positive, section, without_nulls
+from worker.models.expert_spec import ExpertSpec, read_experts
+from worker.models.families import COMMON_DEFAULTS, FAMILIES, Family
+from worker.models.fields import Config, count, is_on, positive, section, without_nulls
+from worker.models.rope import Rope, read_rope
+from worker.models.schemes import Quantization, read_quantization
+from worker.ops.interface import Activation, Geometry
 
 KV_LAYOUT = "bfloat16-pairs16"  # The order within a tile is set out in worker/ops/layout.py.
 HEAD_DIM_MULTIPLE = 16
 LM_HEAD = "lm_head.weight"
-FOUND_TIES = "paddock_found_ties"  # Not of config.json: see `with_found_ties` in checkpoint.py.
-
-
-@dataclass(frozen=True)
-class Family:
-    """How an architecture differs from the common decoder."""
-
-    defaults: Config  # for the keys that a config.json may omit
-    qkv_bias: str | bool  # the config key that turns a bias on, or the fixed answer
-    output_bias: str | bool
-    mlp_bias: str | bool
-    qk_norm: bool = False
-    interleaved_rope: bool = False  # Rope turns neighbouring elements of a head, not its two halves.
-    grid_rope: bool = False  # `mrope_section` shares a head's pairs among a token's time, row and column.
-    prefix: str = "model"  # of the decoder's tensors' names
-    vision: str | None = None  # the folder beside this file that has the model's preprocess.py and tower.py
-
-
-FAMILIES = {
-    "LlamaForCausalLM": Family({"max_position_embeddings": 2048}, "attention_bias", "attention_bias", "mlp_bias"),
-    "Qwen2ForCausalLM": Family({"max_position_embeddings": 32768}, True, False, False),
-    "Qwen3ForCausalLM": Family(
-        {"max_position_embeddings": 32768, "head_dim": 128}, "attention_bias", "attention_bias", False, qk_norm=True
-    ),
-    "Ernie4_5ForCausalLM": Family(
-        {
-            "max_position_embeddings": 131072,
-            "head_dim": 128,
-            "num_key_value_heads": 2,
-            "rms_norm_eps": 1e-5,
-            "rope_theta": 500000.0,
-            "tie_word_embeddings": True,
-        },
-        "use_bias",
-        "use_bias",
-        "use_bias",
-        interleaved_rope=True,
-    ),
+FOUND_TIES = "paddock_found_ties"  # Not of config.json: see `with_findings` in checkpoint.py.
+_MLP_UNIT = 32  # Ranks take whole units of an MLP's width, so that a quantized part needs no padding.
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
 }
-FAMILIES["Ernie4_5_ForCausalLM"] = FAMILIES["Ernie4_5ForCausalLM"]  # the first -PT releases' spelling
-FAMILIES["Idefics3ForConditionalGeneration"] = replace(
-    FAMILIES["LlamaForCausalLM"], prefix="model.text_model", vision="smolvlm"
-)
-FAMILIES["PaddleOCRVLForConditionalGeneration"] = replace(
-    FAMILIES["Ernie4_5ForCausalLM"], interleaved_rope=False, grid_rope=True, vision="paddleocr_vl"
-)
-COMMON_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "tie_word_embeddings": False}
 
 # Options that change a model's answers, each with a test for the values that the decoder implements.
 IMPLEMENTED: dict[str, Callable[[Any], bool]] = {
-    "quantization_config": lambda value: not value,
-    "compression_config": lambda value: not value,
-    "hidden_act": lambda value: value in ("silu", "swish"),
-    "use_sliding_window": lambda value: not value,
-    "layer_types": lambda value: isinstance(value, list) and all(kind == "full_attention" for kind in value),
     "partial_rotary_factor": lambda value: bool(value == 1),
     "rope_interleaved": lambda value: not value,
     "dual_chunk_attention_config": lambda value: not value,
     "attn_logit_softcapping": lambda value: not value,
     "final_logit_softcapping": lambda value: not value,
-    "num_experts": lambda value: not value,
-    "num_local_experts": lambda value: not value,
-    "moe_num_experts": lambda value: not value,
+    "use_bidirectional_attention": lambda value: not value,
 }
 
 
@@ -84,13 +42,21 @@ class Shard:
 
     query_heads: range
     kv_heads: range  # Each serves an equal run of `query_heads`.
-    intermediate: range
     vocab: range
+
+
+@dataclass(frozen=True)
+class Scales:
+    embedding: float = 1.0
+    scores: float = 1.0  # beside the usual one over the root of head_dim
+    branches: float = 1.0  # what attention and the MLP add to the residual stream
+    logits: float = 1.0
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
     architecture: str
+    family: Family
     layers: int
     hidden_size: int
     intermediate_size: int
@@ -100,17 +66,24 @@ class DecoderSpec:
     vocab_size: int
     max_position_embeddings: int
     norm_epsilon: float
-    rope_frequencies: tuple[float, ...]  # radians per position, for each of a head's pairs
-    rope_axes: tuple[int, ...]  # which of a token's time, row and column turns each pair
-    interleaved_rope: bool
-    qk_norm: bool
+    activation: Activation
+    window: int  # the positions that a sliding layer's token sees, or 0 if no layer slides
+    sliding_layers: frozenset[int]
+    rope: Rope
+    sliding_rope: Rope
+    embedding_scale: float
+    logits_scale: float
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
     embedding_tensor: str
-    prefix: str
-    vision: str | None
+    experts: ExpertSpec | None
+    quantization: Quantization | None
+
+    def dense_width(self, layer: int) -> int:
+        """Of the MLP that all of a layer's tokens take, or 0 if it has only experts."""
+        return self.experts.shared_width if self.experts and layer in self.experts.layers else self.intermediate_size
 
     def check_tensor_parallel(self, size: int) -> None:
         if not 1 <= size <= self.query_heads:
@@ -118,6 +91,8 @@ class DecoderSpec:
                 f"A tensor-parallel size of {size} is impossible: the model has {self.query_heads} attention heads "
                 f"and each rank needs one, so choose a size from 1 to {self.query_heads}."
             )
+        if size > (width := min(self.intermediate_size, self.experts.width if self.experts else size)):
+            raise Refused(f"A tensor-parallel size of {size} is impossible: the model has an MLP only {width} wide.")
 
     def shard(self, rank: int, size: int) -> Shard:
         self.check_tensor_parallel(size)
@@ -129,12 +104,16 @@ class DecoderSpec:
             head, ranks = next((h, r) for h, r in enumerate(split(range(size), self.kv_heads)) if rank in r)
             kv_heads = range(head, head + 1)
             query_heads = split(range(head * group, (head + 1) * group), len(ranks))[rank - ranks.start]
-        intermediate = split(range(self.intermediate_size), size)[rank]
-        return Shard(query_heads, kv_heads, intermediate, split(range(self.vocab_size), size)[rank])
+        return Shard(query_heads, kv_heads, split(range(self.vocab_size), size)[rank])
 
     def kv_shape(self, rank: int, size: int) -> KVShape:
         heads = self.shard(rank, size).kv_heads
         return KVShape(self.layers, self.kv_heads, heads.start, len(heads), 2 * self.head_dim, KV_LAYOUT)
+
+    def geometry(self, rank: int, size: int, block_size: int) -> Geometry:
+        shard = self.shard(rank, size)
+        heads = len(shard.query_heads), len(shard.kv_heads)
+        return Geometry(*heads, self.head_dim, block_size, self.norm_epsilon, self.window, self.activation)
 
 
 def split(whole: range, parts: int) -> list[range]:
@@ -144,13 +123,25 @@ def split(whole: range, parts: int) -> list[range]:
     return [whole[edges[part] : edges[part + 1]] for part in range(parts)]
 
 
+def mlp_part(width: int, rank: int, size: int) -> range:
+    """A rank's part of an MLP's width. Each expert is divided so too, which keeps the ranks equally busy."""
+    unit = _MLP_UNIT if width >= size * _MLP_UNIT else 1
+    units = split(range(-(-width // unit)), size)[rank]
+    return range(units.start * unit, min(units.stop * unit, width))
+
+
 def describe(config: Config) -> DecoderSpec:
     """Read a config.json's content, or refuse it."""
     architecture = _architecture(config)
     family = FAMILIES[architecture]
     ties_outside = config.get("tie_word_embeddings")  # An image model may say so on either level.
-    config = COMMON_DEFAULTS | family.defaults | without_nulls(config) | section(config, "text_config")
-    _refuse_unimplemented(config)
+    no_window = {"sliding_window": None} if config.get("sliding_window", 0) is None else {}  # not the default one
+    config = COMMON_DEFAULTS | family.defaults | no_window | without_nulls(config) | section(config, "text_config")
+    for key, implemented in IMPLEMENTED.items():
+        if key in config and not implemented(config[key]):
+            raise _unimplemented(config, key)
+    if str(config[family.activation_key]) not in _ACTIVATIONS:
+        raise _unimplemented(config, family.activation_key)
 
     hidden_size, query_heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     config = {"num_key_value_heads": query_heads, "head_dim": hidden_size // query_heads} | config
@@ -162,35 +153,38 @@ def describe(config: Config) -> DecoderSpec:
     if head_dim % HEAD_DIM_MULTIPLE:
         raise Refused(f"A head_dim of {head_dim} is not implemented: it must be a multiple of {HEAD_DIM_MULTIPLE}.")
 
-    # Older configs have rope_theta beside rope_scaling. Newer ones have both in rope_parameters.
-    rope = {"rope_theta": config["rope_theta"]} | section(config, "rope_parameters") | section(config, "rope_scaling")
-    _refuse_unimplemented(rope)
-
-    def has(bias: str | bool) -> bool:
-        return bias if isinstance(bias, bool) else bool(config.get(bias))
-
+    layers, scales = count(config, "num_hidden_layers"), _scales(config, family)
+    sliding_layers = _sliding_layers(config, family, layers)
+    # No op knows these scales. Rope carries that of the scores. And the residual stream is kept divided by that of the
+    # branches, which the norms cannot tell once their epsilon is divided too.
+    ropes = [read_rope(config, head_dim, family.grid_rope, slides=slides) for slides in (False, True)]
+    rope, sliding_rope = (replace(each, gain=each.gain * scales.scores**0.5) for each in ropes)
     return DecoderSpec(
         architecture=architecture,
-        layers=count(config, "num_hidden_layers"),
+        family=family,
+        layers=layers,
         hidden_size=hidden_size,
         intermediate_size=count(config, "intermediate_size"),
         query_heads=query_heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=count(config, "vocab_size"),
-        max_position_embeddings=count(config, "max_position_embeddings"),
-        norm_epsilon=positive(config, "rms_norm_eps"),
-        rope_frequencies=_rope_frequencies(rope, head_dim),
-        rope_axes=_rope_axes(rope, head_dim, family.grid_rope),
-        interleaved_rope=family.interleaved_rope,
-        qk_norm=family.qk_norm,
-        qkv_bias=has(family.qkv_bias),
-        output_bias=has(family.output_bias),
-        mlp_bias=has(family.mlp_bias),
+        max_position_embeddings=max(count(config, "max_position_embeddings"), rope.reach),
+        norm_epsilon=positive(config, "rms_norm_eps") / scales.branches**2,
+        activation=_ACTIVATIONS[config[family.activation_key]],
+        window=min(count(config, "sliding_window"), 2**31 - 1) if sliding_layers else 0,
+        sliding_layers=sliding_layers,
+        rope=rope,
+        sliding_rope=sliding_rope,
+        embedding_scale=scales.embedding / scales.branches,
+        logits_scale=scales.logits,
+        qkv_bias=is_on(config, family.qkv_bias),
+        output_bias=is_on(config, family.output_bias),
+        mlp_bias=is_on(config, family.mlp_bias),
         tied_embeddings=bool(ties_outside or config["tie_word_embeddings"]) and config.get(FOUND_TIES) != "none",
         embedding_tensor=LM_HEAD if config.get(FOUND_TIES) == "in lm_head" else f"{family.prefix}.embed_tokens.weight",
-        prefix=family.prefix,
-        vision=family.vision,
+        experts=read_experts(config, family.experts, layers),
+        quantization=read_quantization(config),
     )
 
 
@@ -215,48 +209,41 @@ def _architecture(config: Config) -> str:
     return name
 
 
-def _refuse_unimplemented(config: Config) -> None:
-    unimplemented = [key for key, implemented in IMPLEMENTED.items() if key in config and not implemented(config[key])]
+def _unimplemented(config: Config, key: str) -> Refused:
+    return Refused(f"config.json sets {key} to {config[key]!r:.80}, which is not implemented.")
+
+
+def _scales(config: Config, family: Family) -> Scales:
+    if family.scaling == "gemma":
+        return Scales(
+            config["hidden_size"] ** 0.5, (config["head_dim"] / positive(config, "query_pre_attn_scalar")) ** 0.5
+        )
+    if family.scaling == "multipliers":
+        return Scales(
+            embedding=positive(config, "embedding_multiplier"),
+            scores=positive(config, "attention_multiplier") * config["head_dim"] ** 0.5,
+            branches=positive(config, "residual_multiplier"),
+            logits=1 / positive(config, "logits_scaling"),
+        )
+    return Scales()
+
+
+def _sliding_layers(config: Config, family: Family, layers: int) -> frozenset[int]:
+    """`layer_types` decides. Without it, the family's rule does."""
     # Qwen's configs give a window's size even when use_sliding_window turns it off.
-    if config.get("sliding_window") and "use_sliding_window" not in config:
-        unimplemented.append("sliding_window")
-    if unimplemented:
-        key = unimplemented[0]
-        raise Refused(f"config.json sets {key} to {config[key]!r:.80}, which is not implemented.")
-
-
-def _rope_axes(rope: Config, head_dim: int, grid_rope: bool) -> tuple[int, ...]:
-    pairs = head_dim // 2
-    if not grid_rope:
-        if "mrope_section" in rope:
-            raise Refused("config.json sets mrope_section, which is not implemented.")
-        return (0,) * pairs
-    match rope.get("mrope_section", [16, 24, 24]):
-        case [int(time), int(row), int(column)] if time + row + column == pairs and min(time, row, column) >= 0:
-            return (0,) * time + (1,) * row + (2,) * column
-        case other:
-            raise Refused(
-                f"config.json's mrope_section must be three counts that add up to {pairs}, not {other!r:.80}."
-            )
-
-
-def _rope_frequencies(rope: Config, head_dim: int) -> tuple[float, ...]:
-    theta = positive(rope, "rope_theta")
-    frequencies = [theta ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
-    match rope.get("rope_type", rope.get("type", "default")):
-        case "default":
-            return tuple(frequencies)
-        case "linear":
-            return tuple(frequency / positive(rope, "factor") for frequency in frequencies)
-        case "llama3":
-            return tuple(_llama3_frequency(frequency, rope) for frequency in frequencies)
-        case other:
-            raise Refused(f"The rope_type {other!r} is not implemented: Paddock has default, linear and llama3.")
-
-
-def _llama3_frequency(frequency: float, rope: Config) -> float:
-    """Slow the pairs that turned few times over the training context, keep the fast ones, and blend between."""
-    low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
-    turns = positive(rope, "original_max_position_embeddings") * frequency / math.tau
-    kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
-    return frequency * (kept + (1 - kept) / positive(rope, "factor"))
+    is_switched = family.windows in ("switched", "later") or "use_sliding_window" in config
+    has_window = bool(config.get("sliding_window") and (config.get("use_sliding_window") or not is_switched))
+    if family.windows == "none" and (has_window or config.get("use_sliding_window")):
+        raise _unimplemented(config, "use_sliding_window" if is_switched else "sliding_window")
+    if (kinds := config.get("layer_types")) is not None:
+        known = ["full_attention", "sliding_attention"] if has_window else ["full_attention"]
+        if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
+            raise _unimplemented(config, "layer_types")
+        if "sliding_attention" in kinds and len(kinds) != layers:
+            raise Refused(f"config.json's layer_types has {len(kinds)} entries, but the model has {layers} layers.")
+        return frozenset(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
+    if not has_window:
+        return frozenset()
+    if family.windows == "pattern":
+        return frozenset(index for index in range(layers) if (index + 1) % count(config, "sliding_window_pattern"))
+    return frozenset(range(count(config, "max_window_layers", least=0) if family.windows == "later" else 0, layers))

@@ -14,8 +14,8 @@ from paddle import Tensor
 from worker.models.encoder_spec import EncoderSpec
 from worker.models.fields import Config
 from worker.models.images import PixelRules
-from worker.models.spec import DecoderSpec
-from worker.models.stored import Piece, Plan, Stored, with_bias
+from worker.models.plan import Piece, Plan, unquantized, with_bias
+from worker.models.stored import Stored
 from worker.ops.interface import LayerNorm, Ops
 from worker.ops.upload import upload
 
@@ -50,7 +50,7 @@ class PatchTower(ABC):
         # Of the hidden size: the stream, its norm, attention's result, and three while positions are blended.
         activations = patches * (2 * pixels + 6 * spec.hidden_size + widest) + spec.trained_side**2 * spec.hidden_size
         scratch = ops.encoder_scratch_bytes(patches, max(widest, pixels), spec.heads, spec.head_dim)
-        matrices = (sum(math.prod(piece.shape) for piece in pieces) for pieces in self.plan.values())
+        matrices = (sum(math.prod(piece.shape) for piece in entry.pieces) for entry in self.plan.values())
         return 4 * (activations + max(matrices)) + 2 * self.picture_bytes + scratch  # `dense` may convert its matrix.
 
     def encode(
@@ -107,8 +107,8 @@ class PatchTower(ABC):
         return blend
 
 
-def make_tower(spec: DecoderSpec, config: Config) -> PatchTower:
-    tower: PatchTower = import_module(f"worker.models.{spec.vision}.tower").Tower(config, spec.hidden_size)
+def make_tower(folder: str, outputs: int, config: Config) -> PatchTower:
+    tower: PatchTower = import_module(f"worker.models.{folder}.tower").Tower(config, outputs)
     return tower
 
 
@@ -123,7 +123,7 @@ def _plan(spec: EncoderSpec, prefix: str) -> Plan:
         return Piece.whole(f"{prefix}.{module}.weight", *shape)
 
     plan = with_bias("vision.patches", weight("embeddings.patch_embedding", hidden, 3, patch, patch))
-    plan["vision.positions"] = [weight("embeddings.position_embedding", spec.trained_side**2, hidden)]
+    plan["vision.positions"] = unquantized(weight("embeddings.position_embedding", spec.trained_side**2, hidden))
     for index in range(spec.layers):
         name, layer = f"vision.{index}", f"encoder.layers.{index}"
         plan |= with_bias(f"{name}.attention_norm", weight(f"{layer}.layer_norm1", hidden))

@@ -68,7 +68,8 @@ class FusedAttention(PagedWriter):
             )
         return Plan(*self._places(rows, upload), calls)
 
-    def attend(self, queries: Tensor, plan: Plan, cache: LayerCache) -> Tensor:
+    def attend(self, queries: Tensor, plan: Plan, cache: LayerCache, slides: bool) -> Tensor:
+        assert not slides, "the kernel knows no windows"
         heads = queries.astype("bfloat16").reshape([queries.shape[0], -1, self._geometry.head_dim])
         return paddle.concat([self._call(heads[call.rows], call, cache) for call in plan.calls]).reshape(queries.shape)
 

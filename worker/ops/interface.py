@@ -13,12 +13,15 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_check
 import numpy as np
 from numpy.typing import NDArray
 
+from worker.ops.quantized import Quantized
+
 if TYPE_CHECKING:
     from paddle import Tensor
 
 T = TypeVar("T")
 Upload = Callable[[NDArray[Any]], "Tensor"]
 Gelu = Literal["erf", "tanh"]  # the exact function, or its usual approximation
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,38 @@ class Geometry:
     head_dim: int
     block_size: int
     norm_epsilon: float
+    window: int = 0  # the positions that a row sees in a sliding layer, its own included; 0 if no layer slides
+    activation: Activation = "silu"  # of an MLP's gate
 
 
 @dataclass(frozen=True)
 class Linear:
     outputs: int
     inputs: int
-    weight: Tensor  # in the op set's own format
+    weight: Tensor  # in the op set's own format, or if it is quantized, bytes as quantized.py has them
     bias: Tensor | None
+    quantized: Quantized | None = None
+    order: Tensor | None = None  # int32, if `quantized` has one
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate: Linear  # It is quantized and ordered as `up` is.
+    up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A row's weight for each expert is the softmax of the router's logits. It takes the `chosen` experts whose weights
+    plus `choice_bias` are highest, and of equal ones the first."""
+
+    count: int
+    chosen: int
+    router: Tensor  # float32 `[count * inputs]`
+    choice_bias: Tensor | None
+    least_sum: float | None  # If set, the chosen weights are divided by their sum, or by this if it is larger.
+    mlps: Mlp  # Each `weight` and `order` holds all the experts', one after another. They have no bias.
 
 
 @dataclass(frozen=True)
@@ -85,7 +112,7 @@ class Ops(Protocol):
     """Ops take effect in order, but perhaps only in `wait`. An op may reuse its result's memory on its next call."""
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        """The size of a matrix in this op set's format."""
+        """The size of a matrix in this op set's format. Its rows can be written apart, in multiples of 32."""
 
     def write_matrix(self, values: NDArray[Any], memory: NDArray[np.uint8]) -> None:
         """Put `[outputs, inputs]` floats, or bfloat16 as bfloat16.py has it, in that format."""
@@ -93,23 +120,38 @@ class Ops(Protocol):
     def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
         """What `write_matrix` wrote, on the device. On the CPU this copies nothing."""
 
+    def map_bytes(self, memory: NDArray[np.uint8]) -> Tensor:
+        """Likewise for a quantized matrix."""
+
+    def mixture_bytes(self, rows: int, experts: Experts) -> int:
+        """The most memory that `mix_experts` needs beside its arguments and result."""
+
     def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
         """The most memory that an op needs beside its arguments and result, which are at most `widest` wide."""
 
     def page(self, rows: Rows, upload: Upload) -> Any:
         """The `paging` that every layer's `store_kv` and `attend` take. It is the only op that may upload."""
 
-    def embed(self, table: Linear, ids: Tensor) -> Tensor:
-        """The table's rows, for int32 ids. An id outside the table gives zeros."""
+    def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
+        """The table's rows times `scale`, for int32 ids. An id outside the table gives zeros."""
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
         """`linear(rms_norm(x))`."""
 
     def project_gated(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear) -> Tensor:
-        """`silu(gate(rms_norm(x))) * up(rms_norm(x))`."""
+        """`activation(gate(rms_norm(x))) * up(rms_norm(x))`."""
 
-    def project_into(self, x: Tensor, linear: Linear, target: Tensor, add: bool) -> Tensor:
-        """`linear(x)`, plus `target` if `add`. The result may take the target's memory."""
+    def project_into(self, x: Tensor, linear: Linear, target: Tensor | None, add: bool) -> Tensor:
+        """`linear(x)` in float32, plus `target` if `add`. The result may take the target's memory."""
+
+    def mix_experts(self, x: Tensor, norm: Tensor, experts: Experts, add: bool) -> Tensor:
+        """The weighted sum of what each row's experts make of `rms_norm(x)`, in the experts' order, plus `x` if `add`.
+
+        The result may take the memory of `x`.
+        """
+
+    def add_normed(self, x: Tensor, norm: Tensor, target: Tensor) -> Tensor:
+        """`target + rms_norm(x)`. The result may take the target's memory."""
 
     def store_kv(
         self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, paging: Any, cache: LayerCache
@@ -119,8 +161,8 @@ class Ops(Protocol):
         `head_norms` is the queries' weights, then the keys'. A row of `rotation` is its cosines, then its sines.
         """
 
-    def attend(self, queries: Tensor, paging: Any, cache: LayerCache) -> Tensor:
-        """Causal attention. `store_kv` has just written each of these sequences' last position."""
+    def attend(self, queries: Tensor, paging: Any, cache: LayerCache, slides: bool = False) -> Tensor:
+        """Causal attention, within the window if it `slides`. `store_kv` has just written each sequence's last row."""
 
     def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
         """As `scratch_bytes`, for a vision tower. The next three ops are for those."""

@@ -17,6 +17,11 @@ PANEL = 16
 Element = TypeVar("Element", bound=np.generic)
 
 
+def padded_outputs(outputs: int) -> int:
+    """A matmul takes two panels at a time."""
+    return outputs + -outputs % (2 * PANEL)
+
+
 def pack(matrix: NDArray[Element]) -> NDArray[Element]:
     """A view of the matrix in stored order."""
     outputs, inputs = matrix.shape

@@ -89,13 +89,13 @@ class PagedAttention(PagedWriter):
             done += len(queries)
         return Plan(*self._places(rows, upload), slabs, upload(order))
 
-    def attend(self, queries: Tensor, plan: Plan, cache: LayerCache) -> Tensor:
+    def attend(self, queries: Tensor, plan: Plan, cache: LayerCache, slides: bool) -> Tensor:
         head_dim = self._geometry.head_dim
         scaled = queries.reshape([-1, head_dim]) * head_dim**-0.5
-        results = [self._attend_slab(scaled, slab, cache) for slab in plan.slabs]
+        results = [self._attend_slab(scaled, slab, cache, slides) for slab in plan.slabs]
         return gather(paddle.concat(results), plan.order).reshape(queries.shape)
 
-    def _attend_slab(self, queries: Tensor, slab: Slab, cache: LayerCache) -> Tensor:
+    def _attend_slab(self, queries: Tensor, slab: Slab, cache: LayerCache, slides: bool) -> Tensor:
         shape = [slab.positions.shape[0], self._geometry.kv_heads, -1, self._geometry.head_dim]
 
         def read(tiles: Tensor, order: Tensor) -> Tensor:
@@ -104,6 +104,8 @@ class PagedAttention(PagedWriter):
 
         scores = gather(queries, slab.queries).reshape(shape)
         scores = scores.matmul(read(cache.keys, self._key_order), transpose_y=True)
+        if slides:
+            scores = paddle.where(slab.positions - slab.slots >= self._geometry.window, self._lowest, scores)
         # Unwritten slots may hold NaN, which neither a weight of zero nor an added mask would remove.
         # `masked_fill` came late to the XPU, and Paddle runs an op that a device lacks on the CPU.
         scores = functional.softmax(paddle.where(slab.slots > slab.positions, self._lowest, scores))

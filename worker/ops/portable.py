@@ -4,6 +4,7 @@ Only the matmuls with weights, and a tower's attention, have a choice of dtype. 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -12,10 +13,11 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.nn import functional
 
+from worker.ops import dequantize
 from worker.ops.bfloat16 import narrow, widen
-from worker.ops.interface import Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows, Upload
+from worker.ops.interface import Experts, Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows, Upload
 from worker.ops.paged import PagedAttention
-from worker.ops.upload import place_weights
+from worker.ops.upload import place_weights, upload
 
 Dtype = Literal["float32", "bfloat16"]
 TOWER_SLAB = {"float32": 64, "bfloat16": 512}  # Patches that attend at once: few for a CPU's caches, many for a card.
@@ -28,7 +30,7 @@ class Attention(Protocol):
 
     def write(self, keys: Tensor, values: Tensor, plan: Any, cache: LayerCache) -> None: ...
 
-    def attend(self, queries: Tensor, plan: Any, cache: LayerCache) -> Tensor: ...
+    def attend(self, queries: Tensor, plan: Any, cache: LayerCache, slides: bool) -> Tensor: ...
 
 
 class PortableOps:
@@ -49,17 +51,25 @@ class PortableOps:
     def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
         return place_weights(memory.view(self._stored_as).reshape(outputs, inputs))
 
+    def map_bytes(self, memory: NDArray[np.uint8]) -> Tensor:
+        return place_weights(memory)
+
+    def mixture_bytes(self, rows: int, experts: Experts) -> int:
+        return 4 * 4 * rows * (experts.count + experts.mlps.up.inputs + experts.mlps.up.outputs)
+
     def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
         # An expression keeps up to four float32 temporaries alive.
-        return 4 * 4 * rows * widest + self._paged.scratch_bytes(rows, context)
+        return 4 * 4 * rows * widest + max(self._paged.scratch_bytes(rows, context), dequantize.SCRATCH_BYTES)
 
     def page(self, rows: Rows, upload: Upload) -> Any:
         return self._paged.plan(rows, upload)
 
-    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+    def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
         nearest = paddle.clip(ids, 0, table.outputs - 1)
         inside = paddle.equal(nearest, ids).astype("float32")
-        return paddle.gather(table.weight, nearest).astype("float32") * inside.unsqueeze(1)
+        form = table.quantized
+        rows = dequantize.some_rows(table, form, nearest) if form else paddle.gather(table.weight, nearest)
+        return rows.astype("float32") * (scale * inside).unsqueeze(1)
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
         return self._apply(linear, self._rms_norm(x, norm))
@@ -68,9 +78,26 @@ class PortableOps:
         x = self._rms_norm(x, norm).astype(self._dtype)
         return self._gate(self._apply(gate, x), self._apply(up, x))
 
-    def project_into(self, x: Tensor, linear: Linear, target: Tensor, add: bool) -> Tensor:
+    def project_into(self, x: Tensor, linear: Linear, target: Tensor | None, add: bool) -> Tensor:
         product = self._apply(linear, x).astype("float32")
-        return product + target if add else product
+        return product + target if add and target is not None else product
+
+    def mix_experts(self, x: Tensor, norm: Tensor, experts: Experts, add: bool) -> Tensor:
+        """It waits for the device, to learn which experts the rows take."""
+        normed, total = self._rms_norm(x, norm).astype("float32"), paddle.zeros_like(x)
+        logits = normed.matmul(experts.router.reshape([experts.count, -1]), transpose_y=True)
+        chosen, weights = _route(functional.softmax(logits).numpy(), experts)
+        for expert in np.unique(chosen).tolist():
+            rows, turns = np.nonzero(chosen == expert)
+            mlps, own_rows = experts.mlps, upload(rows)
+            gate, up, down = (_of_expert(each, expert, experts.count) for each in (mlps.gate, mlps.up, mlps.down))
+            own = paddle.gather(normed, own_rows)
+            output = self._apply(down, self._gate(self._apply(gate, own), self._apply(up, own))).astype("float32")
+            total = paddle.index_add(total, own_rows, 0, output * upload(weights[rows, turns, None]))
+        return x + total if add else total
+
+    def add_normed(self, x: Tensor, norm: Tensor, target: Tensor) -> Tensor:
+        return target + self._rms_norm(x, norm).astype("float32")
 
     def store_kv(
         self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, paging: Any, cache: LayerCache
@@ -84,8 +111,8 @@ class PortableOps:
         self._paged.write(_rotate(keys, rotation), values, paging, cache)
         return _rotate(queries, rotation).flatten(1)
 
-    def attend(self, queries: Tensor, paging: Any, cache: LayerCache) -> Tensor:
-        return self._paged.attend(queries, paging, cache)
+    def attend(self, queries: Tensor, paging: Any, cache: LayerCache, slides: bool = False) -> Tensor:
+        return self._paged.attend(queries, paging, cache, slides)
 
     def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
         return 4 * 4 * rows * (widest + heads * TOWER_SLAB[self._dtype])
@@ -119,14 +146,40 @@ class PortableOps:
         pass  # Paddle keeps its own ops in order.
 
     def _apply(self, linear: Linear, x: Tensor) -> Tensor:
-        product: Tensor = paddle.matmul(x.astype(self._dtype), linear.weight, transpose_y=True)  # type: ignore[no-untyped-call]
+        x = x.astype(self._dtype)
+        if form := linear.quantized:
+            x = dequantize.in_columns(x, linear, form)
+            parts = [x.matmul(band.astype(self._dtype), transpose_y=True) for band in dequantize.bands(linear, form)]
+            product: Tensor = paddle.concat(parts, 1)[:, : linear.outputs].contiguous()
+        else:
+            product = x.matmul(linear.weight, transpose_y=True)
         return product if linear.bias is None else product.astype("float32") + linear.bias
 
     def _gate(self, gates: Tensor, up: Tensor) -> Tensor:
-        return functional.silu(gates.astype("float32")) * up.astype("float32")
+        gates = gates.astype("float32")
+        activated = functional.silu(gates) if self._geometry.activation == "silu" else functional.gelu(gates, True)
+        return activated * up.astype("float32")
 
     def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + self._geometry.norm_epsilon) * weight
+
+
+def _route(probabilities: NDArray[Any], experts: Experts) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each row's experts and their weights."""
+    scores = probabilities if experts.choice_bias is None else probabilities + experts.choice_bias.numpy()
+    chosen = np.argsort(-scores, kind="stable")[:, : experts.chosen]
+    weights = np.take_along_axis(probabilities, chosen, 1)
+    if experts.least_sum is not None:
+        weights /= np.maximum(weights.sum(1, keepdims=True), experts.least_sum)
+    return chosen, weights
+
+
+def _of_expert(stack: Linear, expert: int, count: int) -> Linear:
+    def own(tensor: Tensor) -> Tensor:
+        length = tensor.shape[0] // count
+        return tensor[expert * length : (expert + 1) * length]
+
+    return replace(stack, weight=own(stack.weight), order=None if stack.order is None else own(stack.order))
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

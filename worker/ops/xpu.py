@@ -27,7 +27,9 @@ def choose_xpu_ops(geometry: Geometry, threads: int) -> tuple[Ops, str]:
     The kernel lies in a closed library, so only a trial tells whether it takes this geometry, and how it masks.
     """
     why = "PADDOCK_KERNELS asks"
-    if os.environ.get("PADDOCK_KERNELS") != PADDLE:
+    if geometry.window:
+        why = "the fused one has no sliding windows"
+    elif os.environ.get("PADDOCK_KERNELS") != PADDLE:
         try:
             compare_attention(geometry)
         except Exception as error:  # Paddle raises many kinds. If the card itself is at fault, the next op fails too.

@@ -6,7 +6,8 @@ from paddle import Tensor
 
 from worker.models.fields import Config
 from worker.models.paddleocr_vl.preprocess import read_settings
-from worker.models.stored import Piece, Stored, with_bias
+from worker.models.plan import Piece, with_bias
+from worker.models.stored import Stored
 from worker.models.tower import PatchTower, layer_norm_of
 from worker.ops.interface import Ops
 from worker.ops.upload import upload

@@ -6,6 +6,15 @@ from typing import TypeAlias
 Address: TypeAlias = int
 # query heads, KV heads, head_dim, block size, sequences, table width, positions, starts, block tables
 Paging: TypeAlias = tuple[int, int, int, int, int, int, Address, Address, Address]
+# bits, group, columns, order
+Quantization: TypeAlias = tuple[int, int, int, Address]
+# inputs, outputs, norm, epsilon, weight, bias, the gate's weight and bias, their quantization, gelu
+Weights: TypeAlias = tuple[int, int, Address, float, Address, Address, Address, Address, Quantization, int]
+# experts, chosen, router, choice bias, least sum
+Routing: TypeAlias = tuple[int, int, Address, Address, float]
+
+def mixture_bytes(rows: int, width: int, inner_width: int, experts: int, chosen: int, /) -> int:
+    """The size of the workspace that `mix_experts` takes."""
 
 def runnable_versions() -> list[str]:
     """The versions that this CPU can run, fastest first."""
@@ -17,35 +26,23 @@ class Kernels:
     """
 
     def __new__(cls, version: str, threads: int, /) -> Kernels: ...
-    def linear(
+    def linear(self, rows: int, x: Address, weights: Weights, add: bool, out: Address, /) -> None: ...
+    def tower_linear(self, rows: int, x: Address, weights: Weights, add: bool, out: Address, /) -> None: ...
+    def mix_experts(
         self,
         rows: int,
-        inputs: int,
-        outputs: int,
         x: Address,
-        norm: Address,
-        epsilon: float,
-        weight: Address,
-        bias: Address,
-        gate_weight: Address,
-        gate_bias: Address,
+        routing: Routing,
+        inner: Weights,
+        inner_bytes: int,
+        outer: Weights,
+        outer_bytes: int,
+        workspace: Address,
         add: bool,
         out: Address,
         /,
     ) -> None: ...
-    def tower_linear(
-        self,
-        rows: int,
-        inputs: int,
-        outputs: int,
-        x: Address,
-        weight: Address,
-        bias: Address,
-        gelu: int,
-        add: bool,
-        out: Address,
-        /,
-    ) -> None: ...
+    def add_normed(self, rows: int, width: int, x: Address, norm: Address, epsilon: float, to: Address, /) -> None: ...
     def layer_norm(
         self, rows: int, width: int, x: Address, weight: Address, bias: Address, epsilon: float, out: Address, /
     ) -> None: ...
@@ -61,8 +58,21 @@ class Kernels:
         queries: Address,
         /,
     ) -> None: ...
-    def attend(self, paging: Paging, keys: Address, values: Address, queries: Address, out: Address, /) -> None: ...
-    def embed(self, rows: int, inputs: int, outputs: int, ids: Address, table: Address, out: Address, /) -> None: ...
+    def attend(
+        self, paging: Paging, window: int, keys: Address, values: Address, queries: Address, out: Address, /
+    ) -> None: ...
+    def embed(
+        self,
+        rows: int,
+        inputs: int,
+        outputs: int,
+        ids: Address,
+        table: Address,
+        quantization: Quantization,
+        scale: float,
+        out: Address,
+        /,
+    ) -> None: ...
     def call(self, callback: Callable[[], object], /) -> None: ...
     def take(self) -> bytes:
         """Empty the queue, and return its calls."""

@@ -4,10 +4,11 @@
  * A query is one head of one row. A task takes queries of one sequence that share a KV head, so that they share its
  * loads, and walks the context in spans. Each query keeps a running softmax: its largest score so far, the total of
  * its weights, and its weighted sum of values. Spans start at fixed positions, and a position in a query's future
- * adds exactly zero, so a query's result does not depend on the others in its tile.
+ * or before its window adds exactly zero, so a query's result does not depend on the others in its tile.
  */
 #pragma once
 
+#include <float.h>
 #include <math.h>
 
 #include "exponential.h"
@@ -34,7 +35,7 @@ struct attention_job {
 struct query_tile {
     int rows;
     int length; /* of the longest context, which is the last row's */
-    int lengths[TILE_ROWS];
+    int firsts[TILE_ROWS], lengths[TILE_ROWS]; /* A row sees the positions from the one to the other. */
     size_t offsets[TILE_ROWS]; /* in the queries and in the output */
     float largest[TILE_ROWS];
     vector totals[TILE_ROWS];
@@ -45,6 +46,10 @@ struct query_tile {
 /* With an odd number of panels, the last is multiplied twice, and the spare sums land in the padding. */
 INLINE int mixed_stride(int head_dim) { return ceil_div(head_dim, TILE_COLUMNS) * TILE_COLUMNS; }
 
+INLINE int first_seen(const struct attention *attention, int position) {
+    return attention->window ? max(position + 1 - attention->window, 0) : 0;
+}
+
 KERNEL void begin_tile(struct query_tile *tile, const struct attention *attention, struct attention_task task,
                        int first_query) {
     const struct paging *paging = &attention->paging;
@@ -54,8 +59,9 @@ KERNEL void begin_tile(struct query_tile *tile, const struct attention *attentio
         int row = paging->starts[task.sequence] + (first_query + i) / group;
         int head = task.kv_head * group + (first_query + i) % group;
         tile->length = tile->lengths[i] = paging->positions[row] + 1;
+        tile->firsts[i] = first_seen(attention, paging->positions[row]);
         tile->offsets[i] = ((size_t)row * paging->query_heads + head) * head_dim;
-        tile->largest[i] = -INFINITY;
+        tile->largest[i] = -FLT_MAX; /* finite, so that a span which the row does not see gives no NaN */
         tile->totals[i] = broadcast(0);
         const float *query = attention->queries + tile->offsets[i];
         for (int d = 0; d < head_dim; d += LANES)
@@ -73,6 +79,12 @@ struct span {
 INLINE int context_length(const struct paging *paging, struct attention_task task) {
     int group = paging->query_heads / paging->kv_heads;
     return paging->positions[paging->starts[task.sequence] + (task.first_query + task.queries - 1) / group] + 1;
+}
+
+INLINE int first_span(const struct attention *attention, struct attention_task task) {
+    const struct paging *paging = &attention->paging;
+    int row = paging->starts[task.sequence] + task.first_query / (paging->query_heads / paging->kv_heads);
+    return first_seen(attention, paging->positions[row]) / SPAN * SPAN;
 }
 
 KERNEL void locate_span(struct span *span, const struct paging *paging, struct attention_task task, int start) {
@@ -116,6 +128,7 @@ KERNEL void weigh(struct query_tile *tile, int head_dim, int start, int length, 
     memset(rescales, 0, sizeof rescales);
     for (int i = 0; i < rows; i++) {
         float *row = scores + i * SCORES_STRIDE;
+        for (int past = min(tile->firsts[i] - start, padded); past > 0; past--) row[past - 1] = -INFINITY;
         for (int future = max(tile->lengths[i] - start, 0); future < padded; future++) row[future] = -INFINITY;
         vector peaks = broadcast(tile->largest[i]);
         for (int at = 0; at < padded; at += LANES) peaks = maximum(peaks, load(row + at));
@@ -193,13 +206,14 @@ KERNEL void attend_task(const void *argument, int index) {
     }
 
     struct span span, next;
-    locate_span(&next, paging, task, 0);
-    for (int start = 0, context = context_length(paging, task); start < context; start += SPAN) {
+    struct attention_task next_task = job->tasks[min(index + 1, job->task_count - 1)];
+    locate_span(&next, paging, task, first_span(&job->attention, task));
+    for (int start = next.start, context = context_length(paging, task); start < context; start += SPAN) {
         span = next;
         if (start + SPAN < context)
             locate_span(&next, paging, task, start + SPAN);
         else
-            locate_span(&next, paging, job->tasks[min(index + 1, job->task_count - 1)], 0);
+            locate_span(&next, paging, next_task, first_span(&job->attention, next_task));
         for (struct query_tile *tile = tiles; tile < tiles + tile_count; tile++) {
             int length = min(SPAN, tile->length - start);
             if (length <= 0) continue;

@@ -29,7 +29,8 @@ INLINE vector step(vector sums, vector weights, const operand *x) {
     return add_products(sums, weights, (vector)(pair + (integer_vector){0}));
 }
 
-#include "bands.h"
+#include "norm.h"
+#include "pairs.h"
 
 struct conversion {
     const struct linear *linear;
@@ -51,7 +52,7 @@ KERNEL void convert_tile(const void *argument, int tile) {
     const struct linear_job job = *conversion->job;
     int first = part_start(job.linear.rows, job.tiles, tile), inputs = job.linear.inputs;
     int rows = part_start(job.linear.rows, job.tiles, tile + 1) - first;
-    operand *operands = job.operands + (size_t)first * job.padded_inputs;
+    operand *operands = (operand *)(job.operands + first * job.row_bytes);
     for (int row = 0; row < rows; row++) {
         const float *x = job.linear.x + (size_t)(first + row) * inputs;
         float unit = conversion->row_units[first + row] = unit_for(sum_of_squares(x, inputs));
@@ -67,7 +68,7 @@ KERNEL void convert_panel(const void *argument, int panel) {
     const struct conversion *conversion = argument;
     int inputs = conversion->linear->inputs, length = ceil_div(inputs, 2) * LINE;
     for (int output = panel * PANEL; output < (panel + 1) * PANEL; output += LANES) {
-        const bfloat16 *from = conversion->linear->matrix.weight + packed_offset(output, 0, inputs);
+        const bfloat16 *from = (const bfloat16 *)conversion->linear->matrix.weight + packed_offset(output, 0, inputs);
         bfloat16 *to = conversion->weights + packed_offset(output, 0, inputs);
         vector low_squares = broadcast(0), high_squares = broadcast(0), units;
         for (int at = 0; at < length; at += LINE) {
@@ -87,16 +88,17 @@ KERNEL void convert_panel(const void *argument, int panel) {
     }
 }
 
-static bool run_integer_linear(struct threads *threads, const struct linear *linear) {
-    struct linear_job job = plan_linear(linear);
+KERNEL bool run_integer_linear(struct threads *threads, const struct linear *linear) {
+    struct linear_job job = plan_linear(linear, operand_row_bytes(linear));
     int outputs = job.panel_pairs * TILE_COLUMNS;
-    size_t weights = packed_offset(outputs, 0, linear->inputs), operands = (size_t)linear->rows * job.padded_inputs;
+    size_t weights = packed_offset(outputs, 0, linear->inputs);
+    size_t operands = linear->rows * job.row_bytes / sizeof(operand);
     bfloat16 *scratch = threads_scratch(threads, 2 * (weights + operands) + 4 * (outputs + linear->rows));
     if (!scratch) return false;
     float *units = (float *)(scratch + weights + operands);
     struct conversion conversion = {linear, &job, scratch, .row_units = units + outputs, .output_units = units};
     job.linear.matrix.weight = scratch;
-    job.operands = (operand *)scratch + weights;
+    job.operands = (char *)(scratch + weights);
     job.row_units = conversion.row_units;
     job.output_units = conversion.output_units;
     threads_run(threads, convert_panel, &conversion, outputs / PANEL);

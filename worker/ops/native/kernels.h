@@ -1,4 +1,4 @@
-/* The kernels' arguments. Tensors are contiguous, and bfloat16 matrices are in the order of ../layout.py.
+/* The kernels' arguments. Tensors are contiguous, and matrices are in the order of ../layout.py or ../quantized.py.
  *
  * Every output is summed in an order fixed by the model and the token's position alone. How rows are grouped into
  * tiles and tasks changes only who does the sum, so results do not depend on the batch, the chunk or the threads.
@@ -12,13 +12,24 @@
 
 #include "threads.h"
 
-enum { PANEL = 16, LINE = 2 * PANEL /* a panel's elements for one pair of inputs */ };
+enum {
+    PANEL = 16,
+    LINE = 2 * PANEL, /* a panel's elements for one pair of inputs */
+    LINE_BYTES = 64,
+    TILE_COLUMNS = 2 * PANEL,
+};
 
 typedef uint16_t bfloat16;
 
 struct matrix {
-    const bfloat16 *weight; /* Outputs are padded with zeros to whole pairs of panels, and inputs to whole pairs. */
-    const float *bias;      /* or NULL */
+    const void *weight; /* Outputs are padded with zeros to whole pairs of panels, and inputs to whole pairs. */
+    const float *bias;  /* or NULL */
+};
+
+struct quantization {
+    int bits; /* 0 if the matrix is bfloat16 */
+    int group, columns;
+    const int32_t *order; /* Each column's input, or -1 for none. If it is NULL, the columns begin with the inputs. */
 };
 
 enum gelu { NO_GELU, GELU_ERF, GELU_TANH };
@@ -26,13 +37,48 @@ enum gelu { NO_GELU, GELU_ERF, GELU_TANH };
 struct linear {
     int rows, inputs, outputs;
     const float *x;
-    const float *norm; /* the weights of an RMS norm to apply to x, or NULL */
+    const int32_t *picked; /* which rows of x, or NULL for the first ones */
+    const float *norm;     /* the weights of an RMS norm to apply to x, or NULL */
     float epsilon;
     struct matrix matrix;
-    struct matrix gate; /* If it has a weight, multiply by the SiLU of its product. */
-    enum gelu gelu;
-    bool add;           /* to what `out` holds */
+    struct matrix gate; /* If it has a weight, multiply by its activated product. */
+    struct quantization quantization; /* of both */
+    enum gelu gelu; /* With a gate, it takes the place of the gate's SiLU. */
+    bool add;       /* to what `out` holds */
     float *out;
+};
+
+/* A slot is one row with one of its experts. */
+struct slot {
+    int32_t expert, place; /* Places number the slots expert by expert. */
+    float weight;
+};
+
+struct routing {
+    int rows, width, experts, chosen;
+    const float *x, *norm;
+    float epsilon;
+    const float *router;      /* [experts, width] */
+    const float *choice_bias; /* or NULL */
+    float least_sum;          /* If it is negative, the chosen weights are not divided by their sum. */
+    float *logits;            /* [rows, experts] */
+    struct slot *slots;       /* [rows, chosen]: the result, each row's by ascending expert, without places */
+};
+
+struct mixture {
+    struct routing routing;
+    struct linear inner, outer; /* the first expert's gated and plain layers, without rows or their memory */
+    size_t inner_bytes, outer_bytes; /* from one expert's matrix to the next's */
+    void *workspace;                 /* of `mixture_bytes` */
+    bool add;
+    float *out; /* It may be routing.x. */
+};
+
+struct normed_sum {
+    int rows, width;
+    const float *x, *norm;
+    float epsilon;
+    float *target;
 };
 
 struct layer_norm {
@@ -45,7 +91,9 @@ struct layer_norm {
 struct embedding {
     int rows, inputs, outputs;
     const int32_t *ids;
-    const bfloat16 *table;
+    const void *table;
+    struct quantization quantization; /* without an order */
+    float scale;
     float *out;
 };
 
@@ -67,27 +115,35 @@ struct store_kv {
 
 struct attention {
     struct paging paging;
+    int window; /* A row sees only so many positions, its own included. With 0 it sees all. */
     const float *queries;
     float *out;
 };
 
 typedef bool linear_kernel(struct threads *threads, const struct linear *linear);
+typedef bool linears_kernel(struct threads *threads, const struct linear *linears, int count);
 
 /* The kernels that are compiled once for each instruction set. They return false when out of memory. */
 struct version {
     const char *name;
     bool (*runs_here)(void);
-    linear_kernel *linear;
-    linear_kernel *tower_linear; /* for many rows, with no norm or gate; it need not round as `linear` does */
+    linears_kernel *linears, *quantized_linears;
+    linear_kernel *tower_linear; /* for many rows, with no norm or gate; it need not round as `linears` does */
+    void (*route)(struct threads *threads, const struct routing *routing);
     bool (*attend)(struct threads *threads, const struct attention *attention);
 };
 
-extern const struct version avx512_bf16, avx512, avx2, plain, plain_bf16;
-linear_kernel avx512_tower_linear, avx2_tower_linear;
+extern const struct version avx512_bf16, avx512_vnni, avx512, avx2, plain, plain_bf16;
+linear_kernel vnni_tower_linear, avx2_tower_linear;
+linears_kernel vnni_quantized, avx512_quantized, avx2_quantized, plain_quantized, plain_vnni_quantized;
+
+size_t mixture_bytes(int rows, int width, int inner_width, int experts, int chosen);
+bool mix_experts(const struct version *version, struct threads *threads, const struct mixture *mixture);
 
 /* These wait for memory, not for arithmetic, so they have one version. */
 void store_kv(struct threads *threads, const struct store_kv *store);
 void layer_norm(struct threads *threads, const struct layer_norm *norm);
+void add_normed(struct threads *threads, const struct normed_sum *sum);
 void embed(const struct embedding *embedding);
 
 static inline int min(int a, int b) { return a < b ? a : b; }
@@ -100,6 +156,20 @@ static inline int part_start(int total, int parts, int index) { return (int64_t)
 
 static inline size_t packed_offset(int output, int input, int inputs) {
     return ((size_t)(output / PANEL) * ceil_div(inputs, 2) + input / 2) * LINE + output % PANEL * 2 + input % 2;
+}
+
+/* Of one group of a quantized panel: a line of scales and zeros, then the lines of codes. */
+static inline size_t group_bytes(const struct quantization *quantization) {
+    return LINE_BYTES + PANEL * quantization->group * quantization->bits / 8;
+}
+
+static inline size_t panel_bytes(const struct quantization *quantization, int inputs) {
+    if (!quantization->bits) return (size_t)ceil_div(inputs, 2) * LINE_BYTES;
+    return quantization->columns / quantization->group * group_bytes(quantization);
+}
+
+static inline linears_kernel *kernel_for(const struct version *version, const struct linear *linear) {
+    return linear->quantization.bits ? version->quantized_linears : version->linears;
 }
 
 /* The offset, in `keys` or `values`, of the tile that holds a position. */

@@ -5,16 +5,18 @@
 
 static const struct version *const versions[] = {
 #ifdef __x86_64__
-    &avx512_bf16, &avx512, &avx2,
+    &avx512_bf16, &avx512_vnni, &avx512, &avx2,
 #endif
     &plain, &plain_bf16, NULL,
 };
 
 struct call {
-    enum { EMBED, LINEAR, TOWER_LINEAR, LAYER_NORM, STORE_KV, ATTEND, CALLBACK } kind;
+    enum { EMBED, LINEAR, MIXTURE, ADD_NORMED, TOWER_LINEAR, LAYER_NORM, STORE_KV, ATTEND, CALLBACK } kind;
     union {
         struct embedding embedding;
         struct linear linear;
+        struct mixture mixture;
+        struct normed_sum sum;
         struct layer_norm norm;
         struct store_kv store;
         struct attention attention;
@@ -45,6 +47,22 @@ static int to_paging(PyObject *tuple, void *field) {
                             ADDRESS(p->block_tables));
 }
 
+static int to_quantization(PyObject *tuple, void *field) {
+    struct quantization *q = field;
+    return PyArg_ParseTuple(tuple, "iiiO&", &q->bits, &q->group, &q->columns, ADDRESS(q->order));
+}
+
+static int to_weights(PyObject *tuple, void *field) {
+    struct linear *l = field;
+    int gelu;
+    if (!PyArg_ParseTuple(tuple, "iiO&fO&O&O&O&O&i", &l->inputs, &l->outputs, ADDRESS(l->norm), &l->epsilon,
+                          ADDRESS(l->matrix.weight), ADDRESS(l->matrix.bias), ADDRESS(l->gate.weight),
+                          ADDRESS(l->gate.bias), to_quantization, &l->quantization, &gelu))
+        return false;
+    l->gelu = gelu;
+    return true;
+}
+
 static PyObject *enqueue(Kernels *self, struct call call) {
     if (self->queued == self->capacity) {
         size_t capacity = 2 * self->capacity + 64;
@@ -59,32 +77,53 @@ static PyObject *enqueue(Kernels *self, struct call call) {
 
 static PyObject *kernels_embed(Kernels *self, PyObject *arguments) {
     struct embedding e;
-    if (!PyArg_ParseTuple(arguments, "iiiO&O&O&", &e.rows, &e.inputs, &e.outputs, ADDRESS(e.ids), ADDRESS(e.table),
-                          ADDRESS(e.out)))
+    if (!PyArg_ParseTuple(arguments, "iiiO&O&O&fO&", &e.rows, &e.inputs, &e.outputs, ADDRESS(e.ids), ADDRESS(e.table),
+                          to_quantization, &e.quantization, &e.scale, ADDRESS(e.out)))
         return NULL;
     return enqueue(self, (struct call){EMBED, .embedding = e});
 }
 
-static PyObject *kernels_linear(Kernels *self, PyObject *arguments) {
-    struct linear l = {0};
+static PyObject *enqueue_linear(Kernels *self, PyObject *arguments, struct call call) {
+    struct linear *l = &call.linear;
     int add;
-    if (!PyArg_ParseTuple(arguments, "iiiO&O&fO&O&O&O&pO&", &l.rows, &l.inputs, &l.outputs, ADDRESS(l.x),
-                          ADDRESS(l.norm), &l.epsilon, ADDRESS(l.matrix.weight), ADDRESS(l.matrix.bias),
-                          ADDRESS(l.gate.weight), ADDRESS(l.gate.bias), &add, ADDRESS(l.out)))
+    if (!PyArg_ParseTuple(arguments, "iO&O&pO&", &l->rows, ADDRESS(l->x), to_weights, l, &add, ADDRESS(l->out)))
         return NULL;
-    l.add = add;
-    return enqueue(self, (struct call){LINEAR, .linear = l});
+    l->add = add;
+    return enqueue(self, call);
+}
+
+static PyObject *kernels_linear(Kernels *self, PyObject *arguments) {
+    return enqueue_linear(self, arguments, (struct call){LINEAR, .linear = {0}});
 }
 
 static PyObject *kernels_tower_linear(Kernels *self, PyObject *arguments) {
-    struct linear l = {0};
-    int gelu, add;
-    if (!PyArg_ParseTuple(arguments, "iiiO&O&O&ipO&", &l.rows, &l.inputs, &l.outputs, ADDRESS(l.x),
-                          ADDRESS(l.matrix.weight), ADDRESS(l.matrix.bias), &gelu, &add, ADDRESS(l.out)))
+    return enqueue_linear(self, arguments, (struct call){TOWER_LINEAR, .linear = {0}});
+}
+
+static PyObject *kernels_mix_experts(Kernels *self, PyObject *arguments) {
+    struct mixture m = {0};
+    struct routing *r = &m.routing;
+    Py_ssize_t inner_bytes, outer_bytes;
+    int add;
+    if (!PyArg_ParseTuple(arguments, "iO&(iiO&O&f)O&nO&nO&pO&", &r->rows, ADDRESS(r->x), &r->experts, &r->chosen,
+                          ADDRESS(r->router), ADDRESS(r->choice_bias), &r->least_sum, to_weights, &m.inner,
+                          &inner_bytes, to_weights, &m.outer, &outer_bytes, ADDRESS(m.workspace), &add, ADDRESS(m.out)))
         return NULL;
-    l.gelu = gelu;
-    l.add = add;
-    return enqueue(self, (struct call){TOWER_LINEAR, .linear = l});
+    r->width = m.inner.inputs;
+    r->norm = m.inner.norm;
+    r->epsilon = m.inner.epsilon;
+    m.inner_bytes = inner_bytes;
+    m.outer_bytes = outer_bytes;
+    m.add = add;
+    return enqueue(self, (struct call){MIXTURE, .mixture = m});
+}
+
+static PyObject *kernels_add_normed(Kernels *self, PyObject *arguments) {
+    struct normed_sum s;
+    if (!PyArg_ParseTuple(arguments, "iiO&O&fO&", &s.rows, &s.width, ADDRESS(s.x), ADDRESS(s.norm), &s.epsilon,
+                          ADDRESS(s.target)))
+        return NULL;
+    return enqueue(self, (struct call){ADD_NORMED, .sum = s});
 }
 
 static PyObject *kernels_layer_norm(Kernels *self, PyObject *arguments) {
@@ -106,7 +145,7 @@ static PyObject *kernels_store_kv(Kernels *self, PyObject *arguments) {
 
 static PyObject *kernels_attend(Kernels *self, PyObject *arguments) {
     struct attention a;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&", to_paging, &a.paging, ADDRESS(a.paging.keys),
+    if (!PyArg_ParseTuple(arguments, "O&iO&O&O&O&", to_paging, &a.paging, &a.window, ADDRESS(a.paging.keys),
                           ADDRESS(a.paging.values), ADDRESS(a.queries), ADDRESS(a.out)))
         return NULL;
     return enqueue(self, (struct call){ATTEND, .attention = a});
@@ -122,7 +161,9 @@ static bool run_call(Kernels *self, const struct call *call, PyThreadState *pyth
         case EMBED: embed(&call->embedding); return true;
         case LAYER_NORM: layer_norm(self->threads, &call->norm); return true;
         case STORE_KV: store_kv(self->threads, &call->store); return true;
-        case LINEAR: if (self->version->linear(self->threads, &call->linear)) return true; break;
+        case ADD_NORMED: add_normed(self->threads, &call->sum); return true;
+        case LINEAR: if (kernel_for(self->version, &call->linear)(self->threads, &call->linear, 1)) return true; break;
+        case MIXTURE: if (mix_experts(self->version, self->threads, &call->mixture)) return true; break;
         case TOWER_LINEAR: if (self->version->tower_linear(self->threads, &call->linear)) return true; break;
         case ATTEND: if (self->version->attend(self->threads, &call->attention)) return true; break;
         case CALLBACK: break;
@@ -186,6 +227,8 @@ static PyTypeObject kernels_type = {
     .tp_dealloc = (destructor)kernels_free,
     .tp_methods = (PyMethodDef[]){
         {"linear", (PyCFunction)kernels_linear, METH_VARARGS},
+        {"mix_experts", (PyCFunction)kernels_mix_experts, METH_VARARGS},
+        {"add_normed", (PyCFunction)kernels_add_normed, METH_VARARGS},
         {"tower_linear", (PyCFunction)kernels_tower_linear, METH_VARARGS},
         {"layer_norm", (PyCFunction)kernels_layer_norm, METH_VARARGS},
         {"store_kv", (PyCFunction)kernels_store_kv, METH_VARARGS},
@@ -209,11 +252,21 @@ static PyObject *runnable_versions(PyObject *module, PyObject *unused) {
     return names;
 }
 
+static PyObject *workspace_bytes(PyObject *module, PyObject *arguments) {
+    int rows, width, inner_width, experts, chosen;
+    if (!PyArg_ParseTuple(arguments, "iiiii", &rows, &width, &inner_width, &experts, &chosen)) return NULL;
+    return PyLong_FromSize_t(mixture_bytes(rows, width, inner_width, experts, chosen));
+}
+
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "_kernels",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"runnable_versions", runnable_versions, METH_NOARGS}, {NULL}},
+    .m_methods = (PyMethodDef[]){
+        {"runnable_versions", runnable_versions, METH_NOARGS},
+        {"mixture_bytes", workspace_bytes, METH_VARARGS},
+        {NULL},
+    },
 };
 
 PyMODINIT_FUNC PyInit__kernels(void) {

@@ -16,12 +16,12 @@ from paddle import Tensor
 
 from worker.ops import layout
 from worker.ops.bfloat16 import narrow
-from worker.ops.interface import Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows, Upload
-from worker.ops.native._kernels import Kernels
+from worker.ops.interface import Experts, Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows, Upload
+from worker.ops.native._kernels import Kernels, mixture_bytes
 from worker.ops.upload import upload
 
 if TYPE_CHECKING:
-    from worker.ops.native._kernels import Paging
+    from worker.ops.native._kernels import Paging, Quantization, Weights
 
 T = TypeVar("T")
 GELU_CODES = {None: 0, "erf": 1, "tanh": 2}  # as in kernels.h
@@ -60,6 +60,7 @@ class NativeOps:
         self._kernels = Kernels(version, threads)
         self._geometry = geometry
         self._embedded, self._projected, self._gated, self._queries, self._attended = (Result() for _ in range(5))
+        self._branch, self._workspace = Result(), Result()
         self._normalised, self._dense, self._tower_queries, self._tower_kv = (Result() for _ in range(4))
         self._queued_arguments: list[object] = []  # kept alive, since the queue holds only addresses
         self._recording: list[_Queue] | None = None
@@ -76,7 +77,14 @@ class NativeOps:
         memory.view(np.uint32).reshape(pairs.shape)[:] = pairs
 
     def map_matrix(self, outputs: int, inputs: int, memory: NDArray[np.uint8]) -> Tensor:
+        return self.map_bytes(memory)
+
+    def map_bytes(self, memory: NDArray[np.uint8]) -> Tensor:
         return paddle.from_dlpack(memory)
+
+    def mixture_bytes(self, rows: int, experts: Experts) -> int:
+        widest = max(experts.mlps.up.inputs, experts.mlps.up.outputs)
+        return _workspace_bytes(rows, experts) + self.scratch_bytes(rows * experts.chosen, widest, 0)
 
     def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
         return 4 * rows * (widest + layout.PANEL)
@@ -85,23 +93,49 @@ class NativeOps:
         tensors = [upload(array) for array in (rows.positions, rows.starts, rows.block_tables)]
         return _paging(self._geometry, *tensors), tensors
 
-    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+    def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
         count = ids.shape[0]
         out = self._embedded.shaped(count, table.inputs)
         self._queued_arguments += (table, ids, out)
-        self._kernels.embed(count, table.inputs, table.outputs, ids.data_ptr(), table.weight.data_ptr(), out.data_ptr())
+        addresses = ids.data_ptr(), table.weight.data_ptr()
+        self._kernels.embed(count, table.inputs, table.outputs, *addresses, _quantization(table), scale, out.data_ptr())
         return out
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
-        rows = x.shape[0]
-        return self._linear(rows, x, norm, linear, None, False, self._projected.shaped(rows, linear.outputs))
+        return self._linear(x, norm, linear, None, False, self._projected.shaped(x.shape[0], linear.outputs))
 
     def project_gated(self, x: Tensor, norm: Tensor, gate: Linear, up: Linear) -> Tensor:
-        rows = x.shape[0]
-        return self._linear(rows, x, norm, up, gate, False, self._gated.shaped(rows, up.outputs))
+        return self._linear(x, norm, up, gate, False, self._gated.shaped(x.shape[0], up.outputs))
 
-    def project_into(self, x: Tensor, linear: Linear, target: Tensor, add: bool) -> Tensor:
-        return self._linear(x.shape[0], x, None, linear, None, add, target)
+    def project_into(self, x: Tensor, linear: Linear, target: Tensor | None, add: bool) -> Tensor:
+        out = self._branch.shaped(x.shape[0], linear.outputs) if target is None else target
+        return self._linear(x, None, linear, None, add, out)
+
+    def mix_experts(self, x: Tensor, norm: Tensor, experts: Experts, add: bool) -> Tensor:
+        rows, mlps = x.shape[0], experts.mlps
+        workspace = self._workspace.shaped(1, _workspace_bytes(rows, experts) // 4)
+        self._queued_arguments += (x, norm, experts, workspace)
+        least_sum = -1 if experts.least_sum is None else experts.least_sum
+        self._kernels.mix_experts(
+            rows,
+            x.data_ptr(),
+            (experts.count, experts.chosen, experts.router.data_ptr(), _address(experts.choice_bias), least_sum),
+            self._weights(mlps.up, norm, mlps.gate),
+            mlps.up.weight.shape[0] // experts.count,
+            self._weights(mlps.down),
+            mlps.down.weight.shape[0] // experts.count,
+            workspace.data_ptr(),
+            add,
+            x.data_ptr(),
+        )
+        return x
+
+    def add_normed(self, x: Tensor, norm: Tensor, target: Tensor) -> Tensor:
+        rows, width = x.shape
+        self._queued_arguments += (x, norm, target)
+        epsilon = self._geometry.norm_epsilon
+        self._kernels.add_normed(rows, width, x.data_ptr(), norm.data_ptr(), epsilon, target.data_ptr())
+        return target
 
     def store_kv(
         self, qkv: Tensor, head_norms: Tensor | None, rotation: Tensor, paging: Any, cache: LayerCache
@@ -115,17 +149,18 @@ class NativeOps:
             cache.values.data_ptr(),
             qkv.data_ptr(),
             rotation.data_ptr(),
-            0 if head_norms is None else head_norms.data_ptr(),
+            _address(head_norms),
             geometry.norm_epsilon,
             queries.data_ptr(),
         )
         return queries
 
-    def attend(self, queries: Tensor, paging: Any, cache: LayerCache) -> Tensor:
+    def attend(self, queries: Tensor, paging: Any, cache: LayerCache, slides: bool = False) -> Tensor:
         out = self._attended.shaped(*queries.shape)
         self._queued_arguments += (queries, paging, cache, out)
         keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
-        self._kernels.attend(paging[0], keys, values, queries.data_ptr(), out.data_ptr())
+        window = self._geometry.window if slides else 0
+        self._kernels.attend(paging[0], window, keys, values, queries.data_ptr(), out.data_ptr())
         return out
 
     def encoder_scratch_bytes(self, rows: int, widest: int, heads: int, head_dim: int) -> int:
@@ -145,17 +180,8 @@ class NativeOps:
         rows = x.shape[0]  # The kernel has copied all of x before it writes any result.
         out = self._dense.shaped(rows, linear.outputs) if onto is None else onto
         self._queued_arguments += (x, linear, out)
-        self._kernels.tower_linear(
-            rows,
-            linear.inputs,
-            linear.outputs,
-            x.data_ptr(),
-            linear.weight.data_ptr(),
-            0 if linear.bias is None else linear.bias.data_ptr(),
-            GELU_CODES[gelu],
-            onto is not None,
-            out.data_ptr(),
-        )
+        weights = self._weights(linear, gelu=gelu)
+        self._kernels.tower_linear(rows, x.data_ptr(), weights, onto is not None, out.data_ptr())
         return out
 
     def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None, progress: Callable[[], None]) -> Tensor:
@@ -170,13 +196,13 @@ class NativeOps:
         cache, out = self._tower_kv.shaped(2, tiles_bytes // 4), self._tower_queries.shaped(count, heads * head_dim)
         self._queued_arguments += (qkv, rotation, written, last, cache, out)
         keys, values, queries = cache.data_ptr(), cache.data_ptr() + tiles_bytes, out.data_ptr()
-        turns = 0 if rotation is None else rotation.data_ptr()
+        turns = _address(rotation)
         self._kernels.store_kv(_paging(geometry, *written), keys, values, qkv.data_ptr(), turns, 0, 0, queries)
         for first in range(0, count, TOWER_SLAB):
             slab = upload(np.array([first, min(first + TOWER_SLAB, count)], np.int32))
             self._queued_arguments.append(slab)
             # A task reads its queries before it writes their results.
-            self._kernels.attend(_paging(geometry, last, slab, table), keys, values, queries, queries)
+            self._kernels.attend(_paging(geometry, last, slab, table), 0, keys, values, queries, queries)
             self.then(progress)
         return out
 
@@ -201,31 +227,43 @@ class NativeOps:
         return result, queue.run
 
     def _linear(
-        self,
-        rows: int,
-        x: Tensor,
-        norm: Tensor | None,
-        linear: Linear,
-        gate: Linear | None,
-        add: bool,
-        out: Tensor,
+        self, x: Tensor, norm: Tensor | None, linear: Linear, gate: Linear | None, add: bool, out: Tensor
     ) -> Tensor:
         self._queued_arguments += (x, norm, linear, gate, out)
-        self._kernels.linear(
-            rows,
+        self._kernels.linear(x.shape[0], x.data_ptr(), self._weights(linear, norm, gate), add, out.data_ptr())
+        return out
+
+    def _weights(
+        self, linear: Linear, norm: Tensor | None = None, gate: Linear | None = None, gelu: Gelu | None = None
+    ) -> "Weights":
+        if gate and self._geometry.activation == "gelu_tanh":
+            gelu = "tanh"
+        return (
             linear.inputs,
             linear.outputs,
-            x.data_ptr(),
-            0 if norm is None else norm.data_ptr(),
+            _address(norm),
             self._geometry.norm_epsilon,
             linear.weight.data_ptr(),
-            0 if linear.bias is None else linear.bias.data_ptr(),
-            0 if gate is None else gate.weight.data_ptr(),
-            0 if gate is None or gate.bias is None else gate.bias.data_ptr(),
-            add,
-            out.data_ptr(),
+            _address(linear.bias),
+            gate.weight.data_ptr() if gate else 0,
+            _address(gate.bias) if gate else 0,
+            _quantization(linear),
+            GELU_CODES[gelu],
         )
-        return out
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else int(tensor.data_ptr())
+
+
+def _quantization(linear: Linear) -> "Quantization":
+    form = linear.quantized
+    return (form.bits, form.group, form.columns, _address(linear.order)) if form else (0, 0, 0, 0)
+
+
+def _workspace_bytes(rows: int, experts: Experts) -> int:
+    up = experts.mlps.up
+    return mixture_bytes(rows, up.inputs, up.outputs, experts.count, experts.chosen)
 
 
 def _paging(geometry: Geometry, positions: Tensor, starts: Tensor, tables: Tensor) -> "Paging":
@@ -235,4 +273,4 @@ def _paging(geometry: Geometry, positions: Tensor, starts: Tensor, tables: Tenso
 
 
 def _padded(outputs: int, inputs: int) -> tuple[int, int]:
-    return outputs + -outputs % (2 * layout.PANEL), inputs + inputs % 2
+    return layout.padded_outputs(outputs), inputs + inputs % 2

@@ -4,7 +4,6 @@
 #include "vector.h"
 
 enum {
-    TILE_COLUMNS = 2 * PANEL,
     TILE_VECTORS = TILE_COLUMNS / LANES,
     SUM_REGISTERS = 2 * TILE_ROWS,
 };

@@ -1,4 +1,4 @@
-/* AVX-512 without the bfloat16 instructions: Skylake-SP to Ice Lake. */
+/* AVX-512 without the bfloat16 instructions: Skylake-SP, and with VNNI, Cascade Lake and Ice Lake. */
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -13,11 +13,19 @@ INLINE vector maximum(vector a, vector b) { return _mm512_max_ps(a, b); }
 
 #include "attention.h"
 #include "linear.h"
+#include "router.h"
 
 static bool runs_here(void) {
     return __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
            __builtin_cpu_supports("avx512bw");
 }
 
-const struct version avx512 = {"avx512", runs_here, run_linear, avx512_tower_linear, run_attention};
+static bool has_vnni(void) { return runs_here() && __builtin_cpu_supports("avx512vnni"); }
+
+const struct version avx512 = {
+    "avx512", runs_here, run_linears, avx512_quantized, run_linear, run_routing, run_attention,
+};
+const struct version avx512_vnni = {
+    "avx512_vnni", has_vnni, run_linears, vnni_quantized, vnni_tower_linear, run_routing, run_attention,
+};
 #endif

@@ -27,8 +27,11 @@ INLINE vector step(vector sums, vector weights, const operand *x) {
 
 #include "attention.h"
 #include "linear.h"
+#include "router.h"
 
-static bool runs_here(void) { return avx512.runs_here() && __builtin_cpu_supports("avx512bf16"); }
+static bool runs_here(void) { return avx512_vnni.runs_here() && __builtin_cpu_supports("avx512bf16"); }
 
-const struct version avx512_bf16 = {"avx512_bf16", runs_here, run_linear, run_linear, run_attention};
+const struct version avx512_bf16 = {
+    "avx512_bf16", runs_here, run_linears, vnni_quantized, run_linear, run_routing, run_attention,
+};
 #endif

@@ -10,7 +10,10 @@ INLINE vector maximum(vector a, vector b) { return choose((bit_vector)(a > b), a
 
 #include "attention.h"
 #include "linear.h"
+#include "router.h"
 
 static bool runs_here(void) { return true; }
 
-const struct version plain = {"plain", runs_here, run_linear, run_linear, run_attention};
+const struct version plain = {
+    "plain", runs_here, run_linears, plain_quantized, run_linear, run_routing, run_attention,
+};

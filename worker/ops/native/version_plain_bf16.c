@@ -24,7 +24,10 @@ INLINE vector step(vector sums, vector weights, const operand *x) {
 
 #include "attention.h"
 #include "linear.h"
+#include "router.h"
 
 static bool runs_here(void) { return true; }
 
-const struct version plain_bf16 = {"plain_bf16", runs_here, run_linear, run_linear, run_attention};
+const struct version plain_bf16 = {
+    "plain_bf16", runs_here, run_linears, plain_vnni_quantized, run_linear, run_routing, run_attention,
+};

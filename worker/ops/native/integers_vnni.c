@@ -1,4 +1,4 @@
-/* The towers' matmul for the avx512 version, on CPUs that also have VNNI: Cascade Lake and later. */
+/* The towers' matmul for the avx512_vnni version. */
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -16,7 +16,7 @@ INLINE vector add_products(vector sums, vector a, vector b) {
 INLINE vector multiply_add(vector a, vector b, vector c) { return _mm512_fmadd_ps(a, b, c); }
 #include "integer_linear.h"
 
-bool avx512_tower_linear(struct threads *threads, const struct linear *linear) {
-    return __builtin_cpu_supports("avx512vnni") ? run_integer_linear(threads, linear) : avx512.linear(threads, linear);
+bool vnni_tower_linear(struct threads *threads, const struct linear *linear) {
+    return run_integer_linear(threads, linear);
 }
 #endif

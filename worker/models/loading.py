@@ -1,0 +1,161 @@
+"""Writes a rank's tensors from the checkpoint into memory. This needs no Paddle.
+
+A matrix is written in bands of rows, on all the worker's threads. So beside the result, loading holds only a band's
+work for each thread.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ipc.errors import Refused
+from worker.models import quantizer
+from worker.models.checkpoint import Checkpoint
+from worker.models.plan import Matrices, Piece, Plan, Vector, lay_out
+from worker.models.published import Indices, Source
+from worker.models.quantizer import Codes
+from worker.models.schemes import Quantization
+from worker.ops.bfloat16 import widen
+from worker.ops.interface import Ops
+from worker.ops.layout import padded_outputs
+from worker.ops.quantized import Quantized
+from worker.runner import RunnerContext
+
+log = logging.getLogger(__name__)
+
+BAND_WEIGHTS = 1 << 19
+REPORT_EVERY_S = 5.0
+
+Memory = NDArray[np.uint8]
+Band = list[tuple[Piece, Indices]]  # the pieces that it crosses, each with its rows of the checkpoint
+
+
+def fill(plan: Plan, quantization: Quantization | None, ops: Ops, context: RunnerContext, memory: Memory) -> None:
+    places, _ = lay_out(plan, ops.matrix_bytes)
+    writer, progress = _Writer(Checkpoint(context.model_path), quantization, ops), _Progress(len(memory), context)
+    with writer.checkpoint, ThreadPoolExecutor(context.threads, "loading") as threads:
+        for name, entry in plan.items():
+            own = memory[places[name]]
+            tasks = (
+                writer.matrix_tasks(entry, own) if isinstance(entry, Matrices) else [partial(writer.vector, entry, own)]
+            )
+            for written in threads.map(lambda task: task(), tasks):
+                progress.add(written)
+
+
+class _Progress:
+    def __init__(self, total_bytes: int, context: RunnerContext) -> None:
+        self._total, self._done, self._note = total_bytes, 0, context.progress
+        self._began = self._reported = time.monotonic()
+
+    def add(self, written_bytes: int) -> None:
+        self._note()
+        self._done += written_bytes
+        if (now := time.monotonic()) - self._reported >= REPORT_EVERY_S:
+            self._reported, share = now, self._done / self._total
+            left_s = (now - self._began) * (1 / share - 1)
+            log.info(
+                "loaded %.0f%% of %.1f GiB of weights; about %.0f s to go", 100 * share, self._total / 2**30, left_s
+            )
+
+
+class _Writer:
+    """Each of its tasks returns the bytes that it wrote."""
+
+    def __init__(self, checkpoint: Checkpoint, quantization: Quantization | None, ops: Ops) -> None:
+        self.checkpoint, self._ops = checkpoint, ops
+        self._source = partial(Source, checkpoint, quantization=quantization)
+
+    def vector(self, vector: Vector, memory: Memory) -> int:
+        parts = [widen(self._source(piece).floats(piece.rows(), piece.inputs)).ravel() for piece in vector.pieces]
+        memory.view(np.float32)[:] = (np.concatenate(parts) + vector.shift) * vector.scale
+        return len(memory)
+
+    def matrix_tasks(self, matrices: Matrices, memory: Memory) -> Iterator[Callable[[], int]]:
+        (outputs, inputs), form = matrices.shape, matrices.quantized
+        size = partial(matrices.rows_bytes, matrix_bytes=self._ops.matrix_bytes)
+        weights, orders = np.split(memory, [matrices.weights_bytes(self._ops.matrix_bytes)])
+        height = padded_outputs(-(-BAND_WEIGHTS // inputs))
+        for index, (pieces, own) in enumerate(
+            zip(matrices.stack, weights.reshape(len(matrices.stack), -1), strict=True)
+        ):
+            write: Callable[[Band, Memory], int] = self._unquantized
+            if form:
+                leader = matrices.leaders[index] if matrices.leaders else None
+                order = _column_order(self._groups(leader, pieces[0].inputs), form)
+                if form.has_order:
+                    orders.view(np.int32).reshape(-1, form.columns)[index] = order
+                write = partial(self._quantized, form, order, leader)
+            for first in range(0, outputs, height):
+                end = min(first + height, outputs)
+                yield partial(write, _band(pieces, first, end), own[size(first) : size(end)])
+
+    def _groups(self, leader: Piece | None, inputs: range) -> Indices:
+        return self._source(leader).groups(inputs) if leader else np.array(inputs) // quantizer.GROUP
+
+    def _unquantized(self, band: Band, memory: Memory) -> int:
+        self._ops.write_matrix(_stack([self._source(piece).floats(rows, piece.inputs) for piece, rows in band]), memory)
+        return len(memory)
+
+    def _quantized(
+        self, form: Quantized, order: NDArray[np.int32], leader: Piece | None, band: Band, memory: Memory
+    ) -> int:
+        read = partial(self._keep_codes, leader) if leader else partial(self._quantize, form.bits)
+        parts = [_arrange(read(piece, rows), form, order) for piece, rows in band]
+        codes, scales, zeros = (np.concatenate(each) for each in zip(*parts, strict=True))
+        form.write(codes, scales, zeros, memory)
+        return len(memory)
+
+    def _keep_codes(self, leader: Piece, piece: Piece, rows: Indices) -> Codes:
+        codes = self._source(piece).codes(rows, piece.inputs)
+        if piece != leader and not np.array_equal(codes.groups, self._groups(leader, piece.inputs)):
+            raise Refused(
+                f"{piece.module} and {leader.module} take the same inputs but group them in different orders, which is "
+                "not implemented: serve a checkpoint that was quantized without desc_act or actorder."
+            )
+        return codes
+
+    def _quantize(self, bits: int, piece: Piece, rows: Indices) -> Codes:
+        values = self._source(piece).floats(rows, quantizer.covering(piece.inputs, piece.shape[1]))
+        with np.errstate(all="ignore"):  # Such values show in the scales.
+            codes = quantizer.quantize(values, bits, piece.inputs)
+        if not np.isfinite(codes.scales).all():
+            raise Refused(f"The tensor {piece.name} has values that are not finite: download the checkpoint again.")
+        return codes
+
+
+def _band(pieces: list[Piece], first: int, end: int) -> Band:
+    band = []
+    for piece in pieces:
+        if first < len(piece.outputs) and end > 0:
+            band.append((piece, piece.rows()[max(first, 0) : end]))
+        first, end = first - len(piece.outputs), end - len(piece.outputs)
+    return band
+
+
+def _column_order(groups: Indices, form: Quantized) -> NDArray[np.int32]:
+    """Put each group's inputs together, and pad them to whole groups of the format."""
+    _, counts = np.unique(groups, return_counts=True)
+    padding = -counts % form.group
+    order = np.full(form.columns, -1, np.int32)
+    order[np.arange(len(groups)) + (padding.cumsum() - padding).repeat(counts)] = np.argsort(groups, kind="stable")
+    return order
+
+
+def _arrange(part: Codes, form: Quantized, order: NDArray[np.int32]) -> tuple[NDArray[Any], ...]:
+    """A column without an input meets only zeros, so its code can be any."""
+    inputs, groups = part.codes.shape[1], part.groups[order[:: form.group]]
+    codes = part.codes.take(order, axis=1) if form.has_order or inputs < form.columns else part.codes
+    return codes, part.scales.take(groups, axis=1), part.zeros.take(groups, axis=1)
+
+
+def _stack(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    if len({part.dtype for part in parts}) > 1:  # Numpy would take bfloat16's bits for integers.
+        parts = [widen(part) for part in parts]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]

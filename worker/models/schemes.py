@@ -1,0 +1,187 @@
+"""How a model's weights are quantized: by `--quantization`, or as its config.json says that they were published."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ipc.errors import Refused
+from worker.models import quantizer
+from worker.models.fields import Config, count, read_settings, section
+
+# These two are not of config.json. The launcher adds them, so that a worker can plan without opening the checkpoint.
+CHOSEN = "paddock_quantization"  # See `with_quantization`.
+FOUND_UNQUANTIZED = "paddock_found_unquantized"  # the modules whose matrices the checkpoint holds as floats
+
+FLAG_BITS = {"wint8": 8, "wint4": 4}
+_SOURCE = "quantization_config"
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of the first releases of those tools
+_WHOLE = 0
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a checkpoint holds one matrix."""
+
+    packing: Literal["gptq", "gptq_v2", "awq", "pack-quantized", "int-quantized", "float-quantized"]
+    bits: int
+    group: int  # The inputs that share a scale, or 0 for all,
+    scale_rows: int = 1  # and likewise the outputs.
+    symmetric: bool = True
+    reordered: bool = False  # A group's inputs are not neighbours.
+    scale_name: str = "weight_scale"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.packing != "float-quantized"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    name: str
+    bits: int | None = None  # of `--quantization`
+    schemes: tuple[tuple[re.Pattern[str], Scheme], ...] = ()  # of a published checkpoint; the first match counts
+    unquantized: frozenset[str] = frozenset()
+
+    def scheme(self, module: str) -> Scheme | None:
+        if module in self.unquantized:
+            return None
+        return next((scheme for pattern, scheme in self.schemes if pattern.match(module)), None)
+
+
+def with_quantization(folder: Path, config: Config, flag: str | None) -> Config:
+    """The config, with all that decides how its weights are quantized. It is unchanged if they are not."""
+    for name, method in _SIDE_FILES.items():
+        if not _published(config) and (settings := read_settings(folder / name)):
+            config = config | {_SOURCE: {"quant_method": method} | settings}
+    if flag and _published(config):
+        raise Refused(
+            f"--quantization {flag} is for 16-bit and 32-bit weights, but these are quantized already "
+            f"({_published(config).get('quant_method')!r:.40}): drop the flag, and they load as they are."
+        )
+    is_quantized = flag or _published(config)
+    return config | {CHOSEN: {"flag": flag, "version": quantizer.VERSION}} if is_quantized else config
+
+
+def read_quantization(config: Config) -> Quantization | None:
+    if flag := section(config, CHOSEN).get("flag"):
+        return Quantization(flag, FLAG_BITS[flag])
+    if not (settings := _published(config)):
+        return None
+    method = _one_of(settings, "quant_method", *_READERS)
+    schemes = tuple((_compiled(pattern), scheme) for pattern, scheme in _READERS[method](settings))
+    return Quantization(method, None, schemes, frozenset(config.get(FOUND_UNQUANTIZED, ["lm_head"])))
+
+
+def _published(config: Config) -> Config:
+    return section(config, _SOURCE) or section(config, "compression_config")
+
+
+def _gptq(settings: Config) -> list[tuple[str, Scheme]]:
+    settings = {"checkpoint_format": settings.get("format", "gptq"), "sym": True} | settings
+    _one_of({"is_marlin_format": False} | settings, "is_marlin_format", False)
+    if any(not pattern.startswith("-:") for pattern in section(settings, "dynamic", _SOURCE)):
+        raise _unimplemented(settings, "dynamic", "patterns that begin with -:, which leave layers unquantized")
+    packing, bits = _one_of(settings, "checkpoint_format", "gptq", "gptq_v2"), _one_of(settings, "bits", 4, 8)
+    symmetric, reordered = bool(settings["sym"]), bool(settings.get("desc_act"))
+    return [("", Scheme(packing, bits, _group_size(settings), 1, symmetric, reordered))]
+
+
+def _awq(settings: Config) -> list[tuple[str, Scheme]]:
+    older = {"bits": settings.get("w_bit"), "group_size": settings.get("q_group_size")}
+    settings = older | {"version": "gemm", "zero_point": True} | settings
+    _one_of(settings, "version", "gemm")
+    _one_of(settings, "zero_point", True)
+    return [("", Scheme("awq", _one_of(settings, "bits", 4), _group_size(settings), symmetric=False))]
+
+
+def _fp8(settings: Config) -> list[tuple[str, Scheme]]:
+    _one_of({"fmt": "e4m3"} | settings, "fmt", "e4m3")
+    _one_of({"kv_cache_scheme": None} | settings, "kv_cache_scheme", None)
+    if "weight_block_size" not in settings:
+        return [("", Scheme("float-quantized", 8, _WHOLE, _WHOLE))]
+    rows, inputs = _block(settings, "weight_block_size")
+    return [("", Scheme("float-quantized", 8, inputs, rows, scale_name="weight_scale_inv"))]
+
+
+def _compressed_tensors(settings: Config) -> list[tuple[str, Scheme]]:
+    sparsity = section(settings, "sparsity_config", _SOURCE)
+    if sparsity.get("format", "dense") != "dense":
+        raise _unimplemented(settings, "sparsity_config", "weights that are stored densely")
+    for key in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
+        if settings.get(key):
+            raise _unimplemented(settings, key, "checkpoints without one")
+    _one_of({"quantization_status": "compressed"} | settings, "quantization_status", "compressed", "frozen")
+    groups = section(settings, "config_groups", _SOURCE)
+    targets = []
+    for group in (section(groups, name, _SOURCE) for name in groups):
+        if not isinstance(group.get("targets"), list):
+            raise Refused(f"{_SOURCE}'s targets must be a list, not {group.get('targets')!r:.80}.")
+        if weights := section(group, "weights", _SOURCE):  # Activations are rounded as the kernels see fit.
+            scheme = _compressed_scheme({"format": settings.get("format")} | group, weights)
+            targets += [(*_target_pattern(str(target)), scheme) for target in group["targets"]]
+    return [(pattern, scheme) for _, pattern, scheme in sorted(targets, key=lambda target: target[0])]
+
+
+def _compressed_scheme(group: Config, weights: Config) -> Scheme:
+    weights = {"type": "int", "symmetric": True} | weights
+    kind = _one_of(weights, "type", "int", "float")
+    formats = ["pack-quantized", "int-quantized"] if kind == "int" else ["float-quantized"]
+    packing = _one_of(group, "format", *formats, "naive-quantized")
+    bits = _one_of(weights, "num_bits", *([4, 8] if kind == "int" else [8]))
+    symmetric = _one_of(weights, "symmetric", *([True, False] if kind == "int" else [True]))
+    scheme = Scheme(formats[-1] if packing == "naive-quantized" else packing, bits, _WHOLE, 1, symmetric)  # type: ignore[arg-type]
+    match _one_of(weights, "strategy", "tensor", "channel", "group", "block"):
+        case "tensor":
+            return replace(scheme, scale_rows=_WHOLE)
+        case "group":
+            reordered = weights.get("actorder") in (True, "group", "dynamic")
+            return replace(scheme, group=_group_size(weights), reordered=reordered)
+        case "block":
+            rows, inputs = _block(weights, "block_structure")
+            return replace(scheme, group=inputs, scale_rows=rows)
+    return scheme
+
+
+def _target_pattern(target: str) -> tuple[int, str]:
+    """A module's own name ranks before a pattern, and that before a class, such as Linear."""
+    if target.startswith("re:"):
+        return 1, target.removeprefix("re:")
+    return (2, "") if target.endswith("Linear") else (0, re.escape(target) + "$")
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise Refused(f"{_SOURCE}'s target {pattern!r:.80} is no regular expression: {error}.") from None
+
+
+def _group_size(settings: Config) -> int:
+    return _WHOLE if settings.get("group_size") == -1 else count(settings, "group_size", _SOURCE)
+
+
+def _block(settings: Config, key: str) -> tuple[int, int]:
+    match settings.get(key):
+        case [int(rows), int(inputs)] if min(rows, inputs) > 0:
+            return rows, inputs
+        case other:
+            raise Refused(f"{_SOURCE}'s {key} must be two positive integers, not {other!r:.80}.")
+
+
+def _one_of(settings: Config, key: str, *implemented: Any) -> Any:
+    value = settings.get(key)
+    value = value.lower() if isinstance(value, str) else value
+    if value not in implemented:
+        raise _unimplemented(settings, key, ", ".join(map(repr, implemented)))
+    return implemented[implemented.index(value)]
+
+
+def _unimplemented(settings: Config, key: str, instead: str) -> Refused:
+    return Refused(
+        f"{_SOURCE} sets {key} to {settings.get(key)!r:.80}, which is not implemented: Paddock reads {instead}. "
+        "Serve the model's 16-bit weights with --quantization instead."
+    )
+
+
+_READERS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
