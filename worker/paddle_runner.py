@@ -39,7 +39,9 @@ class PaddleRunner:
         self, context: RunnerContext, open_backend: Callable[[str, Geometry, int, Group], Backend] = open_backend
     ) -> None:
         spec, group = describe(context.config), context.group
-        geometry = spec.geometry(group.rank, group.size, context.block_size)
+        shard = spec.shard(group.rank, group.size)
+        heads = len(shard.query_heads), len(shard.kv_heads)
+        geometry = Geometry(*heads, spec.head_dim, context.block_size, spec.norm_epsilon, spec.window, spec.activation)
         self._backend = open_backend(context.device, geometry, context.threads, group)
         self._recorder = self._backend.recorder if context.use_cudagraph else None
         self._graph_rows = min(context.max_num_seqs, context.max_num_batched_tokens)

@@ -176,8 +176,8 @@ class Checkpoint(ExitStack):
     def are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         """By value, whatever their dtypes. Only a band of each is in memory at a time."""
         for start in range(0, shape[0], _BAND_ROWS):
-            bands = (widen(self.read(name, shape)[start : start + _BAND_ROWS]) for name in (first, second))
-            if not np.array_equal(*bands):
+            one, other = (widen(self.read(name, shape)[start : start + _BAND_ROWS]) for name in (first, second))
+            if not np.array_equal(one, other):
                 return False
         return True
 

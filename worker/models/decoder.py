@@ -119,4 +119,4 @@ class _Rotation:
         grid = batch.grid_positions
         positions = batch.positions[:, None] if grid is None else grid[self._axes].T
         angles = np.ascontiguousarray(positions, np.float32) * self._frequencies  # rounded as in training
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._gain
+        return np.concatenate([np.cos(angles) * self._gain, np.sin(angles) * self._gain], axis=1)

@@ -60,11 +60,12 @@ def quantize(values: NDArray[Any], bits: int, kept: range) -> Codes:
 
 def _storable(zeros: Floats, bits: int) -> Floats:
     steps = 2 ** (8 - bits)
-    return np.rint(zeros * steps).clip(0, 255) / np.float32(steps)
+    storable: Floats = np.rint(zeros * steps).clip(0, 255) / steps
+    return storable
 
 
 def _nearest(x: Floats, scales: Floats, zeros: Floats, top: int) -> Floats:
-    codes = x * (1 / scales)
+    codes: Floats = x * np.reciprocal(scales)
     codes += zeros
     return np.rint(codes, out=codes).clip(0, top, out=codes)
 

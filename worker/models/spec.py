@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
@@ -11,14 +11,13 @@ from worker.models.families import COMMON_DEFAULTS, FAMILIES, Family
 from worker.models.fields import Config, count, is_on, positive, section, without_nulls
 from worker.models.rope import Rope, read_rope
 from worker.models.schemes import Quantization, read_quantization
-from worker.ops.interface import Activation, Geometry
 
 KV_LAYOUT = "bfloat16-pairs16"  # The order within a tile is set out in worker/ops/layout.py.
 HEAD_DIM_MULTIPLE = 16
 LM_HEAD = "lm_head.weight"
 FOUND_TIES = "paddock_found_ties"  # Not of config.json: see `with_findings` in checkpoint.py.
 _MLP_UNIT = 32  # Ranks take whole units of an MLP's width, so that a quantized part needs no padding.
-_ACTIVATIONS: dict[str, Activation] = {
+_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -66,7 +65,7 @@ class DecoderSpec:
     vocab_size: int
     max_position_embeddings: int
     norm_epsilon: float
-    activation: Activation
+    activation: Literal["silu", "gelu_tanh"]
     window: int  # the positions that a sliding layer's token sees, or 0 if no layer slides
     sliding_layers: frozenset[int]
     rope: Rope
@@ -109,11 +108,6 @@ class DecoderSpec:
     def kv_shape(self, rank: int, size: int) -> KVShape:
         heads = self.shard(rank, size).kv_heads
         return KVShape(self.layers, self.kv_heads, heads.start, len(heads), 2 * self.head_dim, KV_LAYOUT)
-
-    def geometry(self, rank: int, size: int, block_size: int) -> Geometry:
-        shard = self.shard(rank, size)
-        heads = len(shard.query_heads), len(shard.kv_heads)
-        return Geometry(*heads, self.head_dim, block_size, self.norm_epsilon, self.window, self.activation)
 
 
 def split(whole: range, parts: int) -> list[range]:
@@ -171,7 +165,7 @@ def describe(config: Config) -> DecoderSpec:
         vocab_size=count(config, "vocab_size"),
         max_position_embeddings=max(count(config, "max_position_embeddings"), rope.reach),
         norm_epsilon=positive(config, "rms_norm_eps") / scales.branches**2,
-        activation=_ACTIVATIONS[config[family.activation_key]],
+        activation=_ACTIVATIONS[str(config[family.activation_key])],
         window=min(count(config, "sliding_window"), 2**31 - 1) if sliding_layers else 0,
         sliding_layers=sliding_layers,
         rope=rope,

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Upload = Callable[[NDArray[Any]], "Tensor"]
 Gelu = Literal["erf", "tanh"]  # the exact function, or its usual approximation
-Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Geometry:
     block_size: int
     norm_epsilon: float
     window: int = 0  # the positions that a row sees in a sliding layer, its own included; 0 if no layer slides
-    activation: Activation = "silu"  # of an MLP's gate
+    activation: Literal["silu", "gelu_tanh"] = "silu"  # of an MLP's gate
 
 
 @dataclass(frozen=True)

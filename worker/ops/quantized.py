@@ -14,6 +14,7 @@ sixteen outputs. Outputs are padded to whole pairs of panels.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +55,7 @@ class Quantized:
         memory: NDArray[np.uint8],
     ) -> None:
         """`codes` is `[outputs, columns]`, and the other two are `[outputs, groups]`."""
-        words = np.ascontiguousarray(codes).view(np.uint32)
+        words: NDArray[Any] = np.ascontiguousarray(codes).view(np.uint32)
         if self.bits == 4:
             words = words[:, ::2] | words[:, 1::2] << 4
         rows = np.zeros((padded_outputs(len(codes)), self.groups, 1 + self.lines), np.uint32)
