@@ -1,10 +1,11 @@
 """What this machine could do at best with a model, as JSON. The probes are a small C program, so this needs `cc`.
 
-python benchmarks/ceilings.py FOLDER
+python benchmarks/ceilings.py FOLDER [wint8|wint4]
 """
 
 import ctypes
 import json
+import math
 import mmap
 import os
 import subprocess
@@ -19,7 +20,10 @@ from pathlib import Path
 import numpy as np
 
 from launcher.bench.workloads import WORKLOADS, Workload
-from worker.models.spec import DecoderSpec, describe
+from worker.models.decoder_plan import decoder_plan
+from worker.models.plan import Matrices
+from worker.models.schemes import with_quantization
+from worker.models.spec import describe
 from worker.runner import Batch
 
 BLOCK_SIZE = 64
@@ -43,14 +47,38 @@ typedef float floats __attribute__((vector_size(BYTES)));
 #endif
 volatile floats sink;
 
-double multiply(void) {
+double multiply16(void) {
     floats sums[12], x = sink;
-    for (int i = 0; i < 12; i++) sums[i] = sink;
+    _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sums[i] = sink;
     for (int round = 0; round < 10000000; round++)
         _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sums[i] = MULTIPLY_ADD(sums[i], x);
-    for (int i = 0; i < 12; i++) sink = sums[i];
+    _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sink = sums[i];
     return 10000000.0 * 12 * FLOPS;
 }
+
+#if defined __AVX512VNNI__
+#define ADD_PRODUCTS(bits, sum, x) __asm__("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(x))
+#define OPERATIONS(bits) (2 * BYTES)
+#elif defined __AVX2__ /* Only codes of 4 bits can be multiplied as bytes without overflow. */
+#define ADD_PRODUCTS(bits, sum, x) \\
+    if (bits == 4) __asm__("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(spare) : "v"(x)); \\
+    else __asm__("vpmaddwd %2, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(spare) : "v"(x))
+#define OPERATIONS(bits) (bits == 4 ? 2 * BYTES : BYTES)
+#else
+#define ADD_PRODUCTS(bits, sum, x) sum = MULTIPLY_ADD(sum, x)
+#define OPERATIONS(bits) FLOPS
+#endif
+
+static inline __attribute__((always_inline)) double multiply_integers(int bits) {
+    floats sums[12], x = sink, spare;
+    _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sums[i] = sink;
+    for (int round = 0; round < 10000000; round++)
+        _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) { ADD_PRODUCTS(bits, sums[i], x); }
+    _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sink = sums[i];
+    return 10000000.0 * 12 * OPERATIONS(bits);
+}
+double multiply8(void) { return multiply_integers(8); }
+double multiply4(void) { return multiply_integers(4); }
 
 double stream(const floats *from, int64_t bytes) {
     floats sums[4] = {0};
@@ -64,6 +92,26 @@ double stream(const floats *from, int64_t bytes) {
     return bytes;
 }
 """
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_s: float
+    operations_per_s: dict[int, float]  # by the bits of the weights
+
+    def __str__(self) -> str:
+        rates = ", ".join(f"{rate / 1e9:.0f} at {bits} bits" for bits, rate in self.operations_per_s.items())
+        return f"{self.bytes_per_s / 1e9:.1f} GB/s; billions of operations a second: {rates}"
+
+
+class Model:
+    def __init__(self, folder: Path, quantization: str | None = None) -> None:
+        self.config = with_quantization(folder, json.loads((folder / "config.json").read_text()), quantization)
+        self.spec = describe(self.config)
+        self.plan = decoder_plan(self.spec, 0, 1)
+        self.sizes = {
+            name: entry.size(lambda outputs, inputs: 2 * outputs * inputs) for name, entry in self.plan.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -83,17 +131,25 @@ class Step:
         positions = np.tile(self.context + np.arange(self.rows, dtype=np.int32), self.sequences)
         return Batch(tokens, positions, starts, tables, starts[1:] - 1)
 
-    def least_seconds(self, spec: DecoderSpec, bytes_per_second: float, flops: float) -> float:
+    def least_seconds(self, model: Model, ceilings: Ceilings) -> float:
         """The time to read the weights and the KV once, or to do the multiplications, whichever is longer."""
-        query_width, kv_width = spec.query_heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        qkv = spec.hidden_size * (query_width + 2 * kv_width)
-        rest, head = spec.hidden_size * (query_width + 3 * spec.intermediate_size), spec.hidden_size * spec.vocab_size
+        spec, rates = model.spec, ceilings.operations_per_s
         kv_tokens = self.shared + self.sequences * (self.context - self.shared + self.rows)
-        read = 2 * (spec.layers * (qkv + rest + 2 * kv_width * kv_tokens) + head)
-        attention = 2 * query_width * (self.context + (self.rows + 1) / 2)
+        read = spec.kv_shape(0, 1).block_bytes(1) * kv_tokens
         # Past its KV, the last layer is needed for one row of each sequence.
-        per_sequence = self.rows * spec.layers * qkv + (self.rows * (spec.layers - 1) + 1) * (rest + attention) + head
-        return max(read / bytes_per_second, 2 * self.sequences * per_sequence / flops)
+        attending = self.sequences * (self.rows * (spec.layers - 1) + 1)
+        computing = 4 * attending * spec.query_heads * spec.head_dim * (self.context + (self.rows + 1) / 2) / rates[16]
+        for name, entry in model.plan.items():
+            if not isinstance(entry, Matrices) or (name == "embedding" and not spec.tied_embeddings):
+                continue
+            layer, _, kind = name.partition(".")
+            is_late = not kind or (int(layer) == spec.layers - 1 and kind != "qkv")
+            rows = self.sequences * (1 if is_late else self.rows)
+            share = spec.experts.chosen / spec.experts.count if kind.startswith("experts") else 1
+            read += model.sizes[name] * (1 - (1 - share) ** rows)  # as if rows chose their experts at random
+            operations = 2 * rows * share * len(entry.stack) * math.prod(entry.shape)
+            computing += operations / rates[entry.quantized.bits if entry.quantized else 16]
+        return max(read / ceilings.bytes_per_s, computing)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -102,16 +158,17 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def measure_ceilings(threads: int, folder: Path) -> tuple[float, float]:
-    """Bytes a second over as much memory as the weights take, and floating-point operations a second."""
+def measure_ceilings(threads: int, model: Model) -> Ceilings:
+    """The bandwidth is over as much memory as the weights take."""
     with tempfile.TemporaryDirectory() as scratch:
         command = ["cc", "-O2", "-march=native", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{scratch}/probes.so"]
         subprocess.run(command, input=PROBES, text=True, check=True)
         probes = ctypes.CDLL(f"{scratch}/probes.so")
-    probes.multiply.restype = probes.stream.restype = ctypes.c_double
+    multipliers = {bits: getattr(probes, f"multiply{bits}") for bits in (16, 8, 4)}
+    for probe in (*multipliers.values(), probes.stream):
+        probe.restype = ctypes.c_double
     probes.stream.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-    weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    share = weight_bytes // threads // mmap.PAGESIZE * mmap.PAGESIZE
+    share = sum(model.sizes.values()) // threads // mmap.PAGESIZE * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, share * threads), np.float32)
     memory[:] = 1
     cores = sorted(os.sched_getaffinity(0))
@@ -126,7 +183,7 @@ def measure_ceilings(threads: int, folder: Path) -> tuple[float, float]:
             return amount / min(seconds(lambda: list(pool.map(pinned, range(threads)))) for _ in range(10))
 
     bandwidth = best_rate(lambda thread: probes.stream(memory.ctypes.data + thread * share, share))
-    return bandwidth, best_rate(lambda _: probes.multiply())
+    return Ceilings(bandwidth, {bits: best_rate(lambda _, run=run: run()) for bits, run in multipliers.items()})
 
 
 def fewest_steps(workload: Workload) -> list[Step]:
@@ -138,13 +195,13 @@ def fewest_steps(workload: Workload) -> list[Step]:
 
 
 def main() -> None:
-    folder = Path(sys.argv[1])
-    spec = describe(json.loads((folder / "config.json").read_text()))
-    bandwidth, flops = measure_ceilings(len(os.sched_getaffinity(0)), folder)
-    figures = {"bytes_per_s": bandwidth, "flops": flops, "kv_bytes_per_token": spec.kv_shape(0, 1).block_bytes(1)}
+    model = Model(Path(sys.argv[1]), *sys.argv[2:])
+    ceilings = measure_ceilings(len(os.sched_getaffinity(0)), model)
+    figures = {"bytes_per_s": ceilings.bytes_per_s, "kv_bytes_per_token": model.spec.kv_shape(0, 1).block_bytes(1)}
+    figures |= {f"operations_{bits}": rate for bits, rate in ceilings.operations_per_s.items()}
     for name, workload in WORKLOADS.items():
         tokens = workload.requests * (workload.prompt_tokens if name == "prefill" else workload.output_tokens)
-        figures[name] = tokens / sum(step.least_seconds(spec, bandwidth, flops) for step in fewest_steps(workload))
+        figures[name] = tokens / sum(step.least_seconds(model, ceilings) for step in fewest_steps(workload))
     print(json.dumps(figures))
 
 

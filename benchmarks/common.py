@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
+from huggingface_hub import snapshot_download
 
 from ipc.command import python_command
 from launcher.bench.endpoint import Endpoint
@@ -40,6 +41,13 @@ def cpu_name():
 
 def print_machine():
     print(cpu_name(), flush=True)
+
+
+def model_folder(model):
+    """`model` is a folder, or a name on the hub."""
+    if Path(model).is_dir():
+        return Path(model)
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
 
 
 def fresh_prompt(length):

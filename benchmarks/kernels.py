@@ -1,15 +1,15 @@
 """Rates of the model runner alone, with no server around it, beside this machine's ceilings.
 
-    python benchmarks/kernels.py [MODEL] [--threads N]
+    python benchmarks/kernels.py [MODEL] [--threads N] [--quantization wint4]
     python benchmarks/kernels.py llama-3.2-1b [--layers N]    # its dimensions, with random weights
 
 PADDOCK_KERNELS picks the kernel version. The ceilings come from a small C program, so this needs `cc`.
 """
 
 import argparse
-import json
 import mmap
 import os
+import re
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -17,12 +17,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from ceilings import BLOCK_SIZE, Step, measure_ceilings, seconds
+from ceilings import BLOCK_SIZE, Model, Step, measure_ceilings, seconds
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 from shapes import SHAPES, write_random_model
 
-from worker.models.spec import describe
 from worker.paddle_runner import PaddleRunner
 from worker.runner import RunnerContext
 
@@ -66,6 +65,8 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=models)
     parser.add_argument("--layers", type=int, default=4, help="of a model with random weights")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--quantization", choices=["wint8", "wint4"])
+    parser.add_argument("--steps", default="", help="only the steps whose names match this regular expression")
     parser.add_argument("--seconds", type=float, default=2, help="to spend on each kind of step")
     args = parser.parse_args()
 
@@ -80,35 +81,33 @@ def main() -> None:
 
 
 def measure(folder: Path, args: argparse.Namespace) -> None:
-    config = json.loads((folder / "config.json").read_text())
-    spec = describe(config)
+    model, steps = Model(folder, args.quantization), [step for step in STEPS if re.search(args.steps, step.name)]
+    config, spec = model.config, model.spec
     context = RunnerContext(
         folder, config, "cpu:0", args.threads, Alone(), BLOCK_SIZE, 4096, 512, 512, lambda: None, SharedWeights()
     )
-    batches = [step.batch(spec.vocab_size) for step in STEPS]
-    kv_shape, blocks = spec.kv_shape(0, 1), 1 + max(int(batch.block_tables.max()) for batch in batches)
+    batches = [step.batch(spec.vocab_size) for step in steps]
+    kv_shape, blocks = spec.kv_shape(0, 1), 3 + max(int(batch.block_tables.max()) for batch in batches)
     pool = np.frombuffer(mmap.mmap(-1, blocks * kv_shape.block_bytes(BLOCK_SIZE)), np.uint8)
     pool[:] = 0x3C  # a small, finite bfloat16
 
     def start() -> PaddleRunner:
         runner = PaddleRunner(context)
         runner.attach(pool.reshape(kv_shape.pool_shape(blocks, BLOCK_SIZE)))
-        runner.forward(batches[0])
+        runner.forward(STEPS[0].batch(spec.vocab_size))
         return runner
 
     print(f"to the first token: {seconds(start):.2f} s from the checkpoint, {1e3 * seconds(start):.0f} ms on a restart")
     runner = start()
-    bandwidth, flops = measure_ceilings(args.threads, folder)
-    print(
-        f"{runner.description}, {args.threads} threads; ceilings {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s"
-    )
+    ceilings = measure_ceilings(args.threads, model)
+    print(f"{runner.description}, {args.threads} threads; ceilings: {ceilings}")
     print(f"{'step':<32}{'ms':>9}{'tokens/s':>10}{'of ceiling':>12}")
-    for step, batch in zip(STEPS, batches, strict=True):
+    for step, batch in zip(steps, batches, strict=True):
         times: list[float] = []
         while len(times) < 3 or sum(times) < args.seconds:
             times.append(seconds(partial(runner.forward, batch)))
         median = statistics.median(times)
-        share = step.least_seconds(spec, bandwidth, flops) / median
+        share = step.least_seconds(model, ceilings) / median
         print(f"{step.name:<32}{1e3 * median:>9.1f}{len(batch.tokens) / median:>10.0f}{share:>12.0%}")
 
 

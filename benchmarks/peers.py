@@ -17,8 +17,7 @@ from pathlib import Path
 
 import psutil
 from chart import Panel, draw_chart
-from common import MODEL, Paddock, Server, cpu_name, fresh_prompt
-from huggingface_hub import snapshot_download
+from common import MODEL, Paddock, Server, cpu_name, fresh_prompt, model_folder
 
 from launcher.bench.workloads import WORKLOADS
 
@@ -54,7 +53,7 @@ def memory_mib(server, kv_bytes):
     return total / 2**20
 
 
-def measure(entry, folder):
+def measure(entry, folder, changes):
     """Yields each figure as it comes, so that a server that fails half-way keeps what it showed."""
     with Paddock(entry.command, folder) if entry.name == OURS else Server(entry.command) as server:
         server.complete(fresh_prompt(8), 1)
@@ -63,18 +62,20 @@ def measure(entry, folder):
         if entry.name == OURS:
             server.settle()
         for workload in entry.workloads:
-            yield workload, server.run_workload(workload)
+            yield workload, server.run_workload(workload, **changes)
         yield "memory", memory_mib(server, entry.kv_bytes)
 
 
-def measure_ceilings(folder):
+def measure_ceilings(folder, quantization):
     """In another process: the libraries that it loads would take a share of Paddock's pages, and lower its PSS."""
-    return json.loads(subprocess.check_output([sys.executable, Path(__file__).with_name("ceilings.py"), folder]))
+    command = [sys.executable, Path(__file__).with_name("ceilings.py"), folder, *filter(None, [quantization])]
+    return json.loads(subprocess.check_output(command))
 
 
 def list_entries(arguments, kv_bytes_per_token):
     chosen = arguments.workloads
-    entries = [Entry(OURS, arguments.flags, chosen, arguments.rounds)]
+    quantization = f" --quantization {arguments.quantization}" if arguments.quantization else ""
+    entries = [Entry(OURS, arguments.flags + quantization, chosen, arguments.rounds)]
     for command in arguments.llama:
         for slots, tokens, suited in LLAMA_LAYOUTS:
             if workloads := [name for name in chosen if name in suited]:
@@ -98,7 +99,8 @@ def best_medians(samples):
 
 def print_table(results, ceilings):
     servers = list(results["start"])
-    print(f"\nCeilings: {ceilings['bytes_per_s'] / 1e9:.1f} GB/s and {ceilings['flops'] / 1e9:.0f} GFLOP/s\n")
+    rates = ", ".join(f"{ceilings[f'operations_{bits}'] / 1e9:.0f} at {bits} bits" for bits in (16, 8, 4))
+    print(f"\nCeilings: {ceilings['bytes_per_s'] / 1e9:.1f} GB/s; billions of operations a second: {rates}\n")
     print(f"| Measure | Ceiling | {' | '.join(servers)} | Paddock against |\n{'|---' * (len(servers) + 3)}|")
     for name, figures in results.items():
         ceiling = ceilings.get(name)
@@ -115,6 +117,8 @@ def parse_arguments():
     some = {"nargs": "*", "choices": list(WORKLOADS), "metavar": "WORKLOAD"}
     parser.add_argument("--model", default=MODEL, help="hub name or folder; the peers' commands must serve the same")
     parser.add_argument("--flags", default="", help="for `paddock serve`")
+    parser.add_argument("--quantization", choices=["wint8", "wint4"], help="Paddock's; the peers' is in their commands")
+    parser.add_argument("--requests", type=int, help="in each workload, for a model that is slow")
     for peer in ("--llama", "--vllm"):
         parser.add_argument(peer, action="append", default=[], metavar="COMMAND", help="repeat it to try other flags")
     parser.add_argument("--workloads", **some)
@@ -128,22 +132,21 @@ def parse_arguments():
 
 def main():
     arguments = parse_arguments()
-    folder = arguments.model
-    if not Path(folder).is_dir():
-        folder = snapshot_download(folder, allow_patterns=["*.json", "*.safetensors", "*.jinja"])
+    folder, quantization = model_folder(arguments.model), arguments.quantization
+    changes = {"requests": arguments.requests} if arguments.requests else {}
     print(cpu_name(), flush=True)
-    probes, samples, failed = [measure_ceilings(folder)], defaultdict(list), False
+    probes, samples, failed = [measure_ceilings(folder, quantization)], defaultdict(list), False
     entries = list_entries(arguments, probes[0]["kv_bytes_per_token"])
     for turn in range(max(entry.rounds for entry in entries)):
         for entry in (entry for entry in entries if turn < entry.rounds):
             try:
-                for name, figure in measure(entry, folder):
+                for name, figure in measure(entry, folder, changes):
                     samples[name, entry].append(figure)
                     print(f"round {turn + 1}  {entry.name:10} {name:8} {figure:9.1f} {MEASURES[name][1]}", flush=True)
             except (RuntimeError, OSError) as error:
                 failed = True
                 print(f"{entry.name} failed: {error!r}", file=sys.stderr, flush=True)
-        probes.append(measure_ceilings(folder))
+        probes.append(measure_ceilings(folder, quantization))
     if not (results := best_medians(samples)):
         sys.exit("Paddock gave no figure.")
     ceilings = {name: max(probe[name] for probe in probes) for name in probes[0]}
@@ -152,7 +155,9 @@ def main():
         panels = [
             Panel(*MEASURES[name], figures, name in WORKLOADS, ceilings.get(name)) for name, figures in results.items()
         ]
-        arguments.chart.write_text(draw_chart(panels, f"{Path(arguments.model).name}, 16-bit weights · {cpu_name()}"))
+        arguments.chart.write_text(
+            draw_chart(panels, f"{Path(arguments.model).name}, {quantization or '16-bit'} weights · {cpu_name()}")
+        )
     sys.exit(failed)
 
 

@@ -4,6 +4,7 @@ A group's result depends on its own values alone, and numpy adds them in one ord
 compute with the same weights, however the matrix is divided.
 """
 
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ VERSION = 1  # It is in the keys of stored blocks. Raise it with any change that
 GROUP = 64
 _REFITS = 2
 _TINY = np.float32(1e-30)
+_SPARE_COLUMNS = 16
+_own = threading.local()
 
 Floats = NDArray[np.float32]
 
@@ -44,18 +47,32 @@ def quantize(values: NDArray[Any], bits: int, kept: range) -> Codes:
     if inputs % GROUP:
         values = np.pad(values, ((0, 0), (0, -inputs % GROUP)))
     # With a group in each column, numpy's reductions run along whole rows, which is many times as fast.
-    x = widen(np.ascontiguousarray(values.reshape(-1, GROUP).T))
-    top = 2**bits - 1
+    groups = values.size // GROUP
+    x, codes, products = _work_arrays(groups)
+    x[:, :groups], x[:, groups:] = widen(values).reshape(groups, GROUP).T, 0
     lowest, highest = np.minimum(x.min(0), 0), np.maximum(x.max(0), 0)
-    scales = (highest - lowest) / top + _TINY
+    scales = (highest - lowest) / (2**bits - 1) + _TINY
     zeros = _storable(-lowest / scales, bits)
-    codes = _nearest(x, scales, zeros, top)
+    _round(x, scales, zeros, bits, codes)
     for _ in range(_REFITS if bits == 4 else 0):
-        scales, zeros = _fit(x, codes, scales, bits)
-        codes = _nearest(x, scales, zeros, top)
+        scales, zeros = _fit(x, codes, scales, bits, products)
+        _round(x, scales, zeros, bits, codes)
     places = np.arange(len(kept)) + kept.start % GROUP
-    by_row = np.ascontiguousarray(codes.astype(np.uint8).T).reshape(rows, -1)[:, places[0] : places[-1] + 1]
-    return Codes(by_row, scales.reshape(rows, -1), zeros.reshape(rows, -1), places // GROUP)
+    by_row = codes.astype(np.uint8)[:, :groups].T.reshape(rows, -1)[:, places[0] : places[-1] + 1]
+    return Codes(by_row, scales[:groups].reshape(rows, -1), zeros[:groups].reshape(rows, -1), places // GROUP)
+
+
+def _work_arrays(groups: int) -> Floats:
+    """Three of `[GROUP, more than groups]`. Each thread keeps its own, as fresh pages would cost more than the work.
+
+    The spare columns keep rows from lying a power of two apart, which caches take badly. And numpy would add up a lone
+    column in another order.
+    """
+    size = 3 * GROUP * (groups + _SPARE_COLUMNS)
+    if len(getattr(_own, "memory", ())) < size:
+        _own.memory = np.empty(size, np.float32)
+    memory: Floats = _own.memory[:size]
+    return memory.reshape(3, GROUP, -1)
 
 
 def _storable(zeros: Floats, bits: int) -> Floats:
@@ -64,16 +81,17 @@ def _storable(zeros: Floats, bits: int) -> Floats:
     return storable
 
 
-def _nearest(x: Floats, scales: Floats, zeros: Floats, top: int) -> Floats:
-    codes: Floats = x * np.reciprocal(scales)
+def _round(x: Floats, scales: Floats, zeros: Floats, bits: int, codes: Floats) -> None:
+    np.multiply(x, np.reciprocal(scales), out=codes)
     codes += zeros
-    return np.rint(codes, out=codes).clip(0, top, out=codes)
+    np.rint(codes, out=codes)
+    codes.clip(0, 2**bits - 1, out=codes)
 
 
-def _fit(x: Floats, codes: Floats, scales: Floats, bits: int) -> tuple[Floats, Floats]:
+def _fit(x: Floats, codes: Floats, scales: Floats, bits: int, products: Floats) -> tuple[Floats, Floats]:
     """The scales and zeros with the least squared error for these codes. A group of equal codes keeps its scale."""
-    mean_code, mean = codes.sum(0) / GROUP, x.sum(0) / GROUP
-    centred = codes - mean_code
-    spread, together = (centred * centred).sum(0), (centred * x).sum(0)
-    scales = np.where(spread > 0, together / (spread + _TINY) + _TINY, scales)
-    return scales, _storable(mean_code - mean / scales, bits)
+    code_sum, mean = codes.sum(0), x.sum(0) / GROUP
+    spread = np.multiply(codes, codes, out=products).sum(0) - code_sum * code_sum / GROUP
+    together = np.multiply(codes, x, out=products).sum(0) - code_sum * mean
+    scales = np.where((spread > 0) & (together > 0), together / (spread + _TINY) + _TINY, scales)
+    return scales, _storable(code_sum / GROUP - mean / scales, bits)

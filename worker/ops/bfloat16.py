@@ -11,7 +11,7 @@ NAN = 0x7FC0
 def widen(values: NDArray[Any]) -> NDArray[np.float32]:
     """From bfloat16 or any float."""
     if values.dtype == np.uint16:
-        return (values.astype(np.uint32) << 16).view(np.float32)
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     return values.astype(np.float32, copy=False)
 
 
