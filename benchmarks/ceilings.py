@@ -59,18 +59,19 @@ double multiply16(void) {
 #if defined __AVX512VNNI__
 #define ADD_PRODUCTS(bits, sum, x) __asm__("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(x))
 #define OPERATIONS(bits) (2 * BYTES)
-#elif defined __AVX2__ /* Only codes of 4 bits can be multiplied as bytes without overflow. */
+#elif defined __AVX2__ /* Products are summed in 16 bits. Those of 8-bit codes must be widened after every four. */
 #define ADD_PRODUCTS(bits, sum, x) \\
-    if (bits == 4) __asm__("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(spare) : "v"(x)); \\
-    else __asm__("vpmaddwd %2, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(spare) : "v"(x))
-#define OPERATIONS(bits) (bits == 4 ? 2 * BYTES : BYTES)
+    if (bits == 4) __asm__("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(spare[0]) : "v"(x)); \\
+    else __asm__("vpmaddubsw %3, %3, %1; vpmaddubsw %3, %3, %2; vpaddw %2, %1, %1; vpmaddwd %3, %1, %1;" \\
+                 "vpaddd %1, %0, %0" : "+v"(sum), "=&v"(spare[0]), "=&v"(spare[1]) : "v"(x))
+#define OPERATIONS(bits) (bits == 4 ? 2 * BYTES : 4 * BYTES)
 #else
 #define ADD_PRODUCTS(bits, sum, x) sum = MULTIPLY_ADD(sum, x)
 #define OPERATIONS(bits) FLOPS
 #endif
 
 static inline __attribute__((always_inline)) double multiply_integers(int bits) {
-    floats sums[12], x = sink, spare;
+    floats sums[12], x = sink, spare[2];
     _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sums[i] = sink;
     for (int round = 0; round < 10000000; round++)
         _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) { ADD_PRODUCTS(bits, sums[i], x); }

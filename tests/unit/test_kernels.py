@@ -63,7 +63,7 @@ class Attention:
     """One layer's KV for some sequences, in scattered blocks of a pool that starts as NaN."""
 
     def __init__(self, name, geometry, lengths, threads=2, head_norms=True):
-        self.ops = choice.make_ops(name, geometry, threads)
+        self.ops, self.slides = choice.make_ops(name, geometry, threads), geometry.window > 0
         head_dim, block_size = geometry.head_dim, geometry.block_size
         width = (geometry.query_heads + 2 * geometry.kv_heads) * head_dim
         self.qkv = [normal(sequence, length, width) for sequence, length in enumerate(lengths)]
@@ -85,7 +85,8 @@ class Attention:
         return result(self.ops, queries), rows
 
     def attend(self, queries, rows):
-        return result(self.ops, self.ops.attend(paddle.to_tensor(queries), self.ops.page(rows, upload), self.cache))
+        paging = self.ops.page(rows, upload)
+        return result(self.ops, self.ops.attend(paddle.to_tensor(queries), paging, self.cache, self.slides))
 
     def step(self, chunks):
         return self.attend(*self.store(chunks))

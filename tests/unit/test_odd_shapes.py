@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.unit import test_quantized_kernels as quantized
 from tests.unit import test_tower_kernels as tower
 from tests.unit.test_kernels import VERSIONS, Attention, assert_close, linear_results, normal
 from worker.ops.interface import Geometry
@@ -19,10 +20,21 @@ def test_projections(seed):
         assert_close(tower.dense_results(version, x, outputs, threads), dense, "bf16")
 
 
+def test_quantized_projections_and_mixtures(seed):
+    random = np.random.default_rng(seed)
+    rows, inputs, width, count, threads = random.integers([1, 20, 20, 1, 1], [60, 200, 100, 20, 5]).tolist()
+    bits, group, chosen = (8, 4, 0)[seed % 3], 32 << int(random.integers(3)), int(random.integers(count)) + 1
+    forms = [quantized.format_of(bits, group, each, has_order=seed % 2) for each in (inputs, width)]
+    x = normal(seed, rows, inputs)
+    for version in VERSIONS:
+        quantized.assert_near(*quantized.projections(version, x, width, forms[0], threads), version)
+        quantized.assert_near(*quantized.mixture(version, x, width, count, chosen, forms, threads), version)
+
+
 def test_paged_attention(seed):
     random = np.random.default_rng(seed)
     group, kv_heads, head_panels, block_panels, threads = random.integers(1, [8, 3, 6, 8, 5]).tolist()
-    geometry = Geometry(group * kv_heads, kv_heads, 16 * head_panels, 16 * block_panels, 1e-5)
+    geometry = Geometry(group * kv_heads, kv_heads, 16 * head_panels, 16 * block_panels, 1e-5, 37 * (seed % 3))
     lengths = random.integers(2, [20, 300]).tolist()
     prefill = {sequence: range(length - 1) for sequence, length in enumerate(lengths)}
     decode = {sequence: range(length - 1, length) for sequence, length in enumerate(lengths)}

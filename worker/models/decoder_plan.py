@@ -8,7 +8,9 @@ from worker.models.plan import Matrices, Piece, Plan, Vector, smallest_format
 from worker.models.spec import DecoderSpec, mlp_part
 
 Stack = list[list[Piece]]
-VOCABULARY_BITS = 8  # The embeddings and the output layer lose much more from 4 bits than the layers between them.
+# Under wint4, the matrices that lose most keep 8 bits: the embeddings, the output layer, and the MLPs' last matrices in
+# the first eighth of the layers. Those make the few huge activations that the later layers rely on.
+SENSITIVE_BITS = 8
 
 
 def decoder_plan(spec: DecoderSpec, rank: int, size: int) -> Plan:
@@ -31,7 +33,7 @@ class _Planner:
         stack = [[self._some_outputs(module, self._spec.vocab_size, self._shard.vocab)]]
         quantization = self._spec.quantization
         if quantization and quantization.bits:
-            self.plan[name] = Matrices(stack, smallest_format(stack[0][0], VOCABULARY_BITS, quantizer.GROUP))
+            self.plan[name] = Matrices(stack, smallest_format(stack[0][0], SENSITIVE_BITS, quantizer.GROUP))
         elif name == "lm_head":
             self._add_matrices({name: stack})
         else:
@@ -54,11 +56,12 @@ class _Planner:
             self.add_norm(f"{index}.{name}", f"{layer}.{module}_layernorm")
         self._add_attention(index, f"{layer}.self_attn")
         dense: str | None = "mlp"
+        is_early = 8 * index < spec.layers
         if experts and index in experts.layers:
-            self._add_experts(f"{index}.experts", layer, experts)
+            self._add_experts(f"{index}.experts", layer, experts, is_early)
             dense = experts.layout.shared
         if width := spec.dense_width(index):
-            self._add_dense(f"{index}.dense", f"{layer}.{dense}", width)
+            self._add_dense(f"{index}.dense", f"{layer}.{dense}", width, is_early)
 
     def _add_attention(self, index: int, module: str) -> None:
         spec, shard, head_dim = self._spec, self._shard, self._spec.head_dim
@@ -79,14 +82,14 @@ class _Planner:
         # The ranks' outputs of o_proj and down_proj are summed, so only one of them adds the bias.
         self._add_matrices({f"{index}.output": [[output]]}, spec.output_bias and self._rank == 0)
 
-    def _add_dense(self, name: str, module: str, width: int) -> None:
+    def _add_dense(self, name: str, module: str, width: int, is_early: bool) -> None:
         part, has_bias = mlp_part(width, self._rank, self._size), self._spec.mlp_bias
         gate, up = (self._some_outputs(f"{module}.{each}_proj", width, part) for each in ("gate", "up"))
         self._add_matrices({f"{name}.gate": [[gate]], f"{name}.up": [[up]]}, has_bias)
         down = self._some_inputs(f"{module}.down_proj", width, part)
-        self._add_matrices({f"{name}.down": [[down]]}, has_bias and self._rank == 0)
+        self._add_matrices({f"{name}.down": [[down]]}, has_bias and self._rank == 0, is_sensitive=is_early)
 
-    def _add_experts(self, name: str, layer: str, experts: ExpertSpec) -> None:
+    def _add_experts(self, name: str, layer: str, experts: ExpertSpec, is_early: bool) -> None:
         layout, width = experts.layout, experts.width
         router = Piece.whole(f"{layer}.{layout.router}.weight", experts.count, self._spec.hidden_size)
         self.plan[f"{name}.router"] = Vector([router])
@@ -103,16 +106,17 @@ class _Planner:
         gates = of_each(self._some_outputs(f"{layer}.{layout.gate}", before_up + width, part))
         ups = of_each(self._some_outputs(f"{layer}.{layout.up}", before_up + width, up_part))
         self._add_matrices({f"{name}.gate": gates, f"{name}.up": ups})
-        self._add_matrices({f"{name}.down": of_each(self._some_inputs(f"{layer}.{layout.down}", width, part))})
+        downs = of_each(self._some_inputs(f"{layer}.{layout.down}", width, part))
+        self._add_matrices({f"{name}.down": downs}, is_sensitive=is_early)
 
-    def _add_matrices(self, stacks: dict[str, Stack], has_bias: bool = False) -> None:
+    def _add_matrices(self, stacks: dict[str, Stack], has_bias: bool = False, *, is_sensitive: bool = False) -> None:
         """The stacks take the same inputs, which an op prepares once, so they get one format and one order."""
         quantization, leaders = self._spec.quantization, [pieces[0] for pieces in next(iter(stacks.values()))]
         modules = {piece.module for stack in stacks.values() for pieces in stack for piece in pieces}
         schemes = {quantization.scheme(module) for module in modules} if quantization else {None}
         form, keeps_codes = None, False
         if quantization and quantization.bits:
-            form = smallest_format(leaders[0], quantization.bits, quantizer.GROUP)
+            form = smallest_format(leaders[0], SENSITIVE_BITS if is_sensitive else quantization.bits, quantizer.GROUP)
         elif len(schemes) == 1 and (scheme := next(iter(schemes))) and scheme.is_integer:
             form = smallest_format(leaders[0], scheme.bits, scheme.group or leaders[0].shape[1], scheme.reordered)
             keeps_codes = True

@@ -92,9 +92,10 @@ class _Writer:
                 if form.has_order:
                     orders.view(np.int32).reshape(-1, form.columns)[index] = order
                 write = partial(self._quantized, form, order, leader)
+            whole = [(piece, piece.rows()) for piece in pieces]
             for first in range(0, outputs, height):
                 end = min(first + height, outputs)
-                yield partial(write, _band(pieces, first, end), own[size(first) : size(end)])
+                yield partial(write, _band(whole, first, end), own[size(first) : size(end)])
 
     def _groups(self, leader: Piece | None, inputs: range) -> Indices:
         return self._source(leader).groups(inputs) if leader else np.array(inputs) // quantizer.GROUP
@@ -130,12 +131,12 @@ class _Writer:
         return codes
 
 
-def _band(pieces: list[Piece], first: int, end: int) -> Band:
+def _band(whole: Band, first: int, end: int) -> Band:
     band = []
-    for piece in pieces:
-        if first < len(piece.outputs) and end > 0:
-            band.append((piece, piece.rows()[max(first, 0) : end]))
-        first, end = first - len(piece.outputs), end - len(piece.outputs)
+    for piece, rows in whole:
+        if first < len(rows) and end > 0:
+            band.append((piece, rows[max(first, 0) : end]))
+        first, end = first - len(rows), end - len(rows)
     return band
 
 

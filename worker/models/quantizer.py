@@ -93,5 +93,5 @@ def _fit(x: Floats, codes: Floats, scales: Floats, bits: int, products: Floats) 
     code_sum, mean = codes.sum(0), x.sum(0) / GROUP
     spread = np.multiply(codes, codes, out=products).sum(0) - code_sum * code_sum / GROUP
     together = np.multiply(codes, x, out=products).sum(0) - code_sum * mean
-    scales = np.where((spread > 0) & (together > 0), together / (spread + _TINY) + _TINY, scales)
+    scales = np.where((spread > 0) & (together > 0), together / np.maximum(spread, 0.5) + _TINY, scales)
     return scales, _storable(code_sum / GROUP - mean / scales, bits)

@@ -9,8 +9,9 @@ import paddle
 from numpy.typing import NDArray
 
 from ipc.errors import Refused
-from worker.ops.interface import Geometry, Linear, Ops, Rows
+from worker.ops.interface import Experts, Geometry, Linear, Mlp, Ops, Rows
 from worker.ops.portable import PortableOps
+from worker.ops.quantized import Quantized
 from worker.ops.upload import layer_caches, upload
 
 PADDLE = "paddle"
@@ -65,12 +66,12 @@ def _agrees_with_plain_c(name: str) -> bool:
     if name == PADDLE:
         return True
     expected = _small_layer("plain")
-    # The margin is for the versions that round activations to bfloat16.
-    return bool(np.abs(_small_layer(name) - expected).max() < 0.02 * np.abs(expected).max())
+    # The margin is for the versions that round activations to bfloat16, or more coarsely to 8 bits.
+    return bool((np.abs(_small_layer(name) - expected).max((1, 2)) < 0.02 * np.abs(expected).max((1, 2))).all())
 
 
 def _small_layer(name: str) -> NDArray[np.float32]:
-    """A made-up decoder layer's output, which passes through every op."""
+    """A made-up decoder layer's output, and a mixture's, which pass through every kind of kernel."""
     count, width, head_dim, block_size = 23, 64, 32, 32
     ops = make_ops(name, Geometry(2, 1, head_dim, block_size, 1e-6), threads=1)
     random = np.random.default_rng(0)
@@ -79,6 +80,12 @@ def _small_layer(name: str) -> NDArray[np.float32]:
         memory = np.empty(ops.matrix_bytes(outputs, inputs), np.uint8)
         ops.write_matrix(random.standard_normal((outputs, inputs), np.float32) * inputs**-0.5, memory)
         return Linear(outputs, inputs, ops.map_matrix(outputs, inputs, memory), None)
+
+    def quantized(outputs: int, bits: int) -> Linear:
+        form = Quantized(bits, width, width)
+        memory, halfway = np.empty(form.matrix_bytes(outputs), np.uint8), np.full((outputs, 1), 2**bits / 2, np.float32)
+        form.write(random.integers(2**bits, size=(outputs, width), dtype=np.uint8), 0.2 / halfway, halfway, memory)
+        return Linear(width, width, ops.map_bytes(memory), None, form)
 
     positions = np.arange(count, dtype=np.int32)
     rows = ops.page(Rows(positions, np.array([0, count], np.int32), np.zeros((1, 1), np.int32)), upload)
@@ -90,5 +97,9 @@ def _small_layer(name: str) -> NDArray[np.float32]:
     queries = ops.store_kv(ops.project(hidden, norm, linear(2 * width, width)), None, rotation, rows, layer_cache)
     hidden = ops.project_into(ops.attend(queries, rows, layer_cache), linear(width, width), hidden, True)
     activated = ops.project_gated(hidden, norm, linear(width, width), linear(width, width))
+    # The experts get inputs of their own, and every row takes both. So no earlier rounding can change what they do.
+    mlps = Mlp(quantized(2 * width, 4), quantized(2 * width, 4), quantized(2 * width, 8))
+    experts = Experts(2, 2, upload(random.standard_normal(2 * width, np.float32) * width**-0.5), None, None, mlps)
+    mixed = ops.mix_experts(upload(random.standard_normal((count, width), np.float32)), norm, experts, False)
     ops.wait()
-    return np.array(activated, np.float32)
+    return np.stack([np.array(activated, np.float32), np.array(mixed, np.float32)])

@@ -2,7 +2,8 @@
 #define TARGET
 #define LANES 16
 #define TILE_ROWS 12
-#define UNROLL _Pragma("GCC unroll 1") /* Unrolled, it takes minutes to compile. */
+#define UNROLL
+#pragma GCC optimize("O1") /* Sixteen lanes in plain C would take longer to compile than all else. */
 #include "vector.h"
 
 INLINE vector multiply_add(vector a, vector b, vector c) { return a * b + c; }
