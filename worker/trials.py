@@ -25,9 +25,11 @@ from worker.backend import Backend, open_backend, use_device
 from worker.collectives import Collectives
 from worker.graphs import Recorder
 from worker.ops.bfloat16 import narrow, widen
+from worker.ops.comparisons import compare_mixtures, compare_quantized
 from worker.ops.interface import Geometry, LayerNorm, Linear, Ops, Upload
 from worker.ops.portable import PortableOps
-from worker.ops.reference import TOLERANCE, AttentionCase
+from worker.ops.reference import AttentionCase
+from worker.ops.reference_weights import compare
 from worker.ops.upload import layer_caches, upload
 from worker.runner import Group
 
@@ -49,11 +51,16 @@ def matmul(device: str) -> str:
     x, weights = (widen(narrow(random.standard_normal((rows, 4096), np.float32))) for rows in (256, 1024))
     product = ops.dense(upload(x), _linear(ops, weights))
     ops.wait()
-    expected = x @ weights.T
-    error = np.abs(product.numpy() - expected).max() / np.abs(expected).max()
-    if not error < TOLERANCE:
-        raise ArithmeticError(f"the product differs from numpy's by {error:.1%} of its largest value")
+    error = compare("the product", product.numpy(), x @ weights.T)
     return f"{x.shape} by {weights.T.shape}: within {error:.1%} of numpy"
+
+
+def quantized_matmul(device: str) -> str:
+    return f"8 and 4 bits: within {compare_quantized(_open_alone(device).ops):.1%} of numpy"
+
+
+def mixture(device: str) -> str:
+    return f"16 and 4 bits: within {compare_mixtures(_open_alone(device).ops, GEOMETRY):.1%} of numpy"
 
 
 def fused_attention(device: str) -> str:
@@ -71,11 +78,18 @@ def ops_on_the_card(device: str) -> str:
         layer = _Layer(each, [range(70), range(700, 701)], upload)
         layer.check(layer.run())
 
+    sliding = replace(GEOMETRY, window=40)
+    layer = _Layer(replace(backend, ops=PortableOps(sliding, 1, "bfloat16")), [range(70)], upload, sliding)
+    layer.check(layer.run())
+    compare_quantized(backend.ops)
+    compare_mixtures(backend.ops, GEOMETRY)
+
     ops, ids, ones = backend.ops, upload(np.arange(4, dtype=np.int32)), upload(np.ones(width, np.float32))
     linear = _linear(ops, np.eye(width, dtype=np.float32))
     x = ops.embed(linear, ids)
     x = paddle.gather(paddle.scatter(x, ids, x), ids)
     x = ops.project_into(ops.project_gated(x, ones, linear, linear), replace(linear, bias=ones), x, True)
+    x = ops.add_normed(x, ones, x)
     x = ops.layer_norm(ops.project(x, ones, linear).astype("float32"), LayerNorm(ones, ones, 1e-6))
     x = ops.dense(ops.dense(x, linear, "erf"), linear, "tanh", x)
     x = ops.attend_all(paddle.concat([x] * 3, 1), heads, upload(np.ones((4, width // heads), np.float32)), lambda: None)
@@ -180,8 +194,11 @@ def _open_alone(device: str) -> Backend:
 
 
 class _Layer:
-    def __init__(self, backend: Backend, chunks: list[range], upload_input: Upload) -> None:
-        self._backend, self._case = backend, AttentionCase(GEOMETRY, chunks)
+    def __init__(
+        self, backend: Backend, chunks: list[range], upload_input: Upload, geometry: Geometry | None = None
+    ) -> None:
+        geometry = geometry or GEOMETRY
+        self._backend, self._case = backend, AttentionCase(geometry, chunks, slides=geometry.window > 0)
         assert self._case.head_norms is not None
         self.pool_before = self._case.pool[None].view(np.uint8)
         self.pool = upload(self.pool_before)
@@ -192,7 +209,7 @@ class _Layer:
     def run(self) -> Tensor:
         ops, (qkv, head_norms, rotation) = self._backend.ops, self._inputs
         queries = ops.store_kv(qkv, head_norms, rotation, self._paging, self._cache)
-        return ops.attend(queries, self._paging, self._cache)
+        return ops.attend(queries, self._paging, self._cache, self._case.slides)
 
     def check(self, attended: Tensor) -> float:
         self._backend.finish()

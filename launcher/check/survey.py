@@ -38,6 +38,8 @@ _GRAPH_ADVICE = (
     "wrongly. Please report it, with this table."
 )
 _MATMUL_ADVICE = "The built-in models need bfloat16, and a build of Paddle that suits the card and its driver."
+_QUANTIZED_ADVICE = "Serve a 16-bit checkpoint without --quantization. Please report it, with this table."
+_MIXTURE_ADVICE = "Models with experts will fail or answer wrongly here. Please report it, with this table."
 _FALLBACK_ADVICE = "Paddle runs an op that it lacks for XPU on the CPU, very slowly. Please report it, with this table."
 _FUSED_ADVICE = "Workers then use the slower, plain attention. If they crash instead, set PADDOCK_KERNELS=paddle."
 _SERVING_ADVICE = "`paddock serve` with the same model and flags shows the whole log."
@@ -96,6 +98,8 @@ def _probes(inventory: Inventory, has_paddle: bool) -> Iterator[Probe | Finding]
     else:
         yield on_all_cards("all-reduce", "all_reduce", _REDUCE_ADVICE[kind])
         yield with_paddle(Probe("bfloat16 matmul", f"{_MODEL}:matmul", [first], _MATMUL_ADVICE))
+        yield with_paddle(Probe("quantized matmul", f"{_MODEL}:quantized_matmul", [first], _QUANTIZED_ADVICE))
+        yield with_paddle(Probe("mixture of experts", f"{_MODEL}:mixture", [first], _MIXTURE_ADVICE))
     yield with_paddle(Probe("attention", f"{_MODEL}:attention", [first], _ATTENTION_ADVICE))
     if kind == "xpu":
         yield with_paddle(Probe("fused attention", f"{_MODEL}:fused_attention", [first], _FUSED_ADVICE, "warning"))

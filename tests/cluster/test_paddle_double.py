@@ -23,6 +23,6 @@ def serve():
 
 def test_the_gpus_op_set_gives_the_reference_answers_on_the_double():
     """With the CUDA kernels emulated."""
-    command = [sys.executable, "-m", "pytest", "-q", "tests/unit/test_card_ops.py", "-k", "gpu"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/unit/test_card_ops.py", "-m", "", "-k", "gpu"]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | with_double(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -22,6 +22,7 @@ def supply_bfloat16(monkeypatch):
         return call
 
     monkeypatch.setattr(paddle, "matmul", widened(paddle.matmul))
+    monkeypatch.setattr(paddle.Tensor, "matmul", paddle.matmul)
     monkeypatch.setattr(paddle.nn.functional, "softmax", widened(paddle.nn.functional.softmax))
     monkeypatch.setattr(portable, "place_weights", upload)
 
@@ -38,5 +39,7 @@ def open_gpu(device, geometry, threads, group):
 
 def open_xpu(device, geometry, threads, group):
     assert group.size == 1
-    ops = portable.PortableOps(geometry, threads, "bfloat16")
+    from worker.ops.xpu import XpuOps  # The double of Paddle over PyTorch lacks what this imports.
+
+    ops = XpuOps(geometry, threads)
     return Backend(ops, "an emulated XPU", lambda _: None, ops.wait)

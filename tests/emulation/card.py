@@ -12,21 +12,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from worker.ops.cuda.kernels import Kernels, source
+from worker.ops.cuda.kernels import Kernels
 
 _PROT_NONE = 0
 
 
-def kernel_names(text):
-    return re.findall(r"__global__ void (?:__\S+.*?\) )?(\w+)\(", text)
+def kernel_names(program):
+    """Those that are left once its macros and conditions are worked out."""
+    text = subprocess.check_output(["g++", "-E", "-x", "c++", "-"], input=program.text(), text=True)
+    return re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", text)
 
 
-@cache
 def emulated_kernels(geometry):
     if not shutil.which("g++"):
         pytest.skip("needs: apt-get install g++")
-    text = source(geometry, Path(__file__).with_name("warp.h"))
-    text += "".join(f"\nEXPORT({name})" for name in kernel_names(text))
+    return Kernels(geometry, _load)
+
+
+@cache
+def _load(program):
+    text = program.text(Path(__file__).with_name("warp.h"))
+    text += "".join(f"\nEXPORT({name})" for name in kernel_names(program))
     with tempfile.TemporaryDirectory() as folder:
         flags = [
             "-std=c++17",
@@ -46,7 +52,7 @@ def emulated_kernels(geometry):
         function.restype = ctypes.c_bool
         assert function(*grid, (ctypes.c_int64 * len(arguments))(*arguments), len(arguments)), "wrong argument count"
 
-    return Kernels(geometry, launch)
+    return launch
 
 
 class EmulatedCard:

@@ -1,17 +1,22 @@
 """What the CUDA kernels must do, on a real card and on the emulated one. A subclass gives the fixture `card`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from tests.emulation.grouped_contract import GroupedContract, assert_close
 from worker.ops.bfloat16 import NAN, narrow, widen
 from worker.ops.cuda import kernels
 from worker.ops.cuda.kernels import Matrix, Paging, Product, parts_floats
 from worker.ops.interface import Geometry
 from worker.ops.reference import AttentionCase
+from worker.ops.reference_weights import activate, rms_norm
 
 GROUPED = Geometry(query_heads=6, kv_heads=2, head_dim=64, block_size=48, norm_epsilon=1e-5)
 WIDE_GROUP = Geometry(query_heads=17, kv_heads=1, head_dim=16, block_size=16, norm_epsilon=1e-6)
 UNGROUPED = Geometry(query_heads=2, kv_heads=2, head_dim=128, block_size=64, norm_epsilon=1e-6)
+GEMMA = Geometry(2, 1, head_dim=256, block_size=32, norm_epsilon=1e-5, window=21, activation="gelu_tanh")
 MIXED = [range(1), range(5, 5), range(37), range(130, 131), range(47, 50), range(90, 107), range(0)]
 DECODE = [range(length, length + 1) for length in (0, 1, 2, 3, 14, 15, 16, 17, 63, 64, 333)]
 
@@ -36,7 +41,7 @@ class LoadedCase:
         self.kernels.store_kv(self.paging, *self.cache, *self.inputs, self.queries)
 
     def attend(self):
-        self.kernels.attend(self.paging, *self.cache, self.queries, self.scratch, self.out)
+        self.kernels.attend(self.paging, *self.cache, self.queries, self.scratch, self.out, self.case.slides)
 
     def check(self):
         return self.case.check(self.card.get(self.pool), self.card.get(self.out))
@@ -65,17 +70,13 @@ class LoadedProduct:
         return self._card.put(np.full((self._sizes.rows, self._sizes.outputs), NAN, np.uint16))
 
 
-def assert_close(values, expected, share):
-    """To within a share of the largest value."""
-    np.testing.assert_allclose(widen(values), expected, rtol=0, atol=share * np.abs(expected).max())
-
-
+GATES = pytest.mark.parametrize("geometry", [GROUPED, GEMMA], ids=["silu", "gelu"])
 PRODUCTS = pytest.mark.parametrize(
     ("sizes", "has_bias"), [(Product(1, 8, 3), True), (Product(3, 168, 21), False), (Product(8, 2200, 16), True)]
 )
 
 
-class KernelContract:
+class KernelContract(GroupedContract):
     @PRODUCTS
     def test_a_few_rows_are_normed_and_projected(self, card, sizes, has_bias):
         loaded = LoadedProduct(card, sizes, has_bias)
@@ -84,11 +85,12 @@ class KernelContract:
         assert_close(card.get(out), expected, 0.008)
 
     @PRODUCTS
-    def test_a_few_rows_are_gated(self, card, sizes, has_bias):
+    @GATES
+    def test_a_few_rows_are_gated(self, card, geometry, sizes, has_bias):
         loaded = LoadedProduct(card, sizes, has_bias)
         (gate, gates), (up, ups), out = loaded.matrix(loaded.normed), loaded.matrix(loaded.normed), loaded.output()
-        card.kernels(GROUPED).project_few_gated(sizes, card.put(loaded.x), card.put(loaded.norm), gate, up, out)
-        assert_close(card.get(out), gates / (1 + np.exp(-gates)) * ups, 0.01)
+        card.kernels(geometry).project_few_gated(sizes, card.put(loaded.x), card.put(loaded.norm), gate, up, out)
+        assert_close(card.get(out), activate(gates, geometry) * ups, 0.01)
 
     @PRODUCTS
     @pytest.mark.parametrize("add", [True, False])
@@ -116,6 +118,26 @@ class KernelContract:
         loaded.attend()
         assert loaded.check() < 0.015
 
+    @pytest.mark.parametrize(
+        "geometry", [GEMMA, *(replace(GROUPED, window=window) for window in (1, 48))], ids=["wide heads", "1", "48"]
+    )
+    @pytest.mark.parametrize("most_parts", [1, 3])
+    def test_a_sliding_layer_sees_only_its_window(self, card, monkeypatch, geometry, most_parts):
+        monkeypatch.setattr(kernels, "MOST_PARTS", most_parts)
+        for slides in (True, False):
+            loaded = LoadedCase(card, geometry, AttentionCase(geometry, MIXED + DECODE[5:], slides=slides))
+            loaded.store_kv()
+            loaded.attend()
+            assert loaded.check() < 0.015
+
+    def test_blocks_before_the_window_are_not_read(self, card):
+        case = AttentionCase(GEMMA, [range(116, 120)], slides=True)
+        case.pool[:, case.rows.block_tables[0, :3]] = NAN  # The first row sees from 96 on.
+        loaded = LoadedCase(card, GEMMA, case)
+        loaded.store_kv()
+        loaded.attend()
+        assert np.isfinite(widen(card.get(loaded.out))).all()
+
     def test_nan_in_one_sequence_reaches_no_other(self, card):
         case = AttentionCase(GROUPED, [range(20, 22)] * 3)
         case.pool[:, case.rows.block_tables[1]] = NAN
@@ -131,12 +153,16 @@ class KernelContract:
         x[0] *= 0.003  # where epsilon matters
         out = card.put(np.zeros((rows, width), np.uint16))
         card.kernels(GROUPED).rms_norm(card.put(x), card.put(weight), out, rows, width)
-        expected = x / np.sqrt((x * x).mean(1, keepdims=True) + GROUPED.norm_epsilon) * weight
+        expected = rms_norm(x, weight, GROUPED)
         np.testing.assert_allclose(widen(card.get(out)), expected, rtol=0.005)
+        target = card.put(x[::-1])
+        card.kernels(GROUPED).add_normed(card.put(x), card.put(weight), target, rows, width)
+        assert_close(card.get(target), x[::-1] + expected, 1e-5)
 
-    def test_the_gate_holds_far_from_zero(self, card):
+    @GATES
+    def test_the_gate_holds_far_from_zero(self, card, geometry):
         gates = narrow(np.array([-1e30, -200, -20, -3, -0.5, 0, 0.5, 3, 20, 200, 1e30] * 13))
         up, out = narrow(np.linspace(-2, 2, len(gates))), card.put(np.zeros_like(gates))
-        card.kernels(GROUPED).gate(card.put(gates), card.put(up), out, len(gates))
-        expected = widen(gates) * np.exp(-np.logaddexp(0, -widen(gates))) * widen(up)
+        card.kernels(geometry).gate(card.put(gates), card.put(up), out, len(gates))
+        expected = activate(widen(gates), geometry) * widen(up)
         np.testing.assert_allclose(widen(card.get(out)), expected, rtol=0.005, atol=1e-25)

@@ -26,8 +26,18 @@ struct dim3 { unsigned x, y, z; };
 static dim3 threadIdx, blockIdx, gridDim;
 
 inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline int atomicAdd(int *total, int value) { return (*total += value) - value; }  // Only one lane runs at a time.
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float rsqrtf(float value) { return 1 / __builtin_sqrtf(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    return picked;
+}
 
 namespace warp {
 enum Kind { START, BARRIER, SHUFFLE, PRODUCT };
@@ -123,12 +133,22 @@ inline uint4 load_once(const void *address) {
     return *(const uint4 *)address;
 }
 
+inline uint2 load_two_once(const void *address) {
+    if ((size_t)address % 8) fputs("a load is not aligned\n", stderr), __builtin_abort();
+    return *(const uint2 *)address;
+}
+
 inline unsigned pack(float low, float high) {
     auto to_nearest_even = [](float value) {
         const unsigned bits = __builtin_bit_cast(unsigned, value);
         return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
     };
     return to_nearest_even(low) | to_nearest_even(high) << 16;
+}
+
+inline unsigned subtract_pairs(unsigned a, unsigned b) {
+    const float low = __uint_as_float(a << 16) - __uint_as_float(b << 16);
+    return pack(low, __uint_as_float(a & 0xffff0000u) - __uint_as_float(b & 0xffff0000u));
 }
 
 // mma.m16n8k16 for bfloat16, with the fragments that the PTX manual gives for it.

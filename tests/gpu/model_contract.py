@@ -21,6 +21,7 @@ from tests.cluster.harness import (
     varied_requests,
     wait_for,
 )
+from tests.gpu.references import PLAIN_MODELS, SPECIAL_MODELS
 
 MODELS = DATA / "models"
 SIZES = {"block_size": 16, "max_model_len": 192}
@@ -37,11 +38,23 @@ def assert_sound(server, tokens, answer, length):
         np.testing.assert_allclose(choice["token_logprobs"], expected, rtol=0, atol=ROUNDING)
 
 
-@pytest.mark.parametrize("name", ["tiny-llama", "tiny-qwen2", "tiny-qwen3", "tiny-ernie4_5"])
+@pytest.mark.parametrize("name", PLAIN_MODELS + SPECIAL_MODELS)
 def test_a_text_model_gives_its_reference_answers(serve, name):
     with serve(MODELS / name, num_gpu_blocks_override=80, max_model_len=4096, spares=False) as server:
         assert_conforms(server.url, name)
         assert_conforms(server.url, name)  # from the prefix cache
+        assert server.total("restarts") == 0
+
+
+@pytest.mark.parametrize("quantization", ["wint8", "wint4"])
+def test_a_model_quantized_as_it_loads_decodes_as_it_prefills(serve, quantization):
+    """The prompt that checks an answer is long enough for a GPU to widen the weights, which a decode step does not."""
+    flags = {"quantization": quantization, "num_gpu_blocks_override": 200, "spares": False}
+    with serve(MODELS / "tiny-gemma3", **flags, **SIZES) as server:
+        prompts = [prompt(130 + seed, seed) for seed in range(12)]
+        answers = server.ask_all([(each, {"max_tokens": 12}) for each in prompts])()
+        for tokens, answer in zip(prompts, answers, strict=True):
+            assert_sound(server, tokens, answer, 12)
         assert server.total("restarts") == 0
 
 

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from tests.emulation.grouped_contract import EXPERTS, SILU, LoadedMixture, assert_close, draw
 from tests.emulation.kernel_contract import DECODE, GROUPED, KernelContract, LoadedCase
 from worker.ops.interface import Geometry
+from worker.ops.quantized import Quantized
 from worker.ops.reference import AttentionCase
+from worker.ops.reference_weights import MixtureCase
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +32,27 @@ def test_a_step_of_a_real_models_size(card, head_dim):
     loaded.store_kv()
     loaded.attend()
     assert loaded.check() < 0.015
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("rows", [1, 32, 300])
+def test_a_mixture_of_a_real_models_size(card, bits, rows):
+    sizes = 1024, 512
+    case = MixtureCase(SILU, sizes, [Quantized(bits, 64, size) if bits < 16 else None for size in sizes], 32, 8)
+    x = draw(rows, 1024)
+    assert_close(LoadedMixture(card, case, rows).mixed(x), case.mixed(x), 0.012)
+
+
+@pytest.mark.parametrize("name", EXPERTS)
+def test_a_mixture_captured_over_padding_replays_other_routes(card, name):
+    case = MixtureCase(SILU, *EXPERTS[name], count=9, chosen=2)
+    values = draw(24, case.up.inputs)
+    loaded, x = LoadedMixture(card, case, 24), card.put(np.zeros_like(values))
+    loaded.launch(x)  # It loads the programs, which a capture forbids.
+    replay = card.capture(lambda: loaded.launch(x))
+    card.put(values, x)
+    replay()
+    assert_close(card.get(x), case.mixed(values), 0.012)
 
 
 def test_a_graph_captured_over_padding_replays_a_real_step(card):

@@ -3,23 +3,33 @@
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from types import SimpleNamespace
 
 import numpy as np
+import paddle
 import pytest
 
 from ipc.errors import Refused
 from tests.cluster.replayer import ReplayingRunner, StrictRecorder
 from tests.emulation.backends import open_gpu, open_xpu, supply_bfloat16
+from tests.emulation.grouped_contract import draw
 from tests.emulation.kernel_contract import DECODE, GROUPED, MIXED
+from tests.gpu.references import SPECIAL_MODELS
 from tests.unit import test_towers
-from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, Sequence, reference_errors
+from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, Sequence, log_softmax, reference_errors
 from worker import trials
 from worker.backend import use_device
 from worker.ops import paged
 from worker.ops.bfloat16 import widen
+from worker.ops.comparisons import experts_of, linear_of
 from worker.ops.cuda import kernels
+from worker.ops.cuda import ops as cuda_ops
+from worker.ops.cuda.grouped import GroupedKernels
+from worker.ops.cuda.kernels import Kernels
 from worker.ops.portable import PortableOps
+from worker.ops.quantized import Quantized
 from worker.ops.reference import AttentionCase
+from worker.ops.reference_weights import MatrixCase, MixtureCase, activate, compare, rms_norm
 from worker.ops.upload import layer_caches, overwrite, upload
 from worker.paddle_runner import PaddleRunner
 
@@ -39,6 +49,83 @@ def test_text_models_give_their_reference_answers(bfloat16, card, model):
     errors = reference_errors(replica, DATA / f"{model}.json")
     assert errors.max() <= TOLERANCE and errors.mean() <= MEAN_TOLERANCE
     assert card == "xpu" or replica.runners[0].recorder.replayed
+
+
+USUAL = ["tiny-ernie4_5_moe", "tiny-gptq", "tiny-gemma3"]  # shared experts and a dense layer, 4 bits, and windows
+OTHERS = [pytest.param(model, marks=pytest.mark.heavy) for model in SPECIAL_MODELS if model not in USUAL]
+
+
+@pytest.mark.parametrize("model", USUAL + OTHERS)
+def test_experts_codes_and_windows_give_their_reference_answers_on_a_gpu(bfloat16, model):
+    replica = Replica(DATA / "models" / model, runner=RUNNERS["gpu"], max_num_seqs=4)
+    errors = reference_errors(replica, DATA / f"{model}.json")
+    assert errors.max() <= TOLERANCE and errors.mean() <= MEAN_TOLERANCE
+    assert replica.runners[0].recorder.replayed
+
+
+@pytest.mark.parametrize("quantization", [pytest.param("wint8", marks=pytest.mark.heavy), "wint4"])
+def test_experts_quantized_as_they_load_answer_on_a_gpu_as_in_float32(bfloat16, monkeypatch, quantization):
+    monkeypatch.setenv("PADDOCK_KERNELS", "paddle")
+    results = []
+    for runner in (RUNNERS["gpu"], PaddleRunner):
+        replica = Replica(DATA / "models/tiny-granitemoe", runner=runner, max_num_seqs=1, quantization=quantization)
+        sequence = Sequence()
+        steps = [replica.step([(sequence, tokens)], "all") for tokens in (range(5, 25), [7], [300])]
+        results.append(log_softmax(np.concatenate(steps)))
+    errors = np.abs(results[0] - results[1])
+    assert errors.max() <= TOLERANCE and errors.mean() <= MEAN_TOLERANCE
+
+
+@pytest.mark.parametrize("rows", [1, 9, 140])
+def test_a_gpus_quantized_layer_matches_numpy_in_bands_and_with_biases(bfloat16, monkeypatch, rows):
+    monkeypatch.setattr(cuda_ops, "BAND_WEIGHTS", 16 * 100)
+    ops, form = open_gpu("gpu:0", GROUPED, 1, SimpleNamespace(size=1)).ops, Quantized(4, 64, 128, True)
+    cases, x, norm, bias = (
+        [MatrixCase(37, 100, form, seed=seed) for seed in (1, 2)],
+        draw(rows, 100),
+        draw(100),
+        draw(37),
+    )
+    gate, up = (replace(linear_of(ops, case), bias=upload(bias)) for case in cases)
+    gates, ups = (rms_norm(x, norm, GROUPED) @ case.weights[0].T + bias for case in cases)
+    results = [
+        (ops.project(upload(x), upload(norm), up), ups),
+        (ops.project_gated(upload(x), upload(norm), gate, up), activate(gates, GROUPED) * ups),
+        (ops.project_into(upload(x), up, upload(gates), True), gates + x @ cases[1].weights[0].T + bias),
+    ]
+    for result, expected in results:
+        compare("the product", result.astype("float32").numpy(), expected)
+
+
+def test_a_gpus_launches_for_experts_do_not_depend_on_the_routing_and_it_reads_nothing_back(monkeypatch):
+    """The kernels never run here, so the ops have nothing to learn the routing from."""
+    launches = []
+    recorded = Kernels(GROUPED, lambda _: lambda name, grid, arguments: launches.append((name, grid)))
+    ops = cuda_ops.CudaOps(GROUPED, 1, recorded, lambda *_: None)
+    case = MixtureCase(GROUPED, (64, 64), (Quantized(4, 64, 64),) * 2, count=64, chosen=6)
+    experts, norm, inputs = experts_of(ops, case), upload(case.norm), [upload(draw(4, 64) * each) for each in (0, 1)]
+    monkeypatch.setattr(paddle.Tensor, "numpy", None)
+    for x in inputs:
+        ops.mix_experts(x, norm, experts, True)
+    assert len(launches) == 14 and launches[:7] == launches[7:]
+    sizes = [ops.mixture_bytes(rows, experts) for rows in range(1, 80)]
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.parametrize("trial", [trials.quantized_matmul, trials.mixture])
+def test_the_trials_of_codes_and_experts_pass_on_a_gpu_only_if_its_matmul_runs(bfloat16, monkeypatch, trial):
+    monkeypatch.setattr(trials, "GEOMETRY", GROUPED)
+    monkeypatch.setattr(trials, "open_backend", open_gpu)
+    assert "of numpy" in trial("gpu:0")
+    right = GroupedKernels.multiply
+
+    def without_the_last_output(self, matrices, *arguments, **options):
+        shorter = [each._replace(form=each.form._replace(outputs=each.form.outputs - 1)) for each in matrices]
+        right(self, shorter, *arguments, **options)
+
+    monkeypatch.setattr(GroupedKernels, "multiply", without_the_last_output)
+    with pytest.raises(ArithmeticError):
+        trial("gpu:0")
 
 
 @pytest.mark.parametrize("card", RUNNERS)

@@ -24,7 +24,8 @@ def launch(tmp_path_factory):
     subprocess.check_call(["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", ROOT / "tests/doubles/libcuda.c"])
 
     def run(cuda_version):
-        environment = os.environ | {"LD_LIBRARY_PATH": str(folder), "CUDA_DOUBLE_VERSION": str(cuda_version)}
+        path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+        environment = os.environ | {"LD_LIBRARY_PATH": path, "CUDA_DOUBLE_VERSION": str(cuda_version)}
         command = [sys.executable, "-c", LAUNCH]
         return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=120)
 

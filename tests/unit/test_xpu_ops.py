@@ -20,7 +20,7 @@ from worker.ops.interface import Geometry
 from worker.ops.portable import PortableOps
 from worker.ops.reference import AttentionCase
 from worker.ops.upload import layer_caches, overwrite, upload
-from worker.ops.xpu import FusedOps, choose_xpu_ops
+from worker.ops.xpu import FusedOps, XpuOps, choose_xpu_ops
 from worker.paddle_runner import PaddleRunner
 
 
@@ -93,7 +93,7 @@ def test_the_plain_attention_is_the_fallback_and_the_log_says_why(monkeypatch, c
     if cause != "no kernel":  # The CPU build really has none.
         supply_xpu_kernels(monkeypatch, aligns_ends=cause != "mask")
     ops, description = choose_xpu_ops(GROUPED, 1)
-    assert type(ops) is PortableOps and "plain attention (slow)" in description and words in description
+    assert type(ops) is XpuOps and "plain attention (slow)" in description and words in description
 
 
 def test_the_fused_attentions_trial_compares_it_with_the_plain_one(monkeypatch):
@@ -112,7 +112,7 @@ def test_the_matmuls_trial_needs_a_right_product_in_bfloat16(monkeypatch):
     supply_bfloat16(monkeypatch)
     assert "of numpy" in trials.matmul("xpu:0")
     right = paddle.matmul
-    monkeypatch.setattr(paddle, "matmul", lambda x, y, **options: right(x[:, 64:], y[:, 64:], **options))
+    monkeypatch.setattr(paddle.Tensor, "matmul", lambda x, y, **options: right(x[:, 64:], y[:, 64:], **options))
     with pytest.raises(ArithmeticError):
         trials.matmul("xpu:0")
 

@@ -16,7 +16,7 @@ from paddle.nn import functional
 from worker.ops import dequantize
 from worker.ops.bfloat16 import narrow, widen
 from worker.ops.interface import Experts, Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows, Upload
-from worker.ops.paged import PagedAttention
+from worker.ops.paged import PagedAttention, gather
 from worker.ops.upload import place_weights, upload
 
 Dtype = Literal["float32", "bfloat16"]
@@ -52,10 +52,15 @@ class PortableOps:
         return place_weights(memory.view(self._stored_as).reshape(outputs, inputs))
 
     def map_bytes(self, memory: NDArray[np.uint8]) -> Tensor:
-        return place_weights(memory)
+        return place_weights(memory.view(np.int32))
 
     def mixture_bytes(self, rows: int, experts: Experts) -> int:
-        return 4 * 4 * rows * (experts.count + experts.mlps.up.inputs + experts.mlps.up.outputs)
+        up, down = experts.mlps.up, experts.mlps.down
+        hidden, width = (each.quantized.columns if each.quantized else each.inputs for each in (up, down))
+        # One expert may get every row. Beside an expression's four temporaries, those rows, the normed ones and the sum
+        # are alive.
+        widening = dequantize.SCRATCH_BYTES if up.quantized or down.quantized else 0
+        return 4 * rows * (2 * experts.count + 7 * hidden + 4 * width) + widening
 
     def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
         # An expression keeps up to four float32 temporaries alive.
@@ -67,9 +72,8 @@ class PortableOps:
     def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
         nearest = paddle.clip(ids, 0, table.outputs - 1)
         inside = paddle.equal(nearest, ids).astype("float32")
-        form = table.quantized
-        rows = dequantize.some_rows(table, form, nearest) if form else paddle.gather(table.weight, nearest)
-        return rows.astype("float32") * (scale * inside).unsqueeze(1)
+        rows = dequantize.some_rows(table, nearest) if table.quantized else paddle.gather(table.weight, nearest)
+        return rows.astype("float32") * (inside * scale).unsqueeze(1)
 
     def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
         return self._apply(linear, self._rms_norm(x, norm))
@@ -91,7 +95,7 @@ class PortableOps:
             rows, turns = np.nonzero(chosen == expert)
             mlps, own_rows = experts.mlps, upload(rows)
             gate, up, down = (_of_expert(each, expert, experts.count) for each in (mlps.gate, mlps.up, mlps.down))
-            own = paddle.gather(normed, own_rows)
+            own = gather(normed, own_rows)
             output = self._apply(down, self._gate(self._apply(gate, own), self._apply(up, own))).astype("float32")
             total = paddle.index_add(total, own_rows, 0, output * upload(weights[rows, turns, None]))
         return x + total if add else total
@@ -147,13 +151,11 @@ class PortableOps:
 
     def _apply(self, linear: Linear, x: Tensor) -> Tensor:
         x = x.astype(self._dtype)
-        if form := linear.quantized:
-            x = dequantize.in_columns(x, linear, form)
-            parts = [x.matmul(band.astype(self._dtype), transpose_y=True) for band in dequantize.bands(linear, form)]
-            product: Tensor = paddle.concat(parts, 1)[:, : linear.outputs].contiguous()
-        else:
-            product = x.matmul(linear.weight, transpose_y=True)
+        product = self._quantized_product(linear, x) if linear.quantized else x.matmul(linear.weight, transpose_y=True)
         return product if linear.bias is None else product.astype("float32") + linear.bias
+
+    def _quantized_product(self, linear: Linear, x: Tensor) -> Tensor:
+        return dequantize.product(x, linear, self._dtype)
 
     def _gate(self, gates: Tensor, up: Tensor) -> Tensor:
         gates = gates.astype("float32")

@@ -13,9 +13,11 @@ TOLERANCE = 0.02  # of the largest value: a few roundings to bfloat16
 
 
 class AttentionCase:
-    def __init__(self, geometry: Geometry, chunks: list[range], *, head_norms: bool = True) -> None:
+    def __init__(
+        self, geometry: Geometry, chunks: list[range], *, head_norms: bool = True, slides: bool = False
+    ) -> None:
         """Each chunk is one sequence's new positions. Its earlier ones are in scattered blocks; all else is NaN."""
-        self._geometry = geometry
+        self._geometry, self.slides = geometry, slides
         heads, dim, random = geometry.query_heads + 2 * geometry.kv_heads, geometry.head_dim, np.random.default_rng(0)
         width = -(-max(chunk.stop for chunk in chunks) // geometry.block_size)
         tables = 1 + random.permutation(len(chunks) * width).astype(np.int32).reshape(-1, width)
@@ -36,7 +38,7 @@ class AttentionCase:
             kv = narrow(np.concatenate([old_kv, new_kv[:, own]], axis=1))
             self._store(self.pool, table, kv[:, : chunk.start])
             self._store(self._written, table, kv)
-            attended.append(_attend(queries[own], positions[own], *widen(kv)))
+            attended.append(_attend(queries[own], positions[own], widen(kv), geometry.window if slides else chunk.stop))
         self._attended = np.concatenate(attended)
 
     def check(self, pool: NDArray[Any], attended: NDArray[Any]) -> float:
@@ -77,10 +79,11 @@ def _as_complex(halves: NDArray[np.float32]) -> NDArray[Any]:
     return real + 1j * imaginary
 
 
-def _attend(queries: NDArray[Any], positions: NDArray[Any], keys: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+def _attend(queries: NDArray[Any], positions: NDArray[Any], kv: NDArray[Any], window: int) -> NDArray[Any]:
     rows, heads, dim = queries.shape
-    keys, values = (x.repeat(heads // x.shape[1], axis=1) for x in (keys, values))
+    keys, values = (x.repeat(heads // x.shape[1], axis=1) for x in kv)
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) / dim**0.5
-    weights = np.exp(scores) * (np.arange(len(keys)) <= positions[:, None])
+    ages = positions[:, None] - np.arange(len(keys))
+    weights = np.exp(scores) * ((ages >= 0) & (ages < window))
     mixed: NDArray[Any] = weights / weights.sum(-1, keepdims=True) @ values.transpose(1, 0, 2)
     return mixed.transpose(1, 0, 2).reshape(rows, heads * dim)

@@ -1,11 +1,18 @@
 """The op set of an XPU: Paddle's ops in bfloat16, with its fused attention if that agrees with the plain one."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
 
+from ipc.errors import Refused
 from worker.ops.bfloat16 import widen
 from worker.ops.choice import PADDLE
+from worker.ops.comparisons import compare_quantized
 from worker.ops.fused import FusedAttention
 from worker.ops.interface import Geometry, Ops
 from worker.ops.portable import PortableOps
@@ -15,9 +22,29 @@ from worker.ops.upload import layer_caches, upload
 _CHUNKS = [range(70), range(300, 301), range(60, 69), range(1)]  # a prompt, a decode, a prompt's later part, one token
 
 
-class FusedOps(PortableOps):
+class XpuOps(PortableOps):
     def __init__(self, geometry: Geometry, threads: int) -> None:
         super().__init__(geometry, threads, "bfloat16")
+        self._has_tried_quantized = False
+
+    def map_bytes(self, memory: NDArray[np.uint8]) -> Tensor:
+        """The first call tries the ops that widen such matrices. They take integers, for which an XPU has few."""
+        if not self._has_tried_quantized:
+            self._has_tried_quantized = True
+            try:
+                with without_fallback():
+                    compare_quantized(self)
+            except Exception as error:
+                raise Refused(
+                    f"Quantized weights do not work on this XPU with this build of Paddle ({_in_brief(error)}): serve "
+                    "a 16-bit checkpoint without --quantization."
+                ) from error
+        return super().map_bytes(memory)
+
+
+class FusedOps(XpuOps):
+    def __init__(self, geometry: Geometry, threads: int) -> None:
+        super().__init__(geometry, threads)
         self._paged = FusedAttention(geometry)
 
 
@@ -33,11 +60,11 @@ def choose_xpu_ops(geometry: Geometry, threads: int) -> tuple[Ops, str]:
         try:
             compare_attention(geometry)
         except Exception as error:  # Paddle raises many kinds. If the card itself is at fault, the next op fails too.
-            why = f"the fused one failed the start-up check ({' '.join(str(error).split())[:300]})"
+            why = f"the fused one failed the start-up check ({_in_brief(error)})"
         else:
             return FusedOps(geometry, threads), "Paddle's XPU ops and fused attention in bfloat16"
     description = f"Paddle's XPU ops in bfloat16, with plain attention (slow), as {why}"
-    return PortableOps(geometry, threads, "bfloat16"), description
+    return XpuOps(geometry, threads), description
 
 
 def compare_attention(geometry: Geometry) -> float:
@@ -53,3 +80,19 @@ def compare_attention(geometry: Geometry) -> float:
     if not difference < TOLERANCE:
         raise ArithmeticError(f"it differs from the plain attention by {difference:.1%} of a row's largest value")
     return difference
+
+
+@contextmanager
+def without_fallback() -> Iterator[None]:
+    """An op that the card lacks raises, where Paddle would otherwise run it on the CPU in silence."""
+    flag = "FLAGS_enable_api_kernel_fallback"
+    before = paddle.get_flags(flag)
+    paddle.set_flags({flag: False})
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)
+
+
+def _in_brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

@@ -13,17 +13,17 @@ constexpr int GROUP = QUERY_HEADS / KV_HEADS;
 constexpr int BUNDLE = 16;
 constexpr int HEAD_PANELS = HEAD_DIM / PANEL;
 constexpr int PART_FLOATS = HEAD_DIM + 2;  // a part's weighted sum of values, its highest score, its sum of weights
-constexpr float LOWEST = -1e30f;           // finite, so that a part with no visible key gives zeros and not NaN
+constexpr bool ROOMY = HEAD_DIM <= 128;    // whether the registers hold queries, keys and values all at once
 
 // The bits to keep of a word that holds two slots, of which `written` are. The others may hold NaN, and 0 * NaN is NaN.
 __device__ inline unsigned written_bits(int written) { return written > 1 ? 0xffffffffu : written > 0 ? 0xffffu : 0u; }
 
 // The grid is bundles by KV heads by parts. `parts` is [rows, QUERY_HEADS, gridDim.z, PART_FLOATS]. With only one part
-// there is nothing to join, and the result goes straight to `out`.
+// there is nothing to join, and the result goes straight to `out`. A row sees `window` positions, its own included.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_parts(
     const int *__restrict__ positions, const int *__restrict__ starts, const int *__restrict__ tables, int64 rows,
     int64 sequences, int64 table_width, const uint2 *__restrict__ keys, const uint2 *__restrict__ values,
-    const unsigned *__restrict__ queries, float *__restrict__ parts, unsigned *__restrict__ out
+    const unsigned *__restrict__ queries, float *__restrict__ parts, unsigned *__restrict__ out, int64 window
 ) {
     const int g = lane_index() / 4, t = lane_index() % 4, kv_head = blockIdx.y;
     const int bundle = gridDim.x * WARPS - 1 - warp_index();  // A prompt's last rows take longest, so they start first.
@@ -52,8 +52,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_parts(
     }
 
     const int length = positions[last_query / GROUP] + 1;
-    const int part_slots = ((length - 1) / (PANEL * (int)gridDim.z) + 1) * PANEL;
-    const int begin = blockIdx.z * part_slots, end = min(begin + part_slots, length);
+    const int skipped = max(positions[first_query / GROUP] + 1 - (int)window, 0) / PANEL * PANEL;
+    const int part_slots = ((length - skipped - 1) / (PANEL * (int)gridDim.z) + 1) * PANEL;
+    const int begin = skipped + blockIdx.z * part_slots, end = min(begin + part_slots, length);
     const float scale = 1.44269504f * rsqrtf((float)HEAD_DIM);  // Scores are in powers of two.
     float highest[2] = {LOWEST, LOWEST}, total[2] = {}, mixed[HEAD_PANELS][2][4] = {};
 
@@ -64,10 +65,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_parts(
         const uint2 *key = keys + tile + stored_at(first % BLOCK_SIZE, 0, HEAD_DIM) / 4 + 8 * t + g;
         const uint2 *value = values + tile + stored_at(0, first % BLOCK_SIZE, BLOCK_SIZE) / 4 + 16 * t + g;
         uint2 k[HEAD_PANELS][2], v[HEAD_PANELS][2];
+        auto load_values = [&](int p) {
+            v[p][0] = value[4 * BLOCK_SIZE * p], v[p][1] = value[4 * BLOCK_SIZE * p + 8];
+        };
 #pragma unroll
         for (int p = 0; p < HEAD_PANELS; p++) {  // All the loads are in flight together.
             k[p][0] = key[64 * p], k[p][1] = key[64 * p + 32];
-            v[p][0] = value[4 * BLOCK_SIZE * p], v[p][1] = value[4 * BLOCK_SIZE * p + 8];
+            if (ROOMY) load_values(p);
         }
 
         float scores[2][4] = {};
@@ -83,8 +87,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_parts(
         for (int half = 0; half < 2; half++) {
             float s[4];
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-                s[i] = slot + i <= position[half] ? scores[i % 2][2 * half + i / 2] * scale : 2 * LOWEST;
+            for (int i = 0; i < 4; i++) {
+                const unsigned age = position[half] - (slot + i);  // A later slot's wraps around, past any window.
+                s[i] = age < (unsigned)window ? scores[i % 2][2 * half + i / 2] * scale : 2 * LOWEST;
+            }
             const float higher = fmaxf(highest[half], quad_max(fmaxf(fmaxf(s[0], s[1]), fmaxf(s[2], s[3]))));
             const float fade = exp2f(highest[half] - higher);
             highest[half] = higher;
@@ -99,6 +105,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_parts(
         const unsigned kept0 = written_bits(length - slot), kept1 = written_bits(length - slot - 2);
 #pragma unroll
         for (int p = 0; p < HEAD_PANELS; p++) {
+            if (!ROOMY) load_values(p);
             multiply_add(mixed[p][0], weights, v[p][0].x & kept0, v[p][1].x & kept1);
             multiply_add(mixed[p][1], weights, v[p][0].y & kept0, v[p][1].y & kept1);
         }

@@ -1,4 +1,4 @@
-// Matmuls for steps of at most FEW_ROWS rows, whose time is that of reading the weights once.
+// Bfloat16 matmuls for steps of at most FEW_ROWS rows, whose time is that of reading the weights once.
 //
 // Such a step cannot afford a launch for each norm, gate and residual sum, so these kernels do them on the way. A thread
 // block computes TILE outputs for all the rows. Its warps divide the inputs, and add up through shared memory.
@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) project_few(
     multiply_tile(row, matrices, rows, inputs, outputs, [=](int64 i, const float *v) { out[i] = narrow(v[0]); });
 }
 
-// `silu(gate(rms_norm(x))) * up(rms_norm(x))`.
+// `activate(gate(rms_norm(x))) * up(rms_norm(x))`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) project_few_gated(
     int64 rows, int64 inputs, int64 outputs, const float *__restrict__ x, const float *__restrict__ norm,
     const bfloat16 *gate_weights, const float *gate_bias, const bfloat16 *up_weights, const float *up_bias,
@@ -117,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) project_few_gated(
     const Matrix matrices[] = {{gate_weights, gate_bias}, {up_weights, up_bias}};
     const NormedRow row{x + lanes_row(rows) * inputs, norm};
     multiply_tile(row, matrices, rows, inputs, outputs, [=](int64 i, const float *v) {
-        out[i] = narrow(silu(v[0]) * v[1]);
+        out[i] = narrow(activate(v[0]) * v[1]);
     });
 }
 

@@ -1,21 +1,18 @@
-"""The CUDA kernels' source and their launches, on raw addresses. This needs neither Paddle nor the driver."""
+"""The launches of the CUDA kernels, on raw addresses. This needs neither Paddle nor the driver."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from functools import cache
 from typing import NamedTuple
 
+from worker.ops.cuda.grouped import GroupedKernels
+from worker.ops.cuda.mixture import MixtureKernels
+from worker.ops.cuda.programs import BUSY_WARPS, Load, Program, elements_grid, float_constant, warps_grid
 from worker.ops.interface import Geometry
 
-WARPS = 4  # in a thread block
 BUNDLE = 16  # as in attention.cu
-BUSY_WARPS = 2048  # About as many as a large card runs at once. A step with fewer cuts its contexts into parts.
 MOST_PARTS = 64
 FEW_ROWS = 8  # the most that the kernels of few_rows.cu take
 TILE = 8  # as in few_rows.cu
-THREAD_ELEMENTS = 8  # in the kernels that work element by element
-_PRIMITIVES = Path(__file__).with_name("primitives.cu")
-
-Launch = Callable[[str, tuple[int, int, int], Sequence[int]], None]  # a kernel's name, its grid, its arguments
+_NO_WINDOW = 2**31 - 1
 
 
 class Paging(NamedTuple):
@@ -49,21 +46,18 @@ class Product(NamedTuple):
         return self.rows <= FEW_ROWS and self.inputs % 8 == 0
 
 
-def source(geometry: Geometry, primitives: Path = _PRIMITIVES) -> str:
-    """One translation unit, with the model's sizes as constants so that a head stays in registers."""
-    constants = {
-        "QUERY_HEADS": geometry.query_heads,
-        "KV_HEADS": geometry.kv_heads,
-        "HEAD_DIM": geometry.head_dim,
-        "BLOCK_SIZE": geometry.block_size,
-        "NORM_EPSILON": f"{geometry.norm_epsilon:e}f",
-        "WARPS": WARPS,
-        "FEW_ROWS": FEW_ROWS,
-        "THREAD_ELEMENTS": THREAD_ELEMENTS,
-    }
-    files = [primitives, *(Path(__file__).with_name(name) for name in ("rows.cu", "few_rows.cu", "attention.cu"))]
-    defines = [f"#define {name} {value}" for name, value in constants.items()]
-    return "\n".join(defines + [f'#line 1 "{file.name}"\n{file.read_text()}' for file in files])
+def layer_program(geometry: Geometry) -> Program:
+    """What every model needs. Its sizes are constants, so that a head stays in registers."""
+    return Program.of(
+        geometry,
+        ("rows.cu", "few_rows.cu", "attention.cu"),
+        QUERY_HEADS=geometry.query_heads,
+        KV_HEADS=geometry.kv_heads,
+        HEAD_DIM=geometry.head_dim,
+        BLOCK_SIZE=geometry.block_size,
+        NORM_EPSILON=float_constant(geometry.norm_epsilon),
+        FEW_ROWS=FEW_ROWS,
+    )
 
 
 def parts_floats(geometry: Geometry, rows: int, sequences: int) -> int:
@@ -79,18 +73,25 @@ def most_parts_floats(geometry: Geometry, rows: int) -> int:
 class Kernels:
     """Each method only enqueues. Activations are bfloat16. The residual stream and the norms are float32."""
 
-    def __init__(self, geometry: Geometry, launch: Launch) -> None:
-        self._geometry, self._launch = geometry, launch
+    def __init__(self, geometry: Geometry, load: Load) -> None:
+        """The programs for quantized matrices and for experts are loaded at their first launch."""
+        load = cache(load)
+        self._geometry, self._launch = geometry, load(layer_program(geometry))
+        self.grouped = GroupedKernels(geometry, load)
+        self.mixture = MixtureKernels(geometry, load, self.grouped, self.rms_norm)
 
     def rms_norm(self, x: int, weight: int, out: int, rows: int, width: int) -> None:
         self._launch("rms_norm", (rows, 1, 1), (x, weight, out, width))
 
+    def add_normed(self, x: int, weight: int, target: int, rows: int, width: int) -> None:
+        self._launch("add_normed", (rows, 1, 1), (x, weight, target, width))
+
     def gate(self, gates: int, up: int, out: int, elements: int) -> None:
-        """`silu(gates) * up`."""
-        self._launch("gate", _elements_grid(elements), (gates, up, out, elements))
+        """`activation(gates) * up`."""
+        self._launch("gate", elements_grid(elements), (gates, up, out, elements))
 
     def add_residual(self, product: int, target: int, elements: int) -> None:
-        self._launch("add_residual", _elements_grid(elements), (product, target, elements))
+        self._launch("add_residual", elements_grid(elements), (product, target, elements))
 
     def project_few(self, sizes: Product, x: int, norm: int, matrix: Matrix, out: int) -> None:
         """As `Ops.project`, and likewise the next two."""
@@ -108,23 +109,18 @@ class Kernels:
         """As `Ops.store_kv`. `head_norms` may be 0."""
         heads = self._geometry.query_heads + 2 * self._geometry.kv_heads
         arguments = (*paging, keys, values, qkv, head_norms, rotation, queries)
-        self._launch("store_kv", _grid(paging.rows * heads), arguments)
+        self._launch("store_kv", warps_grid(paging.rows * heads), arguments)
 
-    def attend(self, paging: Paging, keys: int, values: int, queries: int, scratch: int, out: int) -> None:
+    def attend(
+        self, paging: Paging, keys: int, values: int, queries: int, scratch: int, out: int, slides: bool = False
+    ) -> None:
         geometry, sizes = self._geometry, (paging.rows, paging.sequences)
         parts, elements = _parts(geometry, *sizes), paging.rows * geometry.query_heads * geometry.head_dim
-        grid = _grid(_bundles(geometry, *sizes), geometry.kv_heads, parts)
-        self._launch("attend_parts", grid, (*paging, keys, values, queries, scratch, out))
+        grid = warps_grid(_bundles(geometry, *sizes), geometry.kv_heads, parts)
+        window = min(geometry.window, _NO_WINDOW) if slides else _NO_WINDOW
+        self._launch("attend_parts", grid, (*paging, keys, values, queries, scratch, out, window))
         if parts > 1:
-            self._launch("merge_parts", _grid(-(-elements // 32)), (scratch, parts, out, elements))
-
-
-def _grid(warps: int, y: int = 1, z: int = 1) -> tuple[int, int, int]:
-    return -(-warps // WARPS), y, z
-
-
-def _elements_grid(elements: int) -> tuple[int, int, int]:
-    return _grid(-(-elements // (32 * THREAD_ELEMENTS)))
+            self._launch("merge_parts", warps_grid(-(-elements // 32)), (scratch, parts, out, elements))
 
 
 def _tiles_grid(sizes: Product) -> tuple[int, int, int]:

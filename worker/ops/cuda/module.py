@@ -2,14 +2,15 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver, nvrtc
 
 from cache_manager.pools.driver import call, enter
 from ipc.errors import Refused
-from worker.ops.cuda.kernels import WARPS, Kernels, source
+from worker.ops.cuda.kernels import Kernels
+from worker.ops.cuda.programs import WARPS, Launch, Program
 from worker.ops.interface import Geometry
 
 OLDEST_ARCHITECTURE = 80  # the first with bfloat16 on its tensor cores
@@ -20,7 +21,11 @@ def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
     """The card's primary context, which is Paddle's too, becomes this thread's."""
     enter(card)
     _require_loadable_code()
-    module = call(driver.cuModuleLoadData, compile_kernels(geometry, _architecture(card)))
+    return Kernels(geometry, partial(_load, _architecture(card), stream))
+
+
+def _load(architecture: int, stream: int, program: Program) -> Launch:
+    module = call(driver.cuModuleLoadData, compile_program(program, architecture))
     on_stream = driver.CUstream(stream)
     # A launch copies its arguments, also into a graph, so one array serves them all.
     values = (ctypes.c_int64 * _MOST_ARGUMENTS)()
@@ -36,12 +41,12 @@ def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
         parameters = ctypes.addressof(addresses)
         call(driver.cuLaunchKernel, function(name), *grid, *block, shared_bytes, on_stream, parameters, 0)
 
-    return Kernels(geometry, launch)
+    return launch
 
 
-def compile_kernels(geometry: Geometry, architecture: int) -> bytes:
+def compile_program(source: Program, architecture: int) -> bytes:
     """A cubin, which unlike PTX loads on any driver of the same major CUDA version. This needs no card."""
-    program = _checked(*nvrtc.nvrtcCreateProgram(source(geometry).encode(), b"kernels.cu", 0, [], []))
+    program = _checked(*nvrtc.nvrtcCreateProgram(source.text().encode(), b"kernels.cu", 0, [], []))
     try:
         options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"--use_fast_math"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

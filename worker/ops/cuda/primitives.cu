@@ -7,11 +7,27 @@ __device__ inline unsigned pack(float low, float high) {
     return pair;
 }
 
+// `a - b`, for two pairs of bfloat16. Before compute capability 9.0, only the fused multiply-add takes those.
+__device__ inline unsigned subtract_pairs(unsigned a, unsigned b) {
+    unsigned difference;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(0xbf80bf80u), "r"(a));
+    return difference;
+}
+
 // Sixteen bytes that are read only once, and so should push nothing out of the L1 cache.
 __device__ inline uint4 load_once(const void *address) {
     uint4 words;
     asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(address));
+    return words;
+}
+
+// Likewise eight.
+__device__ inline uint2 load_two_once(const void *address) {
+    uint2 words;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words.x), "=r"(words.y)
                  : "l"(address));
     return words;
 }

@@ -1,59 +1,14 @@
-// The kernels that work row by row: the norm before a matmul, the MLP's gate, the residual sum, and the KV write.
-//
-// kernels.py defines the model's sizes and the launches' as constants, and passes every argument as 64 bits.
+// The kernels that work row by row: the norms, the MLP's gate, the residual sum, and the KV write.
 
-typedef unsigned short bfloat16;
-typedef long long int64;
-
-constexpr unsigned WHOLE_WARP = 0xffffffffu;
-constexpr int PANEL = 16;
 constexpr int TILE_ELEMENTS = BLOCK_SIZE * HEAD_DIM;
-
-__device__ inline int lane_index() { return threadIdx.x % 32; }
-__device__ inline int warp_index() { return blockIdx.x * WARPS + threadIdx.x / 32; }
-__device__ inline int64 thread_index() { return (int64)blockIdx.x * 32 * WARPS + threadIdx.x; }
-__device__ inline float widen(bfloat16 value) { return __uint_as_float((unsigned)value << 16); }
-__device__ inline bfloat16 narrow(float value) { return (bfloat16)pack(value, 0.0f); }
-__device__ inline float silu(float value) { return value / (1.0f + expf(-value)); }
-
-__device__ inline float warp_sum(float value) {
-    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
-    return value;
-}
-
-// Over the four lanes that hold one row of a product.
-__device__ inline float quad_max(float value) {
-    value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, 1));
-    return fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, 2));
-}
-
-__device__ inline float quad_sum(float value) {
-    value += __shfl_xor_sync(WHOLE_WARP, value, 1);
-    return value + __shfl_xor_sync(WHOLE_WARP, value, 2);
-}
-
-// The last index in [0, count) whose `first(index)` is at most `wanted`. `first` must not descend.
-template <typename First> __device__ inline int last_at_most(int wanted, int count, First first) {
-    int low = 0, high = count;
-    while (high - low > 1) {
-        int middle = (low + high) / 2;
-        if (first(middle) <= wanted) low = middle;
-        else high = middle;
-    }
-    return low;
-}
 
 // Where an element of a matrix [outputs, inputs] is stored: see worker/ops/layout.py.
 __device__ inline int stored_at(int output, int input, int inputs) {
     return (output / PANEL * (inputs / 2) + input / 2) * 2 * PANEL + output % PANEL * 2 + input % 2;
 }
 
-// One thread block for each row.
-extern "C" __global__ void rms_norm(
-    const float *__restrict__ x, const float *__restrict__ weight, bfloat16 *__restrict__ out, int64 width
-) {
-    x += blockIdx.x * width;
-    out += blockIdx.x * width;
+// What the RMS norm multiplies a row by. The whole thread block works it out.
+__device__ inline float norm_scale(const float *__restrict__ x, int width) {
     float squares = 0.0f;
 #pragma unroll 16
     for (int i = threadIdx.x; i < width; i += 32 * WARPS) squares += x[i] * x[i];
@@ -63,24 +18,32 @@ extern "C" __global__ void rms_norm(
     __syncthreads();
     squares = 0.0f;
     for (int warp = 0; warp < WARPS; warp++) squares += shares[warp];
-    const float scale = rsqrtf(squares / width + NORM_EPSILON);
+    return rsqrtf(squares / width + NORM_EPSILON);
+}
+
+// One thread block for each row, here and in the next.
+extern "C" __global__ void rms_norm(
+    const float *__restrict__ x, const float *__restrict__ weight, bfloat16 *__restrict__ out, int64 width
+) {
+    x += blockIdx.x * width;
+    out += blockIdx.x * width;
+    const float scale = norm_scale(x, width);
 #pragma unroll 16
     for (int i = threadIdx.x; i < width; i += 32 * WARPS) out[i] = narrow(x[i] * scale * weight[i]);
 }
 
-// `out[i] = value(i)` for this thread's THREAD_ELEMENTS. It stores only after all its loads, so that they overlap.
-template <typename Element, typename Value> __device__ inline void fill(Element *out, int64 elements, Value value) {
-    const int64 first = (int64)warp_index() * 32 * THREAD_ELEMENTS + lane_index();
-    Element values[THREAD_ELEMENTS];
-#pragma unroll
-    for (int i = 0; i < THREAD_ELEMENTS; i++) values[i] = value(first + 32 * i < elements ? first + 32 * i : 0);
-#pragma unroll
-    for (int i = 0; i < THREAD_ELEMENTS; i++)
-        if (first + 32 * i < elements) out[first + 32 * i] = values[i];
+extern "C" __global__ void add_normed(
+    const float *__restrict__ x, const float *__restrict__ weight, float *__restrict__ target, int64 width
+) {
+    x += blockIdx.x * width;
+    target += blockIdx.x * width;
+    const float scale = norm_scale(x, width);
+#pragma unroll 8
+    for (int i = threadIdx.x; i < width; i += 32 * WARPS) target[i] += x[i] * scale * weight[i];
 }
 
 extern "C" __global__ void gate(const bfloat16 *gates, const bfloat16 *up, bfloat16 *out, int64 elements) {
-    fill(out, elements, [=](int64 i) { return narrow(silu(widen(gates[i])) * widen(up[i])); });
+    fill(out, elements, [=](int64 i) { return narrow(activate(widen(gates[i])) * widen(up[i])); });
 }
 
 extern "C" __global__ void add_residual(const bfloat16 *product, float *target, int64 elements) {

@@ -26,6 +26,10 @@ def zeros(shape, dtype):
     return Tensor(empty(shape, dtype).inner.zero_())
 
 
+def arange(end, dtype):
+    return Tensor(torch.arange(end, dtype=getattr(torch, dtype), device=device.current_place().device))
+
+
 def from_dlpack(source):
     if isinstance(source, Tensor) or source.__dlpack_device__()[0] != 1:
         return Tensor(torch.from_dlpack(source))
@@ -60,8 +64,13 @@ def scatter(x, index, updates):
     return x.index_copy(0, index.long(), updates)
 
 
+@over_torch
+def index_add(x, index, axis, value):
+    return x.index_add(axis, index, value)
+
+
 clip, equal, rsqrt, where = map(over_torch, (torch.clamp, torch.eq, torch.rsqrt, torch.where))
-index_put_ = over_torch(torch.index_put_)
+floor, zeros_like, index_put_ = map(over_torch, (torch.floor, torch.zeros_like, torch.index_put_))
 Tensor.matmul = matmul
 
 _C_ops = SimpleNamespace(empty=empty)

@@ -72,5 +72,5 @@ class Tensor:
 
 for name in ("as_strided", "contiguous", "cpu", "flatten", "masked_fill", "mean", "reshape", "square", "unsqueeze"):
     setattr(Tensor, name, over_torch(getattr(torch.Tensor, name)))
-for name in ("add", "sub", "mul", "gt", "getitem"):
+for name in ("add", "sub", "mul", "floordiv", "mod", "gt", "ge", "getitem"):
     setattr(Tensor, f"__{name}__", over_torch(getattr(operator, name)))
