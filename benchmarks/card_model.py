@@ -1,6 +1,7 @@
 """A whole cluster on one card, with random weights, against the card's own ceilings measured in the same run.
 
 python -m benchmarks.card_model
+python -m benchmarks.card_model --shape qwen3-30b-a3b --layers 12 --quantization wint4
 """
 
 import argparse
@@ -19,6 +20,10 @@ import numpy as np
 from benchmarks.common import Paddock, fresh_prompt, print_machine, wait_until
 from benchmarks.shapes import SHAPES, write_random_model
 from launcher.bench.stream import Stream
+from worker.models.decoder_plan import decoder_plan
+from worker.models.plan import Matrices
+from worker.models.schemes import with_quantization
+from worker.models.spec import describe
 from worker.ops.bfloat16 import narrow
 
 PROMPT_TOKENS = 2048
@@ -52,15 +57,23 @@ def measure_ceilings(device, side):
     return bandwidth, 2 * side**3 / seconds(lambda: paddle.matmul(matrix, matrix, transpose_y=True))
 
 
-def count_work(config):
-    """The bytes of weights that one decode step reads, and the operations of one prompt."""
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
-    before_kv, after_kv = hidden * (queries + 2 * keys), hidden * (queries + 3 * config["intermediate_size"])
-    step_bytes = 2 * (layers * (before_kv + after_kv) + config["vocab_size"] * hidden)
-    # Once the last layer has written its KV, it goes on with the last row alone.
-    per_token = 2 * layers * before_kv + (layers - 1) * (2 * after_kv + 2 * queries * PROMPT_TOKENS)
-    return step_bytes, PROMPT_TOKENS * per_token
+def count_work(spec):
+    """The bytes of weights that one stream's decode step reads, and the operations of one prompt."""
+    step_bytes, operations, last = 0, 0, f"{spec.layers - 1}."
+    for name, entry in decoder_plan(spec, 0, 1).items():
+        if name == "embedding" and not spec.tied_embeddings:
+            continue
+        size = entry.size(lambda outputs, inputs: 2 * outputs * inputs)
+        if not isinstance(entry, Matrices):
+            step_bytes += size
+            continue
+        used = spec.experts.chosen if ".experts." in name else 1
+        step_bytes += size * used // len(entry.stack)
+        # Once the last layer has written its KV, it goes on with the last row alone.
+        takes_all_rows = name[0].isdigit() and (not name.startswith(last) or name.endswith("qkv"))
+        operations += 2 * used * math.prod(entry.shape) * (PROMPT_TOKENS if takes_all_rows else 1)
+    attention = 2 * spec.query_heads * spec.head_dim * PROMPT_TOKENS**2
+    return step_bytes, operations + (spec.layers - 1) * attention
 
 
 def one_stream(server):
@@ -105,6 +118,7 @@ def main():
     parser.add_argument("--device", default="gpu", help="cpu serves for a rehearsal")
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--quantization", choices=["wint8", "wint4"])
     parser.add_argument("--flags", default="", help="more flags for `paddock serve`")
     args = parser.parse_args()
     print_machine()
@@ -115,8 +129,11 @@ def main():
     print(f"ceilings: {bandwidth / 1e9:,.0f} GB/s, {matmul_rate / 1e12:,.1f} TFLOP/s", flush=True)
 
     with tempfile.TemporaryDirectory() as folder:
-        step_bytes, prompt_operations = count_work(write_random_model(Path(folder), args.shape, args.layers))
-        with Paddock(f"--device {args.device} --max-model-len 8192 {args.flags}", folder) as server:
+        config = write_random_model(Path(folder), args.shape, args.layers)
+        step_bytes, prompt_operations = count_work(describe(with_quantization(Path(folder), config, args.quantization)))
+        print(f"one stream reads {step_bytes / 1e6:,.1f} MB of weights a step", flush=True)
+        flags = f"--quantization {args.quantization} {args.flags}" if args.quantization else args.flags
+        with Paddock(f"--device {args.device} --max-model-len 8192 {flags}", folder) as server:
             print(f"ready after {time.perf_counter() - server.started:.1f} s")
             server.settle()
             rate = report("one stream", [one_stream(server) for _ in range(ROUNDS)], "tokens/s", 1)

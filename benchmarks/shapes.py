@@ -1,4 +1,4 @@
-"""Checkpoints of random weights in other models' dimensions. A step's time does not depend on the weights' values."""
+"""Checkpoints of random weights in other models' dimensions. Only the routing of experts depends on the values."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +19,12 @@ SHAPES = {  # The last entry says whether the output matrix is the embedding.
     "qwen3-0.6b": ("Qwen3ForCausalLM", 1024, 3072, 16, 8, 128, 151936, True),
     "llama-3.2-1b": ("LlamaForCausalLM", 2048, 8192, 32, 8, 64, 128256, True),
     "llama-3.1-8b": ("LlamaForCausalLM", 4096, 14336, 32, 8, 128, 128256, False),
+    "qwen3-30b-a3b": ("Qwen3MoeForCausalLM", 2048, 6144, 32, 4, 128, 151936, False),
     "toy": ("LlamaForCausalLM", 128, 256, 4, 2, 32, 30000, False),
+    "toy-experts": ("Qwen3MoeForCausalLM", 128, 256, 4, 2, 32, 30000, False),
 }
+_EXPERT_KEYS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
+_EXPERTS = {"qwen3-30b-a3b": (128, 8, 768), "toy-experts": (8, 2, 64)}
 _SHARDS = 8
 
 
@@ -29,6 +33,8 @@ def write_random_model(folder: Path, shape: str, layers: int) -> dict:
     architecture, *sizes, is_tied = SHAPES[shape]
     config = dict(zip(_KEYS, sizes, strict=True)) | {"max_position_embeddings": 32768}
     config |= {"architectures": [architecture], "num_hidden_layers": layers, "tie_word_embeddings": is_tied}
+    if shape in _EXPERTS:
+        config |= dict(zip(_EXPERT_KEYS, _EXPERTS[shape], strict=True)) | {"norm_topk_prob": True}
     (folder / "config.json").write_text(json.dumps(config))
     _write_tokenizer(folder, config["vocab_size"])
 

@@ -3,12 +3,43 @@
 `flash_attn_unpadded` follows Paddle's kernel for that device. Where the kernel trusts its caller, this asserts.
 """
 
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
 import paddle
 
 MOST_GATHERED = 32768
+
+# The kernels that a P800 has, of those that Paddock may call, by their names in Paddle's xpu3_op_list.cc. "integer" is
+# int32 and int64. `view_dtype` only relabels memory, on any device.
+_FLOAT32 = "floor gelu"
+_FLOATS = "flash_attn_unpadded layer_norm matmul_v2 reduce_mean rsqrt silu softmax square"
+_NUMBERS = """
+    cast clip concat elementwise_add elementwise_floordiv elementwise_mul elementwise_sub empty equal expand_v2
+    fill_any_like fill_constant flatten_contiguous_range gather greater_equal greater_than index_add index_put range
+    reshape scale scatter slice split split_with_num transpose2 unsqueeze2 view_dtype where
+"""
+KERNELS = {
+    "bfloat16": f"{_FLOATS} {_NUMBERS}".split(),
+    "float32": f"{_FLOAT32} {_FLOATS} {_NUMBERS} elementwise_mod".split(),
+    "integer": f"{_NUMBERS} elementwise_mod".split(),
+}
+
+
+@contextmanager
+def only_xpu_kernels():
+    """Fails if Paddle ran any other kernel meanwhile. Its own counts say which it ran, and on what kind of number."""
+    core = paddle.base.core
+    core.clear_low_precision_op_list()
+    paddle.set_flags({"FLAGS_low_precision_op_list": 1})
+    try:
+        yield
+    finally:
+        paddle.set_flags({"FLAGS_low_precision_op_list": 0})
+    for name, counts in core.get_low_precision_op_list().items():
+        for kind, count in zip(("float16", "bfloat16", "float32", "integer"), counts.split(","), strict=True):
+            assert count == "0" or name in KERNELS.get(kind, ()), f"an XPU has no {name} for {kind}"
 
 
 def supply_xpu_kernels(monkeypatch, *, aligns_ends=True):
@@ -17,6 +48,7 @@ def supply_xpu_kernels(monkeypatch, *, aligns_ends=True):
 
     def gather(x, index, axis=0):
         assert index.shape[0] <= MOST_GATHERED, "the XPU's gather would crash"
+        assert x.dtype != paddle.uint8, "the XPU has no gather for bytes"
         return real_gather(x, index, axis)
 
     def flash_attn_unpadded(q, k, v, q_starts, k_starts, seed, mask, most_q, most_k, scale, dropout, causal, *rest):

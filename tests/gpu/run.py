@@ -27,10 +27,12 @@ ON_A_CARD = {
     "copies": ["benchmarks.card_copies"],
     "attention": ["benchmarks.card_attention"],
     "model": ["benchmarks.card_model"],
+    "experts": ["benchmarks.card_model", "--shape=qwen3-30b-a3b", "--layers=8", "--quantization=wint4"],
 }
 REHEARSAL = {
     "tests": ["pytest", "-rs", "-n", WORKERS, "-m", "", "tests/gpu", "tests/cluster/test_paddle_double.py"],
     "model": ["benchmarks.card_model", "--device", "cpu", "--shape", "toy", "--layers", "1"],
+    "experts": ["benchmarks.card_model", "--device=cpu", "--shape=toy-experts", "--layers=1", "--quantization=wint4"],
 }
 
 

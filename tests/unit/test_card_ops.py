@@ -14,7 +14,7 @@ from tests.cluster.replayer import ReplayingRunner, StrictRecorder
 from tests.emulation.backends import open_gpu, open_xpu, supply_bfloat16
 from tests.emulation.grouped_contract import draw
 from tests.emulation.kernel_contract import DECODE, GROUPED, MIXED
-from tests.gpu.references import SPECIAL_MODELS
+from tests.gpu.references import SPECIAL_CASES
 from tests.unit import test_towers
 from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, Sequence, log_softmax, reference_errors
 from worker import trials
@@ -51,11 +51,7 @@ def test_text_models_give_their_reference_answers(bfloat16, card, model):
     assert card == "xpu" or replica.runners[0].recorder.replayed
 
 
-USUAL = ["tiny-ernie4_5_moe", "tiny-gptq", "tiny-gemma3"]  # shared experts and a dense layer, 4 bits, and windows
-OTHERS = [pytest.param(model, marks=pytest.mark.heavy) for model in SPECIAL_MODELS if model not in USUAL]
-
-
-@pytest.mark.parametrize("model", USUAL + OTHERS)
+@pytest.mark.parametrize("model", SPECIAL_CASES)
 def test_experts_codes_and_windows_give_their_reference_answers_on_a_gpu(bfloat16, model):
     replica = Replica(DATA / "models" / model, runner=RUNNERS["gpu"], max_num_seqs=4)
     errors = reference_errors(replica, DATA / f"{model}.json")

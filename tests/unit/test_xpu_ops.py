@@ -7,18 +7,23 @@ import numpy as np
 import paddle
 import pytest
 
+from ipc.errors import Refused
 from tests.cluster.replayer import StrictRecorder
-from tests.doubles.xpu_kernels import MOST_GATHERED, supply_xpu_kernels
+from tests.doubles.xpu_kernels import MOST_GATHERED, only_xpu_kernels, supply_xpu_kernels
 from tests.emulation.backends import supply_bfloat16
 from tests.emulation.kernel_contract import DECODE, GROUPED, MIXED
+from tests.gpu.references import SPECIAL_CASES
 from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, reference_errors
 from worker import trials
 from worker.backend import Backend
-from worker.ops import fused
+from worker.ops import dequantize, fused
 from worker.ops.bfloat16 import widen
+from worker.ops.comparisons import compare_quantized, linear_of
 from worker.ops.interface import Geometry
 from worker.ops.portable import PortableOps
+from worker.ops.quantized import Quantized
 from worker.ops.reference import AttentionCase
+from worker.ops.reference_weights import MatrixCase
 from worker.ops.upload import layer_caches, overwrite, upload
 from worker.ops.xpu import FusedOps, XpuOps, choose_xpu_ops
 from worker.paddle_runner import PaddleRunner
@@ -28,7 +33,8 @@ from worker.paddle_runner import PaddleRunner
 def calls(monkeypatch):
     monkeypatch.delenv("PADDOCK_KERNELS", raising=False)
     supply_bfloat16(monkeypatch)
-    return supply_xpu_kernels(monkeypatch)
+    with only_xpu_kernels():
+        yield supply_xpu_kernels(monkeypatch)
 
 
 def open_xpu(device, geometry, threads, group):
@@ -83,6 +89,39 @@ def test_a_model_gives_its_reference_answers_with_fused_attention(calls, model):
     calls.clear()
     errors = reference_errors(replica, DATA / f"{model}.json")
     assert calls and errors.max() <= TOLERANCE and errors.mean() <= MEAN_TOLERANCE
+
+
+@pytest.mark.parametrize("model", SPECIAL_CASES)
+def test_experts_codes_and_windows_give_their_reference_answers(calls, model):
+    replica = Replica(DATA / "models" / model, runner=partial(PaddleRunner, open_backend=open_xpu), max_num_seqs=4)
+    assert ("no sliding windows" in replica.runners[0].description) == (model in ("tiny-gemma3", "tiny-mistral"))
+    errors = reference_errors(replica, DATA / f"{model}.json")
+    assert errors.max() <= TOLERANCE and errors.mean() <= MEAN_TOLERANCE
+
+
+@pytest.mark.parametrize("form", [Quantized(8, 32, 32), Quantized(4, 32, 32), Quantized(4, 128, 256)])
+def test_widening_is_exact_in_bands_of_one_panel(calls, monkeypatch, form):
+    monkeypatch.setattr(dequantize, "BAND_WEIGHTS", 1)
+    ops, case = PortableOps(GROUPED, 1), MatrixCase(37, form.columns - 3, form)
+    linear, ids = linear_of(ops, case), np.array([36, 1, 16], np.int32)
+    identity = upload(np.eye(case.inputs, dtype=np.float32))
+    assert (ops.project_into(identity, linear, None, False).numpy() == case.weights[0].T).all()
+    assert (ops.embed(linear, upload(ids)).numpy() == case.weights[0, ids]).all()
+
+
+def test_quantized_weights_are_refused_at_the_start_if_the_card_widens_them_wrongly(calls, monkeypatch):
+    assert compare_quantized(XpuOps(GROUPED, 1)) < 0.01
+    monkeypatch.setattr(paddle, "floor", lambda x: x)
+    runner = partial(PaddleRunner, open_backend=open_xpu)
+    with pytest.raises(Refused, match=r"Quantized weights do not work on this XPU.*differs.*without --quantization"):
+        Replica(DATA / "models" / "tiny-gptq", runner=runner)
+    assert all(paddle.get_flags("FLAGS_enable_api_kernel_fallback").values())
+
+
+def test_the_double_notices_a_kernel_that_the_card_lacks():
+    words = upload(np.ones(3, np.int32))
+    with pytest.raises(AssertionError, match="no bitwise_and for integer"), only_xpu_kernels():
+        paddle.bitwise_and(words, words)
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,12 @@ BAND_WEIGHTS = 1 << 23
 SCRATCH_BYTES = 5 * 4 * BAND_WEIGHTS  # An expression keeps up to four float32 temporaries alive, and the last band.
 
 
-def product(x: Tensor, linear: Linear, dtype: str) -> Tensor:
-    """Without the bias. `x` is of this dtype, as the result is."""
+def product(x: Tensor, linear: Linear) -> Tensor:
+    """In the dtype of `x`, and without the bias."""
     form, panels = _panels(linear)
     x, height = _in_columns(x, linear, form), _band_panels(form)
     bands = (_widen(panels[first : first + height], form) for first in range(0, panels.shape[0], height))
-    parts = [x.matmul(band.astype(dtype), transpose_y=True) for band in bands]
+    parts = [x.matmul(band.astype(x.dtype), transpose_y=True) for band in bands]
     return paddle.concat(parts, 1)[:, : linear.outputs].contiguous()
 
 

@@ -155,7 +155,7 @@ class PortableOps:
         return product if linear.bias is None else product.astype("float32") + linear.bias
 
     def _quantized_product(self, linear: Linear, x: Tensor) -> Tensor:
-        return dequantize.product(x, linear, self._dtype)
+        return dequantize.product(x, linear)
 
     def _gate(self, gates: Tensor, up: Tensor) -> Tensor:
         gates = gates.astype("float32")

@@ -56,7 +56,7 @@ class MixtureCase:
         (hidden, width), random = sizes, np.random.default_rng(0)
         self.gate, self.up = (MatrixCase(width, hidden, forms[0], count, seed) for seed in (1, 2))
         self.down = MatrixCase(hidden, width, forms[1], count, 3)
-        self.norm = 1 + random.standard_normal(hidden, np.float32) / 4
+        self.norm: NDArray[Any] = 1 + random.standard_normal(hidden, np.float32) / 4
         self.router = random.standard_normal((count, hidden), np.float32) / hidden**0.5
         self.choice_bias = random.random(count, np.float32) / count if biased else None
 
