@@ -1,7 +1,7 @@
 """A whole cluster on one card, with random weights, against the card's own ceilings measured in the same run.
 
 python -m benchmarks.card_model
-python -m benchmarks.card_model --shape qwen3-30b-a3b --layers 12 --quantization wint4
+python -m benchmarks.card_model --shape qwen3-30b-a3b --layers 8 --quantization wint4
 """
 
 import argparse
