@@ -14,7 +14,7 @@ from paddle import Tensor
 from worker.models.encoder_spec import EncoderSpec
 from worker.models.fields import Config
 from worker.models.images import PixelRules
-from worker.models.plan import Piece, Plan, unquantized, with_bias
+from worker.models.plan import Plan
 from worker.models.stored import Stored
 from worker.ops.interface import LayerNorm, Ops
 from worker.ops.upload import upload
@@ -24,12 +24,12 @@ class PatchTower(ABC):
     """Each model's tower.py has a subclass named `Tower`, made from the config and the decoder's hidden size."""
 
     def __init__(
-        self, spec: EncoderSpec, rules: PixelRules, prefix: str, merge: int, most_tokens: int, outputs: int
+        self, spec: EncoderSpec, rules: PixelRules, plan: Plan, merge: int, most_tokens: int, outputs: int
     ) -> None:
         self._spec, self._merge = spec, merge
         self._most_patches = most_tokens * merge**2
         self._scale, self._shift = (np.array(rgb, np.float32).reshape(3, 1, 1) for rgb in (rules.scale, rules.shift))
-        self.plan = _plan(spec, prefix)  # A subclass adds its connector.
+        self.plan = plan
         self.picture_bytes = max(self._most_patches * 3 * spec.patch_size**2, most_tokens * outputs * 4)
 
     @abstractmethod
@@ -114,22 +114,3 @@ def make_tower(folder: str, outputs: int, config: Config) -> PatchTower:
 
 def layer_norm_of(stored: Stored, name: str, epsilon: float) -> LayerNorm:
     return LayerNorm(stored.vectors[name], stored.vectors[f"{name}.bias"], epsilon)
-
-
-def _plan(spec: EncoderSpec, prefix: str) -> Plan:
-    hidden, wide, patch = spec.hidden_size, spec.intermediate_size, spec.patch_size
-
-    def weight(module: str, *shape: int) -> Piece:
-        return Piece.whole(f"{prefix}.{module}.weight", *shape)
-
-    plan = with_bias("vision.patches", weight("embeddings.patch_embedding", hidden, 3, patch, patch))
-    plan["vision.positions"] = unquantized(weight("embeddings.position_embedding", spec.trained_side**2, hidden))
-    for index in range(spec.layers):
-        name, layer = f"vision.{index}", f"encoder.layers.{index}"
-        plan |= with_bias(f"{name}.attention_norm", weight(f"{layer}.layer_norm1", hidden))
-        plan |= with_bias(f"{name}.qkv", *(weight(f"{layer}.self_attn.{part}_proj", hidden, hidden) for part in "qkv"))
-        plan |= with_bias(f"{name}.output", weight(f"{layer}.self_attn.out_proj", hidden, hidden))
-        plan |= with_bias(f"{name}.mlp_norm", weight(f"{layer}.layer_norm2", hidden))
-        plan |= with_bias(f"{name}.up", weight(f"{layer}.mlp.fc1", wide, hidden))
-        plan |= with_bias(f"{name}.down", weight(f"{layer}.mlp.fc2", hidden, wide))
-    return plan | with_bias("vision.final_norm", weight("post_layernorm", hidden))

@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from worker.models.fields import Config
+from worker.models.paddleocr_vl.plan import make_plan
 from worker.models.paddleocr_vl.preprocess import read_settings
-from worker.models.plan import Piece, with_bias
 from worker.models.stored import Stored
 from worker.models.tower import PatchTower, layer_norm_of
 from worker.ops.interface import Ops
@@ -18,14 +18,8 @@ CONNECTOR_EPSILON = 1e-5  # No config gives it.
 class Tower(PatchTower):
     def __init__(self, config: Config, outputs: int) -> None:
         settings = read_settings(config)
-        encoder, merge = settings.encoder, settings.merge
-        super().__init__(
-            encoder, settings.rules, "visual.vision_model", merge, settings.most_tokens_on_request, outputs
-        )
-        joined = merge**2 * encoder.hidden_size
-        self.plan |= with_bias("connector.norm", Piece.whole("mlp_AR.pre_norm.weight", encoder.hidden_size))
-        self.plan |= with_bias("connector.up", Piece.whole("mlp_AR.linear_1.weight", joined, joined))
-        self.plan |= with_bias("connector.down", Piece.whole("mlp_AR.linear_2.weight", outputs, joined))
+        encoder, plan = settings.encoder, make_plan(config, outputs)
+        super().__init__(encoder, settings.rules, plan, settings.merge, settings.most_tokens_on_request, outputs)
         pairs = encoder.head_dim // 4  # for each of the two axes
         self._frequencies = (settings.rope_theta ** (-np.arange(pairs) / pairs)).astype(np.float32)
 
