@@ -161,6 +161,8 @@ def make_config(settings: dict[str, Any]) -> Config:
         name, rule = str(first["loc"][0]), first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
         if first["type"] == "string_unicode":
             rule = "it is not text in this locale's encoding, so set PYTHONUTF8=1 or a UTF-8 locale"
+        if name == "quantization":  # vLLM's flag names the checkpoint's format.
+            rule += ". A checkpoint in AWQ, GPTQ, FP8 or compressed-tensors needs no flag, as its config.json says so"
         shown = "that" if name in ("api_key", "kvcache_storage_url") else repr(first["input"])
         raise Refused(f"{'MODEL' if name == 'model' else flag(name)} cannot be {shown}: {rule}.") from None
 

@@ -1,6 +1,7 @@
 """`paddock serve --dry-run`: what a start would do, worked out with no card, no Paddle and no weights."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,26 +10,39 @@ from ipc.errors import Refused
 from launcher.api.model import load_served_model
 from launcher.config import BUILT_IN_RUNNER, Config, flag
 from launcher.console import printable
+from launcher.devices.cards import card_sizes
 from launcher.devices.discovery import require
 from launcher.devices.inventory import Inventory, assume_inventory, take_inventory
+from launcher.footprint import Footprint, host_room
 from launcher.machine import free_memory
+from launcher.memory_report import describe_memory, describe_unknown_memory, memory_tables
 from launcher.model_files import ModelFiles, prepare_model
 from launcher.names import manager_name, worker_name
 from launcher.plan import OWN_NODE, ReplicaPlan, Site, count_workers, lay_out, roles, with_counts
 from launcher.reports import table
 from launcher.rules import Choice, Resolved, has_other_hosts
-from launcher.sizing import shorten_to_fit, size_pools
+from launcher.sizing import kv_shapes, shorten_to_fit, size_pools
+from worker.models.schemes import FOUND_UNQUANTIZED
 from worker.models.spec import describe
 
 
 def make_plan(config: Config) -> dict[str, Any]:
-    inventory, notes = _survey(config)
+    inventory, sizes, notes = _survey(config)
     replicas = lay_out(config, {OWN_NODE: Site(inventory)}, only_on=[OWN_NODE] if has_other_hosts(config) else None)
     if has_other_hosts(config):
         notes.append("This is only this host's part: replicas are placed on other hosts as those join.")
     files = prepare_model(config, weights=False)
-    load_served_model(config, files)  # It refuses a bad tokenizer or template, as a real start would.
-    config = _fit_model_len(files, replicas)
+    notes += _check_files(config, files)
+    if config.runner == BUILT_IN_RUNNER:
+        if replicas and config.device == "cpu":
+            _refuse_cpu_pools(files, replicas)
+        footprint = Footprint(files.settings, files.config, replicas, inventory, sizes, host_room(config))
+        memory, shortened = describe_memory(footprint), footprint.shortened
+    else:
+        memory = describe_unknown_memory(files.settings, replicas, inventory, sizes, host_room(config))
+        blocks = config.num_gpu_blocks_override
+        shortened = shorten_to_fit(files.settings, blocks) if blocks else None
+    config = _with_length(files.settings, shortened)
     hidden = {"api_key": config.api_key and "***", "kvcache_storage_url": redact(config.kvcache_storage_url)}
     managers = [
         {
@@ -50,6 +64,7 @@ def make_plan(config: Config) -> dict[str, Any]:
         "pools": [pool for manager in managers for pool in _list_pools(manager, processes)],
         "rules": [{"setting": each.setting, "value": each.value, "reason": each.reason} for each in config.choices],
         "notes": notes,
+        "memory": memory,
     }
 
 
@@ -72,32 +87,47 @@ def format_plan(plan: dict[str, Any]) -> str:
         table(["PROCESS", "ROLE", "DEVICES", "CORES", "THREADS", "ENVIRONMENT"], processes),
         table(["POOL", "PLACE", "OWNER", "MAPPED BY"], pools),
         table(["SET BY A RULE", "VALUE", "REASON"], rules),
+        *memory_tables(plan["memory"]),
         printable("\n".join(plan["notes"])),
+        "\n".join(plan["memory"]["verdict"]),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _survey(config: Config) -> tuple[Inventory, list[str]]:
-    wanted = config.device, config.device_ids, count_workers(config)
+def _survey(config: Config) -> tuple[Inventory, dict[str, int], list[str]]:
+    """This host's devices, the sizes of those cards that give one, and notes."""
+    wanted, sizes = (config.device, config.device_ids, count_workers(config)), {}
     try:
         if config.device_ids != []:
             require(config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
-        return take_inventory(*wanted), []
+        inventory = take_inventory(*wanted)
+        return inventory, card_sizes(inventory), []
     except Refused as refusal:
-        return assume_inventory(*wanted), [f"The cards are assumed. A real start would be refused: {refusal}"]
+        with suppress(Refused):  # Cards give their size before the right build of Paddle is installed.
+            sizes = card_sizes(take_inventory(*wanted))
+        return assume_inventory(*wanted), sizes, [f"The cards are assumed. A real start would be refused: {refusal}"]
 
 
-def _fit_model_len(files: ModelFiles, replicas: list[ReplicaPlan]) -> Resolved:
-    """Lower --max-model-len as far as is known before a worker has loaded."""
-    config, choice = files.settings, None
-    if config.num_gpu_blocks_override:
-        choice = shorten_to_fit(config, config.num_gpu_blocks_override)
-    elif replicas and config.device == "cpu" and config.runner == BUILT_IN_RUNNER:
-        spec, ranks = describe(files.config), {plan.role: len(plan.devices) for plan in replicas}
-        shapes = {role: [spec.kv_shape(rank, count) for rank in range(count)] for role, count in ranks.items()}
-        choice = size_pools(
-            with_counts(config, Counter(plan.role for plan in replicas)), shapes, free_memory()
-        ).shortened
+def _check_files(config: Config, files: ModelFiles) -> list[str]:
+    """Refuse a bad tokenizer or template, as a real start would. Returns notes on what is not here yet."""
+    notes, has_weights = [], any(files.folder.glob("*.safetensors"))
+    if files.commit or has_weights or (files.folder / "tokenizer.json").exists():
+        load_served_model(config, files)
+    else:
+        notes.append("The folder has neither weights nor a tokenizer.json, and a real start needs both.")
+    if files.quantization and not config.quantization and FOUND_UNQUANTIZED not in files.config:
+        notes.append("The weights were not read, so their bytes assume that every layer is quantized.")
+    return notes
+
+
+def _refuse_cpu_pools(files: ModelFiles, replicas: list[ReplicaPlan]) -> None:
+    """Pools that would not fit even without the weights are a refused configuration."""
+    config = with_counts(files.settings, dict.fromkeys(roles(files.settings), 0) | Counter(p.role for p in replicas))
+    size_pools(config, kv_shapes(config, describe(files.config)), free_memory())
+
+
+def _with_length(config: Resolved, choice: Choice | None) -> Resolved:
+    """`choice` lowers --max-model-len as far as is known before a worker has loaded."""
     if not config.may_shorten:
         return config
     choice = choice or Choice("max_model_len", config.max_model_len, "it is the model's own")

@@ -33,7 +33,7 @@ _BRISK_TICK_S = 0.02  # while someone waits for a start or a change
 class Engine:
     def __init__(self, config: Config) -> None:
         self._config = config
-        inventory = take_inventory(config.device, config.device_ids, count_workers(config))
+        inventory = self.inventory = take_inventory(config.device, config.device_ids, count_workers(config))
         self.hosts = Hosts(config, inventory, self)
         self.hosts_awaited = config.nnodes
         self._router = Router(config, self.hosts)
@@ -69,7 +69,7 @@ class Engine:
             use_cudagraph=bool(config.use_cudagraph),
             graphs_optional=any(choice.setting == "use_cudagraph" for choice in config.choices),
         )
-        self.monitor.weights = files.weights
+        self.monitor.weights, self.monitor.quantization = files.weights, files.quantization
         self._supervisor.probes.fit(files.vocab_size, files.max_model_len)
         self.hosts.start(config, settings, content)
         self._pool_tasks = PoolTasks(config, content, self.hosts, self._capacity, on_shorter)

@@ -39,8 +39,23 @@ def free_memory(root: Path = Path("/")) -> int:
             with suppress(OSError, ValueError):  # no such file, or "max"
                 stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 page_cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-                free = min(free, int((folder / limit).read_text()) - int((folder / usage).read_text()) + page_cache)
+                free = min(free, _left(folder, limit, usage) + page_cache)
     return max(free, 0)
+
+
+def free_swap(root: Path = Path("/")) -> int:
+    free = int(psutil.swap_memory().free)
+    for folder in _cgroups(root, "memory"):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            free = min(free, _left(folder, "memory.swap.max", "memory.swap.current"))
+        with suppress(OSError, ValueError):  # The older control groups limit memory and swap together.
+            both = _left(folder, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")
+            free = min(free, both - _left(folder, "memory.limit_in_bytes", "memory.usage_in_bytes"))
+    return max(free, 0)
+
+
+def _left(folder: Path, limit: str, usage: str) -> int:
+    return int((folder / limit).read_text()) - int((folder / usage).read_text())
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +17,8 @@ from ipc.version import VERSION
 from launcher.config import BUILT_IN_RUNNER, Config
 from launcher.console import printable
 from launcher.machine import free_memory
-from launcher.plan import roles
 from launcher.rules import Resolved, has_other_hosts, resolve_for_model
-from launcher.sizing import size_pools
+from launcher.sizing import kv_shapes, size_pools
 from worker.models.checkpoint import FINDINGS, check_checkpoint, refuse_adapter, refuse_paddle_checkpoint, with_findings
 from worker.models.images import with_image_settings
 from worker.models.schemes import with_quantization
@@ -36,6 +36,7 @@ class ModelFiles:
     settings: Resolved  # with all that depends on the model resolved
     fingerprint: dict[str, list[int]]
     commit: str | None = None  # of a hub model. It is also `settings.revision`, so other hosts fetch the same.
+    quantization: str | None = None  # the value of --quantization, or a published checkpoint's method
 
     @property
     def weights(self) -> str:
@@ -50,8 +51,13 @@ class ModelFiles:
         return f"paddock-{VERSION}-{digest(backend.encode()).hex()[:8]}"
 
 
-def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
-    """Refuse what can be refused before the weights are downloaded, then get them."""
+def prepare_model(
+    config: Config, *, weights: bool = True, check_room: Callable[[Resolved, dict[str, Any]], None] | None = None
+) -> ModelFiles:
+    """Refuse what can be refused before the weights are downloaded, then get them.
+
+    `check_room` gets the settings and a built-in model's config, and again if the checkpoint adds to that.
+    """
     refuse_paddle_checkpoint(config.model, {})
     hub, commit = None, None
     if (folder := _own_folder(config)) is None:
@@ -84,18 +90,20 @@ def prepare_model(config: Config, *, weights: bool = True) -> ModelFiles:
         raise Refused(f"--max-model-len {max_model_len} is past the model's {longest} positions: lower it.")
     settings = config.model_copy(update={"max_model_len": max_model_len, "revision": commit})
     if spec:
-        shapes = {}
-        for role, (_, ranks) in roles(config).items():
-            spec.check_tensor_parallel(ranks)
-            shapes[role] = [spec.kv_shape(rank, ranks) for rank in range(ranks)]
+        shapes = kv_shapes(config, spec)  # It refuses a number of ranks that the model cannot have.
+        if check_room:
+            check_room(settings, described)
         if config.device == "cpu" and not has_other_hosts(config):  # Other memory is known only once workers report.
             size_pools(settings, shapes, free_memory())
     if hub:
         hub.complete(folder)
     if spec and (weights or (not hub and any(folder.glob("*.safetensors")))):
         check_checkpoint(folder, spec)
-        described = with_findings(folder, described)
-    return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder), commit)
+        assumed, described = described, with_findings(folder, described)
+        if check_room and described != assumed:
+            check_room(settings, described)
+    quantization = spec.quantization.name if spec and spec.quantization else None
+    return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder), commit, quantization)
 
 
 def content_digest(files: ModelFiles) -> bytes:

@@ -12,6 +12,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -24,6 +25,7 @@ from launcher.engine import Engine
 from launcher.hangup import Hangups
 from launcher.hosts.addresses import TOKEN_VARIABLE, join_address, read_token, wildcard
 from launcher.model_files import content_digest, prepare_model
+from launcher.room import check_own_host
 from launcher.rules import has_other_hosts
 from launcher.supervision.process import prepare_to_spawn
 
@@ -68,7 +70,7 @@ async def _run(config: Config, owner_fd: int | None) -> None:
 
     async def load() -> None:
         stage("download", f"{config.model}, unless it is already here")
-        files = await asyncio.to_thread(prepare_model, config)
+        files = await asyncio.to_thread(prepare_model, config, check_room=partial(check_own_host, engine.inventory))
         api.model = await asyncio.to_thread(load_served_model, config, files)
         if config.ray_address:
             await _place_on_ray(config, engine, token)

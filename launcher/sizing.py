@@ -10,6 +10,7 @@ from ipc.messages import Loaded
 from launcher.config import Config
 from launcher.plan import roles
 from launcher.rules import CONTEXT_BYTES, Choice, Resolved, reserved_bytes
+from worker.models.spec import DecoderSpec
 
 GIB = 1 << 30
 
@@ -35,7 +36,7 @@ def size_pools(
     if len(wholes) > 1:
         raise Refused("The runner's ranks disagree on the KV shape: all but their heads must be the same.")
     whole_bytes = wholes.pop().block_bytes(size)
-    host_blocks = config.num_cpu_blocks or int((config.swap_space or 0) * GIB) // whole_bytes
+    host_blocks = host_pool_blocks(config, whole_bytes)
     if config.swap_space and not host_blocks:
         raise Refused(f"--swap-space {config.swap_space} holds no block of {readable(whole_bytes)}: raise it.")
     host_bytes = host_blocks * whole_bytes * len(shapes)
@@ -55,6 +56,15 @@ def size_pools(
             "lower --swap-space, --num-cpu-blocks or --num-gpu-blocks-override."
         )
     return PoolSizes(shapes, host_blocks, blocks, shorten_to_fit(config, blocks, whole_bytes))
+
+
+def host_pool_blocks(config: Config, block_bytes: int) -> int:
+    return config.num_cpu_blocks or int((config.swap_space or 0) * GIB) // block_bytes
+
+
+def kv_shapes(config: Config, spec: DecoderSpec) -> dict[str, list[KVShape]]:
+    """What the built-in runner's workers will report, by role and then rank."""
+    return {role: [spec.kv_shape(rank, ranks) for rank in range(ranks)] for role, (_, ranks) in roles(config).items()}
 
 
 def shorten_to_fit(config: Resolved, blocks: int, block_bytes: int | None = None) -> Choice | None:

@@ -1,9 +1,13 @@
-"""Each card's memory and load, for the monitor."""
+"""Each card's memory and load, for the monitor and the plan."""
+
+import threading
 
 from ipc.codec import message
 from launcher.devices.discovery import VENDORS
 from launcher.devices.found import VISIBLE_DEVICES
 from launcher.devices.inventory import Inventory
+
+_ONE_AT_A_TIME = threading.Lock()  # One helper process answers for all XPUs.
 
 
 @message
@@ -18,10 +22,16 @@ class Card:
 
 
 def read_cards(inventory: Inventory) -> list[Card]:
-    """It may block for seconds, so call it from a thread, one call at a time. CPU devices are no cards."""
+    """It may block for seconds, so call it from a thread. CPU devices are no cards."""
     if inventory.kind not in VENDORS or not inventory.devices:
         return []
     visible = inventory.environment[VISIBLE_DEVICES[inventory.kind]].split(",")
     identities = [visible[int(device.partition(":")[2])] for device in inventory.devices]
-    readings = VENDORS[inventory.kind].read_cards(identities)
+    with _ONE_AT_A_TIME:
+        readings = VENDORS[inventory.kind].read_cards(identities)
     return [Card(device, *reading) for device, reading in zip(inventory.devices, readings, strict=True)]
+
+
+def card_sizes(inventory: Inventory) -> dict[str, int]:
+    """In bytes, by device, for those that give it."""
+    return {card.device: card.total_bytes for card in read_cards(inventory) if card.total_bytes}

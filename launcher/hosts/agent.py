@@ -19,7 +19,8 @@ from launcher.hosts.messages import Dismiss, Offer, Welcome
 from launcher.hosts.session import WRONG_TOKEN, Session
 from launcher.hosts.uplink import find_route
 from launcher.model_files import content_digest, prepare_model
-from launcher.plan import count_workers
+from launcher.plan import Site, count_workers
+from launcher.room import NoRoom, check_joining_host
 from launcher.supervision.host import Host, Listener
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Agent:
         self._secret = stretch(read_token())
         self._id = secrets.token_hex(16)
         self._session: Session | None = None
+        self._has_joined = False
         self._signals = 0
 
     async def run(self) -> None:
@@ -67,17 +69,17 @@ class Agent:
             self._on_signal(joining)
 
     async def _keep_joining(self) -> None:
-        last, repeats, was_welcome = None, 0, False
+        last, repeats = None, 0
         while True:
             end = await self._try_once()
-            was_welcome |= bool(self._session and self._session.host)
+            self._has_joined |= bool(self._session and self._session.host)
             if end.then == messages.REFUSED:
                 raise Refused(f"The launcher at {self._joining.launcher} refused this host. {end.reason}")
             if end.then == messages.STOP or self._signals:
                 log.info("stopped: %s", end.reason)
                 return
             repeats = repeats + 1 if end == last and not (self._session and self._session.host) else 1
-            if end is WRONG_TOKEN and repeats == _FAILED_HANDSHAKES and not was_welcome:
+            if end is WRONG_TOKEN and repeats == _FAILED_HANDSHAKES and not self._has_joined:
                 raise Refused(
                     f"{self._joining.launcher} did not accept this host's {TOKEN_VARIABLE}: give it the launcher's."
                 )
@@ -101,8 +103,13 @@ class Agent:
         config = Config.model_validate(welcome.config | per_host | other_model | self._joining.own_settings)
         await asyncio.to_thread(require, config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
         inventory = await asyncio.to_thread(take_inventory, config.device, config.device_ids, count_workers(config))
+        # After an earlier session, memory that looks taken may be that session's weights, which are about to go.
+        check_room = None if self._has_joined else partial(check_joining_host, Site(inventory, self._joining.role))
         try:
-            files = await asyncio.to_thread(prepare_model, config.model_copy(update={"max_model_len": None}))
+            any_length = config.model_copy(update={"max_model_len": None})
+            files = await asyncio.to_thread(prepare_model, any_length, check_room=check_room)
+        except NoRoom:
+            raise
         except Refused as error:
             raise Refused(f"{error} If this host keeps the cluster's model elsewhere, name it with --model.") from None
         content = await asyncio.to_thread(content_digest, files)

@@ -32,6 +32,7 @@ class Monitor:
         self.logbook = Logbook()
         logging.getLogger().addHandler(self.logbook)
         self.weights: str | None = None  # once they have been found
+        self.quantization: str | None = None
         self.history: deque[Json] = deque(maxlen=HISTORY_POINTS)
         self.replica_totals: Totals[str] = Totals()
         self.manager_totals: Totals[str] = Totals()  # by role
@@ -76,6 +77,7 @@ class Monitor:
             "model": self._records.config.model_names[0],
             "version": VERSION,
             "weights": self.weights,
+            "quantization": self.quantization,
             "time": round(time.time(), 3),
             "launcher": launcher | vars(self._vitals),
             **parts,

@@ -48,6 +48,8 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
     lines = [labelled(label, text.format(**counts), width, most_lines) for label, text in texts.items()]
     if version := snapshot.get("version"):  # A launcher from before an upgrade gives none.
         text = f"{version}, with the weights {snapshot['weights']}" if snapshot["weights"] else version
+        if quantization := snapshot.get("quantization"):
+            text += f", quantized as {quantization}"
         lines.append(labelled("version", text, width, most_lines))
     if dropped := snapshot.get("dropped_log_lines"):
         lines.append(labelled("log", f"{count(dropped)} line(s) could not be written", width, most_lines, "yellow"))

@@ -15,5 +15,6 @@ def overdue(unit: Unit, config: Config, now: float, *, has_served: bool) -> str 
     # A replica that waits for its pools is not to blame, and restarting it would not bring them.
     is_excused = has_served and not isinstance(unit, Manager) and unit.phase is Phase.OPENING
     if unit.phase in STARTING and now > unit.due and not is_excused:
-        return f"{unit.name} was not ready {within}"
+        advice = ": if the weights were still loading, raise it" if unit.phase is Phase.LOADING else ""
+        return f"{unit.name} was not ready {within}{advice}"
     return None

@@ -165,7 +165,7 @@ def test_the_start_up_timeout_ends_the_cluster():
     server.set("gate", {"place": "load", "position": 0, "rank": 0, "manner": "patient"})
     with server:
         assert server.wait_exit() == 1
-        assert "--startup-timeout" in server.log.splitlines()[-1]
+        assert "--startup-timeout (1 s): if the weights were still loading, raise it" in server.log.splitlines()[-1]
 
 
 def test_a_runner_that_cannot_be_imported_ends_the_cluster():

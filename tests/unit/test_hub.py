@@ -1,6 +1,7 @@
 """Getting a model from a hub that moves, refuses, fails and stalls."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -11,7 +12,9 @@ from huggingface_hub.hf_api import api
 import launcher.hub
 from ipc.errors import Refused
 from launcher.config import Config
+from launcher.devices.inventory import assume_inventory
 from launcher.model_files import prepare_model
+from launcher.room import NoRoom, check_own_host
 from launcher.rules import resolve
 from tests.hub_server import NAME, Hub, files_of
 
@@ -111,6 +114,15 @@ def test_a_dry_run_needs_no_weights_in_a_folder_but_checks_those_that_are_there(
     (tmp_path / WEIGHTS).write_bytes(FILES[WEIGHTS][:100])
     with pytest.raises(Refused, match="cut short"):
         prepare(str(tmp_path), weights=False)
+
+
+def test_weights_that_have_no_room_are_not_fetched(hub):
+    vast = json.loads(FILES["config.json"]) | {"intermediate_size": 2**30, "num_hidden_layers": 512}
+    hub.push(FILES | {"config.json": json.dumps(vast).encode()})
+    config = resolve(Config(model=NAME, device="cpu"))
+    with pytest.raises(NoRoom, match="for the weights: add --quantization"):
+        prepare_model(config, check_room=partial(check_own_host, assume_inventory("cpu", None, 1)))
+    assert WEIGHTS not in hub.sent
 
 
 def test_a_model_is_refused_before_its_weights_are_fetched(hub):
