@@ -72,7 +72,7 @@ class Footprint:
         if config.may_shorten and not blocks:  # Memory that holds no request at all is not mended by a lower length.
             lengths = [length for each in self.memories if each.size_bytes and (length := self.longest(each))]
             blocks = self._blocks(min(lengths, default=config.max_model_len))
-        self.shortened = shorten_to_fit(config, blocks, whole_bytes) if blocks else None
+        self.shortened = shorten_to_fit(config, blocks) if blocks else None
         if self.shortened:
             self.max_model_len = self.shortened.value
 

@@ -52,6 +52,8 @@ def ways_to_shrink(footprint: Footprint, memory: Memory) -> list[str]:
             ways.append("make --prefill-tp and --decode-tp equal, so that the roles share one copy of the weights")
         if memory.reserved_bytes:
             ways.append("lower --num-cpu-blocks" if config.num_cpu_blocks else "lower --swap-space")
+    if memory.size_bytes is not None and memory.reserved_bytes > memory.size_bytes:
+        return ways  # No weights would be small enough.
     if not footprint.spec.quantization:
         ways.append("add --quantization wint8 or wint4")
     elif config.quantization == "wint8":
@@ -77,10 +79,11 @@ def _describe_lack(footprint: Footprint, memory: Memory) -> str:
             ways.append("raise --gpu-memory-utilization")
     ways += ways_to_shrink(footprint, memory)
     ways.append("use larger cards" if memory.device else "use a host with more free memory")
-    has = f"The card {memory.device} has {size}" if memory.device else f"This host has {size} of memory free"
     weights = "the weights" if memory.device or not footprint.cards else "the copy of the weights that restarts use"
-    share = f"all for {weights}" if needed == weight else f"with {weight} for {weights}"
-    return f"{has}, but needs {needed}, {share}: {either(ways)}."
+    needs = f"needs {needed} for {weights}" if needed == weight else f"needs {needed}, with {weight} for {weights}"
+    if memory.device:
+        return f"The card {memory.device} has {size}, but {needs}: {either(ways)}."
+    return f"Only {size} of memory is free, but this host {needs}: {either(ways)}."
 
 
 def _find_lacks(site: Site, config: Resolved, model_config: dict[str, Any]) -> list[str]:
