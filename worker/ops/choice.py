@@ -66,8 +66,9 @@ def _agrees_with_plain_c(name: str) -> bool:
     if name == PADDLE:
         return True
     expected = _small_layer("plain")
-    # The margin is for the versions that round activations to bfloat16, or more coarsely to 8 bits.
-    return bool((np.abs(_small_layer(name) - expected).max((1, 2)) < 0.02 * np.abs(expected).max((1, 2))).all())
+    # Some versions round the layer's activations to bfloat16. Not all round the mixture's to 8 bits in the same way.
+    margins = np.array([0.02, 0.05])
+    return bool((np.abs(_small_layer(name) - expected).max((1, 2)) < margins * np.abs(expected).max((1, 2))).all())
 
 
 def _small_layer(name: str) -> NDArray[np.float32]:
