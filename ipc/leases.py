@@ -12,12 +12,12 @@ from ipc.codec import message
 from ipc.pictures import Picture
 from ipc.sampling import Sampling, Token
 
-_LOOKAHEAD_TOKENS = 8
+LOOKAHEAD_TOKENS = 8
 
 
 def blocks_wanted(num_tokens: int, max_len: int, block_size: int) -> int:
     """Blocks to hold now, a little ahead of need. The last token of all is never computed, so it needs no room."""
-    return -(-min(num_tokens + _LOOKAHEAD_TOKENS, max_len - 1) // block_size)
+    return -(-min(num_tokens + LOOKAHEAD_TOKENS, max_len - 1) // block_size)
 
 
 @message
@@ -108,6 +108,16 @@ class Report:
 
     progress: list[Progress]
     step_s: float = 0.0  # 0 if it follows no step
+    # A lease, its `computed` and a token's id, in turn, for each lease that has nothing else to tell. Most have not,
+    # and a `Progress` for each would be most of the host's work in a step.
+    plain: list[int] = field(default_factory=list)
+    drafted: int = 0  # tokens that were guessed for this step,
+    drafts_kept: int = 0  # and how many of those were right
+
+    def all_progress(self) -> list[Progress]:
+        """A lease that got several tokens has an entry for each, in order."""
+        columns = zip(self.plain[::3], self.plain[1::3], self.plain[2::3], strict=True)
+        return [*self.progress, *(Progress(lease, computed, [], Token(id_), False) for lease, computed, id_ in columns)]
 
 
 @message

@@ -16,6 +16,13 @@ class Hello:
 
 
 @message
+class SpeculationSettings:
+    method: str  # ngram or draft_model
+    most_tokens: int  # in one draft
+    is_optional: bool = False  # It was only the default, so a worker where it could change an answer does without.
+
+
+@message
 class WorkerSettings:
     model_path: str
     config: dict[str, Any]
@@ -26,6 +33,7 @@ class WorkerSettings:
     max_num_batched_tokens: int
     use_cudagraph: bool = False
     graphs_optional: bool = False  # They were only the default, so a host that cannot capture them does without.
+    speculation: SpeculationSettings | None = None
 
 
 @message

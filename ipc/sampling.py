@@ -20,6 +20,11 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report; None reports no log-probability at all
     score_prompt: bool = False  # Report the prompt's log-probabilities too.
     grammar: str = ""  # in llguidance's serialized form; the answer's tokens must follow it
+    min_p: float = 0.0  # A token must be at least this share as likely as the likeliest, after the temperature.
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 @message

@@ -10,11 +10,14 @@ from ipc.channel import Line
 from ipc.child import Child, run_child, set_title
 from ipc.group import SharedGroup
 from ipc.imports import import_named
-from ipc.messages import Assign, Attach, Loaded, Ready
+from ipc.messages import Assign, Attach, Loaded, Ready, WorkerSettings
 from worker.grammar import Grammars
 from worker.loop import Leader, follow
+from worker.ngram import NgramDrafter
 from worker.runner import Encoder, Runner, RunnerContext
 from worker.scheduler import MAX_HELD_PICTURES, Scheduler
+from worker.speculation import Speculation
+from worker.stepping import HostSampling, Stepper
 from worker.tails import MAX_TAIL_BYTES
 from worker.weights import SharedWeights
 
@@ -54,6 +57,13 @@ def working_bytes(runner: Runner) -> int:
     return runner.working_bytes + copies * MAX_HELD_PICTURES * runner.picture_bytes + MAX_TAIL_BYTES
 
 
+def speculate(settings: WorkerSettings, stepper: Stepper) -> Speculation | None:
+    wanted = settings.speculation
+    if not wanted or (wanted.is_optional and not stepper.is_exact):
+        return None
+    return Speculation(NgramDrafter(), wanted.most_tokens, settings.block_size, settings.max_num_batched_tokens)
+
+
 def main(child: Child) -> None:
     (runner_name,) = child.arguments
     gc.disable()  # Collecting would take an eighth of the imports' time.
@@ -75,13 +85,14 @@ def main(child: Child) -> None:
     runner.attach(claim_pool(child, manager, task, runner.kv_shape))
     child.pulse.begin_watch()
     child.launcher.send(Ready())
-    if task.rank:
-        follow(runner, group)
     settings = task.settings
-    scheduler = Scheduler(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
     vocab_size = (settings.config | settings.config.get("text_config", {}))["vocab_size"]
+    stepper = runner if isinstance(runner, Stepper) else HostSampling(runner, vocab_size)
+    if task.rank:
+        follow(stepper, group)
+    scheduler = Scheduler(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
     grammars = Grammars(Path(settings.model_path, "tokenizer.json"), vocab_size)
-    Leader(child, manager, scheduler, grammars, runner, group, vocab_size).run()
+    Leader(child, manager, scheduler, grammars, runner, stepper, speculate(settings, stepper), group, vocab_size).run()
 
 
 if __name__ == "__main__":

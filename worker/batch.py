@@ -1,11 +1,10 @@
 """A step's plan as one flat array, which rank 0 sends to the others, and as the `Batch` that a runner takes."""
 
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ipc.kv import SCRATCH_BLOCK
 from ipc.pictures import Picture
 from worker.runner import Batch
 from worker.sequence import Chunk
@@ -15,36 +14,33 @@ _PARTS = 8  # The array starts with the length of each.
 
 def pack(chunks: list[Chunk]) -> NDArray[np.int32]:
     tokens: list[int] = []
-    positions: list[int] = []
     starts = [0]
-    tables: list[int] = []
     logit_rows: list[int] = []
     embedded_rows: list[int] = []
     embeddings = []
-    width = max(len(chunk.sequence.blocks) for chunk in chunks)
     for chunk in chunks:
-        sequence, start = chunk.sequence, chunk.sequence.computed
-        for held in sequence.held:
-            picture = held.picture
+        for held in chunk.sequence.held:
+            picture, start = held.picture, chunk.start
             if (first := max(start, picture.start)) < (end := min(chunk.end, picture.end)):
                 assert held.embeddings is not None
                 embedded_rows += range(len(tokens) + first - start, len(tokens) + end - start)
                 embeddings.append(held.embeddings[first - picture.end :][: end - first].ravel().view(np.int32))
-        tokens += sequence.tokens[start : chunk.end]
-        positions += range(start, chunk.end)
-        starts.append(len(tokens))
-        tables += sequence.blocks + [SCRATCH_BLOCK] * (width - len(sequence.blocks))
-        logit_rows += range(len(tokens) - chunk.logit_rows, len(tokens))
-    grid = _grid_of_step(chunks, positions)
-    lists = (tokens, positions, starts, tables, logit_rows, embedded_rows)
-    lengths = [*map(len, lists), len(grid), sum(map(len, embeddings))]
-    numbers = np.fromiter(chain(lengths, *lists), np.int32)
-    return np.concatenate([numbers, grid, *embeddings])
+        tokens += chunk.tokens
+        tokens += chunk.drafts
+        starts.append(end := len(tokens))
+        logit_rows += range(end - chunk.logit_rows, end)
+    edges = np.array(starts, np.int32)
+    offsets = np.array([chunk.start for chunk in chunks], np.int32) - edges[:-1]
+    positions = np.arange(len(tokens), dtype=np.int32) + offsets.repeat(edges[1:] - edges[:-1])
+    numbers = (np.array(each, np.int32) for each in (tokens, logit_rows, embedded_rows))
+    parts = [*numbers, positions, edges, _tables(chunks), _grid_of_step(chunks, positions)]
+    lengths = np.array([*map(len, parts), sum(map(len, embeddings))], np.int32)
+    return np.concatenate([lengths, *parts, *embeddings])
 
 
 def unpack(plan: NDArray[np.int32]) -> Batch:
     parts = (plan[start:end] for start, end in pairwise(accumulate(plan[:_PARTS].tolist(), initial=_PARTS)))
-    tokens, positions, starts, tables, logit_rows, embedded_rows, grid, embeddings = parts
+    tokens, logit_rows, embedded_rows, positions, starts, tables, grid, embeddings = parts
     return Batch(
         tokens=tokens,
         positions=positions,
@@ -75,10 +71,17 @@ def grid_positions(pictures: list[Picture], start: int, end: int) -> NDArray[np.
     return grid
 
 
-def _grid_of_step(chunks: list[Chunk], positions: list[int]) -> NDArray[np.int32]:
+def _tables(chunks: list[Chunk]) -> NDArray[np.int32]:
+    """Flat, and padded with zeros, which name the scratch block."""
+    tables = [chunk.sequence.blocks.tobytes() for chunk in chunks]
+    width = max(map(len, tables))
+    return np.frombuffer(b"".join([table.ljust(width, b"\0") for table in tables]), np.int32)
+
+
+def _grid_of_step(chunks: list[Chunk], positions: NDArray[np.int32]) -> NDArray[np.int32]:
     """Flat, and empty if it would say no more than `positions`."""
     if any(picture.grid_width for chunk in chunks for picture in chunk.sequence.placed.pictures):
-        grid = np.hstack([grid_positions(c.sequence.placed.pictures, c.sequence.computed, c.end) for c in chunks])
+        grid = np.hstack([grid_positions(c.sequence.placed.pictures, c.start, c.end + len(c.drafts)) for c in chunks])
         if (grid != positions).any():
             return grid.ravel()
     return np.empty(0, np.int32)

@@ -2,27 +2,43 @@
 
 import logging
 import time
+from collections import deque
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import numpy as np
 import zmq
-from numpy.typing import NDArray
 
 from ipc.channel import Line
 from ipc.child import IDLE_POLL_MS, Child
 from ipc.group import SharedGroup
 from ipc.leases import Place, Progress, Report
-from ipc.sampling import Token
 from worker.batch import pack, unpack
+from worker.choosing import prepare_draws, read_tokens
+from worker.draws import FAILED, Drawn, Draws
 from worker.grammar import Grammars
 from worker.matcher import GrammarError
 from worker.runner import Encoder, Runner
-from worker.sampler import Logits, sample, score
 from worker.scheduler import Scheduler
 from worker.sequence import Chunk, HeldPicture, Sequence
+from worker.speculation import Speculation
+from worker.stepping import Finish, Stepper
 
 log = logging.getLogger(__name__)
 _GRAMMAR_POLL_MS = 1
+_FINISH_OLDEST = np.empty(0, np.int32)  # what rank 0 tells the others in place of a plan
+
+
+@dataclass
+class _Step:
+    """One that has been launched."""
+
+    chunks: list[Chunk]
+    draws: Draws | None
+    finish: Finish
+    rows: int
+    began: float
+    held_back: list[Progress] = field(default_factory=list)  # It still writes to these leases, which were let go.
 
 
 class Leader:
@@ -35,12 +51,15 @@ class Leader:
         scheduler: Scheduler,
         grammars: Grammars,
         runner: Runner,
+        stepper: Stepper,
+        speculation: Speculation | None,
         group: SharedGroup,
         vocab_size: int,
     ) -> None:
         self._launcher, self._pulse, self._manager = child.launcher, child.pulse, manager
-        self._scheduler, self._grammars, self._runner, self._group = scheduler, grammars, runner, group
-        self._vocab_size = vocab_size
+        self._scheduler, self._grammars, self._speculation = scheduler, grammars, speculation
+        self._runner, self._stepper, self._group, self._vocab_size = runner, stepper, group, vocab_size
+        self._running: _Step | None = None
 
     def run(self) -> NoReturn:
         poller = zmq.Poller()
@@ -54,10 +73,9 @@ class Leader:
             for want in self._scheduler.ask_for_pixels():
                 self._launcher.send(want)
             if encoding := self._scheduler.next_to_encode():  # one at most, so that the open streams go on
+                self._replace_running(None)
                 self._encode(*encoding)
-            if chunks := self._scheduler.plan():
-                self._step(chunks)
-            elif not encoding:
+            if not (self._step() or encoding):
                 poller.poll(_GRAMMAR_POLL_MS if self._grammars.building else IDLE_POLL_MS)
 
     def _receive(self) -> None:
@@ -67,7 +85,7 @@ class Leader:
             if isinstance(message, Place) and message.sampling.grammar:
                 self._grammars.begin(message)
         released += [self._scheduler.let_go(*failure) for failure in self._grammars.deliver(self._scheduler.sequences)]
-        if released:
+        if released := self._without_held_back(released):
             self._launcher.send(Report(released))
 
     def _encode(self, sequence: Sequence, held: HeldPicture) -> None:
@@ -83,61 +101,91 @@ class Leader:
         self._scheduler.encoded(held, np.asarray(embeddings, np.float32))
         self._pulse.suspect = 0
 
-    def _step(self, chunks: list[Chunk]) -> None:
-        began = time.perf_counter()
+    def _step(self) -> bool:
+        """Launch the next step, if it can be planned yet, and finish the one before. Returns whether there was one."""
+        earlier = self._running
+        chunks = self._scheduler.plan(earlier.chunks if earlier else [])
+        self._replace_running(self._launch(chunks) if chunks else None)
+        if self._speculation or not self._stepper.overlaps:  # A draft follows from the real tokens.
+            self._replace_running(None)
+        return bool(chunks or earlier)
+
+    def _launch(self, chunks: list[Chunk]) -> _Step:
         self._note_suspect(chunks[0].sequence)
+        if self._speculation:
+            self._speculation.add_drafts(chunks)
+        began, draws = time.perf_counter(), prepare_draws(chunks)
         batch = unpack(self._group.broadcast(pack(chunks)))
-        logits = self._runner.forward(batch)
-        if rows := len(batch.logit_rows):  # With none, the result is not read.
-            _check_shape(logits, rows, self._vocab_size)
+        return _Step(chunks, draws, self._stepper.launch(batch, draws), len(batch.tokens), began)
+
+    def _replace_running(self, later: _Step | None) -> None:
+        """Finish and report the running step, if there is one."""
+        step, self._running = self._running, later
+        if not step:
+            return
+        self._group.broadcast(_FINISH_OLDEST)
+        drawn = step.finish()
         self._group.barrier()  # Only now has every rank written the step's KV.
-        progress, row = [], 0
-        for chunk in chunks:
-            first, row = row, row + chunk.logit_rows
-            progress.append(self._conclude(chunk, logits[first:row]))
-        self._launcher.send(Report(progress, time.perf_counter() - began))
+        now = time.perf_counter()
+        if later:
+            later.began = now  # It has waited for this one.
+        if self._speculation:
+            self._speculation.times.learn(step.rows, now - step.began)
+        self._launcher.send(self._conclude(step, drawn, now - step.began))
         self._pulse.suspect = 0
 
     def _note_suspect(self, sequence: Sequence) -> None:
         self._pulse.suspect = sequence.placed.lease if sequence.suspect else 0
 
-    def _conclude(self, chunk: Chunk, logits: NDArray[np.float32]) -> Progress:
-        sequence = chunk.sequence
+    def _conclude(self, step: _Step, drawn: Drawn | None, step_s: float) -> Report:
+        ids = drawn.ids.tolist() if drawn else []
+        progress, plain, row, drafted, kept = [], list[int](), 0, 0, 0
+        for chunk in step.chunks:
+            sequence, first, row = chunk.sequence, row, row + chunk.logit_rows
+            if sequence.is_gone:
+                continue
+            if row == first + 1 and ids[first] != FAILED and self._scheduler.take_plain(chunk, ids[first]):
+                plain += (sequence.placed.lease, chunk.end, ids[first])
+                continue
+            own = self._conclude_chunk(chunk, step.draws, drawn, range(first, row))
+            progress += own
+            drafted, kept = drafted + len(chunk.drafts), kept + len(own) - 1
+        return Report([*step.held_back, *self._without_held_back(progress)], step_s, plain, drafted, kept)
+
+    def _conclude_chunk(self, chunk: Chunk, draws: Draws | None, drawn: Drawn | None, rows: range) -> list[Progress]:
+        sequence, tokens = chunk.sequence, read_tokens(draws, drawn, rows, self._vocab_size) if draws and drawn else []
+        if chunk.error:
+            return [self._fail(sequence, chunk.error)]
+        if len(tokens) < chunk.scored + chunk.samples:  # A failure within the draft comes again if it is reached.
+            return [self._fail(sequence, "the model's logits are not finite", bad_logits=True)]
+        scores, kept = tokens[: chunk.scored], chunk.keep(tokens[chunk.scored :])
         try:
-            scores = _score_prompt(chunk, logits) if sequence.is_scoring else []
-            token = _next_token(sequence, logits[-1]) if chunk.samples else None
-        except Exception as error:  # It concerns this request alone.
-            log.warning("sampling failed, and its request with it: %r", error)
-            bad_logits = not isinstance(error, GrammarError)
-            return self._scheduler.let_go(sequence, f"sampling failed: {error}", bad_logits=bad_logits)
-        return self._scheduler.complete(chunk, token, scores)
+            for token in kept:
+                if sequence.matcher and token.id not in sequence.placed.end_tokens:
+                    sequence.matcher.consume(token.id)
+        except GrammarError as error:
+            return [self._fail(sequence, str(error))]
+        return self._scheduler.complete(chunk, kept, scores)
+
+    def _fail(self, sequence: Sequence, cause: str, *, bad_logits: bool = False) -> Progress:
+        log.warning("sampling failed, and its request with it: %s", cause)
+        return self._scheduler.let_go(sequence, f"sampling failed: {cause}", bad_logits=bad_logits)
+
+    def _without_held_back(self, progress: list[Progress]) -> list[Progress]:
+        """A lease's blocks are reused once it is reported as let go, so that waits for the step that writes to it."""
+        if not (self._running and progress):
+            return progress
+        written = {chunk.sequence.placed.lease for chunk in self._running.chunks}
+        self._running.held_back += [each for each in progress if each.let_go and each.lease in written]
+        return [each for each in progress if not (each.let_go and each.lease in written)]
 
 
-def follow(runner: Runner, group: SharedGroup) -> NoReturn:
+def follow(stepper: Stepper, group: SharedGroup) -> NoReturn:
     """The other ranks."""
+    running: deque[Finish] = deque()
     while True:
-        runner.forward(unpack(group.broadcast(np.empty(0, np.int32))))
-        group.barrier()
-
-
-def _check_shape(logits: NDArray[np.float32], rows: int, vocab_size: int) -> None:
-    if (shape := list(np.shape(logits))) != [rows, vocab_size]:
-        raise ValueError(
-            f"the runner's forward gave logits of shape {shape}, but must give {[rows, vocab_size]}: "
-            "a row for each of batch.logit_rows, as wide as vocab_size in config.json"
-        )
-
-
-def _score_prompt(chunk: Chunk, logits: NDArray[np.float32]) -> list[Token]:
-    sequence = chunk.sequence
-    predicted = sequence.tokens[sequence.computed + 1 : chunk.end + 1]
-    return [score(logits[row], token, sequence.placed.sampling.logprobs or 0) for row, token in enumerate(predicted)]
-
-
-def _next_token(sequence: Sequence, logits: Logits) -> Token:
-    placed, matcher = sequence.placed, sequence.matcher
-    allowed = matcher.allowed(placed.end_tokens) if matcher else None
-    token = sample(logits, placed.sampling, sequence.tokens, placed.prompt_len, allowed)
-    if matcher and token.id not in placed.end_tokens:
-        matcher.consume(token.id)
-    return token
+        if len(plan := group.broadcast(_FINISH_OLDEST)):
+            running.append(stepper.launch(unpack(plan), None))
+        else:
+            running.popleft()()
+            group.barrier()

@@ -99,12 +99,18 @@ class Matcher:
     def consume(self, token: int) -> None:
         self._check(_library().llg_matcher_consume_token(self._pointer, token))
 
-    def allowed(self, end_tokens: list[int]) -> NDArray[np.bool_]:
-        """For each token, whether it may come next. The end tokens may exactly when the text is complete."""
+    def mask(self, end_tokens: list[int]) -> NDArray[np.uint8]:
+        """A bit for each token: whether it may come next. The end tokens may exactly when the text is complete."""
         self._check(_library().llg_matcher_compute_mask_into(self._pointer, self._bits_address, len(self._bits)))
-        allowed = np.unpackbits(self._bits, bitorder="little").view(np.bool_)
-        allowed[end_tokens] = allowed[self._vocab_size]
-        return allowed[: self._vocab_size]
+        mask = bytearray(self._bits)
+        is_complete = mask[self._vocab_size // 8] >> self._vocab_size % 8 & 1
+        for token in end_tokens:
+            mask[token // 8] = mask[token // 8] & ~(1 << token % 8) | is_complete << token % 8
+        return np.frombuffer(mask, np.uint8)
+
+    def allowed(self, end_tokens: list[int]) -> NDArray[np.bool_]:
+        """The mask, unpacked."""
+        return np.unpackbits(self.mask(end_tokens), count=self._vocab_size, bitorder="little").view(np.bool_)
 
     def _check(self, status: int) -> None:
         if status < 0:
@@ -139,5 +145,5 @@ class Compiler:
         """`grammar` is in llguidance's serialized form. Raises `GrammarError`."""
         pointer = _library().llg_new_matcher(ctypes.byref(self._options), b"llguidance", grammar.encode())
         matcher = Matcher(pointer, self._vocab_size)
-        matcher.allowed([])  # This finds what is wrong with it, and is the slowest mask.
+        matcher.mask([])  # This finds what is wrong with it, and is the slowest mask.
         return matcher

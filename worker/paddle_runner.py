@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from worker.backend import Backend, open_backend, use_device
+from worker.draws import Draws
 from worker.graphs import DecodeGraphs, capture_sizes
 from worker.models.decoder import Decoder
 from worker.models.decoder_plan import decoder_plan
@@ -23,16 +24,18 @@ from worker.models.stored import map_plan
 from worker.models.tower import make_tower
 from worker.models.weights import Weights, decoder_weights
 from worker.ops.choice import warm_up
-from worker.ops.interface import Geometry, LayerCache, Repeatable, Rows, Upload
+from worker.ops.interface import Geometry, LayerCache, Repeatable, Rows, Samples, Upload
 from worker.ops.upload import layer_caches, upload
 from worker.repeater import Repeater
 from worker.runner import Batch, Group, RunnerContext
+from worker.sampler import sample
+from worker.stepping import MOST_SPECULATING_ROWS, Finish, Stepper, checked_logits
 
 use_device("cpu")  # A build for cards would start on the first card, and make a context there.
 warm_up()  # A spare process imports this module and waits, so a restart does not pay for first calls.
 
 
-class PaddleRunner:
+class PaddleRunner(Stepper):
     """It catches no error of a device: that ends the worker, whose replacement starts with a fresh context."""
 
     def __init__(
@@ -48,6 +51,8 @@ class PaddleRunner:
         self.description = self._backend.description + (", with graphs" if self._recorder else "")
         if spec.quantization:
             self.description += f", on {spec.quantization.name} weights"
+        self.is_exact = isinstance(self._backend.ops, Repeatable)  # Only the native kernels are.
+        self._sample = self._backend.ops.sample if isinstance(self._backend.ops, Samples) else sample
         self.kv_shape = spec.kv_shape(group.rank, group.size)
 
         ops, plan, self.working_bytes = self._backend.ops, decoder_plan(spec, group.rank, group.size), 0
@@ -74,6 +79,11 @@ class PaddleRunner:
             self._graphs = DecodeGraphs(self._recorder, self._prepare, self._graph_rows, table_width)
         elif isinstance(self._backend.ops, Repeatable):
             self._graphs = Repeater(self._backend.ops, self._prepare)
+
+    def launch(self, batch: Batch, draws: Draws | None) -> Finish:
+        logits = self.forward(batch)
+        drawn = self._sample(checked_logits(logits, draws, sum(self._vocab_shares)), draws) if draws else None
+        return lambda: drawn
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         rows = Rows(batch.positions, batch.starts, batch.block_tables)
@@ -102,7 +112,8 @@ class PaddleRunner:
             mixture = max(ops.mixture_bytes(rows, layer.experts) if layer.experts else 0 for layer in layers)
             return 4 * 2 * rows * sum(widths) + ops.scratch_bytes(rows, max(widths), context.max_model_len) + mixture
 
-        total, logits = step_bytes(context.max_num_batched_tokens), context.max_num_seqs * vocab_size
+        total = step_bytes(context.max_num_batched_tokens)
+        logits = max(context.max_num_seqs, MOST_SPECULATING_ROWS) * vocab_size
         if context.device.startswith("cpu"):
             total += 4 * logits * (1 if ranks == 1 else 3)  # shares, gathered, joined
         else:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from worker.graphs import Prepare, is_decode
+from worker.graphs import Prepare
 from worker.ops.interface import Repeatable
 from worker.ops.upload import overwrite, upload
 from worker.runner import Batch
@@ -19,7 +19,7 @@ from worker.runner import Batch
 
 @dataclass(frozen=True)
 class _Recording:
-    shape: tuple[int, ...]  # of the block tables, which fixes the shape of a decode step's every input
+    shape: tuple[int, ...]  # the rows, and the block tables' shape: those fix the shape of every input
     inputs: list[Tensor]
     logits: NDArray[np.float32]  # a view of the ops' result
     repeat: Callable[[], None]
@@ -31,11 +31,11 @@ class Repeater:
         self._last: _Recording | None = None
 
     def replay(self, batch: Batch) -> NDArray[np.float32] | None:
-        """The step's logits, or None if it is no decode step, and has not run."""
-        if not is_decode(batch):
+        """The step's logits, or None if it is no decode step, with or without drafts, and has not run."""
+        if batch.embeddings is not None or len(batch.logit_rows) < len(batch.tokens):
             self._last = None  # It would keep alive the working memory that a larger step outgrows.
             return None
-        if self._last and self._last.shape == batch.block_tables.shape:
+        if self._last and self._last.shape == _shape(batch):
             inputs = iter(self._last.inputs)
             self._prepare(batch, lambda array: overwrite(next(inputs), array))
             self._last.repeat()
@@ -52,4 +52,8 @@ class Repeater:
 
         logits, repeat = self._ops.record(self._prepare(batch, keep))
         assert logits is not None
-        return _Recording(batch.block_tables.shape, inputs, np.asarray(np.from_dlpack(logits), np.float32), repeat)
+        return _Recording(_shape(batch), inputs, np.asarray(np.from_dlpack(logits), np.float32), repeat)
+
+
+def _shape(batch: Batch) -> tuple[int, ...]:
+    return len(batch.tokens), *batch.block_tables.shape

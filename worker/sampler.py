@@ -1,14 +1,15 @@
-"""Chooses a token from one row of logits. The result depends on that row and the journal, and on nothing else."""
+"""The sampler in numpy, a row at a time. It serves runners that give only logits, and is the other samplers' oracle."""
 
 import itertools
 import math
 import struct
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ipc.sampling import Sampling, Token
+from worker.draws import FAILED, NONE, Drawn, Draws
 
 Logits = NDArray[np.float32]
 _SEGMENT = 256
@@ -16,54 +17,54 @@ _LOWEST_EXPONENT = -80  # Its weight is too small ever to be drawn. Below it lie
 _FLOAT32 = np.finfo(np.float32)
 
 
-def sample(
-    logits: Logits, sampling: Sampling, tokens: list[int], prompt_len: int, allowed: NDArray[np.bool_] | None = None
-) -> Token:
-    chosen = _best(logits)
-    scores = _adjusted(logits, sampling, tokens, prompt_len)
-    if allowed is not None:
-        scores = np.where(allowed, scores, np.float32(-np.inf))
-    if scores is not logits:
-        chosen = _best(scores)
-    if sampling.temperature > 0:
-        chosen = _draw(scores, scores[chosen], sampling, len(tokens))
-    return Token(chosen) if sampling.logprobs is None else score(logits, chosen, sampling.logprobs)
+def sample(logits: NDArray[np.float32], draws: Draws) -> Drawn:
+    drawn = Drawn.empty(draws)
+    for index, (row, draw) in enumerate(zip(logits, draws.rows, strict=True)):
+        token = drawn.ids[index] = _choose(row, draw, draws)
+        if token != FAILED and draw["alternatives"] != NONE:
+            shifted = row - row.max()
+            top = _largest(shifted, int(draw["alternatives"]))
+            logprobs = np.maximum(shifted[[token, *top]] - np.log(np.exp(shifted).sum()), _FLOAT32.min)
+            drawn.logprobs[index] = logprobs[0]
+            drawn.top_ids[index, : len(top)], drawn.top_logprobs[index, : len(top)] = top, logprobs[1:]
+    return drawn
 
 
-def score(logits: Logits, token: int, alternatives: int) -> Token:
-    """The model's own log-probability of a token, and its likeliest alternatives."""
-    shifted = logits - logits[_best(logits)]
-    top = _largest(shifted, alternatives).tolist()
-    logprob, *top_logprobs = np.maximum(shifted[[token, *top]] - np.log(np.exp(shifted).sum()), _FLOAT32.min).tolist()
-    return Token(token, logprob, top, top_logprobs)
-
-
-def _best(logits: Logits) -> int:
-    best = int(logits.argmax())  # A NaN wins this, so it is seen below.
-    if not math.isfinite(logits[best]):
-        raise FloatingPointError("the model's logits are not finite")
-    return best
-
-
-def _uniform(sampling: Sampling, position: int, attempt: int) -> float:
-    key = struct.pack("<2Q2I", sampling.seed, sampling.choice, position, attempt)
+def uniform(draw: Any, attempt: int) -> float:
+    """In [0, 1), and a function of the DRAW's seed, choice and position, and of the attempt."""
+    key = struct.pack("<2Q2I", draw["seed"], draw["choice"], draw["position"], attempt)
     bits = blake2b(key, digest_size=8).digest()
     return (int.from_bytes(bits, "little") >> 11) / 2**53
 
 
-def _adjusted(logits: Logits, sampling: Sampling, tokens: list[int], prompt_len: int) -> Logits:
-    counts_matter = sampling.presence_penalty or sampling.frequency_penalty
-    if not (counts_matter or sampling.bias_tokens or sampling.repetition_penalty != 1):
-        return logits
+def _choose(logits: Logits, draw: Any, draws: Draws) -> int:
+    if (best := _best(logits)) == FAILED or draw["given"] != NONE:
+        return best if best == FAILED else int(draw["given"])
+    scores = logits
+    if draw["edits"]:
+        scores = _edited(scores, draw, draws.edits[draw["first_edit"] :][: draw["edits"]])
+    if draw["mask"] != NONE:
+        allowed = np.unpackbits(draws.masks[draw["mask"]], count=len(scores), bitorder="little")
+        scores = np.where(allowed, scores, np.float32(-np.inf))
+    if scores is not logits:
+        best = _best(scores)
+    return _draw(scores, scores[best], draw) if draw["coldness"] and best != FAILED else best
+
+
+def _best(logits: Logits) -> int:
+    best = int(logits.argmax())  # A NaN wins this, so it is seen below.
+    return best if math.isfinite(logits[best]) else FAILED
+
+
+def _edited(logits: Logits, draw: Any, edits: NDArray[Any]) -> Logits:
     scores = logits.copy()
-    scores[sampling.bias_tokens] += np.array(sampling.bias_values, np.float32)
-    if sampling.repetition_penalty != 1:
-        seen, penalty = np.unique(tokens), sampling.repetition_penalty
-        values = scores[seen].astype(np.float64)
-        scores[seen] = np.where(values > 0, values / penalty, values * penalty).clip(_FLOAT32.min, _FLOAT32.max)
-    if counts_matter:
-        seen, counts = np.unique(np.array(tokens[prompt_len:], np.int64), return_counts=True)
-        scores[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    scores[edits["token"]] += edits["bias"]
+    if (penalty := draw["repetition_penalty"]) != 1:
+        repeats = edits["token"][edits["is_repeat"] != 0]
+        values = scores[repeats].astype(np.float64)
+        scores[repeats] = np.where(values > 0, values / penalty, values * penalty).clip(_FLOAT32.min, _FLOAT32.max)
+    counted = edits[edits["count"] != 0]
+    scores[counted["token"]] -= draw["presence_penalty"] + draw["frequency_penalty"] * counted["count"]
     return scores
 
 
@@ -76,19 +77,23 @@ def _largest(values: Logits, count: int) -> NDArray[np.intp]:
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
-def _draw(scores: Logits, highest: float, sampling: Sampling, position: int) -> int:
-    kept = _largest(scores, sampling.top_k) if 0 < sampling.top_k < len(scores) else None
+def _draw(scores: Logits, highest: float, draw: Any) -> int:
+    """The weights are in the tokens' order, or under `top_k` in their own, the heaviest first."""
+    top_k, top_p = int(draw["top_k"]), draw["top_p"]
+    kept = _largest(scores, top_k) if 0 < top_k < len(scores) else None
     weights = (scores if kept is None else scores[kept]) - highest
     with np.errstate(over="ignore"):
-        weights *= np.float32(1 / max(sampling.temperature, float(_FLOAT32.tiny)))
+        weights *= draw["coldness"]
     np.exp(weights.clip(_LOWEST_EXPONENT, 0, out=weights), out=weights)
+    if draw["min_p"]:
+        weights *= weights >= draw["min_p"]
     bounds = _segment_bounds(weights)
-    enough = sampling.top_p * bounds[-1]
+    enough = top_p * bounds[-1]
     # A token is within `top_p` if the heavier ones add up to less. Drawing until one is, each time from those heavier
     # than the last, is exact, needs no sort, and seldom takes a second round.
     for attempt in itertools.count():
-        index = _invert(weights, bounds, _uniform(sampling, position, attempt))
-        if sampling.top_p == 1 or weights[index] == 1:
+        index = _invert(weights, bounds, uniform(draw, attempt))
+        if top_p == 1 or weights[index] == 1:
             break
         weights *= weights > weights[index]
         bounds = _segment_bounds(weights)
@@ -106,9 +111,9 @@ def _segment_bounds(weights: Logits) -> NDArray[np.float64]:
     return sums.cumsum(dtype=np.float64)
 
 
-def _invert(weights: Logits, bounds: NDArray[np.float64], uniform: float) -> int:
+def _invert(weights: Logits, bounds: NDArray[np.float64], quantile: float) -> int:
     """The index at that quantile."""
-    target = uniform * bounds[-1]
+    target = quantile * bounds[-1]
     segment = min(int(bounds.searchsorted(target, "right")), int(bounds.argmax()))
     inner = weights[segment * _SEGMENT : (segment + 1) * _SEGMENT].cumsum(dtype=np.float64)
     offset = inner.searchsorted(target - (bounds[segment - 1] if segment else 0), "right")

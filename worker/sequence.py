@@ -1,12 +1,15 @@
 """A request as a replica's rank 0 knows it, and the part of it that one step computes."""
 
+from array import array
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ipc.leases import Place
 from ipc.pictures import Picture
+from ipc.sampling import Token
 from worker.matcher import Matcher
 
 
@@ -24,10 +27,14 @@ class HeldPicture:
 class Sequence:
     placed: Place
     tokens: list[int]
-    blocks: list[int]
+    blocks: "array[int]"  # of int32, so that a step copies them as bytes
     computed: int
     suspect: bool
     blocks_asked: int
+    draw: bytes  # as choosing.py makes these two
+    edits: NDArray[Any] | None
+    is_plain: bool  # Its tokens need no log-probabilities, and change nothing in how the next is drawn.
+    is_gone: bool = False  # It was let go, perhaps while a step still computed it.
     unreported_blocks: list[int] = field(default_factory=list)
     pictures_asked: int = 0  # counting those that the cache covered
     held: list[HeldPicture] = field(default_factory=list)  # its next pictures, in order
@@ -38,31 +45,37 @@ class Sequence:
         pictures = self.placed.pictures
         return pictures[self.pictures_asked] if self.pictures_asked < len(pictures) else None
 
-    @property
-    def is_scoring(self) -> bool:
-        """Once it has a token, the launcher has had all its prompt's scores."""
-        return self.placed.sampling.score_prompt and len(self.tokens) == self.placed.prompt_len
-
     def reach(self) -> int:
         """How many of its tokens can be computed without a picture or a matcher that is not ready."""
+        if not (self.placed.pictures or self.placed.sampling.grammar):
+            return len(self.tokens)
         awaited = next((held.picture for held in self.held if held.embeddings is None), self.unasked_picture)
         if awaited:
             return awaited.start
         return len(self.tokens) - bool(self.placed.sampling.grammar and not self.matcher)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Chunk:
-    """Positions `[sequence.computed, end)` of one sequence."""
+    """Positions `[start, end)` of one sequence, and after them a guess at its next tokens."""
 
     sequence: Sequence
+    start: int
     end: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+    tokens: list[int]  # A negative one is still being drawn: see `Stepper.overlaps`.
+    samples: bool  # It reaches the sequence's end, so its last row and the draft's rows each draw a token.
+    scored: int = 0  # so many first rows score the prompt's own next tokens
+    drafts: list[int] = field(default_factory=list)
+    error: str | None = None  # of its grammar
 
     @property
     def logit_rows(self) -> int:
         """How many of its last rows need logits."""
-        return self.end - self.sequence.computed if self.sequence.is_scoring else int(self.samples)
+        return self.scored + self.samples + len(self.drafts)
+
+    def keep(self, drawn: list[Token]) -> list[Token]:
+        """Of the tokens that its rows drew, those up to the first that the draft did not foresee."""
+        for index, (token, guess) in enumerate(zip(drawn, self.drafts, strict=False)):
+            if token.id != guess:
+                return drawn[: index + 1]
+        return drawn

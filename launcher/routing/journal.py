@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from ipc.leases import Source
+from ipc.leases import Report, Source
 from ipc.sampling import Token
 from launcher.service import Failure, Job, Output
 
@@ -23,6 +23,14 @@ class Totals:
     hand_offs: int = 0  # requests that came to it from a prefill replica
     resumed: int = 0  # requests that went on here after losing their worker
     preemptions: int = 0
+    draft_tokens: int = 0
+    kept_draft_tokens: int = 0
+
+    def count_step(self, report: Report) -> None:
+        self.steps += report.step_s > 0
+        self.step_s += report.step_s
+        self.draft_tokens += report.drafted
+        self.kept_draft_tokens += report.drafts_kept
 
 
 @dataclass(eq=False)

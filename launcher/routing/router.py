@@ -87,9 +87,8 @@ class Router:
         """`sender` names a replica or a cache manager."""
         match message:
             case Report():
-                self.totals[sender].steps += message.step_s > 0
-                self.totals[sender].step_s += message.step_s
-                for progress in message.progress:
+                self.totals[sender].count_step(message)
+                for progress in message.all_progress():
                     if (lease := self._leases.by_id.get(progress.lease)) and lease.has_writer:
                         self._record(lease, progress)
                         self._advance(lease.journal)

@@ -5,6 +5,7 @@ and its blocks are never published: so no count, cache or store does either.
 """
 
 import itertools
+from dataclasses import replace
 
 from ipc.leases import End, Filled, Open, Place, Preempt, Progress, Report
 from ipc.sampling import Sampling
@@ -54,11 +55,11 @@ class Probes:
 
     def sift(self, replica: Replica, report: Report) -> tuple[Report, Progress | None]:
         """The part of a report that concerns requests, and the probe's last progress if it has ended."""
-        others = [each for each in report.progress if each.lease != replica.probe]
+        others = [each for each in report.all_progress() if each.lease != replica.probe]
         last = next((each for each in report.progress if each.lease == replica.probe and each.let_go), None)
         if last:
             self.end(replica)
-        return Report(others, report.step_s if others else 0.0), last
+        return replace(report, progress=others, plain=[]) if others else Report([]), last
 
     def end(self, replica: Replica) -> None:
         """Call it once no worker can write to the probe's lease."""

@@ -27,6 +27,7 @@ from ipc.messages import (
 )
 from ipc.sampling import Token
 from worker.scheduler import Scheduler
+from worker.speculation import Speculation
 
 BLOCK_SIZE = 4
 CRASH_TOKEN, NAN_TOKEN = 99, 98
@@ -61,12 +62,32 @@ class Process:
         self.obey(self.inbox.popleft())
 
 
+class Guesser:
+    """A drafter that is wrong at every third position."""
+
+    token_seconds = 0
+
+    def odds(self, sequence, most):
+        return [0.9] * most
+
+    def draft(self, wanted):
+        drafts = {}
+        for sequence, count in wanted.items():
+            text = list(sequence.tokens)
+            for _ in range(count):
+                text.append(next_token(text) + (len(text) % 3 == 0))
+            drafts[sequence] = text[-count:]
+        return drafts
+
+
 class Worker(Process):
     def __init__(self, world, name, plan, rank):
         super().__init__(world, name, plan.node)
         self.plan, self.rank = plan, rank
         config = world.config
         self.scheduler = Scheduler(BLOCK_SIZE, config.max_num_seqs, config.max_num_batched_tokens)
+        self.speculation = Speculation(Guesser(), 3, BLOCK_SIZE, config.max_num_batched_tokens)
+        self.speculation.times.learn(1, 1.0)
         self.from_manager, self.to_manager = deque(), deque()
         self.manager = self.memory = self.step = None
         self.outbox.append(Loaded(SHAPE, 0, ""))
@@ -96,6 +117,7 @@ class Worker(Process):
         if grow := self.scheduler.ask_for_blocks():
             self.to_manager.append(grow)
         self.step = self.scheduler.plan()
+        self.speculation.add_drafts(self.step)
         assert len(self.step) <= self.world.config.max_num_seqs
         if self.step and self.step[0].sequence.suspect:
             self.suspect = self.step[0].sequence.placed.lease
@@ -109,11 +131,10 @@ class Worker(Process):
             return
         for chunk in chunks:
             sequence = chunk.sequence
-            new_tokens = sequence.tokens[sequence.computed : chunk.end]
-            if CRASH_TOKEN in new_tokens:
+            if CRASH_TOKEN in chunk.tokens:
                 self.state = "killed"
                 return
-            for position, value in enumerate(kv_of(sequence.tokens[: chunk.end])):
+            for position, value in enumerate(kv_of(sequence.tokens[: chunk.end] + chunk.drafts)):
                 block = self.memory[sequence.blocks[position // BLOCK_SIZE]]
                 if position >= sequence.computed:
                     block[position % BLOCK_SIZE] = value
@@ -121,9 +142,8 @@ class Worker(Process):
             if chunk.samples and (NAN_TOKEN in sequence.tokens or broken):
                 report.append(self.scheduler.let_go(sequence, broken or "not finite", bad_logits=True))
             else:
-                report.append(
-                    self.scheduler.complete(chunk, Token(next_token(sequence.tokens)) if chunk.samples else None)
-                )
+                texts = (sequence.tokens + chunk.drafts[:count] for count in range(chunk.logit_rows))
+                report += self.scheduler.complete(chunk, chunk.keep([Token(next_token(text)) for text in texts]))
         self.suspect = 0
         if self.state == "running":
             self.outbox.append(Report(report))

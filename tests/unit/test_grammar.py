@@ -8,10 +8,10 @@ from llguidance import LLMatcher
 from ipc.leases import Place, Withdraw
 from ipc.sampling import Sampling
 from tests.cluster.harness import TINY
+from tests.unit.sampling import sample
 from worker.grammar import Grammars
 from worker.matcher import Compiler, GrammarError
 from worker.models.tokenizer import load_tokenizer
-from worker.sampler import sample
 from worker.scheduler import Scheduler
 
 FILE = TINY / "tokenizer.json"
@@ -51,7 +51,7 @@ def test_random_logits_make_valid_json_and_the_journal_rebuilds_each_mask(seed):
         scheduler, grammars = placed(place(1, tokens, GRAMMAR))
         assert not grammars.deliver(scheduler.sequences)
         assert (scheduler.sequences[1].matcher.allowed(END_TOKENS) == allowed).all()
-        token = sample(random.normal(size=VOCAB_SIZE).astype(np.float32), sampling, tokens, 3, allowed).id
+        token = sample(random.normal(size=VOCAB_SIZE).astype(np.float32), sampling, tokens, 3, matcher).id
         if token in END_TOKENS:
             break
         matcher.consume(token)

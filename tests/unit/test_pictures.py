@@ -68,7 +68,7 @@ def test_each_row_gets_its_embedding_from_one_encoding_within_the_budget(seed):
             else:
                 assert batch.embedded_rows is batch.embeddings is None
             for chunk in chunks:
-                scheduler.complete(chunk, Token(chunk.sequence.placed.lease) if chunk.samples else None)
+                scheduler.complete(chunk, [Token(chunk.sequence.placed.lease)] * chunk.samples)
         if not (arriving or scheduler.sequences):
             break
     assert not scheduler.sequences, "a deadlock"
@@ -134,5 +134,5 @@ def test_scoring_prompts_asks_for_every_row_but_never_for_more_than_max_num_seqs
         for row in batch.logit_rows:
             rows[batch.tokens[row]].append(batch.positions[row])
         for chunk in chunks:
-            scheduler.complete(chunk, Token(chunk.sequence.placed.lease) if chunk.samples else None)
+            scheduler.complete(chunk, [Token(chunk.sequence.placed.lease)] * chunk.samples)
     assert rows == {1: list(range(25)), 2: [8, 9, 10], 3: list(range(9))}

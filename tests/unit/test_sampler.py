@@ -4,10 +4,24 @@ import numpy as np
 import pytest
 
 from ipc.sampling import Sampling
-from worker.sampler import sample
+from tests.unit.sampling import plan_draws, sample
+from tests.unit.test_kernels import SMALL, VERSIONS, every_version
+from worker import sampler
+from worker.choosing import after_token, edits_of, read_tokens
+from worker.ops import choice
 
 # Spread over a large vocabulary, so that a draw crosses segments.
 LIKELY = {3: 0.5, 300: 0.3, 700: 0.15, 999: 0.05}
+
+
+@pytest.fixture(params=["numpy", VERSIONS[0]])
+def using(request):
+    return sampler.sample if request.param == "numpy" else choice.make_ops(request.param, SMALL, 2).sample
+
+
+def count_draws(using, logits, settings, count):
+    draws = plan_draws([(Sampling(seed=seed, **settings), [1], 1, None) for seed in range(count)])
+    return Counter(using(np.tile(logits, (count, 1)), draws).ids.tolist())
 
 
 def logits_of(probabilities):
@@ -25,19 +39,23 @@ def logits_of(probabilities):
         ({"temperature": 1.0, "top_p": 0.7}, {3: 0.5, 300: 0.3}),
         ({"temperature": 1.0, "top_k": 2, "top_p": 0.6}, {3: 1}),
         ({"temperature": 1.0, "top_p": 0.0}, {3: 1}),
+        ({"temperature": 1.0, "min_p": 0.25}, {3: 0.5, 300: 0.3, 700: 0.15}),
+        ({"temperature": 0.5, "min_p": 0.25}, {3: 0.25, 300: 0.09}),
+        ({"temperature": 1.0, "min_p": 0.5, "top_p": 0.6}, {3: 1}),
+        ({"temperature": 1.0, "min_p": 1.0}, {3: 1}),
         ({"temperature": 1e-300}, {3: 1}),
     ],
 )
-def test_draws_follow_the_distribution(settings, weights):
-    drawn = Counter(sample(logits_of(LIKELY), Sampling(seed=seed, **settings), [1], 1).id for seed in range(2000))
+def test_draws_follow_the_distribution(using, settings, weights):
+    drawn = count_draws(using, logits_of(LIKELY), settings, 2000)
     assert drawn.keys() == weights.keys()
     for token, weight in weights.items():
         assert drawn[token] / 2000 == pytest.approx(weight / sum(weights.values()), abs=0.035)
 
 
-def test_randomness_is_a_function_of_seed_choice_and_position():
+def test_randomness_is_a_function_of_seed_choice_and_position(using):
     def draw(seed, choice, position):
-        return sample(np.zeros(50_000, np.float32), Sampling(seed, choice, 1.0), [0] * position, 1).id
+        return sample(np.zeros(50_000, np.float32), Sampling(seed, choice, 1.0), [0] * position, 1, using=using).id
 
     assert draw(1, 0, 5) == draw(1, 0, 5)
     assert len({draw(1, 0, 5), draw(2, 0, 5), draw(1, 1, 5), draw(1, 0, 6)}) == 4
@@ -54,25 +72,90 @@ def test_randomness_is_a_function_of_seed_choice_and_position():
         ({"bias_tokens": [999], "bias_values": [3.0]}, [1], 999),
     ],
 )
-def test_penalties_and_bias_move_the_choice_but_not_the_log_probabilities(settings, tokens, wanted):
-    token = sample(logits_of(LIKELY), Sampling(logprobs=2, **settings), tokens, 1)
+def test_penalties_and_bias_move_the_choice_but_not_the_log_probabilities(using, settings, tokens, wanted):
+    token = sample(logits_of(LIKELY), Sampling(logprobs=2, **settings), tokens, 1, using=using)
     assert (token.id, token.top_ids) == (wanted, [3, 300])
     assert np.exp([token.logprob, *token.top_logprobs]) == pytest.approx([LIKELY[wanted], 0.5, 0.3], rel=1e-5)
 
 
 @pytest.mark.parametrize("logits", [[0, np.nan, 1], [0, np.inf], [-np.inf, -np.inf]])
-def test_logits_that_are_not_finite_are_an_error(logits):
-    with pytest.raises(FloatingPointError):
-        sample(np.array(logits, np.float32), Sampling(), [1], 1)
+def test_logits_that_are_not_finite_are_an_error(using, logits):
+    for padding in (0, 100):
+        assert sample([*logits, *[-np.inf] * padding], Sampling(), [1], 1, using=using) is None
 
 
 @pytest.mark.parametrize("top_p", [0.05, 0.5, 0.95])
-def test_top_p_over_many_tokens_matches_a_sort(top_p):
+def test_top_p_over_many_tokens_matches_a_sort(using, top_p):
     logits = np.random.default_rng(0).normal(size=300).astype(np.float32)
     order = np.argsort(-logits)
     shares = np.exp(logits[order].astype(float)) / np.exp(logits.astype(float)).sum()
     nucleus = order[: np.searchsorted(shares.cumsum(), top_p) + 1]
-    drawn = Counter(sample(logits, Sampling(seed, 0, 1.0, top_p), [1], 1).id for seed in range(3000))
+    drawn = count_draws(using, logits, {"temperature": 1.0, "top_p": top_p}, 3000)
     assert drawn.keys() <= set(nucleus)
     wanted = shares[: len(nucleus)].cumsum()
     assert np.cumsum([drawn[token] / 3000 for token in nucleus]) == pytest.approx(wanted / wanted[-1], abs=0.03)
+
+
+class RandomMask:
+    def __init__(self, random, vocab_size):
+        self._bits = np.packbits(random.random(vocab_size + 1) < 0.3, bitorder="little") | np.uint8(1)
+
+    def mask(self, end_tokens):
+        return self._bits
+
+
+def random_requests(seed, vocab_size, count):
+    random = np.random.default_rng(seed)
+
+    def one_of(*values):
+        return values[random.integers(len(values))]
+
+    def request():
+        biased = random.permutation(vocab_size)[: one_of(0, 0, 3)].tolist()
+        sampling = Sampling(
+            seed=int(random.integers(2**64, dtype=np.uint64)),
+            choice=one_of(0, 7),
+            temperature=one_of(0, 0.3, 1, 1.7),
+            top_p=one_of(1, 1, 0.9, 0.2),
+            top_k=one_of(0, 0, 1, 40, vocab_size - 1, 2**40),
+            min_p=one_of(0, 0, 0.05),
+            presence_penalty=one_of(0, 0.5),
+            frequency_penalty=one_of(0, -0.3),
+            repetition_penalty=one_of(1, 1.3, 0.7),
+            bias_tokens=biased,
+            bias_values=random.normal(0, 5, len(biased)).tolist(),
+            logprobs=one_of(None, 0, 5, 20),
+        )
+        return sampling, random.integers(vocab_size, size=60).tolist(), 20, one_of(None, RandomMask(random, vocab_size))
+
+    logits = (3 * random.standard_normal((count, vocab_size))).round(1).astype(np.float32)  # with many ties
+    return [request() for _ in range(count)], logits
+
+
+def assert_same_tokens(draws, actual, expected, vocab_size):
+    rows = range(len(draws.rows))
+    actual, expected = (read_tokens(draws, drawn, rows, vocab_size) for drawn in (actual, expected))
+    assert len(expected) == len(rows)
+    assert [(token.id, token.top_ids) for token in actual] == [(token.id, token.top_ids) for token in expected]
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert [ours.logprob, *ours.top_logprobs] == pytest.approx([theirs.logprob, *theirs.top_logprobs], abs=1e-5)
+
+
+@every_version
+@pytest.mark.parametrize("vocab_size", [3, 256, 1021])
+def test_the_native_sampler_draws_what_numpy_does(version, vocab_size):
+    requests, logits = random_requests(vocab_size, vocab_size, 150)
+    draws = plan_draws(requests)
+    draws.rows["given"][::9] = 1
+    draws.rows["edits"][::9], draws.rows["mask"][::9] = 0, -1
+    drawn = choice.make_ops(version, SMALL, 3).sample(logits.copy(), draws)
+    assert_same_tokens(draws, drawn, sampler.sample(logits, draws), vocab_size)
+
+
+def test_edits_that_follow_an_answer_equal_those_rebuilt_from_it():
+    sampling = Sampling(presence_penalty=1, bias_tokens=[9, 4], bias_values=[1, 2])
+    tokens = np.random.default_rng(0).integers(12, size=30).tolist()
+    edits = edits_of(sampling, tokens[:3], 3)
+    for length in range(4, 31):
+        edits = after_token(edits, tokens[length - 1])
+        assert edits.tolist() == edits_of(sampling, tokens[:length], 3).tolist()

@@ -11,7 +11,8 @@ NAN = 0x7FC0
 def widen(values: NDArray[Any]) -> NDArray[np.float32]:
     """From bfloat16 or any float."""
     if values.dtype == np.uint16:
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        bits: NDArray[np.uint32] = np.left_shift(values, 16, dtype=np.uint32)
+        return bits.view(np.float32)
     return values.astype(np.float32, copy=False)
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_check
 import numpy as np
 from numpy.typing import NDArray
 
+from worker.draws import Drawn, Draws
 from worker.ops.quantized import Quantized
 
 if TYPE_CHECKING:
@@ -186,6 +187,13 @@ class Ops(Protocol):
 
     def wait(self) -> None:
         """After this, Paddle's own ops can read the results so far. It does not wait for a card."""
+
+
+@runtime_checkable
+class Samples(Protocol):
+    """What an op set adds if it has a sampler of its own for logits in the host's memory."""
+
+    def sample(self, logits: NDArray[np.float32], draws: Draws) -> Drawn: ...
 
 
 @runtime_checkable

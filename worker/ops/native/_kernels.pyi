@@ -73,6 +73,23 @@ class Kernels:
         out: Address,
         /,
     ) -> None: ...
+    def sample(
+        self,
+        rows: int,
+        vocabulary: int,
+        logits: Address,
+        draws: Address,
+        edits: Address,
+        edit_count: int,
+        masks: Address,
+        mask_bytes: int,
+        ids: Address,
+        logprobs: Address,
+        top_ids: Address,
+        top_logprobs: Address,
+        top_width: int,
+        /,
+    ) -> None: ...
     def call(self, callback: Callable[[], object], /) -> None: ...
     def take(self) -> bytes:
         """Empty the queue, and return its calls."""

@@ -16,4 +16,6 @@ static void add_row(const void *job, int row) {
     for (int i = 0; i < width; i++) target[i] += x[i] * scale * norm[i];
 }
 
-void add_normed(struct threads *threads, const struct normed_sum *sum) { threads_run(threads, add_row, sum, sum->rows); }
+void add_normed(struct threads *threads, const struct normed_sum *sum) {
+    threads_run(threads, add_row, sum, sum->rows);
+}

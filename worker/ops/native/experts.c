@@ -41,7 +41,8 @@ static void sort_slots(const struct routing *routing, int *firsts, int32_t *pick
     }
 }
 
-static struct linear of_expert(struct linear linear, size_t bytes, size_t expert, int rows, const float *x, float *out) {
+static struct linear of_expert(struct linear linear, size_t bytes, size_t expert, int rows, const float *x,
+                               float *out) {
     linear.matrix.weight = (const char *)linear.matrix.weight + expert * bytes;
     if (linear.gate.weight) linear.gate.weight = (const char *)linear.gate.weight + expert * bytes;
     if (linear.quantization.order) linear.quantization.order += expert * linear.quantization.columns;

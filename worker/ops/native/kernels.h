@@ -120,6 +120,34 @@ struct attention {
     float *out;
 };
 
+/* These two are DRAW and EDIT of ../../draws.py. */
+struct draw {
+    uint64_t seed;
+    uint32_t choice, position;
+    double top_p, repetition_penalty, presence_penalty, frequency_penalty;
+    float coldness, min_p;
+    int32_t top_k, alternatives, given, mask, first_edit, edits;
+};
+
+struct edit {
+    int32_t token;
+    float bias;
+    int32_t is_repeat, count;
+};
+
+enum { NONE = -1, FAILED = -1 };
+
+struct sampling {
+    int rows, vocabulary;
+    float *logits;
+    const struct draw *draws;
+    const struct edit *edits;
+    const uint8_t *masks;
+    size_t edit_count, mask_bytes, top_width;
+    int32_t *ids, *top_ids;
+    float *logprobs, *top_logprobs;
+};
+
 typedef bool linear_kernel(struct threads *threads, const struct linear *linear);
 typedef bool linears_kernel(struct threads *threads, const struct linear *linears, int count);
 
@@ -131,6 +159,7 @@ struct version {
     linear_kernel *tower_linear; /* for many rows, with no norm or gate; it need not round as `linears` does */
     void (*route)(struct threads *threads, const struct routing *routing);
     bool (*attend)(struct threads *threads, const struct attention *attention);
+    bool (*sample)(struct threads *threads, const struct sampling *sampling);
 };
 
 extern const struct version avx512_bf16, avx512_vnni, avx512, avx2, plain, plain_bf16;
@@ -145,6 +174,11 @@ void store_kv(struct threads *threads, const struct store_kv *store);
 void layer_norm(struct threads *threads, const struct layer_norm *norm);
 void add_normed(struct threads *threads, const struct normed_sum *sum);
 void embed(const struct embedding *embedding);
+
+/* In [0, 1), and a function of the draw's seed, choice and position, and of the attempt. */
+double uniform(const struct draw *draw, uint32_t attempt);
+/* The `wanted` largest values and their indices, largest first. Of equal ones the first wins. */
+void find_largest(const float *values, int count, int wanted, int32_t *indices, float *largest);
 
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }

@@ -11,7 +11,7 @@ static const struct version *const versions[] = {
 };
 
 struct call {
-    enum { EMBED, LINEAR, MIXTURE, ADD_NORMED, TOWER_LINEAR, LAYER_NORM, STORE_KV, ATTEND, CALLBACK } kind;
+    enum { EMBED, LINEAR, MIXTURE, ADD_NORMED, TOWER_LINEAR, LAYER_NORM, STORE_KV, ATTEND, SAMPLE, CALLBACK } kind;
     union {
         struct embedding embedding;
         struct linear linear;
@@ -20,6 +20,7 @@ struct call {
         struct layer_norm norm;
         struct store_kv store;
         struct attention attention;
+        struct sampling sampling;
         PyObject *callback; /* borrowed, as the tensors are */
     };
 };
@@ -151,6 +152,16 @@ static PyObject *kernels_attend(Kernels *self, PyObject *arguments) {
     return enqueue(self, (struct call){ATTEND, .attention = a});
 }
 
+static PyObject *kernels_sample(Kernels *self, PyObject *arguments) {
+    struct sampling s;
+    if (!PyArg_ParseTuple(arguments, "iiO&O&O&nO&nO&O&O&O&n", &s.rows, &s.vocabulary, ADDRESS(s.logits),
+                          ADDRESS(s.draws), ADDRESS(s.edits), &s.edit_count, ADDRESS(s.masks), &s.mask_bytes,
+                          ADDRESS(s.ids), ADDRESS(s.logprobs), ADDRESS(s.top_ids), ADDRESS(s.top_logprobs),
+                          &s.top_width))
+        return NULL;
+    return enqueue(self, (struct call){SAMPLE, .sampling = s});
+}
+
 static PyObject *kernels_call(Kernels *self, PyObject *callback) {
     return enqueue(self, (struct call){CALLBACK, .callback = callback});
 }
@@ -166,6 +177,7 @@ static bool run_call(Kernels *self, const struct call *call, PyThreadState *pyth
         case MIXTURE: if (mix_experts(self->version, self->threads, &call->mixture)) return true; break;
         case TOWER_LINEAR: if (self->version->tower_linear(self->threads, &call->linear)) return true; break;
         case ATTEND: if (self->version->attend(self->threads, &call->attention)) return true; break;
+        case SAMPLE: if (self->version->sample(self->threads, &call->sampling)) return true; break;
         case CALLBACK: break;
     }
     PyEval_RestoreThread(python);
@@ -234,6 +246,7 @@ static PyTypeObject kernels_type = {
         {"store_kv", (PyCFunction)kernels_store_kv, METH_VARARGS},
         {"attend", (PyCFunction)kernels_attend, METH_VARARGS},
         {"embed", (PyCFunction)kernels_embed, METH_VARARGS},
+        {"sample", (PyCFunction)kernels_sample, METH_VARARGS},
         {"call", (PyCFunction)kernels_call, METH_O},
         {"take", (PyCFunction)kernels_take, METH_NOARGS},
         {"run", (PyCFunction)kernels_run, METH_O},

@@ -14,6 +14,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from worker.draws import Drawn, Draws
 from worker.ops import layout
 from worker.ops.bfloat16 import narrow
 from worker.ops.interface import Experts, Gelu, Geometry, LayerCache, LayerNorm, Linear, Rows, Upload
@@ -205,6 +206,27 @@ class NativeOps:
             self._kernels.attend(_paging(geometry, last, slab, table), 0, keys, values, queries, queries)
             self.then(progress)
         return out
+
+    def sample(self, logits: NDArray[np.float32], draws: Draws) -> Drawn:
+        """It waits, and writes over the logits, which must be contiguous."""
+        drawn = Drawn.empty(draws)
+        self._kernels.sample(
+            len(logits),
+            logits.shape[1],
+            logits.ctypes.data,
+            draws.rows.ctypes.data,
+            draws.edits.ctypes.data,
+            len(draws.edits),
+            draws.masks.ctypes.data,
+            draws.masks.shape[1],
+            drawn.ids.ctypes.data,
+            drawn.logprobs.ctypes.data,
+            drawn.top_ids.ctypes.data,
+            drawn.top_logprobs.ctypes.data,
+            drawn.top_ids.shape[1],
+        )
+        self.wait()
+        return drawn
 
     def then(self, callback: Callable[[], None]) -> None:
         self._queued_arguments.append(callback)

@@ -54,8 +54,8 @@ INLINE vector sum_fours(vector values) {
     return fours + pairs;
 }
 
-/* Without VNNI, four products of 8-bit codes share 16 bits: those of the columns 0, 1, 4 and 5 of every eight, or of the
- * others. So such four counts of one sign may add up to 128 at most, to which their rounding adds up to 2. */
+/* Without VNNI, four products of 8-bit codes share 16 bits: those of the columns 0, 1, 4 and 5 of every eight, or of
+ * the others. So four such counts of one sign may add up to 128 at most, of which their rounding may take 2. */
 INLINE vector magnitudes(vector values, int bits) {
     vector each = -minus_magnitude(values);
     if (HAS_VNNI || bits == 4) return each;
@@ -125,7 +125,8 @@ INLINE void multiply_step(vector sums[][TILE_VECTORS], const char *lines, const 
         UNROLL for (int v = 0; v < width; v++)
             UNROLL for (int half = 0; half < 2; half++) codes[half][v] = load(lines + offsets[v] + half * LINE_BYTES);
         UNROLL for (int row = 0; row < rows; row++) {
-            vector x[2] = {broadcast_word(blocks[row].counts + column), broadcast_word(blocks[row].counts + column + 4)};
+            const int8_t *counts = blocks[row].counts + column;
+            vector x[2] = {broadcast_word(counts), broadcast_word(counts + 4)};
             UNROLL for (int v = 0; v < width; v++) sums[row][v] = add_eights(sums[row][v], codes[0][v], codes[1][v], x);
         }
         return;
@@ -175,7 +176,8 @@ INLINE void add_block(vector counts[][TILE_VECTORS], const char *header, const p
 INLINE void multiply_columns(const struct quantization *quantization, const struct tile *tile, float *sums, int bits,
                              int rows, int first, int width) {
     const int step_bytes = bits / 4 * LINE_BYTES, columns = block_columns(quantization);
-    const size_t header_step = ceil_div(LINE_BYTES, tile->slower), upcoming_step = ceil_div(TURN_STEPS * step_bytes, tile->slower);
+    const size_t header_step = ceil_div(LINE_BYTES, tile->slower);
+    const size_t upcoming_step = ceil_div(TURN_STEPS * step_bytes, tile->slower);
     const struct rounded_block *blocks = (const struct rounded_block *)tile->operands;
     const char *lines = tile->panels[first * LANES / PANEL], *upcoming = lines + tile->ahead;
     ptrdiff_t offsets[TILE_VECTORS];

@@ -5,8 +5,8 @@
  *     vector multiply_add(vector a, vector b, vector c)    a * b + c
  *     vector maximum(vector a, vector b)
  *
- * and those of operands_float.h, then includes linear.h, router.h and attention.h. For integers_*.c, see
- * integer_linear.h, and for quantized_*.c, see quantized_linear.h.
+ * and those of operands_float.h, then includes linear.h, router.h, attention.h and sample.h. For integers_*.c,
+ * see integer_linear.h, and for quantized_*.c, see quantized_linear.h.
  */
 #pragma once
 

@@ -19,10 +19,11 @@ INLINE vector maximum(vector a, vector b) { return _mm256_max_ps(a, b); }
 #include "attention.h"
 #include "linear.h"
 #include "router.h"
+#include "sample.h"
 
 static bool runs_here(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 const struct version avx2 = {
-    "avx2", runs_here, run_linears, avx2_quantized, avx2_tower_linear, run_routing, run_attention,
+    "avx2", runs_here, run_linears, avx2_quantized, avx2_tower_linear, run_routing, run_attention, run_sampling,
 };
 #endif

@@ -14,6 +14,7 @@ INLINE vector maximum(vector a, vector b) { return _mm512_max_ps(a, b); }
 #include "attention.h"
 #include "linear.h"
 #include "router.h"
+#include "sample.h"
 
 static bool runs_here(void) {
     return __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
@@ -23,9 +24,9 @@ static bool runs_here(void) {
 static bool has_vnni(void) { return runs_here() && __builtin_cpu_supports("avx512vnni"); }
 
 const struct version avx512 = {
-    "avx512", runs_here, run_linears, avx512_quantized, run_linear, run_routing, run_attention,
+    "avx512", runs_here, run_linears, avx512_quantized, run_linear, run_routing, run_attention, run_sampling,
 };
 const struct version avx512_vnni = {
-    "avx512_vnni", has_vnni, run_linears, vnni_quantized, vnni_tower_linear, run_routing, run_attention,
+    "avx512_vnni", has_vnni, run_linears, vnni_quantized, vnni_tower_linear, run_routing, run_attention, run_sampling,
 };
 #endif

@@ -28,10 +28,11 @@ INLINE vector step(vector sums, vector weights, const operand *x) {
 #include "attention.h"
 #include "linear.h"
 #include "router.h"
+#include "sample.h"
 
 static bool runs_here(void) { return avx512_vnni.runs_here() && __builtin_cpu_supports("avx512bf16"); }
 
 const struct version avx512_bf16 = {
-    "avx512_bf16", runs_here, run_linears, vnni_quantized, run_linear, run_routing, run_attention,
+    "avx512_bf16", runs_here, run_linears, vnni_quantized, run_linear, run_routing, run_attention, run_sampling,
 };
 #endif

@@ -11,9 +11,10 @@ INLINE vector maximum(vector a, vector b) { return choose((bit_vector)(a > b), a
 #include "attention.h"
 #include "linear.h"
 #include "router.h"
+#include "sample.h"
 
 static bool runs_here(void) { return true; }
 
 const struct version plain = {
-    "plain", runs_here, run_linears, plain_quantized, run_linear, run_routing, run_attention,
+    "plain", runs_here, run_linears, plain_quantized, run_linear, run_routing, run_attention, run_sampling,
 };

@@ -25,9 +25,10 @@ INLINE vector step(vector sums, vector weights, const operand *x) {
 #include "attention.h"
 #include "linear.h"
 #include "router.h"
+#include "sample.h"
 
 static bool runs_here(void) { return true; }
 
 const struct version plain_bf16 = {
-    "plain_bf16", runs_here, run_linears, plain_vnni_quantized, run_linear, run_routing, run_attention,
+    "plain_bf16", runs_here, run_linears, plain_vnni_quantized, run_linear, run_routing, run_attention, run_sampling,
 };
