@@ -36,7 +36,7 @@ def write_random_model(folder: Path, shape: str, layers: int) -> dict:
     if shape in _EXPERTS:
         config |= dict(zip(_EXPERT_KEYS, _EXPERTS[shape], strict=True)) | {"norm_topk_prob": True}
     (folder / "config.json").write_text(json.dumps(config))
-    _write_tokenizer(folder, config["vocab_size"])
+    write_tokenizer(folder, config["vocab_size"])
 
     values = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(bfloat16)  # repeated, to fill each tensor
     filled = cache(lambda shape: np.resize(values, shape))
@@ -48,7 +48,7 @@ def write_random_model(folder: Path, shape: str, layers: int) -> dict:
     return config
 
 
-def _write_tokenizer(folder: Path, size: int) -> None:
+def write_tokenizer(folder: Path, size: int) -> None:
     """Any word of a prompt is one token."""
     model = {"type": "WordLevel", "vocab": {f"w{index}": index for index in range(size)}, "unk_token": "w0"}
     (folder / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}))

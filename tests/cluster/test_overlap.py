@@ -24,7 +24,7 @@ def test_answers_are_equal_with_early_ends_a_full_pool_and_a_kill(ranks):
         with server.gate(100) as held:
             answers = server.ask_all(GROUPS[0])
             held()
-            server.kill("mixed-0-0")
+            server.kill("mixed-0.0")
         assert [answers(), server.ask_all(GROUPS[1])()] == expected
         server.wait_idle()
         assert "planned before its tokens were known" in server.log

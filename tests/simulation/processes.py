@@ -117,7 +117,8 @@ class Worker(Process):
         if grow := self.scheduler.ask_for_blocks():
             self.to_manager.append(grow)
         self.step = self.scheduler.plan()
-        self.speculation.add_drafts(self.step)
+        if self.world.drafts:
+            self.speculation.add_drafts(self.step)
         assert len(self.step) <= self.world.config.max_num_seqs
         if self.step and self.step[0].sequence.suspect:
             self.suspect = self.step[0].sequence.placed.lease
@@ -143,7 +144,10 @@ class Worker(Process):
                 report.append(self.scheduler.let_go(sequence, broken or "not finite", bad_logits=True))
             else:
                 texts = (sequence.tokens + chunk.drafts[:count] for count in range(chunk.logit_rows))
-                report += self.scheduler.complete(chunk, chunk.keep([Token(next_token(text)) for text in texts]))
+                kept = chunk.keep([Token(next_token(text)) for text in texts])
+                report += self.scheduler.complete(chunk, kept)
+                self.world.seen["kept draft"] += len(kept) > 1
+                self.world.seen["rejected draft"] += 0 < len(kept) <= len(chunk.drafts)
         self.suspect = 0
         if self.state == "running":
             self.outbox.append(Report(report))

@@ -12,6 +12,11 @@ SEEDS = [*range(40), 2232]  # In the last, a cache manager dies while a poisoned
 REPEAT_AFTER_A_CRASH = "journal.tokens.append(token.id); journal.strikes and journal.deliver(Output(token, None, 0))"
 
 
+def test_drafts_change_no_answer_and_leave_no_wrong_kv():
+    seen = simulate(range(100, 115), drafts=True)
+    assert all(seen[name] for name in ("kept draft", "rejected draft", "crash", "copy from prefill to decode"))
+
+
 def test_every_request_finishes_whatever_fails():
     seen = simulate(SEEDS)
     faults = ["crash", "hang", "abort", "poison", "nan", "restart", "scale", "failed copy", "stuck copy", "store hit"]

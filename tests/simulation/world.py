@@ -55,7 +55,8 @@ class Client:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, drafts=False):
+        self.drafts = drafts
         self.random = rng = random.Random(seed)
         split = {"prefill": rng.randint(1, 2), "decode": rng.randint(1, 2)}
         config = Config(
@@ -260,13 +261,13 @@ class World:
             assert not (isinstance(process, Manager) and process.ledger.leases), "a lease leaked"
 
 
-def simulate(seeds):
+def simulate(seeds, drafts=False):
     """Returns how often each kind of fault and copy happened."""
     seen = Counter()
     logging.disable()
     try:
         for seed in seeds:
-            world = World(seed)
+            world = World(seed, drafts)
             try:
                 world.run()
             except Exception as error:
@@ -278,4 +279,4 @@ def simulate(seeds):
 
 
 if __name__ == "__main__":
-    print(dict(simulate(range(int(sys.argv[1]), int(sys.argv[2]) + 1))))
+    print(dict(simulate(range(int(sys.argv[1]), int(sys.argv[2]) + 1), drafts="drafts" in sys.argv)))
