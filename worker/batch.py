@@ -15,7 +15,6 @@ _PARTS = 8  # The array starts with the length of each.
 def pack(chunks: list[Chunk]) -> NDArray[np.int32]:
     tokens: list[int] = []
     starts = [0]
-    logit_rows: list[int] = []
     embedded_rows: list[int] = []
     embeddings = []
     for chunk in chunks:
@@ -27,12 +26,12 @@ def pack(chunks: list[Chunk]) -> NDArray[np.int32]:
                 embeddings.append(held.embeddings[first - picture.end :][: end - first].ravel().view(np.int32))
         tokens += chunk.tokens
         tokens += chunk.drafts
-        starts.append(end := len(tokens))
-        logit_rows += range(end - chunk.logit_rows, end)
+        starts.append(len(tokens))
     edges = np.array(starts, np.int32)
-    offsets = np.array([chunk.start for chunk in chunks], np.int32) - edges[:-1]
-    positions = np.arange(len(tokens), dtype=np.int32) + offsets.repeat(edges[1:] - edges[:-1])
-    numbers = (np.array(each, np.int32) for each in (tokens, logit_rows, embedded_rows))
+    rows, heights = np.arange(len(tokens), dtype=np.int32), edges[1:] - edges[:-1]
+    positions = rows + (np.array([chunk.start for chunk in chunks], np.int32) - edges[:-1]).repeat(heights)
+    logit_rows = rows[rows >= (edges[1:] - [chunk.logit_rows for chunk in chunks]).repeat(heights)]
+    numbers = (np.asarray(each, np.int32) for each in (tokens, logit_rows, embedded_rows))
     parts = [*numbers, positions, edges, _tables(chunks), _grid_of_step(chunks, positions)]
     lengths = np.array([*map(len, parts), sum(map(len, embeddings))], np.int32)
     return np.concatenate([lengths, *parts, *embeddings])
@@ -80,7 +79,8 @@ def _tables(chunks: list[Chunk]) -> NDArray[np.int32]:
 
 def _grid_of_step(chunks: list[Chunk], positions: NDArray[np.int32]) -> NDArray[np.int32]:
     """Flat, and empty if it would say no more than `positions`."""
-    if any(picture.grid_width for chunk in chunks for picture in chunk.sequence.placed.pictures):
+    seeing = [chunk.sequence.placed.pictures for chunk in chunks if chunk.sequence.may_wait]
+    if any(picture.grid_width for pictures in seeing for picture in pictures):
         grid = np.hstack([grid_positions(c.sequence.placed.pictures, c.start, c.end + len(c.drafts)) for c in chunks])
         if (grid != positions).any():
             return grid.ravel()

@@ -51,7 +51,7 @@ class Scheduler:
 
     def ask_for_pixels(self) -> list[WantPixels]:
         """Oldest first. A sequence holds only its next pictures, and has their blocks: so it can always use them up."""
-        seeing = {lease: sequence for lease, sequence in self.sequences.items() if sequence.placed.pictures}
+        seeing = {lease: sequence for lease, sequence in self.sequences.items() if sequence.may_wait}
         room = MAX_HELD_PICTURES - sum(not held.is_tail for each in seeing.values() for held in each.held)
         wanted: list[WantPixels] = []
         for lease, sequence in seeing.items():
@@ -76,36 +76,51 @@ class Scheduler:
         """
         if running and not self._can_follow(running):
             return []
+        suspects, decodes, prompts = self._gaps(running)
+        if suspects:
+            decodes, prompts = [], suspects[:1]
+        # One-token gaps go first, so that a long prompt slows the open streams but never stops them.
+        chunks = decodes[: min(self._max_num_seqs, self._budget)]
+        budget, logit_rows = self._budget - len(chunks), self._max_num_seqs - len(chunks)
+        for chunk in prompts[: self._max_num_seqs - len(chunks)]:
+            if not (budget and logit_rows):
+                break
+            sequence = chunk.sequence
+            length = min(chunk.end - chunk.start, budget, logit_rows if sequence.is_scoring else budget)
+            chunk.samples &= chunk.start + length == chunk.end
+            chunk.end = chunk.start + length
+            chunk.tokens = sequence.tokens[chunk.start : chunk.end]
+            chunk.scored = length - chunk.samples if sequence.is_scoring else 0
+            chunks.append(chunk)
+            budget -= length
+            logit_rows -= chunk.logit_rows
+        return chunks
+
+    def _gaps(self, running: Collection[Chunk]) -> tuple[list[Chunk], list[Chunk], list[Chunk]]:
+        """All that could be computed: for suspects, as a last token, and otherwise. Only last tokens are filled in.
+
+        This runs for every sequence in every step, so it is written for speed.
+        """
         ahead, row = {}, 0
         for chunk in running:
             row += chunk.logit_rows
-            ahead[chunk.sequence] = chunk, row - 1
-        suspects, decodes, prompts = (list[tuple[Sequence, int, int, int]]() for _ in range(3))
+            ahead[chunk.sequence] = chunk.end, -row
+        suspects, decodes, prompts, block_size = list[Chunk](), list[Chunk](), list[Chunk](), self._block_size
         for sequence in self.sequences.values():
-            start, known, reach = sequence.computed, len(sequence.tokens), sequence.reach()
+            tokens, room = sequence.tokens, len(sequence.blocks) * block_size
+            start, last, known = sequence.computed, tokens[-1], len(tokens)
+            reach = sequence.reach() if sequence.may_wait else known
             if sequence in ahead:
-                start = ahead[sequence][0].end
+                start, awaited = ahead[sequence]
                 if start == known and known + 1 < sequence.placed.max_len:
-                    known = reach = known + 1
-            if (gap := min(reach, len(sequence.blocks) * self._block_size) - start) > 0:
-                (suspects if sequence.suspect else prompts if gap > 1 else decodes).append(
-                    (sequence, start, gap, known)
-                )
-        # One-token gaps go first, so that a long prompt slows the open streams but never stops them.
-        chunks, budget, logit_rows = [], self._budget, self._max_num_seqs
-        for sequence, start, gap, known in (suspects[:1] or decodes + prompts)[: self._max_num_seqs]:
-            if not (budget and logit_rows):
-                break
-            # Once it has a token, the launcher has had all its prompt's scores.
-            is_scoring = sequence.placed.sampling.score_prompt and known == sequence.placed.prompt_len
-            length = min(gap, budget, logit_rows) if is_scoring else gap if gap < budget else budget
-            end = start + length
-            samples, tokens = end == known, sequence.tokens[start:end] or [-1 - ahead[sequence][1]]
-            scored = length - samples if is_scoring else 0
-            chunks.append(Chunk(sequence, start, end, tokens, samples, scored))
-            budget -= length
-            logit_rows -= scored + samples
-        return chunks
+                    last, known, reach = awaited, known + 1, known + 1
+            if (end := reach if reach < room else room) <= start:
+                continue
+            if start + 1 == end == known and not sequence.suspect:
+                decodes.append(Chunk(sequence, start, end, [last], True, []))
+            else:
+                (suspects if sequence.suspect else prompts).append(Chunk(sequence, start, end, [], end == known, []))
+        return suspects, decodes, prompts
 
     def complete(self, chunk: Chunk, tokens: Collection[Token], scores: Iterable[Token] = ()) -> list[Progress]:
         """`tokens` is what `chunk.keep` gave. The KV of the draft's other tokens lies past what counts as computed."""
@@ -166,6 +181,7 @@ class Scheduler:
             blocks_asked=len(place.blocks),
             draw=draw_of(sampling),
             edits=edits_of(sampling, place.tokens, place.prompt_len),
+            may_wait=bool(place.pictures or sampling.grammar),
             is_plain=not (sampling.grammar or sampling.has_penalties or has_logprobs),
         )
         sequence.pictures_asked = sum(picture.end <= place.computed for picture in place.pictures)

@@ -33,6 +33,7 @@ class Sequence:
     blocks_asked: int
     draw: bytes  # as choosing.py makes these two
     edits: NDArray[Any] | None
+    may_wait: bool  # for a picture or a matcher
     is_plain: bool  # Its tokens need no log-probabilities, and change nothing in how the next is drawn.
     is_gone: bool = False  # It was let go, perhaps while a step still computed it.
     unreported_blocks: list[int] = field(default_factory=list)
@@ -45,10 +46,13 @@ class Sequence:
         pictures = self.placed.pictures
         return pictures[self.pictures_asked] if self.pictures_asked < len(pictures) else None
 
+    @property
+    def is_scoring(self) -> bool:
+        """Once it has a token, the launcher has had all its prompt's scores."""
+        return self.placed.sampling.score_prompt and len(self.tokens) == self.placed.prompt_len
+
     def reach(self) -> int:
         """How many of its tokens can be computed without a picture or a matcher that is not ready."""
-        if not (self.placed.pictures or self.placed.sampling.grammar):
-            return len(self.tokens)
         awaited = next((held.picture for held in self.held if held.embeddings is None), self.unasked_picture)
         if awaited:
             return awaited.start
@@ -64,8 +68,8 @@ class Chunk:
     end: int
     tokens: list[int]  # A negative one is still being drawn: see `Stepper.overlaps`.
     samples: bool  # It reaches the sequence's end, so its last row and the draft's rows each draw a token.
+    drafts: list[int]
     scored: int = 0  # so many first rows score the prompt's own next tokens
-    drafts: list[int] = field(default_factory=list)
     error: str | None = None  # of its grammar
 
     @property
