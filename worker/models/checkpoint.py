@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ipc.errors import Refused
+from worker.models.expert_spec import FOUND_LINEAR_EXPERTS
 from worker.models.fields import Config
 from worker.models.schemes import FOUND_UNQUANTIZED
 from worker.models.spec import FOUND_TIES, LM_HEAD, DecoderSpec, describe
@@ -26,7 +27,7 @@ INDEX = "model.safetensors.index.json"
 OTHER_FORMATS = (".bin", ".gguf", ".pdparams", ".pdiparams", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx")
 FLOATS = ("BF16", "F16", "F32")
 DTYPES = {"BF16": "u2", "F16": "f2", "F32": "f4", "F8_E4M3": "u1", "I8": "i1", "I32": "i4", "I64": "i8"}  # numpy's
-FINDINGS = (FOUND_TIES, FOUND_UNQUANTIZED)
+FINDINGS = (FOUND_TIES, FOUND_UNQUANTIZED, FOUND_LINEAR_EXPERTS)
 _BAND_ROWS = 256
 
 
@@ -106,7 +107,21 @@ def with_findings(folder: Path, config: Config) -> Config:
     with Checkpoint(folder) as checkpoint:
         if spec.quantization and spec.quantization.schemes:
             config = config | {FOUND_UNQUANTIZED: checkpoint.float_matrices()}
-        return config | _found_ties(checkpoint, spec)
+        return config | _found_ties(checkpoint, spec) | _found_experts(checkpoint, spec)
+
+
+def _found_experts(checkpoint: "Checkpoint", spec: DecoderSpec) -> Config:
+    """A note if a tool has renamed the experts. Parts of theirs that the decoder would pass over are refused."""
+    if not spec.experts or not spec.experts.layers:
+        return {}
+    layout, layer = spec.experts.layout, f"{spec.family.prefix}.layers.{min(spec.experts.layers)}"
+    if spec.mlp_bias and (bias := f"{layer}.{layout.gate.format(0)}.bias") in checkpoint:
+        raise Refused(f"The checkpoint has {bias}, but biases in routed experts are not implemented.")
+    if layout.shared and not spec.experts.shared_width and checkpoint.has_module(shared := f"{layer}.{layout.shared}"):
+        raise Refused(f"The checkpoint has {shared}: set moe_num_shared_experts in config.json to their number.")
+    linears = layout.as_linears()
+    is_renamed = linears != layout and checkpoint.has_module(f"{layer}.{linears.gate.format(0)}")
+    return {FOUND_LINEAR_EXPERTS: True} if is_renamed else {}
 
 
 def _found_ties(checkpoint: "Checkpoint", spec: DecoderSpec) -> Config:
@@ -115,7 +130,7 @@ def _found_ties(checkpoint: "Checkpoint", spec: DecoderSpec) -> Config:
     Fine-tuning may train the output layer apart and leave the config as it was. And of two tensors that share their
     memory, some tools save only the output layer. Transformers loads both kinds.
     """
-    if not spec.tied_embeddings or LM_HEAD not in checkpoint:
+    if not spec.tied_embeddings or not checkpoint.holds_floats(LM_HEAD):  # A quantized copy is passed over.
         return {}
     if spec.embedding_tensor not in checkpoint:
         return {FOUND_TIES: "in lm_head"}
@@ -148,6 +163,9 @@ class Checkpoint(ExitStack):
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def has_module(self, module: str) -> bool:
+        return any(name.startswith(f"{module}.") for name in self._entries)
 
     def holds_floats(self, name: str) -> bool:
         return name in self._entries and self._entries[name][2]["dtype"] in FLOATS

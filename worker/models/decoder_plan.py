@@ -21,6 +21,8 @@ def decoder_plan(spec: DecoderSpec, rank: int, size: int) -> Plan:
     planner.add_norm("final_norm", f"{spec.family.prefix}.norm", spec.logits_scale)
     if not spec.tied_embeddings:
         planner.add_vocabulary("lm_head", "lm_head")
+    if spec.lm_head_bias:  # Looking up an embedding adds no bias, so a tied matrix can carry this one.
+        planner.add_lm_head_bias("embedding" if spec.tied_embeddings else "lm_head")
     return planner.plan
 
 
@@ -32,12 +34,14 @@ class _Planner:
     def add_vocabulary(self, name: str, module: str) -> None:
         stack = [[self._some_outputs(module, self._spec.vocab_size, self._shard.vocab)]]
         quantization = self._spec.quantization
-        if quantization and quantization.bits:
+        if quantization and (quantization.bits or (name == "embedding" and quantization.scheme(module))):
             self.plan[name] = Matrices(stack, smallest_format(stack[0][0], SENSITIVE_BITS, quantizer.GROUP))
-        elif name == "lm_head":
-            self._add_matrices({name: stack})
         else:
-            self.plan[name] = Matrices(stack)
+            self._add_matrices({name: stack})
+
+    def add_lm_head_bias(self, name: str) -> None:
+        piece = self._some_outputs("lm_head", self._spec.vocab_size, self._shard.vocab)
+        self.plan[f"{name}.bias"] = Vector([piece.bias()])
 
     def add_norm(self, name: str, module: str, scale: float = 1) -> None:
         piece = Piece.whole(f"{module}.weight", self._spec.hidden_size)

@@ -22,6 +22,11 @@ class ExpertLayout:
     choice_bias: str | None = None
     shared: str | None = None  # a dense MLP that every token takes beside its experts
 
+    def as_linears(self) -> "ExpertLayout":
+        """Quantizing tools take every family's experts apart into linear layers, and save those under one naming."""
+        each = f"{self.router.split('.')[0]}.experts.{{}}"
+        return replace(self, gate=f"{each}.gate_proj", up=f"{each}.up_proj", down=f"{each}.down_proj")
+
 
 @dataclass(frozen=True)
 class Family:
@@ -30,7 +35,8 @@ class Family:
     defaults: Config  # for the keys that a config.json may omit
     qkv_bias: str | bool = False
     output_bias: str | bool = False
-    mlp_bias: str | bool = False
+    mlp_bias: str | bool = False  # Routed experts have none.
+    lm_head_bias: str | bool = False
     qk_norm: bool = False
     post_norms: bool = False  # What each branch gives is normalised too, before it joins the residual stream.
     norm_shift: float = 0  # Norms multiply by their weights plus this.
@@ -119,11 +125,12 @@ FAMILIES = {
         defaults=_ERNIE_DEFAULTS
         | {
             "num_key_value_heads": 4,
-            "moe_num_shared_experts": 2,
+            "moe_num_shared_experts": 0,  # Transformers always writes the key, and 300B-A47B omits it to mean none.
             "moe_layer_start_index": 1,
             "moe_layer_interval": 1,
             "moe_norm_min": 1e-12,
         },
+        lm_head_bias="use_bias",
         experts=replace(
             _QWEN_EXPERTS,
             count_keys=("moe_num_experts",),

@@ -103,9 +103,8 @@ def lay_out(plan: Plan, matrix_bytes: MatrixBytes) -> tuple[dict[str, slice], in
     """Each tensor's place in a rank's memory, and that memory's size."""
     sizes = [entry.size(matrix_bytes) for entry in plan.values()]
     starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
-    return {name: slice(start, start + size) for name, start, size in zip(plan, starts, sizes, strict=False)}, starts[
-        -1
-    ]
+    places = {name: slice(start, start + size) for name, start, size in zip(plan, starts, sizes, strict=False)}
+    return places, starts[-1]
 
 
 def smallest_format(piece: Piece, bits: int, group: int, reordered: bool = False) -> Quantized:

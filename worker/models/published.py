@@ -78,13 +78,15 @@ class Source:
         bits, middle = self._scheme.bits, 1 << self._scheme.bits - 1
         words = self._tensor("qweight", (_words(self._inputs, bits), self._outputs), "I32")
         codes = _along_rows(words[_covering_words(inputs, bits), rows].T, bits, inputs)
-        zeros = _across_rows(self._zero_words(), bits, rows)
-        if not self._scheme.symmetric:  # The first format stores each zero less one.
-            zeros = (zeros + (self._scheme.packing == "gptq")) % (2 * middle)
-        elif np.isin(zeros, (middle - 1, middle)).all():  # Some files name one format and have the other.
+        zero_words = self._zero_words()
+        if self._scheme.packing == "gptq" and not self._scheme.symmetric:
+            # The first format stores each zero less one. It subtracts from whole words, so a 0 borrows from the next.
+            zero_words = zero_words + np.int32(0xFFFFFFFF // (2 * middle - 1))
+        zeros = _across_rows(zero_words, bits, rows)
+        if self._scheme.symmetric:
+            if not np.isin(zeros, (middle - 1, middle)).all():  # Some files name one format and have the other.
+                raise self._malformed("qzeros", "is not symmetric, as config.json says")
             zeros = np.full_like(zeros, middle)
-        else:
-            raise self._malformed("qzeros", "is not symmetric, as config.json says")
         return codes, self._scales_by_group(rows), zeros
 
     def _awq(self, rows: Indices, inputs: range) -> tuple[NDArray[Any], Floats, NDArray[Any]]:
@@ -124,7 +126,9 @@ class Source:
         return self._finite("scales", self._tensor("scales", (self._group_count, self._outputs), *FLOATS).T[rows])
 
     def _scales(self, rows: Indices) -> Floats:
-        return self._finite(self._scheme.scale_name, self._shared(self._scheme.scale_name, rows, *FLOATS))
+        names = self._scheme.scale_names
+        name = next((name for name in names if self._name(name) in self._checkpoint), names[0])
+        return self._finite(name, self._shared(name, rows, *FLOATS))
 
     def _shared(self, name: str, rows: Indices, *dtypes: str) -> NDArray[Any]:
         """`[rows, groups]` of a tensor that has one value for each block of the matrix."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ipc.errors import Refused
 from worker.models.fields import Config, count, positive, require, section
 
+_TRAINED = "original_max_position_embeddings"
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -25,6 +27,8 @@ def read_rope(config: Config, head_dim: int, grid_rope: bool, *, slides: bool = 
         rope = {"rope_theta": config["rope_local_base_freq"]} | parameters
     else:
         rope = {"rope_theta": config["rope_theta"]} | parameters | section(config, "rope_scaling")
+    if _TRAINED in config:  # Transformers lets this one overrule.
+        rope[_TRAINED] = config[_TRAINED]
     require(rope, "partial_rotary_factor", 1)
     require(rope, "rope_interleaved", False)
 
@@ -61,15 +65,15 @@ def _axes(rope: Config, head_dim: int, grid_rope: bool) -> tuple[int, ...]:
 def _llama3_frequency(frequency: float, rope: Config) -> float:
     """Slow the pairs that turned few times over the training context, keep the fast ones, and blend between."""
     low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
-    turns = positive(rope, "original_max_position_embeddings") * frequency / math.tau
+    turns = positive(rope, _TRAINED) * frequency / math.tau
     kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
     return frequency * (kept + (1 - kept) / positive(rope, "factor"))
 
 
 def _yarn(rope: Config, positions: int, frequencies: list[float], axes: tuple[int, ...]) -> Rope:
     """As llama3, but the blend is linear in the pairs' numbers, and attention is sharpened."""
-    rope = {"original_max_position_embeddings": positions, "beta_fast": 32, "beta_slow": 1} | rope
-    trained, pairs = positive(rope, "original_max_position_embeddings"), len(frequencies)
+    rope = {_TRAINED: positions, "beta_fast": 32, "beta_slow": 1} | rope
+    trained, pairs = positive(rope, _TRAINED), len(frequencies)
     factor = positive({"factor": positions / trained} | rope, "factor")
     if positive(rope, "rope_theta") <= 1:
         raise Refused("config.json's rope_theta must be over 1 for yarn.")

@@ -1,6 +1,7 @@
 """How a model's weights are quantized: by `--quantization`, or as its config.json says that they were published."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,7 @@ FLAG_BITS = {"wint8": 8, "wint4": 4}
 _SOURCE = "quantization_config"
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of the first releases of those tools
 _WHOLE = 0
+_LINEARS, _EMBEDDINGS = r"(?!.*\.embed_tokens$)", r".*\.embed_tokens$"  # patterns for the modules of each class
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Scheme:
     scale_rows: int = 1  # and likewise the outputs.
     symmetric: bool = True
     reordered: bool = False  # A group's inputs are not neighbours.
-    scale_name: str = "weight_scale"
+    scale_names: tuple[str, ...] = ("weight_scale",)  # The first that the checkpoint has counts.
 
     @property
     def is_integer(self) -> bool:
@@ -78,39 +80,47 @@ def _published(config: Config) -> Config:
 
 
 def _gptq(settings: Config) -> list[tuple[str, Scheme]]:
-    settings = {"checkpoint_format": settings.get("format", "gptq"), "sym": True} | settings
-    _one_of({"is_marlin_format": False} | settings, "is_marlin_format", False)
-    if any(not pattern.startswith("-:") for pattern in section(settings, "dynamic", _SOURCE)):
-        raise _unimplemented(settings, "dynamic", "patterns that begin with -:, which leave layers unquantized")
+    return _with_overrides({"checkpoint_format": settings.get("format", "gptq"), "sym": True} | settings, _gptq_scheme)
+
+
+def _gptq_scheme(settings: Config) -> Scheme:
     packing, bits = _one_of(settings, "checkpoint_format", "gptq", "gptq_v2"), _one_of(settings, "bits", 4, 8)
-    symmetric, reordered = bool(settings["sym"]), bool(settings.get("desc_act"))
-    return [("", Scheme(packing, bits, _group_size(settings), 1, symmetric, reordered))]
+    return Scheme(packing, bits, _group_size(settings), 1, bool(settings["sym"]), bool(settings.get("desc_act")))
 
 
 def _awq(settings: Config) -> list[tuple[str, Scheme]]:
     older = {"bits": settings.get("w_bit"), "group_size": settings.get("q_group_size")}
-    settings = older | {"version": "gemm", "zero_point": True} | settings
+    return _with_overrides(older | {"version": settings.get("format", "gemm")} | settings, _awq_scheme)
+
+
+def _awq_scheme(settings: Config) -> Scheme:
+    """The zeros are saved even where zero_point is false."""
     _one_of(settings, "version", "gemm")
-    _one_of(settings, "zero_point", True)
-    return [("", Scheme("awq", _one_of(settings, "bits", 4), _group_size(settings), symmetric=False))]
+    return Scheme("awq", _one_of(settings, "bits", 4), _group_size(settings), symmetric=False)
+
+
+def _with_overrides(settings: Config, read: Callable[[Config], Scheme]) -> list[tuple[str, Scheme]]:
+    """`dynamic` changes the settings of the modules that match a pattern. Those of -: are found to be floats."""
+    _refuse_any(settings, "is_marlin_format", "rotation", "adapter")
+    _refuse_any(section(settings, "meta", _SOURCE), "rotation")
+    dynamic = section(settings, "dynamic", _SOURCE)
+    changed = [pattern for pattern in dynamic if not pattern.startswith("-:")]
+    overrides = [(each.removeprefix("+:"), read(settings | section(dynamic, each, _SOURCE))) for each in changed]
+    return [*overrides, (_LINEARS, read(settings))]
 
 
 def _fp8(settings: Config) -> list[tuple[str, Scheme]]:
     _one_of({"fmt": "e4m3"} | settings, "fmt", "e4m3")
-    _one_of({"kv_cache_scheme": None} | settings, "kv_cache_scheme", None)
-    if "weight_block_size" not in settings:
-        return [("", Scheme("float-quantized", 8, _WHOLE, _WHOLE))]
-    rows, inputs = _block(settings, "weight_block_size")
-    return [("", Scheme("float-quantized", 8, inputs, rows, scale_name="weight_scale_inv"))]
+    _refuse_any(settings, "kv_cache_scheme", "weight_scale_semantics")  # With the second, scales divide.
+    rows, inputs = _block(settings, "weight_block_size") if "weight_block_size" in settings else (_WHOLE, _WHOLE)
+    return [(_LINEARS, Scheme("float-quantized", 8, inputs, rows, scale_names=("weight_scale_inv", "weight_scale")))]
 
 
 def _compressed_tensors(settings: Config) -> list[tuple[str, Scheme]]:
     sparsity = section(settings, "sparsity_config", _SOURCE)
     if sparsity.get("format", "dense") != "dense":
         raise _unimplemented(settings, "sparsity_config", "weights that are stored densely")
-    for key in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
-        if settings.get(key):
-            raise _unimplemented(settings, key, "checkpoints without one")
+    _refuse_any(settings, "kv_cache_scheme", "transform_config", "moe_sparsity_config")
     _one_of({"quantization_status": "compressed"} | settings, "quantization_status", "compressed", "frozen")
     groups = section(settings, "config_groups", _SOURCE)
     targets = []
@@ -147,7 +157,10 @@ def _target_pattern(target: str) -> tuple[int, str]:
     """A module's own name ranks before a pattern, and that before a class, such as Linear."""
     if target.startswith("re:"):
         return 1, target.removeprefix("re:")
-    return (2, "") if target.endswith("Linear") else (0, re.escape(target) + "$")
+    for kind, pattern in (("Linear", _LINEARS), ("Embedding", _EMBEDDINGS)):
+        if target.endswith(kind):
+            return 2, pattern
+    return 0, re.escape(target) + "$"
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -175,6 +188,12 @@ def _one_of(settings: Config, key: str, *implemented: Any) -> Any:
     if value not in implemented:
         raise _unimplemented(settings, key, ", ".join(map(repr, implemented)))
     return implemented[implemented.index(value)]
+
+
+def _refuse_any(settings: Config, *keys: str) -> None:
+    for key in keys:
+        if settings.get(key):
+            raise _unimplemented(settings, key, "checkpoints without one")
 
 
 def _unimplemented(settings: Config, key: str, instead: str) -> Refused:

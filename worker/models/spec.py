@@ -75,6 +75,7 @@ class DecoderSpec:
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+    lm_head_bias: bool
     tied_embeddings: bool
     embedding_tensor: str
     experts: ExpertSpec | None
@@ -175,6 +176,7 @@ def describe(config: Config) -> DecoderSpec:
         qkv_bias=is_on(config, family.qkv_bias),
         output_bias=is_on(config, family.output_bias),
         mlp_bias=is_on(config, family.mlp_bias),
+        lm_head_bias=is_on(config, family.lm_head_bias),
         tied_embeddings=bool(ties_outside or config["tie_word_embeddings"]) and config.get(FOUND_TIES) != "none",
         embedding_tensor=LM_HEAD if config.get(FOUND_TIES) == "in lm_head" else f"{family.prefix}.embed_tokens.weight",
         experts=read_experts(config, family.experts, layers),
@@ -225,7 +227,9 @@ def _scales(config: Config, family: Family) -> Scales:
 def _sliding_layers(config: Config, family: Family, layers: int) -> frozenset[int]:
     """`layer_types` decides. Without it, the family's rule does."""
     # Qwen's configs give a window's size even when use_sliding_window turns it off.
-    is_switched = family.windows in ("switched", "later") or "use_sliding_window" in config
+    is_switched = family.windows in ("switched", "later") or (
+        family.windows == "none" and "use_sliding_window" in config
+    )
     has_window = bool(config.get("sliding_window") and (config.get("use_sliding_window") or not is_switched))
     if family.windows == "none" and (has_window or config.get("use_sliding_window")):
         raise _unimplemented(config, "use_sliding_window" if is_switched else "sliding_window")
