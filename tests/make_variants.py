@@ -82,8 +82,9 @@ def weight_sums(model):
     sums = {}
     for name, module in model.named_modules():
         if name.startswith("model.layers.0.self_attn.") and name.endswith("_proj"):
-            basis = torch.eye(module.in_features)
-            weights = (module(basis) - module(0 * basis)).T.double()
+            bias, module.bias = module.bias, None
+            weights = module(torch.eye(module.in_features)).T.double()
+            module.bias = bias
             sums[name] = {"shape": list(weights.shape), "sum": float(weights.sum()), "abs": float(weights.abs().sum())}
     return sums
 
@@ -105,7 +106,9 @@ def edited(model, folder, **changes):
     """Another config for the weights of a tiny model."""
     shutil.copytree(MODELS / model, folder, ignore=shutil.ignore_patterns("tokenizer*"))
     config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ABSENT}))
+    (folder / "config.json").write_text(
+        json.dumps({key: value for key, value in config.items() if value is not ABSENT})
+    )
     return load(folder), "transformers"
 
 
@@ -154,13 +157,14 @@ def rounded(export, folder, shape=None, **options):
 
     source = unquantized(folder, **shape or {})
     tool = AutoRound(str(source), iters=0, disable_opt_rtn=True, device_map="cpu", **options)
-    _, saved = tool.quantize_and_save(str(folder.with_name("saved")), format=export)
-    shutil.move(saved[0] if isinstance(saved, list) else saved, folder)
+    rounded_model = copy.deepcopy(tool.quantize()[0])
+    tool.save_quantized(str(saved := folder.with_name("saved")), format=export)
+    shutil.move(next(saved.rglob("config.json")).parent, folder)
     if export == "fp8":
         return fp8_blocks(folder), "auto-round"
-    if export == "auto_gptq" or "num_local_experts" in (shape or {}):
-        return read_by_gptqmodel(folder, "TORCH" if export == "auto_gptq" else "TORCH_AWQ"), "auto-round"
-    return load(folder, quantization_config=transformers.AutoRoundConfig(backend="torch")), "auto-round"
+    if shape in (MIXTRAL, GRANITE_MOE):  # Neither transformers nor GPTQModel finds these experts in the file.
+        return in_float32(rounded_model).eval(), "auto-round"
+    return read_by_gptqmodel(folder, "TORCH" if export == "auto_gptq" else "TORCH_AWQ"), "auto-round"
 
 
 def read_by_gptqmodel(folder, backend="TORCH"):
@@ -170,14 +174,17 @@ def read_by_gptqmodel(folder, backend="TORCH"):
 
 
 def fp8_blocks(folder):
-    """Transformers' own reader refuses partial blocks, so auto-round's widens each matrix."""
-    from auto_round.utils.weight_handler import _dequant_fp8_linear_weight
+    """Transformers refuses partial blocks, so its operation is called on each matrix, padded to whole ones."""
     from safetensors.torch import load_file, save_file
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    block = config.pop("quantization_config")["weight_block_size"]
+    height, width = config.pop("quantization_config")["weight_block_size"]
     for name in [name.removesuffix("_scale_inv") for name in tensors if name.endswith("_scale_inv")]:
-        tensors[name] = _dequant_fp8_linear_weight(tensors[name], tensors.pop(f"{name}_scale_inv"), block).contiguous()
+        rows, inputs = tensors[name].shape
+        padded = torch.nn.functional.pad(tensors[name].float(), (0, -inputs % width, 0, -rows % height))
+        widened = Fp8Dequantize(None)._dequantize_one(padded, tensors.pop(f"{name}_scale_inv"), torch.float32)
+        tensors[name] = widened[:rows, :inputs].contiguous()
     (wide := folder.with_name("wide")).mkdir()
     (wide / "config.json").write_text(json.dumps(config))
     save_file(tensors, wide / "model.safetensors")
@@ -234,9 +241,11 @@ def yarn(**options):
 BY_32 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 ODD = {"hidden_size": 160, "intermediate_size": 224}
 ERNIE = {"moe_intermediate_size": 24, "moe_num_experts": 5, "moe_k": 2, "tie_word_embeddings": False}
-QWEN_MOE = {"kind": "qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-MIXTRAL = {"kind": "mixtral", "num_local_experts": 3}
-GRANITE_MOE = {"kind": "granitemoe", "num_local_experts": 3, "attention_multiplier": 0.2}
+ALL_CHOSEN = {"num_experts_per_tok": 3}  # Otherwise, to round activations to 8 bits may flip a close choice.
+QWEN_MOE = ALL_CHOSEN | {"kind": "qwen3_moe", "num_experts": 3, "moe_intermediate_size": 64}
+ERNIE_MOE = ERNIE | {"kind": "ernie4_5_moe", "moe_intermediate_size": 64, "moe_k": 5, "moe_layer_start_index": 0}
+MIXTRAL = ALL_CHOSEN | {"kind": "mixtral", "num_local_experts": 3}
+GRANITE_MOE = ALL_CHOSEN | {"kind": "granitemoe", "num_local_experts": 3, "attention_multiplier": 0.2}
 WINDOW = {"use_sliding_window": True, "sliding_window": 21}
 OLDER_GEMMA = {"layer_types": ABSENT, "rope_parameters": ABSENT, "_sliding_window_pattern": ABSENT}
 
@@ -328,7 +337,9 @@ VARIANTS = {
     "w8a8-asymmetric": partial(
         compressed, groups(group("Linear", num_bits=8, strategy="channel", symmetric=False)), **ODD
     ),
-    "w4a16-actorder": partial(compressed, groups(group("Linear", **BY_32, actorder="group")), gptq=True, loadable=False, **ODD),
+    "w4a16-actorder": partial(
+        compressed, groups(group("Linear", **BY_32, actorder="group")), gptq=True, loadable=False, **ODD
+    ),
     "w4a16-actorder-weight": partial(compressed, groups(group("Linear", **BY_32, actorder="weight")), gptq=True),
     "fp8-block": partial(compressed, preset("FP8_BLOCK"), hidden_size=256, intermediate_size=384),
     "fp8-tensor": partial(compressed, preset("FP8"), **ODD),
@@ -346,9 +357,18 @@ VARIANTS = {
     ),
     "tied-quantized-head": partial(compressed, groups(group("Linear", **BY_32), ignore=[]), tie_word_embeddings=True),
     "w4a16-qwen3_moe": partial(compressed, groups(group("Linear", **BY_32), ignore=["lm_head"]), **QWEN_MOE),
-    "w4a16-mixtral": partial(compressed, groups(group("Linear", **BY_32), ignore=["lm_head"]), **MIXTRAL),
-    "w4a16-granitemoe": partial(compressed, groups(group("Linear", **BY_32), ignore=["lm_head"]), **GRANITE_MOE),
-    "fp8-partial-blocks": partial(rounded, "fp8", shape={"hidden_size": 160, "intermediate_size": 136}, scheme="FP8_BLOCK"),
+    "w4a16-ernie": partial(
+        compressed, groups(group("Linear", **BY_32), ignore=["lm_head"]), loadable=False, **ERNIE_MOE
+    ),
+    "w4a16-mixtral": partial(
+        compressed, groups(group("Linear", **BY_32), ignore=["lm_head"]), loadable=False, **MIXTRAL
+    ),
+    "w4a16-granitemoe": partial(
+        compressed, groups(group("Linear", **BY_32), ignore=["lm_head"]), loadable=False, **GRANITE_MOE
+    ),
+    "fp8-partial-blocks": partial(
+        rounded, "fp8", shape={"hidden_size": 160, "intermediate_size": 136}, scheme="FP8_BLOCK"
+    ),
     "fp8-transformers": partial(transformers_fp8, (32, 64)),
     "fp8-transformers-tensor": partial(transformers_fp8, None),
     "fp8-qwen3_moe": partial(transformers_fp8, (32, 32), **QWEN_MOE),

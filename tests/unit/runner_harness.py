@@ -15,6 +15,9 @@ from worker.runner import Batch, RunnerContext
 
 DATA = Path(__file__).parents[1] / "data"
 TINY_MODELS = ["tiny-llama", "tiny-qwen2", "tiny-qwen3", "tiny-ernie4_5"]
+EXPERT_MODELS = ["tiny-ernie4_5_moe", "tiny-qwen3_moe", "tiny-mixtral", "tiny-granitemoe"]
+LONG_CONTEXT_MODELS = ["tiny-mistral", "tiny-gemma3", "tiny-qwen3-yarn"]
+PUBLISHED_MODELS = ["tiny-gptq", "tiny-awq", "tiny-w4a16", "tiny-w8a8", "tiny-fp8"]
 TOLERANCE = 0.25  # nats, for one token and for a near tie
 MEAN_TOLERANCE = 0.06  # nats, over all the tokens of a file
 
@@ -47,8 +50,8 @@ def page_aligned(size):
     return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
 
 
-def config_as_launched(folder, quantization=None):
-    config = json.loads((folder / "config.json").read_text())
+def config_as_launched(folder, quantization=None, config=None):
+    config = config or json.loads((folder / "config.json").read_text())
     return with_findings(folder, with_quantization(folder, config, quantization))
 
 
@@ -74,6 +77,7 @@ class Replica:
         self.progress_calls = 0
         config = config or config_as_launched(folder, quantization)
         slots, barrier = [None] * size, threading.Barrier(size, timeout=10)
+        self.config = config
         self.runners = [
             runner(
                 RunnerContext(

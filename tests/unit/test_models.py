@@ -75,6 +75,38 @@ def test_what_is_not_implemented_is_refused_by_name(changes, named):
         describe(config_of("tiny-llama", **changes))
 
 
+@pytest.mark.parametrize(
+    ("model", "changes", "named"),
+    [
+        ("tiny-ernie4_5_moe", {"moe_gate_act": "sigmoid"}, "moe_gate_act"),
+        ("tiny-ernie4_5_moe", {"moe_group_experts": True}, "moe_group_experts"),
+        ("tiny-ernie4_5_moe", {"moe_k": 9}, "moe_k"),
+        ("tiny-ernie4_5_moe", {"moe_num_experts": [64, 64]}, "moe_num_experts"),
+        ("tiny-ernie4_5_moe", {"moe_layer_interval": 0}, "moe_layer_interval"),
+        ("tiny-qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
+        ("tiny-qwen3_moe", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
+        ("tiny-mixtral", {"num_local_experts": 1025}, "num_local_experts"),
+        ("tiny-granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
+        ("tiny-granitemoe", {"logits_scaling": 0}, "logits_scaling"),
+        ("tiny-gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("tiny-gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("tiny-gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("tiny-gemma3", {"layer_types": ["sliding_attention"]}, "layer_types"),
+        ("tiny-mistral", {"sliding_window": [None, 4096]}, "sliding_window"),
+    ],
+)
+def test_so_is_what_experts_and_windows_lack(model, changes, named):
+    with pytest.raises(Refused, match=named):
+        describe(config_of(model, **changes))
+
+
+def test_ernie_may_omit_what_its_largest_model_does_not_use():
+    omitted = dict.fromkeys(["moe_num_shared_experts", "moe_layer_end_index", "moe_norm_min"])
+    of_training = {"moe_capacity": [64, 64, 64], "moe_gate": "topk", "num_nextn_predict_layers": 1}
+    experts = describe(config_of("tiny-ernie4_5_moe", **omitted, **of_training)).experts
+    assert (experts.shared_width, experts.layers) == (0, {1, 2})
+
+
 @pytest.mark.parametrize(("query_heads", "kv_heads"), [(9, 3), (8, 1), (14, 2), (5, 5), (32, 8)])
 def test_every_split_covers_the_model_once_and_keeps_heads_with_their_kv(query_heads, kv_heads):
     spec = describe(config_of("tiny-llama", num_attention_heads=query_heads, num_key_value_heads=kv_heads))

@@ -13,7 +13,18 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
 from ipc.errors import Refused
-from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TINY_MODELS, TOLERANCE, Replica, Sequence, reference_errors
+from tests.unit.runner_harness import (
+    DATA,
+    EXPERT_MODELS,
+    LONG_CONTEXT_MODELS,
+    MEAN_TOLERANCE,
+    PUBLISHED_MODELS,
+    TINY_MODELS,
+    TOLERANCE,
+    Replica,
+    Sequence,
+    reference_errors,
+)
 from worker.ops.choice import runnable
 
 LLAMA = DATA / "models" / "tiny-llama"
@@ -47,13 +58,53 @@ def test_the_tiny_models_give_their_reference_answers(kernels, ranks, model):
     assert errors.mean() <= MEAN_TOLERANCE / 3
 
 
+def heavy(*values):
+    return pytest.param(*values, marks=pytest.mark.heavy)
+
+
+@pytest.mark.parametrize("model", EXPERT_MODELS + LONG_CONTEXT_MODELS + PUBLISHED_MODELS)
+@pytest.mark.parametrize(
+    ("kernels", "ranks"),
+    [(FASTEST, 1), (FASTEST, 2), ("paddle", 1), heavy("paddle", 2), heavy(FASTEST, 3)]
+    + [heavy(name, 1) for name in NATIVE[1:]],
+    indirect=["kernels"],
+)
+def test_experts_windows_and_published_formats_give_their_reference_answers(kernels, ranks, model):
+    errors = reference_errors(Replica(DATA / "models" / model, ranks), DATA / f"{model}.json")
+    assert errors.max() <= TOLERANCE
+    assert errors.mean() <= MEAN_TOLERANCE / (1 if model in PUBLISHED_MODELS else 3)  # Those round activations.
+
+
 @on(*NATIVE)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_logits_are_equal_whatever_the_batch_the_chunks_the_blocks_and_the_threads(kernels, ranks):
-    folder, tokens = DATA / "models" / "tiny-qwen3", prompt(0, 300)
-    alone = Replica(folder, ranks).step([(Sequence(), tokens)], logits="all")
+    assert_batches_do_not_matter(DATA / "models" / "tiny-qwen3", ranks)
 
-    replica = Replica(folder, ranks, threads=3, block_size=48)
+
+@pytest.mark.parametrize(
+    ("kernels", "ranks"),
+    [(FASTEST, 2)] + [heavy(name, ranks) for name in NATIVE for ranks in (1, 3)],
+    indirect=["kernels"],
+)
+@pytest.mark.parametrize(
+    ("model", "quantization"),
+    [
+        ("models/tiny-granitemoe", None),
+        ("models/tiny-ernie4_5_moe", "wint4"),
+        ("models/tiny-gemma3", None),
+        ("models/tiny-mistral", "wint8"),
+        ("variants/w4a16-actorder", None),
+    ],
+)
+def test_so_are_they_with_experts_windows_and_quantized_weights(kernels, ranks, model, quantization):
+    assert_batches_do_not_matter(DATA / model, ranks, quantization)
+
+
+def assert_batches_do_not_matter(folder, ranks, quantization=None):
+    tokens = prompt(0, 300)
+    alone = Replica(folder, ranks, quantization=quantization).step([(Sequence(), tokens)], logits="all")
+
+    replica = Replica(folder, ranks, threads=3, block_size=48, quantization=quantization)
     sequence, others = Sequence(), [Sequence() for _ in range(31)]
     replica.step([(sequence, tokens[:100])], logits="none")
     for size in [1, 1, 2, 37, 114, 1, 1, 1, 42]:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ipc.errors import Refused
-from worker.models.expert_spec import FOUND_LINEAR_EXPERTS
+from worker.models.expert_spec import FOUND_EXPERTS_IN
+from worker.models.families import BLOCKS
 from worker.models.fields import Config
 from worker.models.schemes import FOUND_UNQUANTIZED
 from worker.models.spec import FOUND_TIES, LM_HEAD, DecoderSpec, describe
@@ -27,7 +28,7 @@ INDEX = "model.safetensors.index.json"
 OTHER_FORMATS = (".bin", ".gguf", ".pdparams", ".pdiparams", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx")
 FLOATS = ("BF16", "F16", "F32")
 DTYPES = {"BF16": "u2", "F16": "f2", "F32": "f4", "F8_E4M3": "u1", "I8": "i1", "I32": "i4", "I64": "i8"}  # numpy's
-FINDINGS = (FOUND_TIES, FOUND_UNQUANTIZED, FOUND_LINEAR_EXPERTS)
+FINDINGS = (FOUND_TIES, FOUND_UNQUANTIZED, FOUND_EXPERTS_IN)
 _BAND_ROWS = 256
 
 
@@ -119,9 +120,11 @@ def _found_experts(checkpoint: "Checkpoint", spec: DecoderSpec) -> Config:
         raise Refused(f"The checkpoint has {bias}, but biases in routed experts are not implemented.")
     if layout.shared and not spec.experts.shared_width and checkpoint.has_module(shared := f"{layer}.{layout.shared}"):
         raise Refused(f"The checkpoint has {shared}: set moe_num_shared_experts in config.json to their number.")
-    linears = layout.as_linears()
-    is_renamed = linears != layout and checkpoint.has_module(f"{layer}.{linears.gate.format(0)}")
-    return {FOUND_LINEAR_EXPERTS: True} if is_renamed else {}
+    for block in BLOCKS:
+        linears = layout.as_linears(block)
+        if linears != layout and checkpoint.has_module(f"{layer}.{linears.gate.format(0)}"):
+            return {FOUND_EXPERTS_IN: block}
+    return {}
 
 
 def _found_ties(checkpoint: "Checkpoint", spec: DecoderSpec) -> Config:

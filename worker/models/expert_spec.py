@@ -6,7 +6,7 @@ from ipc.errors import Refused
 from worker.models.families import ExpertLayout
 from worker.models.fields import Config, count, is_on, positive, require
 
-FOUND_LINEAR_EXPERTS = "paddock_found_linear_experts"  # Not of config.json: see `with_findings` in checkpoint.py.
+FOUND_EXPERTS_IN = "paddock_found_experts_in"  # Not of config.json: see `with_findings` in checkpoint.py.
 _COUNT_KEYS = ("num_experts", "num_local_experts", "moe_num_experts")
 _MOST_EXPERTS = 1024  # Kernels keep a score for each on the stack, or in a card's shared memory.
 
@@ -41,7 +41,7 @@ def read_experts(config: Config, layout: ExpertLayout | None, layers: int) -> Ex
         raise Refused(f"config.json's {layout.chosen_key} ({chosen}) must not pass its {count_key} ({experts}).")
     least_sum = positive(config, "moe_norm_min") if "moe_norm_min" in config else 0.0
     return ExpertSpec(
-        layout=layout.as_linears() if config.get(FOUND_LINEAR_EXPERTS) else layout,
+        layout=layout.as_linears(config[FOUND_EXPERTS_IN]) if FOUND_EXPERTS_IN in config else layout,
         layers=_sparse_layers(config, layout, layers),
         count=experts,
         chosen=chosen,

@@ -5,6 +5,8 @@ from typing import Literal
 
 from worker.models.fields import Config
 
+BLOCKS = ("block_sparse_moe", "mlp")  # what a layer may call its mixture of experts
+
 
 @dataclass(frozen=True)
 class ExpertLayout:
@@ -22,10 +24,10 @@ class ExpertLayout:
     choice_bias: str | None = None
     shared: str | None = None  # a dense MLP that every token takes beside its experts
 
-    def as_linears(self) -> "ExpertLayout":
-        """Quantizing tools take every family's experts apart into linear layers, and save those under one naming."""
-        each = f"{self.router.split('.')[0]}.experts.{{}}"
-        return replace(self, gate=f"{each}.gate_proj", up=f"{each}.up_proj", down=f"{each}.down_proj")
+    def as_linears(self, block: str) -> "ExpertLayout":
+        """Quantizing tools take any family's experts apart into linear layers, and save those in one of BLOCKS."""
+        gate, up, down = (f"{block}.experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
+        return replace(self, router=f"{block}.{self.router.partition('.')[2]}", gate=gate, up=up, down=down)
 
 
 @dataclass(frozen=True)
