@@ -162,15 +162,15 @@ def rounded(export, folder, shape=None, **options):
     shutil.move(next(saved.rglob("config.json")).parent, folder)
     if export == "fp8":
         return fp8_blocks(folder), "auto-round"
-    if shape in (MIXTRAL, GRANITE_MOE):  # Neither transformers nor GPTQModel finds these experts in the file.
-        return in_float32(rounded_model).eval(), "auto-round"
-    return read_by_gptqmodel(folder, "TORCH" if export == "auto_gptq" else "TORCH_AWQ"), "auto-round"
+    # AWQ's readers round weights to float16, and no reader finds Granite's experts in the file.
+    is_unreadable = export == "auto_awq" or shape == GRANITE_MOE
+    return in_float32(rounded_model).eval() if is_unreadable else read_by_gptqmodel(folder), "auto-round"
 
 
-def read_by_gptqmodel(folder, backend="TORCH"):
+def read_by_gptqmodel(folder):
     from gptqmodel import BACKEND, GPTQModel
 
-    return in_float32(GPTQModel.load(str(folder), backend=BACKEND[backend], device="cpu", dtype=torch.float16).model)
+    return in_float32(GPTQModel.load(str(folder), backend=BACKEND.TORCH, device="cpu", dtype=torch.float16).model)
 
 
 def fp8_blocks(folder):
