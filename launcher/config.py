@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
 from ipc.errors import Refused
+from launcher.speculative_config import SpeculativeConfig, read_speculative_config
 
 MAX_NUM_SEQS = 512  # on every device
 MAX_WORKERS = 1024
@@ -97,6 +98,11 @@ class Config(BaseModel):
     max_model_len: Int | None = _setting(None, "Longest prompt plus answer. Default: the model's.", ge=2, lt=2**31)
     max_num_batched_tokens: Int | None = _setting(None, "Tokens that one step computes. Default: 512.", ge=1, le=2**20)
     use_cudagraph: bool | None = _setting(None, "Replay decode steps from captured graphs. Default: on for gpu.")
+    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(read_speculative_config)] = _setting(
+        None,
+        "How tokens are drafted, as JSON with method (none, ngram or draft_model), model and num_speculative_tokens. "
+        "Default: ngram on cpu.",
+    )
 
     block_size: Int = _setting(64, "Tokens in a KV block.", ge=16, le=4096, multiple_of=16)
     gpu_memory_utilization: Float | None = _setting(
@@ -140,6 +146,10 @@ class Config(BaseModel):
     def model_names(self) -> list[str]:
         """The model's name in the API, and then its aliases."""
         return list(dict.fromkeys(self.served_model_name or [self.model]))
+
+    @property
+    def draft_model(self) -> str | None:
+        return self.speculative_config.model if self.speculative_config else None
 
 
 def flag(name: str) -> str:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from cache_manager.stores.registry import redact
 from ipc.errors import Refused
 from launcher.api.model import load_served_model
@@ -62,7 +64,10 @@ def make_plan(config: Config) -> dict[str, Any]:
         "cache_managers": managers,
         "processes": processes,
         "pools": [pool for manager in managers for pool in _list_pools(manager, processes)],
-        "rules": [{"setting": each.setting, "value": each.value, "reason": each.reason} for each in config.choices],
+        "rules": [
+            {"setting": each.setting, "value": to_jsonable_python(each.value), "reason": each.reason}
+            for each in config.choices
+        ],
         "notes": notes,
         "memory": memory,
     }

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from ipc.errors import Refused
-from ipc.messages import Loaded, Manage, SpeculationSettings, WorkerSettings
+from ipc.messages import Loaded, Manage, WorkerSettings
 from launcher.capacity import Capacity
-from launcher.config import BUILT_IN_RUNNER, COUNT_SETTINGS, Config, flag
+from launcher.config import COUNT_SETTINGS, Config, flag
 from launcher.console import stage
 from launcher.devices.inventory import take_inventory
 from launcher.hosts.messages import STOP
 from launcher.hosts.roster import Hosts
-from launcher.model_files import ModelFiles
+from launcher.model_files import ModelFiles, speculation_settings
 from launcher.monitor.events import note
 from launcher.monitor.monitor import Monitor
 from launcher.plan import OWN_NODE, Site, count_workers, roles
@@ -67,10 +67,8 @@ class Engine:
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens,
             use_cudagraph=bool(config.use_cudagraph),
-            graphs_optional=any(choice.setting == "use_cudagraph" for choice in config.choices),
-            speculation=SpeculationSettings("ngram", 16, is_optional=True)
-            if config.runner == BUILT_IN_RUNNER
-            else None,
+            graphs_optional=config.is_default("use_cudagraph"),
+            speculation=speculation_settings(files),
         )
         self.monitor.weights, self.monitor.quantization = files.weights, files.quantization
         self._supervisor.probes.fit(files.vocab_size, files.max_model_len)

@@ -13,6 +13,7 @@ from typing import Any
 from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.fingerprint import fingerprint
+from ipc.messages import SpeculationSettings
 from ipc.version import VERSION
 from launcher.config import BUILT_IN_RUNNER, Config
 from launcher.console import printable
@@ -104,6 +105,14 @@ def prepare_model(
             check_room(settings, described)
     quantization = spec.quantization.name if spec and spec.quantization else None
     return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder), commit, quantization)
+
+
+def speculation_settings(files: ModelFiles) -> SpeculationSettings | None:
+    wanted = files.settings.speculative_config
+    if not (wanted and wanted.num_speculative_tokens):
+        return None
+    is_optional = files.settings.is_default("speculative_config")
+    return SpeculationSettings(wanted.method, wanted.num_speculative_tokens, is_optional)
 
 
 def content_digest(files: ModelFiles) -> bytes:

@@ -13,9 +13,11 @@ from ipc.errors import Refused
 from launcher.config import BUILT_IN_RUNNER, Config, flag
 from launcher.devices.discovery import discover
 from launcher.plan import roles
+from launcher.speculative_config import read_speculative_config
 
 MIB = 1 << 20
 CPU, GPU, XPU = ("cpu",), ("gpu",), ("xpu",)
+_NO_DRAFTS = read_speculative_config({"method": "none"})
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Rule:
     reason: str
     model: str | None = None  # its folder in worker/models; None for every model
     is_limit: bool = False  # The built-in runner can do nothing else, so another value is refused.
+    needs_built_in_runner: bool = False
 
 
 # For each setting, the first row that fits counts.
@@ -36,6 +39,15 @@ RULES = [
     Rule(GPU + XPU, "gpu_memory_utilization", 0.9, "the cluster has its cards' memory to itself"),
     Rule(GPU, "use_cudagraph", True, "a replayed step saves launching each of its kernels"),
     Rule(CPU + XPU, "use_cudagraph", False, "Paddock captures graphs only on GPU", is_limit=True),
+    Rule(
+        CPU,
+        "speculative_config",
+        read_speculative_config({"method": "ngram"}),
+        "on the native kernels drafts cannot change an answer",
+        needs_built_in_runner=True,
+    ),
+    Rule(CPU, "speculative_config", _NO_DRAFTS, "a runner of your own gets drafts only if they are asked for"),
+    Rule(GPU + XPU, "speculative_config", _NO_DRAFTS, "on a card drafts may change which of two near ties wins"),
     Rule(
         XPU,
         "enable_prefix_caching",
@@ -71,6 +83,9 @@ class Choice:
 class Resolved(Config):
     choices: list[Choice] = Field([], exclude=True)
     may_shorten: bool = Field(False, exclude=True)  # whether --max-model-len was left open, to fit the pools
+
+    def is_default(self, setting: str) -> bool:
+        return any(choice.setting == setting for choice in self.choices)
 
 
 def resolve(config: Config) -> Resolved:
@@ -116,7 +131,7 @@ def _choose(config: Config, choices: list[Choice]) -> Resolved:
 
 def _apply(config: Resolved, rules: list[Rule]) -> Resolved:
     for rule in rules:
-        if config.device not in rule.devices:
+        if config.device not in rule.devices or (rule.needs_built_in_runner and config.runner != BUILT_IN_RUNNER):
             continue
         asked = getattr(config, rule.setting)
         if asked is None:

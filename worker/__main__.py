@@ -8,6 +8,7 @@ from pathlib import Path
 from cache_manager.client import claim_pool, free_bytes
 from ipc.channel import Line
 from ipc.child import Child, run_child, set_title
+from ipc.errors import Refused
 from ipc.group import SharedGroup
 from ipc.imports import import_named
 from ipc.messages import Assign, Attach, Loaded, Ready, WorkerSettings
@@ -72,6 +73,8 @@ def main(child: Child) -> None:
     gc.enable()
     task = child.await_task(Assign)
     set_title(f"worker {task.name} on {task.device}")
+    if task.settings.speculation and not issubclass(runner_class, Stepper):
+        raise Refused(f"{runner_name} has only `forward`, so it can have no drafts: drop --speculative-config")
     pin(task.cores)
     group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
     free_before = free_bytes(task.device)
