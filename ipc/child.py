@@ -73,7 +73,8 @@ def run_child(title: str, main: Callable[[Child], None]) -> NoReturn:
         set_title(title)
         main(child)
     except BaseException as error:
-        traceback.print_exc()
+        if not isinstance(error, Refused):  # That names its own cause.
+            traceback.print_exc()
         print(f"{FATAL_PREFIX}{type(error).__name__}: {' '.join(str(error).split())}", file=sys.stderr)
         status = 1
     os._exit(status)  # No thread of a runner or a store may keep a finished process alive.

@@ -92,3 +92,4 @@ def test_a_refusal_within_a_workers_load_is_the_last_line(tmp_path):
     result = paddock("serve", folder, "--port=0", "--no-spares")
     assert result.returncode == 1
     assert f"The tensor {name} has values that are not finite" in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
