@@ -14,6 +14,11 @@ def free_bytes(device: str, *, in_one_piece: bool = False) -> int | None:
     return backend.largest_pool_bytes(device) if in_one_piece else backend.free_bytes(device)
 
 
-def claim_pool(child: Child, manager: Line, task: Assign, shape: KVShape) -> PoolArray:
+def claim_pools(child: Child, manager: Line, task: Assign, shape: KVShape) -> tuple[PoolArray, PoolArray | None]:
+    """The worker's pool, and the draft model's if it runs one."""
     manager.send(Claim(task.replica, task.rank))
-    return open_pool(child.expect(Grant, manager).handle, shape, task.settings.block_size).array
+    grant, size, speculation = child.expect(Grant, manager), task.settings.block_size, task.settings.speculation
+    pool = open_pool(grant.handle, shape, size).array
+    if not (grant.draft and speculation and speculation.draft):
+        return pool, None
+    return pool, open_pool(grant.draft, speculation.draft.shape, size).array

@@ -1,5 +1,6 @@
 """Who may map each device pool."""
 
+from ipc.memory import PoolHandle
 from ipc.messages import Claim, ClaimRefused, Grant, Pools
 
 
@@ -8,11 +9,13 @@ class Grants:
 
     def __init__(self) -> None:
         self._pools: dict[str, Pools] = {}
+        self._drafts: dict[str, PoolHandle | None] = {}
         self._holders: dict[str, dict[int, int]] = {}
 
-    def offer(self, pools: Pools) -> None:
+    def offer(self, pools: Pools, draft: PoolHandle | None = None) -> None:
         """Open a replica's pools to new claims. Whoever held them has been reaped."""
         self._pools[pools.replica], self._holders[pools.replica] = pools, {}
+        self._drafts[pools.replica] = draft
 
     def claim(self, incarnation: int, claim: Claim) -> Grant | ClaimRefused:
         pools = self._pools.get(claim.replica)
@@ -20,7 +23,7 @@ class Grants:
             return ClaimRefused(f"there is no pool for rank {claim.rank} of {claim.replica}")
         if self._holders[claim.replica].setdefault(claim.rank, incarnation) != incarnation:
             return ClaimRefused(f"a live worker holds the pool of rank {claim.rank} of {claim.replica}")
-        return Grant(pools.handles[claim.rank])
+        return Grant(pools.handles[claim.rank], None if claim.rank else self._drafts[claim.replica])
 
     def leader(self, replica: str) -> int | None:
         return self._holders[replica].get(0)

@@ -25,6 +25,7 @@ from ipc.child import IDLE_POLL_MS, Child
 from ipc.kv import KVShape
 from ipc.leases import Advance, End, Feed, Open
 from ipc.messages import (
+    DRAFT,
     Claim,
     ClosePools,
     Listening,
@@ -66,6 +67,7 @@ class CacheManager:
         self._copier = Copier(self._store)
         self._grants = Grants()
         self._own: dict[str, list[Pool]] = {}  # by replica, then rank
+        self._drafts: dict[str, Pool] = {}  # by replica. Its worker hands out the blocks, and none is ever copied.
         self._server = PeerServer(self._peers, self._own, self._copier.fail) if self._peers else None
         self._devices: dict[str, list[str]] = {}
         self._closing: list[_Closing] = []
@@ -120,6 +122,7 @@ class CacheManager:
             case ClosePools(replica):
                 using = [transfer for transfer in self._ledger.moves if replica in transfer.pools]
                 self._closing.append(_Closing(replica, self._copier.drop_pool(replica), using))
+                self._drafts.pop(replica, None)
                 self._ledger.pools.pop(replica, None)
                 self._own.pop(replica, None)
                 self._finish_closing()
@@ -141,7 +144,7 @@ class CacheManager:
                 pulse.begin_watch()
         handles = [pool.handle for pool in self._own[replica] if pool.handle]
         pools = Pools(replica, self._task.shapes, handles, asked.attempt)
-        self._grants.offer(pools)
+        self._grants.offer(pools, self._drafts[replica].handle if replica in self._drafts else None)
         return pools
 
     def _create(self, replica: str, devices: list[str]) -> None:
@@ -150,11 +153,16 @@ class CacheManager:
             pool = create_host_pool(devices[0], f"{task.role}-host", task.shapes[0], task.host_blocks, task.block_size)
             self._copier.add_pool(HOST, [pool])
             self._lacks_host_pool = False
-        self._own[replica] = [
+        ranks = [
             create_pool(device, f"{replica}.{rank}", shape, task.device_blocks, task.block_size)
             for rank, (device, shape) in enumerate(self._with_progress(zip(devices, task.shapes, strict=True)))
         ]
-        self._copier.add_pool(replica, self._own[replica])
+        if task.draft_shape:
+            self._drafts[replica] = create_pool(
+                devices[0], f"{replica}.{DRAFT}", task.draft_shape, task.draft_blocks, task.block_size
+            )
+        self._own[replica] = ranks
+        self._copier.add_pool(replica, ranks)
         self._ledger.add_pool(replica, task.device_blocks)
         self._devices[replica] = devices
 
@@ -197,6 +205,10 @@ class CacheManager:
             for replica, pool in self._ledger.pools.items()
             for device, shape in zip(self._devices[replica], self._task.shapes, strict=True)
         ]
+        if draft_shape := self._task.draft_shape:
+            blocks = self._task.draft_blocks
+            size = blocks * draft_shape.block_bytes(self._task.block_size)
+            pools += [PoolUsage(DRAFT, self._devices[each][0], blocks, size, 0, 0, each) for each in self._drafts]
         if self._task.host_blocks:
             pools.append(describe("host", "cpu", self._ledger.host, self._task.shapes[0].whole(), None))
         tiers = self._ledger.tiers.usage(self._task.shapes[0].whole().block_bytes(self._task.block_size))

@@ -30,6 +30,18 @@ def create_group(size: int) -> Memfd:
     return memfd
 
 
+class Alone:
+    """The group of a model that is not split."""
+
+    rank, size = 0, 1
+
+    def all_reduce(self, values: NDArray[np.float32]) -> None:
+        pass
+
+    def gather(self, values: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+        return [values]
+
+
 class SharedGroup:
     def __init__(self, handle: Handle, rank: int, size: int, note_wait: Callable[[], None]) -> None:
         self.rank, self.size = rank, size

@@ -8,6 +8,7 @@ from ipc.kv import KVShape
 from ipc.memory import Handle, PoolHandle
 
 TIERS = ("device", "host", "peer", "store")  # nearest first; a peer is another cache manager
+DRAFT = "draft"  # in place of a tier, for a draft model's pool: no request is ever filled from it
 
 
 @message
@@ -16,10 +17,26 @@ class Hello:
 
 
 @message
+class DraftSettings:
+    """A draft model, as one host has it."""
+
+    name: str
+    model_path: str
+    commit: str | None  # of a hub model
+    config: dict[str, Any]
+    fingerprint: dict[str, list[int]]
+    shape: KVShape
+    vocab_size: int
+    positions: int
+    content: bytes = b""  # the digest of its weights, in a cluster of several hosts
+
+
+@message
 class SpeculationSettings:
     method: str  # ngram or draft_model
     most_tokens: int  # in one draft
     is_optional: bool = False  # It was only the default, so a worker where it could change an answer does without.
+    draft: DraftSettings | None = None
 
 
 @message
@@ -51,6 +68,7 @@ class Assign:
     settings: WorkerSettings
     threads: int
     has_card_alone: bool = False  # Nothing else of the cluster is on its device yet, or can be.
+    draft_weights: Handle | None = None  # if this worker runs the draft model
 
 
 @message
@@ -63,6 +81,7 @@ class Loaded:
     free_bytes: int | None = None  # on its card, once the weights are there; None if its device is the host's memory
     free_before_bytes: int | None = None  # likewise, before it loaded them
     device: str = ""
+    speculation: str = ""  # a few words for the start-up log, from a worker that decides on drafts
 
 
 @message
@@ -89,6 +108,8 @@ class Manage:
     store_url: str
     model_identity: bytes
     peers: PeerSettings | None = None  # None in a cluster of one host
+    draft_shape: KVShape | None = None  # Then each replica has one more pool, on its first device.
+    draft_blocks: int = 0
 
 
 @message
@@ -169,6 +190,7 @@ class Grant:
     """Cache manager to worker."""
 
     handle: PoolHandle
+    draft: PoolHandle | None = None  # for rank 0
 
 
 @message

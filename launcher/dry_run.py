@@ -1,5 +1,6 @@
 """`paddock serve --dry-run`: what a start would do, worked out with no card, no Paddle and no weights."""
 
+import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -9,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from cache_manager.stores.registry import redact
 from ipc.errors import Refused
+from ipc.messages import DRAFT
 from launcher.api.model import load_served_model
 from launcher.config import BUILT_IN_RUNNER, Config, flag
 from launcher.console import printable
@@ -20,7 +22,7 @@ from launcher.machine import free_memory
 from launcher.memory_report import describe_memory, describe_unknown_memory, memory_tables
 from launcher.model_files import ModelFiles, prepare_model
 from launcher.names import manager_name, worker_name
-from launcher.plan import OWN_NODE, ReplicaPlan, Site, count_workers, lay_out, roles, with_counts
+from launcher.plan import OWN_NODE, ReplicaPlan, Site, count_workers, lay_out, roles, runs_draft_model, with_counts
 from launcher.reports import table
 from launcher.rules import Choice, Resolved, has_other_hosts
 from launcher.sizing import kv_shapes, shorten_to_fit, size_pools
@@ -51,6 +53,9 @@ def make_plan(config: Config) -> dict[str, Any]:
             "name": manager_name(role),
             "role": role,
             "device_pools": devices,
+            "draft_pools": [
+                plan.devices[0] for plan in replicas if plan.role == role and config.draft and runs_draft_model(role, 0)
+            ],
             "host_pool": bool(config.swap_space or config.num_cpu_blocks),
             "store": config.kvcache_storage_backend,
         }
@@ -86,9 +91,9 @@ def format_plan(plan: dict[str, Any]) -> str:
         for each in plan["processes"]
     ]
     pools = [[each["tier"], each["place"], each["owner"], " ".join(each["mapped_by"])] for each in plan["pools"]]
-    rules = [[flag(each["setting"]), each["value"], each["reason"]] for each in plan["rules"]]
+    rules = [[flag(each["setting"]), _shown(each["value"]), each["reason"]] for each in plan["rules"]]
     parts = [
-        table(["SETTING", "VALUE"], [[name, value] for name, value in plan["config"].items()]),
+        table(["SETTING", "VALUE"], [[name, _shown(value)] for name, value in plan["config"].items()]),
         table(["PROCESS", "ROLE", "DEVICES", "CORES", "THREADS", "ENVIRONMENT"], processes),
         table(["POOL", "PLACE", "OWNER", "MAPPED BY"], pools),
         table(["SET BY A RULE", "VALUE", "REASON"], rules),
@@ -97,6 +102,12 @@ def format_plan(plan: dict[str, Any]) -> str:
         "\n".join(plan["memory"]["verdict"]),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _shown(value: Any) -> Any:
+    """A mapping is shown as its flag takes it."""
+    is_mapping = isinstance(value, dict)
+    return json.dumps({key: each for key, each in value.items() if each is not None}) if is_mapping else value
 
 
 def _survey(config: Config) -> tuple[Inventory, dict[str, int], list[str]]:
@@ -159,6 +170,8 @@ def _list_processes(
 def _list_pools(manager: dict[str, Any], processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
     workers = [each for each in processes if each["kind"] == "worker" and each["role"] == manager["role"]]
     places = [("device", each["devices"][0], [each["name"]]) for each in workers]
+    leaders = [each for each in workers if each["name"].endswith(".0")] if manager["draft_pools"] else []
+    places += [(DRAFT, each["devices"][0], [each["name"]]) for each in leaders]
     places += [("host", "memory", [])] if manager["host_pool"] else []
     places += [("store", manager["store"], [])] if manager["store"] else []
     return [

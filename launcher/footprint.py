@@ -16,15 +16,16 @@ from launcher.names import worker_name
 from launcher.packed_weights import packed_bytes
 from launcher.plan import ReplicaPlan
 from launcher.rules import CONTEXT_BYTES, Resolved, reserved_bytes
-from launcher.sizing import host_pool_blocks, shorten_to_fit
+from launcher.sizing import BlockCost, draft_block_bytes, host_pool_blocks, shorten_to_fit
 from worker.models.spec import describe
 
 
 @dataclass(frozen=True)
 class Worker:
     name: str
-    weight_bytes: int
+    weight_bytes: int  # with the draft model's, if it runs that
     block_bytes: int
+    draft_block_bytes: int
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Memory:
     size_bytes: int | None  # of the whole card, if it is known; or what the host has free
     weight_bytes: int
     reserved_bytes: int  # a card's reserves, or the host pools
-    block_bytes: int  # of one block in each of the device pools that lie in it
+    pools: BlockCost  # of those that lie in it
 
 
 class Footprint:
@@ -55,18 +56,22 @@ class Footprint:
         # The host keeps one copy for each number of ranks, whichever replicas and roles have that number.
         rank_counts = sorted({len(plan.devices) for plan in replicas})
         self.copies = {ranks: packed_bytes(model_config, config.device, ranks) for ranks in rank_counts}
+        draft_weights = packed_bytes(config.draft.config, config.device, 1)[0] if config.draft else 0
         self.workers: dict[str, list[Worker]] = defaultdict(list)  # by device
         for plan in replicas:
             for rank, device in enumerate(plan.devices):
                 ranks = len(plan.devices)
                 block_bytes = self.spec.kv_shape(rank, ranks).block_bytes(config.block_size)
-                self.workers[device].append(Worker(worker_name(plan.name, rank), self.copies[ranks][rank], block_bytes))
+                draft_bytes = draft_block_bytes(config, plan.role, rank)
+                weights = self.copies[ranks][rank] + (draft_weights if draft_bytes else 0)
+                self.workers[device].append(Worker(worker_name(plan.name, rank), weights, block_bytes, draft_bytes))
 
         is_cpu, whole_bytes = config.device == "cpu", self.spec.kv_shape(0, 1).block_bytes(config.block_size)
         self.cards = {} if is_cpu else {device: self._card(device, card_sizes.get(device)) for device in self.workers}
         host_pools = len({plan.role for plan in replicas}) * host_pool_blocks(config, whole_bytes) * whole_bytes
-        row_bytes = sum(worker.block_bytes for each in self.workers.values() for worker in each) if is_cpu else 0
-        self.host = Memory(None, free_bytes, sum(map(sum, self.copies.values())), host_pools, row_bytes)
+        workers = [worker for each in self.workers.values() for worker in each]
+        weights = sum(map(sum, self.copies.values())) + draft_weights * any(each.draft_block_bytes for each in workers)
+        self.host = Memory(None, free_bytes, weights, host_pools, self.pools_of(workers if is_cpu else []))
 
         self.max_model_len, blocks = config.max_model_len, config.num_gpu_blocks_override
         if config.may_shorten and not blocks:  # Memory that holds no request at all is not mended by a lower length.
@@ -80,17 +85,21 @@ class Footprint:
     def memories(self) -> list[Memory]:
         return [*self.cards.values(), self.host]
 
-    def request_bytes(self, block_bytes: int) -> int:
+    def pools_of(self, workers: list[Worker]) -> BlockCost:
+        own, drafts = sum(each.block_bytes for each in workers), sum(each.draft_block_bytes for each in workers)
+        return BlockCost(self.config.block_size, own, drafts)
+
+    def request_bytes(self, pools: BlockCost) -> int:
         """The KV of one longest request."""
-        return self._blocks(self.max_model_len) * block_bytes
+        return pools.bytes(self._blocks(self.max_model_len))
 
     def needed_bytes(self, memory: Memory) -> int:
         """The least size that fits. Pools get only --gpu-memory-utilization of what the rest leaves."""
         assert self.config.gpu_memory_utilization
         if blocks := self.config.num_gpu_blocks_override:
-            pools = blocks * memory.block_bytes
+            pools = memory.pools.bytes(blocks)
         else:
-            pools = math.ceil(self.request_bytes(memory.block_bytes) / self.config.gpu_memory_utilization)
+            pools = math.ceil(self.request_bytes(memory.pools) / self.config.gpu_memory_utilization)
         return memory.weight_bytes + memory.reserved_bytes + pools
 
     def fits(self, memory: Memory) -> bool | None:
@@ -100,9 +109,9 @@ class Footprint:
         """The highest --max-model-len, up to the plan's, that a memory of known size has room for. It may be 0."""
         assert memory.size_bytes is not None and self.config.gpu_memory_utilization
         left = memory.size_bytes - memory.weight_bytes - memory.reserved_bytes
-        if left < 0 or not memory.block_bytes or self.config.num_gpu_blocks_override:
+        if left < 0 or not memory.pools.block_bytes or self.config.num_gpu_blocks_override:
             return self.max_model_len if self.needed_bytes(memory) <= memory.size_bytes else 0
-        blocks = int(left / memory.block_bytes * self.config.gpu_memory_utilization)
+        blocks = memory.pools.blocks(left * self.config.gpu_memory_utilization)
         return min(blocks * self.config.block_size, self.max_model_len)
 
     def longest_on_cards_of(self, size_bytes: int) -> int:
@@ -116,7 +125,8 @@ class Footprint:
         workers, slots = self.workers[device], self.inventory.slots(device)
         weights = sum(worker.weight_bytes for worker in workers)
         reserved = card_reserves(self.config, slots) + (slots - len(workers)) * weights // len(workers)
-        return Memory(device, size_bytes, weights, reserved, slots * max(worker.block_bytes for worker in workers))
+        largest = max(workers, key=lambda worker: worker.block_bytes + worker.draft_block_bytes)
+        return Memory(device, size_bytes, weights, reserved, self.pools_of([largest] * slots))
 
 
 def card_reserves(config: Config, slots: int) -> int:

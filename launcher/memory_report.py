@@ -50,7 +50,7 @@ def describe_memory(footprint: Footprint) -> Json:
         "host": {
             "weight_bytes": host.weight_bytes,
             "host_pool_bytes": host.reserved_bytes,
-            "request_kv_bytes": footprint.request_bytes(host.block_bytes),
+            "request_kv_bytes": footprint.request_bytes(host.pools),
             "needed_bytes": footprint.needed_bytes(host),
             "free_bytes": host.size_bytes,
             "fits": footprint.fits(host),
@@ -107,7 +107,7 @@ def _describe_device(footprint: Footprint, device: str) -> Json:
         "workers": [worker.name for worker in workers],
         "slots": footprint.inventory.slots(device),
         "weight_bytes": sum(worker.weight_bytes for worker in workers),
-        "request_kv_bytes": footprint.request_bytes(sum(worker.block_bytes for worker in workers)),
+        "request_kv_bytes": footprint.request_bytes(footprint.pools_of(workers)),
         "reserved_bytes": card.reserved_bytes if card else 0,
         "needed_bytes": footprint.needed_bytes(card) if card else None,
         "size_bytes": card.size_bytes if card else None,

@@ -1,4 +1,4 @@
-"""Finds a model's folder, downloading it if need be, and reads what the launcher must know of it."""
+"""Gets a model's files, checks them, and reads what the launcher must know of them."""
 
 import hashlib
 import json
@@ -6,22 +6,23 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.fingerprint import fingerprint
-from ipc.messages import SpeculationSettings
+from ipc.messages import DraftSettings, SpeculationSettings
 from ipc.version import VERSION
 from launcher.config import BUILT_IN_RUNNER, Config
 from launcher.console import printable
+from launcher.draft_files import DraftFiles
 from launcher.machine import free_memory
+from launcher.model_source import ModelSource
 from launcher.rules import Resolved, has_other_hosts, resolve_for_model
 from launcher.sizing import kv_shapes, size_pools
-from worker.models.checkpoint import FINDINGS, check_checkpoint, refuse_adapter, refuse_paddle_checkpoint, with_findings
-from worker.models.images import with_image_settings
+from worker.models.checkpoint import FINDINGS, check_checkpoint, with_findings
 from worker.models.schemes import with_quantization
 from worker.models.spec import describe, vision_folder
 
@@ -53,27 +54,18 @@ class ModelFiles:
 
 
 def prepare_model(
-    config: Config, *, weights: bool = True, check_room: Callable[[Resolved, dict[str, Any]], None] | None = None
+    config: Config,
+    *,
+    weights: bool = True,
+    check_room: Callable[[Resolved, dict[str, Any]], None] | None = None,
+    draft_revision: str | None = None,
 ) -> ModelFiles:
     """Refuse what can be refused before the weights are downloaded, then get them.
 
     `check_room` gets the settings and a built-in model's config, and again if the checkpoint adds to that.
     """
-    refuse_paddle_checkpoint(config.model, {})
-    hub, commit = None, None
-    if (folder := _own_folder(config)) is None:
-        from launcher.hub import HubModel  # Slow to import, and folders do without.
-
-        hub = HubModel(config.model, config.revision, custom_runner=config.runner != BUILT_IN_RUNNER)
-        folder = hub.find_snapshot(weights=weights)
-        commit = folder.name
-        log.info("%s is at commit %s", config.model, commit)
-    else:
-        log.info("the weights are in %s", folder)
-    refuse_adapter(folder)
-    described = _read_config(folder)
-    refuse_paddle_checkpoint(config.model, described)
-    described = with_image_settings(folder, described)
+    source = ModelSource(config.model, config.revision, weights=weights, custom_runner=config.runner != BUILT_IN_RUNNER)
+    folder, commit, described = source.folder, source.commit, source.config
     config = resolve_for_model(config, vision_folder(described))
     for choice in config.choices:
         log.log(choice.level, "chose %s", choice)
@@ -89,16 +81,22 @@ def prepare_model(
     max_model_len = config.max_model_len or longest
     if max_model_len > longest:
         raise Refused(f"--max-model-len {max_model_len} is past the model's {longest} positions: lower it.")
-    settings = config.model_copy(update={"max_model_len": max_model_len, "revision": commit})
+    draft = DraftFiles(config, draft_revision, folder, vocab_size, weights=weights) if config.draft_model else None
+    found = {"max_model_len": max_model_len, "revision": commit, "draft": draft and draft.settings()}
+    settings = config.model_copy(update=found)
     if spec:
         shapes = kv_shapes(config, spec)  # It refuses a number of ranks that the model cannot have.
         if check_room:
             check_room(settings, described)
         if config.device == "cpu" and not has_other_hosts(config):  # Other memory is known only once workers report.
             size_pools(settings, shapes, free_memory())
-    if hub:
-        hub.complete(folder)
-    if spec and (weights or (not hub and any(folder.glob("*.safetensors")))):
+    if draft:
+        draft.complete()
+        is_compared = weights and has_other_hosts(config)
+        settings = settings.model_copy(
+            update={"draft": _with_content(draft.settings()) if is_compared else draft.settings()}
+        )
+    if source.complete() and spec:
         check_checkpoint(folder, spec)
         assumed, described = described, with_findings(folder, described)
         if check_room and described != assumed:
@@ -112,15 +110,24 @@ def speculation_settings(files: ModelFiles) -> SpeculationSettings | None:
     if not (wanted and wanted.num_speculative_tokens):
         return None
     is_optional = files.settings.is_default("speculative_config")
-    return SpeculationSettings(wanted.method, wanted.num_speculative_tokens, is_optional)
+    return SpeculationSettings(wanted.method, wanted.num_speculative_tokens, is_optional, files.settings.draft)
 
 
 def content_digest(files: ModelFiles) -> bytes:
-    """Binds stored blocks to the weights' content. A file is read once: its hash is kept under its fingerprint."""
+    """Binds stored blocks to the weights' content."""
+    return _digest(files.folder, files.config, files.fingerprint)
+
+
+def _with_content(draft: DraftSettings) -> DraftSettings:
+    return replace(draft, content=_digest(Path(draft.model_path), draft.config, draft.fingerprint))
+
+
+def _digest(folder: Path, config: dict[str, Any], marks_by_name: dict[str, list[int]]) -> bytes:
+    """A file is read once: its hash is kept under its fingerprint."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddock" / "weight-hashes-v1"
     hashes = []
-    for name, marks in files.fingerprint.items():
-        path = (files.folder / name).resolve()
+    for name, marks in marks_by_name.items():
+        path = (folder / name).resolve()
         entry = cache / digest(bytes(path), repr(marks).encode()).hex()
         known = entry.read_bytes() if os.access(entry, os.R_OK) else b""
         if len(known) != hashlib.sha256().digest_size:
@@ -129,7 +136,7 @@ def content_digest(files: ModelFiles) -> bytes:
                 cache.mkdir(parents=True, exist_ok=True)
                 entry.write_bytes(known)
         hashes.append(known)
-    saved = {key: value for key, value in files.config.items() if key not in FINDINGS}  # which the weights imply
+    saved = {key: value for key, value in config.items() if key not in FINDINGS}  # which the weights imply
     return digest(json.dumps(saved, sort_keys=True).encode(), *hashes)
 
 
@@ -139,30 +146,3 @@ def _hash_file(path: Path) -> bytes:
         while piece := file.read(1 << 20):
             content.update(piece)
     return content.digest()
-
-
-def _own_folder(config: Config) -> Path | None:
-    """None for a model of the hub."""
-    path = Path(config.model).expanduser()
-    if path.is_dir():
-        if config.revision:
-            raise Refused(f"--revision is for hub models, but {config.model} is a folder: drop it.")
-        return path.resolve()
-    if path.is_file():
-        raise Refused(f"{config.model} is a file: name a model's folder, with config.json and safetensors weights.")
-    if config.model.startswith((".", "/", "~")):
-        raise Refused(f"There is no model folder {config.model}: check the path.")
-    return None
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        described = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise Refused(f"{folder} has no config.json: name the folder of a Hugging Face checkpoint.") from None
-    except (OSError, ValueError) as error:
-        raise Refused(f"Cannot read {path} ({error}): mend it, or download it again.") from None
-    if not isinstance(described, dict):
-        raise Refused(f"{path} must hold a JSON object: mend it, or download it again.")
-    return described

@@ -45,6 +45,11 @@ class _Share(NamedTuple):
     threads: int
 
 
+def runs_draft_model(role: str, rank: int) -> bool:
+    """Whether such a worker has the draft model and its pool, if the cluster has one."""
+    return rank == 0 and role != "prefill"
+
+
 def roles(config: Config) -> dict[str, tuple[int, int]]:
     """Each role's number of replicas, and of ranks in each, for resolved settings."""
     every = {

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 from cache_manager.keys import digest
 from ipc.errors import Refused
@@ -11,9 +12,9 @@ from ipc.messages import Loaded, Manage
 from launcher.capacity import Capacity
 from launcher.console import stage
 from launcher.hosts.roster import Hosts
-from launcher.plan import ReplicaPlan, with_counts
+from launcher.plan import ReplicaPlan, runs_draft_model, with_counts
 from launcher.rules import Resolved
-from launcher.sizing import PoolSizes, pool_room, readable, size_pools, weight_bytes
+from launcher.sizing import PoolSizes, draft_blocks, pool_room, readable, size_pools, weight_bytes
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class PoolTasks:
             stage("profile", f"{first.description}; steps need up to {readable(first.working_bytes)} on each device")
         elif first.shape.whole() != self._whole:
             raise Refused(f"Its workers keep KV as {first.shape.whole()}, and the cluster's as {self._whole}.")
+        for words in dict.fromkeys(filter(None, (ranks[0].speculation for _, ranks in replicas))):
+            log.info("speculation%s: %s", f" on host {node}" if node else "", words)
         try:
             sizes = self._size(node, replicas)
         except Refused as error:
@@ -46,19 +49,26 @@ class PoolTasks:
             self._config = config.model_copy(update={"max_model_len": choice.value})
             self._on_shorter(choice.value)
         if self._whole is None:
-            total = sum(sizes.replica_bytes(role, size) for role, _ in replicas)
+            total = sum(sizes.replica_bytes(role, config) for role, _ in replicas)
             tier = f"; {sizes.host_blocks} blocks in each host pool" if sizes.host_blocks else ""
+            tier += f"; {draft_blocks(blocks, size)} blocks in each draft pool" if config.draft else ""
             stage("pool", f"{blocks} blocks of {size} tokens on each device, up to {readable(total)} in all{tier}")
             whole = self._whole = first.shape.whole()
             kv = f"{config.runner} {whole.layout} {whole.layers} {whole.heads} {whole.head_bytes} {size}"
             self.model_identity = digest(self._content, kv.encode())
         store = config.kvcache_storage_backend, config.kvcache_storage_url
-        return {
+        tasks = {
             role: Manage(
                 role, size, shapes[role], blocks, sizes.host_blocks, *store, self.model_identity, host.peers(role)
             )
             for role in shapes
         }
+        for role in shapes:
+            if config.draft and runs_draft_model(role, 0):
+                tasks[role] = replace(
+                    tasks[role], draft_shape=config.draft.shape, draft_blocks=draft_blocks(blocks, size)
+                )
+        return tasks
 
     def _size(self, node: str, replicas: list[tuple[str, list[Loaded]]]) -> PoolSizes:
         config = with_counts(self._config, Counter(role for role, _ in replicas))
@@ -79,7 +89,7 @@ class PoolTasks:
         shapes = {role: [rank.shape for rank in ranks] for role, ranks in replicas}
         sizes = size_pools(config, shapes, max(free, 0), cards)
         for role, ranks in replicas:
-            taken = sizes.replica_bytes(role, config.block_size) + sum(rank.working_bytes for rank in ranks)
+            taken = sizes.replica_bytes(role, config) + sum(rank.working_bytes for rank in ranks)
             if by_card:
                 self._card_bytes[node, role] = taken // len(ranks) + weight_bytes(by_card[ranks[0].device])
             else:

@@ -52,6 +52,8 @@ def ways_to_shrink(footprint: Footprint, memory: Memory) -> list[str]:
             ways.append("make --prefill-tp and --decode-tp equal, so that the roles share one copy of the weights")
         if memory.reserved_bytes:
             ways.append("lower --num-cpu-blocks" if config.num_cpu_blocks else "lower --swap-space")
+    if config.draft:
+        ways.append("do without the draft model")
     if memory.size_bytes is not None and memory.reserved_bytes > memory.size_bytes:
         return ways  # No weights would be small enough.
     if not footprint.spec.quantization:

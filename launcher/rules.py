@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from ipc.errors import Refused
+from ipc.messages import DraftSettings
 from launcher.config import BUILT_IN_RUNNER, Config, flag
 from launcher.devices.discovery import discover
 from launcher.plan import roles
@@ -83,6 +84,7 @@ class Choice:
 class Resolved(Config):
     choices: list[Choice] = Field([], exclude=True)
     may_shorten: bool = Field(False, exclude=True)  # whether --max-model-len was left open, to fit the pools
+    draft: DraftSettings | None = Field(None, exclude=True)  # once the draft model has been found
 
     def is_default(self, setting: str) -> bool:
         return any(choice.setting == setting for choice in self.choices)
@@ -120,7 +122,8 @@ def reserved_bytes(config: Config, workers: int = 1) -> int:
         return 0
     has_collectives = any(ranks > 1 for _, ranks in roles(config).values())
     for_managers = len(roles(config)) * CONTEXT_BYTES  # Each role's cache manager maps every card's pool.
-    return for_managers + workers * (has_collectives * _COLLECTIVES_BYTES + bool(config.use_cudagraph) * _GRAPHS_BYTES)
+    for_graphs = bool(config.use_cudagraph) * (2 if config.draft_model else 1) * _GRAPHS_BYTES
+    return for_managers + workers * (has_collectives * _COLLECTIVES_BYTES + for_graphs)
 
 
 def _choose(config: Config, choices: list[Choice]) -> Resolved:

@@ -8,11 +8,39 @@ from ipc.errors import Refused
 from ipc.kv import KVShape
 from ipc.messages import Loaded
 from launcher.config import Config
-from launcher.plan import roles
+from launcher.plan import roles, runs_draft_model
 from launcher.rules import CONTEXT_BYTES, Choice, Resolved, reserved_bytes
 from worker.models.spec import DecoderSpec
 
 GIB = 1 << 30
+DRAFT_POOL_TOKENS = 32768  # at most. Only a few sequences at a time have drafts.
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    """What a number of blocks takes in some device pools, and in the draft model's pools beside them."""
+
+    block_size: int
+    block_bytes: int  # of one block in each of the device pools
+    draft_bytes: int = 0  # likewise
+
+    def bytes(self, blocks: int) -> int:
+        return blocks * self.block_bytes + draft_blocks(blocks, self.block_size) * self.draft_bytes
+
+    def blocks(self, budget_bytes: float) -> int:
+        """The most that fit."""
+        largest_drafts = DRAFT_POOL_TOKENS // self.block_size * self.draft_bytes
+        growing_together = budget_bytes / (self.block_bytes + self.draft_bytes)
+        return int(max(growing_together, (budget_bytes - largest_drafts) / self.block_bytes, 0))
+
+
+def draft_blocks(device_blocks: int, block_size: int) -> int:
+    return min(device_blocks, DRAFT_POOL_TOKENS // block_size)
+
+
+def draft_block_bytes(config: Resolved, role: str, rank: int = 0) -> int:
+    """0 for a worker with no draft model."""
+    return config.draft.shape.block_bytes(config.block_size) if config.draft and runs_draft_model(role, rank) else 0
 
 
 @dataclass(frozen=True)
@@ -22,8 +50,11 @@ class PoolSizes:
     device_blocks: int  # Each pool holds at least one request of the longest length.
     shortened: Choice | None  # the lower --max-model-len that this takes, if any
 
-    def replica_bytes(self, role: str, block_size: int) -> int:
-        return (self.device_blocks + 1) * sum(shape.block_bytes(block_size) for shape in self.shapes[role])
+    def replica_bytes(self, role: str, config: Resolved) -> int:
+        """With the scratch blocks."""
+        block_bytes = sum(shape.block_bytes(config.block_size) for shape in self.shapes[role])
+        cost = BlockCost(config.block_size, block_bytes, draft_block_bytes(config, role))
+        return cost.bytes(self.device_blocks) + cost.bytes(1)
 
 
 def size_pools(
@@ -44,14 +75,17 @@ def size_pools(
         roles(config)[role][0] * shape.block_bytes(size) for role, each in shapes.items() for shape in each
     )
     per_request = -(-config.max_model_len // size)
-    budgets = [(shape.block_bytes(size), free) for shape, free in cards] or [(row_bytes, free_bytes - host_bytes)]
-    room = min(max(free, 0) / block_bytes for block_bytes, free in budgets)
-    affordable = int(room * config.gpu_memory_utilization)
+    row = BlockCost(size, row_bytes, sum(roles(config)[role][0] * draft_block_bytes(config, role) for role in shapes))
+    drafts = {each[0]: found for role, each in shapes.items() if (found := draft_block_bytes(config, role))}
+    on_each_card = [(BlockCost(size, shape.block_bytes(size), drafts.get(shape, 0)), free) for shape, free in cards]
+    budgets = on_each_card or [(row, free_bytes - host_bytes)]
+    room = min(cost.blocks(free) for cost, free in budgets)
+    affordable = min(cost.blocks(free * config.gpu_memory_utilization) for cost, free in budgets)
     blocks = config.num_gpu_blocks_override or min(affordable, per_request * config.max_num_seqs)
     if blocks > room or host_bytes > free_bytes:
-        on_cards = f", and the fullest card has room for {int(room)} blocks" if cards else ""
+        on_cards = f", and the fullest card has room for {room} blocks" if cards else ""
         raise Refused(
-            f"The pools need {readable(blocks * row_bytes)} on the devices and {readable(host_bytes)} on the host, "
+            f"The pools need {readable(row.bytes(blocks))} on the devices and {readable(host_bytes)} on the host, "
             f"but {readable(free_bytes)} of memory is free{on_cards}: "
             "lower --swap-space, --num-cpu-blocks or --num-gpu-blocks-override."
         )

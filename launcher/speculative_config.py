@@ -55,4 +55,6 @@ def read_speculative_config(value: object) -> SpeculativeConfig | None:
             f"num_speculative_tokens should be a whole number from 1 to {MOST_DRAFT_TOKENS}. "
             "For no drafts, use the method none"
         )
-    return SpeculativeConfig(method=method, model=model, num_speculative_tokens=None if method == "none" else tokens)
+    return SpeculativeConfig.model_validate(
+        given | {"method": method, "num_speculative_tokens": None if method == "none" else tokens}
+    )

@@ -3,24 +3,28 @@
 import gc
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from cache_manager.client import claim_pool, free_bytes
+from cache_manager.client import claim_pools, free_bytes
 from ipc.channel import Line
 from ipc.child import Child, run_child, set_title
 from ipc.errors import Refused
-from ipc.group import SharedGroup
+from ipc.group import Alone, SharedGroup
 from ipc.imports import import_named
-from ipc.messages import Assign, Attach, Loaded, Ready, WorkerSettings
+from ipc.messages import Assign, Attach, DraftSettings, Loaded, Ready, SpeculationSettings
+from worker.draft_model import ModelDrafter
 from worker.grammar import Grammars
 from worker.loop import Leader, follow
 from worker.ngram import NgramDrafter
-from worker.runner import Encoder, Runner, RunnerContext
+from worker.runner import Encoder, Group, Runner, RunnerContext
 from worker.scheduler import MAX_HELD_PICTURES, Scheduler
-from worker.speculation import Speculation
-from worker.stepping import HostSampling, Stepper
+from worker.speculation import Drafter, Speculation
+from worker.stepping import MOST_SPECULATING_ROWS, HostSampling, Stepper
 from worker.tails import MAX_TAIL_BYTES
 from worker.weights import SharedWeights
+
+_DRAFT_RUNNER = "worker.paddle_runner:PaddleRunner"
 
 
 def pin(cores: list[int]) -> None:
@@ -29,7 +33,7 @@ def pin(cores: list[int]) -> None:
             os.sched_setaffinity(int(thread), cores)
 
 
-def load(runner_class: type[Runner], child: Child, task: Assign, group: SharedGroup) -> Runner:
+def load(runner_class: type[Runner], child: Child, task: Assign, group: Group) -> Runner:
     settings = task.settings
     weights = SharedWeights(task.weights, settings)
     context = RunnerContext(
@@ -58,11 +62,34 @@ def working_bytes(runner: Runner) -> int:
     return runner.working_bytes + copies * MAX_HELD_PICTURES * runner.picture_bytes + MAX_TAIL_BYTES
 
 
-def speculate(settings: WorkerSettings, stepper: Stepper) -> Speculation | None:
-    wanted = settings.speculation
-    if not wanted or (wanted.is_optional and not stepper.is_exact):
-        return None
-    return Speculation(NgramDrafter(), wanted.most_tokens, settings.block_size, settings.max_num_batched_tokens)
+def load_draft_model(draft: DraftSettings, child: Child, task: Assign) -> Runner:
+    """It is whole, on this worker's device and cores."""
+    assert task.draft_weights
+    settings = replace(
+        task.settings,
+        model_path=draft.model_path,
+        config=draft.config,
+        fingerprint=draft.fingerprint,
+        max_model_len=min(task.settings.max_model_len, draft.positions),
+        max_num_seqs=min(task.settings.max_num_seqs, MOST_SPECULATING_ROWS // 2),
+    )
+    return load(
+        import_named(_DRAFT_RUNNER), child, replace(task, weights=task.draft_weights, settings=settings), Alone()
+    )
+
+
+def speculation_in_effect(task: Assign, stepper: Stepper) -> tuple[SpeculationSettings | None, str]:
+    """Also gives a few words on it, unless it is for other workers to say."""
+    wanted = task.settings.speculation
+    if task.rank or (wanted and wanted.draft and not task.draft_weights):
+        return None, ""
+    if not wanted:
+        return None, "none"
+    if wanted.is_optional and not stepper.is_exact:
+        return None, "none, as drafts could change an answer on these kernels"
+    source = f"the draft model {wanted.draft.name}" if wanted.draft else wanted.method
+    caveat = "" if stepper.is_exact else "; on these kernels drafts may change which of two near ties wins"
+    return wanted, f"{source}, up to {wanted.most_tokens} tokens in a draft{caveat}"
 
 
 def main(child: Child) -> None:
@@ -79,23 +106,40 @@ def main(child: Child) -> None:
     group = SharedGroup(task.group, task.rank, task.ranks, child.pulse.note_wait)
     free_before = free_bytes(task.device)
     runner = load(runner_class, child, task, group)
-    free = free_bytes(task.device, in_one_piece=task.has_card_alone)  # The pool is one allocation.
-    child.launcher.send(
-        Loaded(runner.kv_shape, working_bytes(runner), runner.description, free, free_before, task.device)
-    )
-
-    manager = Line(child.expect(Attach).address, child.incarnation)
-    runner.attach(claim_pool(child, manager, task, runner.kv_shape))
-    child.pulse.begin_watch()
-    child.launcher.send(Ready())
     settings = task.settings
     vocab_size = (settings.config | settings.config.get("text_config", {}))["vocab_size"]
     stepper = runner if isinstance(runner, Stepper) else HostSampling(runner, vocab_size)
+    wanted, words = speculation_in_effect(task, stepper)
+    draft_runner = load_draft_model(wanted.draft, child, task) if wanted and wanted.draft else None
+    free = free_bytes(task.device, in_one_piece=task.has_card_alone)  # The pool is one allocation.
+    working = working_bytes(runner) + (draft_runner.working_bytes if draft_runner else 0)
+    child.launcher.send(Loaded(runner.kv_shape, working, runner.description, free, free_before, task.device, words))
+
+    manager = Line(child.expect(Attach).address, child.incarnation)
+    pool, draft_pool = claim_pools(child, manager, task, runner.kv_shape)
+    runner.attach(pool)
+    drafter: Drafter = NgramDrafter()
+    if wanted and wanted.draft and draft_runner:
+        assert isinstance(draft_runner, Stepper) and draft_pool is not None
+        draft_runner.attach(draft_pool)
+        drafter = ModelDrafter(
+            draft_runner,
+            blocks=draft_pool.shape[2] - 1,
+            block_size=settings.block_size,
+            max_model_len=min(settings.max_model_len, wanted.draft.positions),
+            max_num_batched_tokens=settings.max_num_batched_tokens,
+            vocab_size=min(vocab_size, wanted.draft.vocab_size),
+        )
+    child.pulse.begin_watch()
+    child.launcher.send(Ready())
     if task.rank:
         follow(stepper, group)
     scheduler = Scheduler(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
     grammars = Grammars(Path(settings.model_path, "tokenizer.json"), vocab_size)
-    Leader(child, manager, scheduler, grammars, runner, stepper, speculate(settings, stepper), group, vocab_size).run()
+    speculation = wanted and Speculation(
+        drafter, wanted.most_tokens, settings.block_size, settings.max_num_batched_tokens
+    )
+    Leader(child, manager, scheduler, grammars, runner, stepper, speculation, group, vocab_size).run()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,6 @@ _UNUSED_SETTINGS: dict[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "min_new_tokens": 0,
-    "min_p": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "suppress_tokens": [],

@@ -54,7 +54,6 @@ NEUTRAL: dict[str, list[Any]] = {
     "function_call": ["none", "auto"],
     "functions": [[]],
     "include_stop_str_in_output": [False],
-    "min_p": [0],
     "min_tokens": [0],
     "modalities": [["text"]],
     "parallel_tool_calls": [True, False],
@@ -121,6 +120,7 @@ class SamplingFields(JsonObject):
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=_INT32_END)
+    min_p: float = Field(0.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)

@@ -21,6 +21,7 @@ def join(
     splitwise_role: Annotated[str | None, _option("The only role to take: mixed, prefill or decode.")] = None,
     device_ids: Annotated[str | None, _option("Devices that workers may take, such as 0,1. Default: all.")] = None,
     model: Annotated[str | None, _option("This host's copy of the model. Default: the launcher's MODEL.")] = None,
+    draft_model: Annotated[str | None, _option("This host's copy of the draft model. Default: the cluster's.")] = None,
     block_size: Annotated[str | None, _option("Join only a cluster with this block size.")] = None,
     name: Annotated[str | None, _option("This host's name in the cluster. Default: its host name.")] = None,
     advertise_address: Annotated[str | None, _option("Address at which other hosts reach this one.")] = None,
@@ -55,7 +56,8 @@ def join(
         if role not in (None, *COUNT_SETTINGS):
             raise Refused(f"--splitwise-role cannot be {splitwise_role!r}: it is mixed, prefill or decode.")
         config = make_config({"model": "the launcher's"} | given)
-        agent = Agent(Joining(launcher, name or socket.gethostname(), role, config.model_dump(include=set(given))))
+        own_settings = config.model_dump(include=set(given))
+        agent = Agent(Joining(launcher, name or socket.gethostname(), role, own_settings, draft_model or None))
         set_title(f"agent of {launcher}")
         open_log(config.log_dir, config.log_format, False)
         logging.getLogger(__name__).info("Paddock %s is starting", VERSION)

@@ -3,20 +3,20 @@
 import itertools
 import re
 from collections.abc import Container
-from typing import Any
 
 from ipc.errors import Refused
+from ipc.messages import WorkerSettings
 from launcher.config import Config
 from launcher.hosts.messages import Offer
 from launcher.plan import roles
 
 
-def check_offer(offer: Offer, config: Config, model_config: dict[str, Any], content: bytes) -> None:
+def check_offer(offer: Offer, config: Config, settings: WorkerSettings, content: bytes) -> None:
     if offer.block_size != config.block_size:
         raise Refused(
             f"Its --block-size is {offer.block_size}, and the cluster's {config.block_size}: drop the flag from `join`."
         )
-    theirs = offer.model_config
+    theirs, model_config = offer.model_config, settings.config
     if key := next((key for key in sorted(model_config | theirs) if theirs.get(key) != model_config.get(key)), None):
         raise Refused(
             f"Its model's config.json has {key} {theirs.get(key)!r:.60}, and the cluster's "
@@ -25,6 +25,11 @@ def check_offer(offer: Offer, config: Config, model_config: dict[str, Any], cont
     if offer.content != content:
         raise Refused(
             f"Its weights have the digest {offer.content.hex()}, and the cluster's {content.hex()}: "
+            "give both the same checkpoint."
+        )
+    if (draft := settings.speculation and settings.speculation.draft) and offer.draft_content != draft.content:
+        raise Refused(
+            f"Its draft model has the digest {offer.draft_content.hex()}, and the cluster's {draft.content.hex()}: "
             "give both the same checkpoint."
         )
     if offer.role not in (None, *roles(config)):

@@ -12,6 +12,7 @@ from ipc.errors import Refused
 from launcher.config import BUILT_IN_RUNNER, Config
 from launcher.devices.discovery import require
 from launcher.devices.inventory import take_inventory
+from launcher.draft_files import DraftRefused
 from launcher.hangup import Hangups
 from launcher.hosts import messages
 from launcher.hosts.addresses import TOKEN_VARIABLE, peer_settings, read_token, split_address
@@ -34,6 +35,7 @@ class Joining:
     name: str
     role: str | None
     own_settings: dict[str, object]  # They take the place of the cluster's on this host.
+    draft_model: str | None = None  # likewise
 
 
 class Agent:
@@ -101,22 +103,33 @@ class Agent:
         is_same_model = self._joining.own_settings.get("model") in (None, welcome.config["model"])
         other_model = {} if is_same_model else {"revision": None}
         config = Config.model_validate(welcome.config | per_host | other_model | self._joining.own_settings)
+        config, draft_revision = self._with_own_draft_model(config, welcome)
         await asyncio.to_thread(require, config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
         inventory = await asyncio.to_thread(take_inventory, config.device, config.device_ids, count_workers(config))
         # After an earlier session, memory that looks taken may be that session's weights, which are about to go.
         check_room = None if self._has_joined else partial(check_joining_host, Site(inventory, self._joining.role))
         try:
             any_length = config.model_copy(update={"max_model_len": None})
-            files = await asyncio.to_thread(prepare_model, any_length, check_room=check_room)
+            files = await asyncio.to_thread(
+                prepare_model, any_length, check_room=check_room, draft_revision=draft_revision
+            )
         except NoRoom:
             raise
+        except DraftRefused as error:
+            raise Refused(f"{error} If this host keeps it elsewhere, name it with --draft-model.") from None
         except Refused as error:
             raise Refused(f"{error} If this host keeps the cluster's model elsewhere, name it with --model.") from None
         content = await asyncio.to_thread(content_digest, files)
         protocol, port = config.cache_transfer_protocol, config.cache_transfer_port
         peers = peer_settings(protocol, own_ip, config.advertise_address, port, self._secret)
         host = Host(config, inventory, listener)
-        host.settings = replace(welcome.settings, model_path=str(files.folder), fingerprint=files.fingerprint)
+        draft, speculation = files.settings.draft, welcome.settings.speculation
+        host.settings = replace(
+            welcome.settings,
+            model_path=str(files.folder),
+            fingerprint=files.fingerprint,
+            speculation=speculation and replace(speculation, draft=draft),
+        )
         # Unless they are named, a CPU's devices are only the most that its cores can be split into.
         workers = inventory.most_workers if config.device_ids or inventory.environment else 0
         return host, Offer(
@@ -130,4 +143,17 @@ class Agent:
             block_size=config.block_size,
             peers=peers,
             launcher_address=launcher_ip,
+            draft_content=draft.content if draft else b"",
         )
+
+    def _with_own_draft_model(self, config: Config, welcome: Welcome) -> tuple[Config, str | None]:
+        """Also gives the commit to fetch, which is the launcher's."""
+        own, speculation = self._joining.draft_model, welcome.settings.speculation
+        if not (config.speculative_config and speculation and speculation.draft):
+            if own:
+                raise Refused("The cluster has no draft model: drop --draft-model from `join`.")
+            return config, None
+        if own in (None, config.draft_model):
+            return config, speculation.draft.commit
+        wanted = config.speculative_config.model_copy(update={"model": own})
+        return config.model_copy(update={"speculative_config": wanted}), None

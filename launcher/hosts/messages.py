@@ -51,6 +51,7 @@ class Offer:
     block_size: int
     peers: PeerSettings
     launcher_address: str  # at which it reached the launcher
+    draft_content: bytes = b""  # the digest of its draft model
 
 
 @message

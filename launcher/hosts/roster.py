@@ -146,7 +146,7 @@ class Hosts:
             return self._welcome
         if not isinstance(message, Offer):
             return Dismiss(RETRY, "the launcher has given this host up as lost")
-        check_offer(message, self._config, self._welcome.settings.config, self._content)
+        check_offer(message, self._config, self._welcome.settings, self._content)
         for earlier in [host for host in self._joined.values() if host.offer.agent == message.agent]:
             self._lose(earlier, "it has stopped its workers and joined again")
         self.own.was_reached_at(message.launcher_address)

@@ -31,6 +31,8 @@ _REPLICA_COUNTERS = {
     "resumed_requests": ("resumed", "Requests that went on here after losing their worker."),
     "hand_offs": ("hand_offs", "Requests that came to the replica from a prefill replica."),
     "preemptions": ("preemptions", "Requests that gave way because the pool was full."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens of drafts that the replica checked."),
+    "spec_decode_num_accepted_tokens": ("kept_draft_tokens", "Tokens of drafts that were kept."),
 }
 _USAGE_COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, as in the answers' usage."),

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
+from ipc.messages import TIERS
 from ipc.version import VERSION
 from launcher.config import Config
 from launcher.hosts.roster import Hosts
@@ -22,7 +23,15 @@ from launcher.supervision.supervisor import Supervisor
 HISTORY_POINTS = 600  # one a second
 RATE_WINDOW_S = 5
 LATENCY_WINDOW_S = 60
-_SHOWN_COUNTS = ("computed_prompt_tokens", "generated_tokens", "hand_offs", "resumed", "preemptions")
+_SHOWN_COUNTS = (
+    "computed_prompt_tokens",
+    "generated_tokens",
+    "hand_offs",
+    "resumed",
+    "preemptions",
+    "draft_tokens",
+    "kept_draft_tokens",
+)
 
 Mark = tuple[float, dict[str, Counter[str]]]  # each replica's totals, at a reading of the monotonic clock
 
@@ -102,7 +111,7 @@ class Monitor:
 
     def _replica(self, name: str, parts: Json) -> Json:
         first, last = self._marks[0], self._marks[-1]
-        pools = [pool for each in parts["cache_managers"] for pool in each["pools"] if pool["replica"] == name]
+        pools = [pool for pool in _pools_by_tier(parts["cache_managers"]).get("device", []) if pool["replica"] == name]
         steps, busy_s = (_growth(first, last, [name], count) for count in ("steps", "step_s"))
         return {
             **_rates(first, last, [name]),
@@ -157,7 +166,8 @@ def _pools_by_tier(managers: list[Json]) -> dict[str, list[Json]]:
     pools: dict[str, list[Json]] = {}
     for manager in managers:
         for pool in manager["pools"]:
-            pools.setdefault(pool["tier"], []).append(pool)
+            if pool["tier"] in TIERS:
+                pools.setdefault(pool["tier"], []).append(pool)
     return pools
 
 

@@ -43,6 +43,9 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
         "tokens": "{tokens_per_s}/s out, {prompt_tokens_per_s}/s in; {cached} of {prompt_tokens} prompt tokens cached",
         "latency": ", ".join(waits) or f"no token in the last {latency['window_s']} s",
     }
+    if drafted := requests.get("draft_tokens"):
+        counts["kept"] = percent(requests["kept_draft_tokens"], drafted)
+        texts["drafts"] = "{kept_draft_tokens} of {draft_tokens} drafted tokens kept ({kept})"
     model, room = styled(snapshot["model"]), width - len(": degraded")
     title = f"{styled(model if len(model) <= room else '...' + model[3 - room :], 'bold')}: {_state(snapshot['state'])}"
     lines = [labelled(label, text.format(**counts), width, most_lines) for label, text in texts.items()]

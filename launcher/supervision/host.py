@@ -21,7 +21,7 @@ from ipc.messages import Assign, Hello, Stop, WorkerSettings
 from launcher.config import Config
 from launcher.devices.inventory import Inventory
 from launcher.names import worker_name
-from launcher.plan import ReplicaPlan
+from launcher.plan import ReplicaPlan, runs_draft_model
 from launcher.supervision.clock import TICK_S
 from launcher.supervision.process import Process
 from launcher.supervision.pump import Pump
@@ -52,6 +52,7 @@ class Host:
         self._processes: dict[int, Process] = {}  # by incarnation
         self._incarnations = itertools.count(1)
         self._weights: dict[int, list[Memfd]] = {}  # by number of ranks, then rank
+        self._draft_weights: Memfd | None = None
         self._used_devices: set[str] = set()
         self._spares_wanted = 0
         self._spares_wait_s = 0.0
@@ -77,6 +78,9 @@ class Host:
             group = create_group(ranks)
             if ranks not in self._weights:
                 self._weights[ranks] = [Memfd(f"weights-{rank}-of-{ranks}", 0) for rank in range(ranks)]
+            if self._config.draft_model and not self._draft_weights:
+                self._draft_weights = Memfd("weights-draft", 0)
+            draft_weights = self._draft_weights.handle if self._draft_weights else None
             self._spawn_spares(ranks)
             for rank, (name, process) in enumerate(zip(names, self._spares, strict=False)):
                 self._named[name], process.name, process.group = process, name, group
@@ -86,7 +90,10 @@ class Host:
                 is_alone = device not in self._used_devices and self._inventory.slots(device) == 1
                 self._used_devices.add(device)
                 place = device, plan.cores[rank], self._weights[ranks][rank].handle, group.handle
-                task = Assign(name, plan.name, rank, ranks, *place, self.settings, plan.threads[rank], is_alone)
+                draft = (
+                    self._draft_weights.handle if self._draft_weights and runs_draft_model(plan.role, rank) else None
+                )
+                task = Assign(name, plan.name, rank, ranks, *place, self.settings, plan.threads[rank], is_alone, draft)
                 self.send(name, task)
 
     def start_manager(self, name: str) -> None:

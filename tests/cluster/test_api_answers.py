@@ -127,7 +127,7 @@ def test_seeds(client):
     assert tokens(seed=-7) == tokens(seed=-7) != tokens(seed=7)
     assert tokens() != tokens()
     assert tokens(seed=7, n=3)[:1] == tokens(seed=7) == tokens(seed=7, prompt=["crates", "Shipment 1:"])[1:]
-    assert tokens(top_k=1) == tokens(top_p=1e-9) == tokens(temperature=0)
+    assert tokens(top_k=1) == tokens(top_p=1e-9) == tokens(min_p=1) == tokens(temperature=0)
 
 
 @pytest.mark.parametrize("penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 5}])

@@ -135,10 +135,19 @@ def test_omitted_sampling_fields_come_from_the_generation_config(folder):
     assert sampling(temperature=0.5)[0] == 0.5
 
 
+def test_min_p_comes_from_the_request_or_the_generation_config(folder):
+    def min_p(**fields):
+        return order_completion(load(folder), json.dumps({"prompt": "a", **fields}).encode()).jobs[0].sampling.min_p
+
+    assert (min_p(), min_p(min_p=0.3)) == (0, 0.3)
+    write(folder / "generation_config.json", min_p=0.1)
+    assert (min_p(), min_p(min_p=0)) == (0.1, 0)
+
+
 def test_a_generation_setting_that_is_not_applied_is_named(folder, caplog):
-    write(folder / "generation_config.json", num_beams=1, min_p=0.1)
+    write(folder / "generation_config.json", num_beams=1, typical_p=0.1)
     load(folder)
-    assert ["min_p" in message for message in caplog.messages] == [True]
+    assert ["typical_p" in message for message in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize(

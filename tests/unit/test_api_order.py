@@ -126,7 +126,7 @@ BAD_FOR_BOTH = {
     "echo": ["yes"],
     "suffix": ["x"],
     "best_of": [2, True],
-    "min_p": [0.1],
+    "min_p": [NAN, -0.1, 1.1, "0.1"],
     "temprature": [0],
 }
 BAD_FOR_COMPLETIONS = {

@@ -55,9 +55,13 @@ function replicaCard(replica, siblings, { workers, cache_managers, hosts, time }
       figure("step", latency(replica.step_s)),
       figure("running", count(replica.running)),
       figure("waiting", count(replica.waiting))),
+    replica.draft_tokens > 0 && h("p.note.drafts",
+      `${percent(replica.kept_draft_tokens / replica.draft_tokens)} of ${count(replica.draft_tokens)} drafted tokens kept`),
     workers.filter((worker) => worker.replica === replica.name).map((worker) => {
-      const pool = pools.find((each) => each.replica === replica.name && each.device === worker.device);
-      return processCard(worker, worker.device, time, pool && poolBar("KV pool", pool));
+      const own = pools.filter((each) => each.replica === replica.name && each.device === worker.device);
+      const [pool, draft] = ["device", "draft"].map((tier) => own.find((each) => each.tier === tier));
+      return processCard(worker, worker.device, time, pool && poolBar("KV pool", pool),
+        draft && h("span.note", `Draft pool of ${bytes(draft.bytes)}`));
     }),
   );
 }
