@@ -47,8 +47,8 @@ def decode_rate(server, prompts, tokens):
 
 
 def drafts(server):
-    worker = server.status()["workers"][0]
-    return worker["draft_tokens"], worker["kept_draft_tokens"]
+    counts = server.status()["requests"]
+    return counts["draft_tokens"], counts["kept_draft_tokens"]
 
 
 def main():

@@ -126,7 +126,7 @@ class ModelDrafter:
                 edits = sequence.edits
                 own.edits = None if edits is None else edits[edits["token"] < self._vocab_size]
                 end = min(known, own.computed + budget)
-                chunks.append(Chunk(own, own.computed, end, own.tokens[own.computed : end], end == known))
+                chunks.append(Chunk(own, own.computed, end, own.tokens[own.computed : end], end == known, []))
                 budget -= end - own.computed
         drafts: dict[Sequence, list[int]] = {own: [] for own in followers}
         while chunks:
@@ -141,7 +141,7 @@ class ModelDrafter:
                     continue
                 if own.edits is not None and own.placed.sampling.has_penalties:
                     own.edits = after_token(own.edits, token)
-                chunks.append(Chunk(own, own.computed, own.computed + 1, [token], True))
+                chunks.append(Chunk(own, own.computed, own.computed + 1, [token], True, []))
         return {sequence: drafts[self._followers[sequence].own] for sequence in wanted}
 
     def _step(self, chunks: list[Chunk]) -> list[tuple[Sequence, int, float]]:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.cluster.harness import DATA, Server, prompt, varied_requests
+from tests.pictures import chat, noise, question, saved
 
 SCHEMA = {"type": "array", "items": {"enum": ["dock", "gate"]}, "minItems": 12}
 # A few favoured tokens make an answer repeat itself, so that some drafts are right and some are wrong.
@@ -23,6 +24,11 @@ def config(method):
     return json.dumps({"method": method})
 
 
+def drafts(server):
+    counts = server.status()["requests"]
+    return counts["kept_draft_tokens"], counts["draft_tokens"]
+
+
 def ask_in_pairs(server):
     """Few at a time, since a full batch has no drafts."""
     return [answer for first in range(0, len(REQUESTS), 2) for answer in server.ask_all(REQUESTS[first : first + 2])()]
@@ -34,7 +40,7 @@ def ask_in_pairs(server):
         ("tiny-gemma3", {"num_gpu_blocks_override": 16}, "mixed-0.0"),  # windows, and a pool that preempts
         pytest.param(
             "tiny-qwen3_moe",
-            {"prefill": 1, "decode": 1, "quantization": "wint4"},
+            {"prefill": 1, "decode": 1},
             "decode-0.0",
             marks=pytest.mark.heavy,
         ),
@@ -45,10 +51,10 @@ def test_answers_are_equal_with_drafts_and_through_a_kill(model, layout, victim)
     folder = DATA / "models" / model
     with Server(folder, speculative_config=config("none"), spares=False, **SETTINGS, **layout) as server:
         expected = ask_in_pairs(server)
-        assert server.total("draft_tokens") == 0
+        assert drafts(server) == (0, 0)
     with Server(folder, speculative_config=config("ngram"), **SETTINGS, **layout) as server:
         assert ask_in_pairs(server) == expected
-        assert 0 < server.total("kept_draft_tokens") < server.total("draft_tokens")
+        assert 0 < drafts(server)[0] < drafts(server)[1]
         with server.gate(80) as held:
             answers = server.ask_all(REQUESTS[4:])
             held()
@@ -56,3 +62,13 @@ def test_answers_are_equal_with_drafts_and_through_a_kill(model, layout, victim)
         assert answers() == expected[4:]
         assert server.ask_all(REQUESTS)() == expected  # from blocks that were published while drafting
         server.wait_idle()
+
+
+@pytest.mark.heavy
+def test_answers_about_an_image_are_equal_by_default_on_quantized_weights():
+    def answer_and_drafts(**settings):
+        with Server(DATA / "models" / "tiny-paddleocr_vl", quantization="wint4", spares=False, **settings) as server:
+            return chat(server, question(saved(noise(224, 112, 0)), "What is it?"), **FAVOURED), drafts(server)
+
+    (expected, none), (answer, (kept, _)) = answer_and_drafts(speculative_config=config("none")), answer_and_drafts()
+    assert answer == expected and none == (0, 0) and kept
