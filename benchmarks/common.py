@@ -145,6 +145,8 @@ class Server:
 
 class Paddock(Server):
     def __init__(self, flags="", model=MODEL):
+        if "--speculative-config" not in flags:  # Answers to random prompts repeat themselves, which flatters drafts.
+            flags += " --speculative-config " + shlex.quote(json.dumps({"method": "none"}))
         super().__init__(f"{PADDOCK} serve {shlex.quote(str(model))} --served-model-name peer --port {{port}} {flags}")
 
     def status(self):

@@ -32,18 +32,20 @@ def one_worker(options):
                 requests = WORKLOADS[name].concurrency  # Many short runs, as a machine's speed drifts.
                 rate = server.run_workload(name, fields, requests=requests, output_tokens=options.output_tokens)
                 steps = np.loadtxt(log.name)
-                began, kernels = steps[steps[:, 0] > start].T
+                began, kernels, sampling = steps[steps[:, 0] > start].T
                 outside = np.diff(began) - kernels[:-1]
-                return rate, outside.sum() / (began[-1] - began[0]), 1e3 * np.median(outside)
+                elapsed = began[-1] - began[0]
+                return rate, outside.sum() / elapsed, 1e3 * np.median(outside), sampling[:-1].sum() / elapsed
 
             server.run_workload("batch", output_tokens=2)  # touches the pool's pages
             rounds = [(run("single"), run("batch"), run("batch", SAMPLED)) for _ in range(options.rounds)]
     single, batch, sampled = np.transpose(rounds, (1, 2, 0))
-    for name, (rates, shares, milliseconds) in {"single": single, "batch": batch, "sampled batch": sampled}.items():
+    for name, figures in {"single": single, "batch": batch, "sampled batch": sampled}.items():
+        rates, shares, milliseconds, sampling = figures
         report(f"{name}: tokens a second", rates, ".1f", "")
         report(f"{name}: outside the kernels", shares, ".1%", "" if "sampled" in name else "under 10%")
         report(f"{name}: outside, ms of the median step", milliseconds, ".2f", "")
-    report("temperature with top_p costs batch", 1 - sampled[0] / batch[0], ".1%", "under 10%")
+        report(f"{name}: sampling", sampling, ".1%", "under 3%" if "batch" in name else "")
 
 
 def two_ranks(options):

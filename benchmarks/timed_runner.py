@@ -5,7 +5,7 @@ import time
 
 from worker.paddle_runner import PaddleRunner
 
-LOG_VARIABLE = "STEP_LOG"  # the file that gets a line for each step: when it began, and its seconds in the kernels
+LOG_VARIABLE = "STEP_LOG"  # the file that gets each step's start, and its seconds in kernels and in sampling
 
 
 class TimedKernels:
@@ -35,8 +35,13 @@ class TimedRunner(PaddleRunner):
         self._log = os.open(os.environ[LOG_VARIABLE], os.O_WRONLY | os.O_APPEND)
 
     def forward(self, batch):
+        logits = super().forward(batch)
+        self._forward_ended = time.monotonic()
+        return logits
+
+    def launch(self, batch, draws):
         began, self._timed.seconds = time.monotonic(), 0
-        try:
-            return super().forward(batch)
-        finally:
-            os.write(self._log, b"%.7f %.7f\n" % (began, self._timed.seconds))
+        finish = super().launch(batch, draws)
+        sampling = time.monotonic() - self._forward_ended
+        os.write(self._log, b"%.7f %.7f %.7f\n" % (began, self._timed.seconds, sampling))
+        return finish

@@ -1,4 +1,4 @@
 """All the processes of a cluster run one version, so no message needs to be understood by another."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 LAUNCHER_VERSION_VARIABLE = "PADDOCK_LAUNCHER_VERSION"  # set for each child

@@ -56,6 +56,9 @@ def test_a_write_just_past_a_tensor_is_seen(sanitized_python):
 
 
 def test_the_kernels_stay_in_bounds_and_do_nothing_undefined(sanitized_python):
-    files = [f"tests/unit/test_{name}.py" for name in ("kernels", "quantized_kernels", "tower_kernels", "odd_shapes")]
+    files = [
+        f"tests/unit/test_{name}.py"
+        for name in ("kernels", "quantized_kernels", "sampler", "tower_kernels", "odd_shapes")
+    ]
     ran = sanitized_python("-m", "pytest", "-xq", "--capture=sys", "-m", "", *files)
     assert ran.returncode == 0, ran.stdout[-4000:] + ran.stderr[:8000]
