@@ -158,9 +158,8 @@ class CacheManager:
             for rank, (device, shape) in enumerate(self._with_progress(zip(devices, task.shapes, strict=True)))
         ]
         if task.draft_shape:
-            self._drafts[replica] = create_pool(
-                devices[0], f"{replica}.{DRAFT}", task.draft_shape, task.draft_blocks, task.block_size
-            )
+            name = f"{replica}.{DRAFT}"
+            self._drafts[replica] = create_pool(devices[0], name, task.draft_shape, task.draft_blocks, task.block_size)
         self._own[replica] = ranks
         self._copier.add_pool(replica, ranks)
         self._ledger.add_pool(replica, task.device_blocks)

@@ -92,10 +92,8 @@ def prepare_model(
             size_pools(settings, shapes, free_memory())
     if draft:
         draft.complete()
-        is_compared = weights and has_other_hosts(config)
-        settings = settings.model_copy(
-            update={"draft": _with_content(draft.settings()) if is_compared else draft.settings()}
-        )
+        completed = _with_content(draft.settings()) if weights and has_other_hosts(config) else draft.settings()
+        settings = settings.model_copy(update={"draft": completed})
     if source.complete() and spec:
         check_checkpoint(folder, spec)
         assumed, described = described, with_findings(folder, described)

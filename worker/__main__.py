@@ -73,9 +73,8 @@ def load_draft_model(draft: DraftSettings, child: Child, task: Assign) -> Runner
         max_model_len=min(task.settings.max_model_len, draft.positions),
         max_num_seqs=min(task.settings.max_num_seqs, MOST_SPECULATING_ROWS // 2),
     )
-    return load(
-        import_named(_DRAFT_RUNNER), child, replace(task, weights=task.draft_weights, settings=settings), Alone()
-    )
+    own_task = replace(task, weights=task.draft_weights, settings=settings)
+    return load(import_named(_DRAFT_RUNNER), child, own_task, Alone())
 
 
 def speculation_in_effect(task: Assign, stepper: Stepper) -> tuple[SpeculationSettings | None, str]:
@@ -136,9 +135,8 @@ def main(child: Child) -> None:
         follow(stepper, group)
     scheduler = Scheduler(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
     grammars = Grammars(Path(settings.model_path, "tokenizer.json"), vocab_size)
-    speculation = wanted and Speculation(
-        drafter, wanted.most_tokens, settings.block_size, settings.max_num_batched_tokens
-    )
+    limits = settings.block_size, settings.max_num_batched_tokens
+    speculation = Speculation(drafter, wanted.most_tokens, *limits) if wanted else None
     Leader(child, manager, scheduler, grammars, runner, stepper, speculation, group, vocab_size).run()
 
 

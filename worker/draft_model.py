@@ -3,45 +3,24 @@
 Its KV is a throw-away cache in a pool of its own, whose blocks are handed out here. Nothing else ever reads them.
 """
 
-import math
 import time
 from array import array
-from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from worker.batch import pack, unpack
 from worker.choosing import after_token, draw_of, prepare_draws
+from worker.draws import FAILED
 from worker.sequence import Chunk, Sequence
 from worker.stepping import Stepper
 
-_PROBABILITIES = (0.2, 0.4, 0.6, 0.8)  # They divide the draft model's tokens by how sure it was of them.
-_FIRST_ODDS_BY_PROBABILITY = (0.25, 0.45, 0.65, 0.8, 0.95)
-_FIRST_ODDS = 0.7
+_FIRST_ODDS = 0.7  # that a token is right if those before it are
 _FIRST_ODDS_WEIGHT = 4  # as so many observations
-_MEMORY = 0.98  # of an observation, at each later one, and at each step that brings none
-_LEAST_CHANCE = 0.35  # that a draft is right so far, for it to go on
+_MEMORY = 0.98  # of an observation, at each later one
+_RECOVERY = 0.99  # likewise, at each step with no draft: so a sequence that failed is tried again now and then
 _ROWS_PER_TOKEN_LEFT = 32  # Catching up on so many tokens costs about what drafts save on one token of the answer.
 _LEARNING_RATE = 0.2
 _HALF_LIFE_TOKENS = 400  # A time that is no longer measured halves in so many of itself, so that it is tried again.
-
-
-@dataclass
-class _Odds:
-    first: float
-    right: float = 0.0
-    tried: float = 0.0
-
-    @property
-    def value(self) -> float:
-        return (self.right + _FIRST_ODDS_WEIGHT * self.first) / (self.tried + _FIRST_ODDS_WEIGHT)
-
-    def fade(self) -> None:
-        self.right, self.tried = _MEMORY * self.right, _MEMORY * self.tried
-
-    def learn(self, is_right: bool) -> None:
-        self.fade()
-        self.right, self.tried = self.right + is_right, self.tried + 1
 
 
 @dataclass
@@ -49,31 +28,27 @@ class _Follower:
     """What the drafter keeps for one sequence."""
 
     own: Sequence  # It shares the real one's tokens, and has its own blocks, count of computed tokens, draw and edits.
-    odds: _Odds = field(default_factory=lambda: _Odds(_FIRST_ODDS))
-    by_probability: list[_Odds] = field(default_factory=lambda: [_Odds(each) for each in _FIRST_ODDS_BY_PROBABILITY])
+    right: float = 0.0
+    tried: float = 0.0
     start: int = 0  # the position of the last draft
-    guesses: list[tuple[int, _Odds]] = field(default_factory=list)  # its tokens, each with the odds of its kind
+    guesses: list[int] = field(default_factory=list)  # its tokens
+
+    @property
+    def odds(self) -> float:
+        return (self.right + _FIRST_ODDS_WEIGHT * _FIRST_ODDS) / (self.tried + _FIRST_ODDS_WEIGHT)
 
     def learn(self) -> None:
-        """From the tokens that came since the last draft. KV past its first wrong token is forgotten."""
+        """From the tokens that came since the last draft. KV from its first wrong token on is forgotten."""
         own, valid = self.own, self.start
         if not self.guesses:
-            self.odds.fade()
+            self.right, self.tried = _RECOVERY * self.right, _RECOVERY * self.tried
             return
-        for (guess, kind), token in zip(self.guesses, own.tokens[self.start :], strict=False):
-            self.odds.learn(guess == token)
-            kind.learn(guess == token)
+        for guess, token in zip(self.guesses, own.tokens[self.start :], strict=False):
+            self.right, self.tried = _MEMORY * self.right + (guess == token), _MEMORY * self.tried + 1
             if guess != token:
                 break
             valid += 1
         own.computed, self.guesses = min(own.computed, valid, len(own.tokens) - 1), []
-
-    def guess(self, token: int, logprob: float) -> None:
-        self.guesses.append((token, self.by_probability[bisect(_PROBABILITIES, math.exp(min(logprob, 0)))]))
-
-    @property
-    def is_unsure(self) -> bool:
-        return math.prod(kind.value for _, kind in self.guesses) < _LEAST_CHANCE
 
 
 class ModelDrafter:
@@ -110,42 +85,40 @@ class ModelDrafter:
             self._release(own)
         if known - own.computed > _ROWS_PER_TOKEN_LEFT * (sequence.placed.max_len - known):
             return []
-        return [follower.odds.value] * min(most, room)
+        return [follower.odds] * min(most, room)
 
     def draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """The first pass also catches up on tokens that the model has not seen. Who is left behind gets no draft."""
+        """The first step also catches up on tokens that the model has not seen. Who is left behind gets no draft."""
+        followers = {sequence: self._followers[sequence] for sequence in wanted}
         chunks, budget = [], self._budget
-        followers = {self._followers[sequence].own: self._followers[sequence] for sequence in wanted}
-        counts: dict[Sequence, int] = {}
-        for sequence in sorted(wanted, key=lambda each: len(each.tokens) - self._followers[each].own.computed):
-            own, known = self._followers[sequence].own, len(sequence.tokens)
-            counts[own] = min(wanted[sequence], self._room(own))
-            if budget and counts[own] > 0:
-                self._grow(own, known + counts[own] - 1)
-                followers[own].start = known
-                edits = sequence.edits
+        asked: dict[Sequence, tuple[list[int], int]] = {}  # by their copies: the guesses so far, and how many to make
+        for sequence, follower in sorted(
+            followers.items(), key=lambda each: len(each[0].tokens) - each[1].own.computed
+        ):
+            own, known, edits = follower.own, len(sequence.tokens), sequence.edits
+            if budget and (count := min(wanted[sequence], self._room(own))) > 0:
+                self._grow(own, known + count - 1)
+                follower.start, asked[own] = known, (follower.guesses, count)
                 own.edits = None if edits is None else edits[edits["token"] < self._vocab_size]
                 end = min(known, own.computed + budget)
                 chunks.append(Chunk(own, own.computed, end, own.tokens[own.computed : end], end == known, []))
                 budget -= end - own.computed
-        drafts: dict[Sequence, list[int]] = {own: [] for own in followers}
         while chunks:
             drawn, chunks = self._step(chunks), []
-            for own, token, logprob in drawn:
-                if not 0 <= token < self._vocab_size:  # It failed, or drew padding. That counts as a wrong guess.
-                    followers[own].guess(-1, -math.inf)
-                    continue
-                followers[own].guess(token, logprob)
-                drafts[own].append(token)
-                if len(drafts[own]) == counts[own] or token in own.placed.end_tokens or followers[own].is_unsure:
+            for own, token in drawn:
+                guesses, count = asked[own]
+                guesses.append(token if token < self._vocab_size else FAILED)  # Padding is no token.
+                if len(guesses) == count or guesses[-1] == FAILED or token in own.placed.end_tokens:
                     continue
                 if own.edits is not None and own.placed.sampling.has_penalties:
                     own.edits = after_token(own.edits, token)
-                chunks.append(Chunk(own, own.computed, own.computed + 1, [token], True, []))
-        return {sequence: drafts[self._followers[sequence].own] for sequence in wanted}
+                chunks.append(Chunk(own, own.computed, own.computed + 1, [token], True))
+        return {
+            sequence: [each for each in follower.guesses if each != FAILED] for sequence, follower in followers.items()
+        }
 
-    def _step(self, chunks: list[Chunk]) -> list[tuple[Sequence, int, float]]:
-        """The token that each chunk draws, if it does, with its log-probability."""
+    def _step(self, chunks: list[Chunk]) -> list[tuple[Sequence, int]]:
+        """The token that each chunk draws, if it does."""
         began, batch = self._clock(), unpack(pack(chunks))
         drawn = self._stepper.launch(batch, prepare_draws(chunks))()
         if len(batch.tokens) <= 2 * len(chunks):  # After a draft that was all kept, a sequence is two tokens behind.
@@ -153,7 +126,7 @@ class ModelDrafter:
         for chunk in chunks:
             chunk.sequence.computed = chunk.end
         drawing = [chunk.sequence for chunk in chunks if chunk.samples]
-        return list(zip(drawing, drawn.ids.tolist(), drawn.logprobs.tolist(), strict=True)) if drawn else []
+        return list(zip(drawing, drawn.ids.tolist(), strict=True)) if drawn else []
 
     def _note_time(self, seconds: float) -> None:
         before = self._measured_s or seconds
@@ -165,7 +138,7 @@ class ModelDrafter:
         """It draws with the request's own seed and settings, so that both models tend to draw the same token."""
         sampling = sequence.placed.sampling
         top_k = sampling.top_k if sampling.top_k < self._vocab_size else 0
-        draw = draw_of(replace(sampling, logprobs=0, top_k=top_k))
+        draw = draw_of(replace(sampling, logprobs=None, top_k=top_k))
         placed = replace(sequence.placed, pictures=[])
         return replace(sequence, placed=placed, blocks=array("i"), computed=0, draw=draw, held=[], matcher=None)
 

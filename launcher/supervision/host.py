@@ -90,9 +90,7 @@ class Host:
                 is_alone = device not in self._used_devices and self._inventory.slots(device) == 1
                 self._used_devices.add(device)
                 place = device, plan.cores[rank], self._weights[ranks][rank].handle, group.handle
-                draft = (
-                    self._draft_weights.handle if self._draft_weights and runs_draft_model(plan.role, rank) else None
-                )
+                draft = draft_weights if runs_draft_model(plan.role, rank) else None
                 task = Assign(name, plan.name, rank, ranks, *place, self.settings, plan.threads[rank], is_alone, draft)
                 self.send(name, task)
 

@@ -29,15 +29,20 @@ def mapped_pools(pid):
     return {(found[1], int(line.split()[4])) for line in lines if (found := re.search(r"paddock-kv-(\S+)", line))}
 
 
-def count_pools(server, host_pool):
+def count_pools(server, host_pool, draft_model=False):
     status, everything = server.status(), {}
     for manager in status["cache_managers"]:
         role, owned = manager["role"], owned_pools(manager["pid"])
         workers = [worker for worker in status["workers"] if worker["role"] == role]
-        assert sorted(name for name, _ in owned) == sorted([w["name"] for w in workers] + [f"{role}-host"] * host_pool)
+        names = {worker["name"]: [worker["name"]] for worker in workers}
+        for worker in workers:
+            if draft_model and role != "prefill" and worker["rank"] == 0:
+                names[worker["name"]].append(f"{worker['replica']}.draft")
+        wanted = [*itertools.chain(*names.values()), *[f"{role}-host"] * host_pool]
+        assert sorted(name for name, _ in owned) == sorted(wanted)
         everything |= dict(owned)
         for worker in workers:
-            assert mapped_pools(worker["pid"]) == {(worker["name"], everything[worker["name"]])}
+            assert mapped_pools(worker["pid"]) == {(name, everything[name]) for name in names[worker["name"]]}
             assert owned_pools(worker["pid"]) == []
     for other in [status["launcher"], *status["spares"]]:
         assert not owned_pools(other["pid"]) and not mapped_pools(other["pid"])
