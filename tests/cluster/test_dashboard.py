@@ -377,12 +377,17 @@ def test_rare_and_missing_fields_are_shown_as_they_are(page, two_hosts):
     snapshot["hosts"][0]["cards"][0] |= {"total_bytes": None, "load_percent": None}
     snapshot["cache_managers"][0]["stuck_copies"] = 2
     snapshot["cache_managers"][1]["blocked_links"] = ["prefill-0"]
+    snapshot["replicas"][1] |= {"draft_tokens": 400, "kept_draft_tokens": 300}
+    pools = snapshot["cache_managers"][1]["pools"]
+    pools.append(pools[0] | {"tier": "draft", "bytes": 3 << 30})
     page.route("**/v1/cluster", lambda route: route.fulfill(json=snapshot))
     page.goto(two_hosts.url)
     about = ["Version 1.2.3", f"Weights /models/{MARKUP}", "1,200 log lines dropped"]
     expect(page.locator("#about span")).to_have_text(about)
     expect(row(page, "#hosts", "gpu:1")).to_contain_text(["\N{EN DASH}", "2 GiB"])
     expect(page.locator("#cluster")).to_contain_text("Gets no KV from prefill-0")
+    expect(page.locator(".drafts")).to_have_text(["75% of 400 drafted tokens kept"])
+    expect(page.locator("#cluster")).to_contain_text("Draft pool of 3 GiB")
     expect(page.locator(".verdict")).to_contain_text(re.compile("Serving.*has a blocked link.*has a stuck copy"))
     snapshot |= {"version": None, "weights": None, "dropped_log_lines": 0}
     expect(page.locator("#about")).to_be_hidden()
