@@ -101,7 +101,7 @@ class ModelDrafter:
                 follower.start, asked[own] = known, (follower.guesses, count)
                 own.edits = None if edits is None else edits[edits["token"] < self._vocab_size]
                 end = min(known, own.computed + budget)
-                chunks.append(Chunk(own, own.computed, end, own.tokens[own.computed : end], end == known, []))
+                chunks.append(Chunk(own, own.computed, end, own.tokens[own.computed : end], end == known, drafts=[]))
                 budget -= end - own.computed
         while chunks:
             drawn, chunks = self._step(chunks), []
@@ -112,7 +112,7 @@ class ModelDrafter:
                     continue
                 if own.edits is not None and own.placed.sampling.has_penalties:
                     own.edits = after_token(own.edits, token)
-                chunks.append(Chunk(own, own.computed, own.computed + 1, [token], True))
+                chunks.append(Chunk(own, own.computed, own.computed + 1, [token], True, drafts=[]))
         return {
             sequence: [each for each in follower.guesses if each != FAILED] for sequence, follower in followers.items()
         }

@@ -71,7 +71,9 @@ class Bench:
                 tokens.append(token)
             del tokens[known + right :]
             tokens.append(after(tokens) + (right < len(draft)))
-            self.scheduler.complete(Chunk(sequence, known - 1, known, [], True), list(map(Token, tokens[known:])))
+            self.scheduler.complete(
+                Chunk(sequence, known - 1, known, [], True, drafts=[]), list(map(Token, tokens[known:]))
+            )
         return [drafts.get(each, []) for each in sequences]
 
 
