@@ -65,7 +65,7 @@ def test_ernie_300b_is_planned_on_four_prefill_and_four_decode_cards_from_its_co
         cards, host = plan["memory"]["devices"], plan["memory"]["host"]
         assert [each["device"] for each in cards] == [f"{device}:{index}" for index in range(8)]
         assert [each["workers"][0].partition("-")[0] for each in cards] == ["prefill"] * 4 + ["decode"] * 4
-        assert 4 < 8 * host["weight_bytes"] / 299.5e9 < 4.6, "bits for each weight, with the scales"
+        assert 4.5 < 8 * host["weight_bytes"] / 299.5e9 < 4.7, "bits for each weight: 4.5, and a few matrices at 8.5"
         assert host["weight_bytes"] == sum(each["weight_bytes"] for each in cards[:4]), "the roles share one copy"
         assert {each["request_kv_bytes"] for each in cards} == {131072 * 54 * 2 * 2 * 128 * 2}
         longest = {each["size_bytes"] // GIB: each["max_model_len"] for each in plan["memory"]["usual_cards"]}
