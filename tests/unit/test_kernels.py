@@ -180,6 +180,24 @@ def test_attention_is_the_same_in_any_chunks_on_any_threads(version):
 
 
 @every_version
+@pytest.mark.parametrize("window", [0, 600])
+def test_a_context_split_among_threads_gives_the_same_attention(version, window):
+    """One thread never splits a context. Two cut these five spans into pieces of one or more, and five into ones."""
+    geometry, lengths = Geometry(6, 2, 32, 48, 1e-5, window), [1100, 40]
+    alone = Attention(version, geometry, lengths, threads=1)
+    queries, rows = alone.store({0: range(1100), 1: range(40)})
+    wanted = np.arange(1000, 1140, dtype=np.int32)
+    expected = alone.attend(queries[wanted], rows.select(wanted))
+    for threads in (2, 5):
+        split = Attention(version, geometry, lengths, threads)
+        split.pool[:] = alone.pool
+        # One row, the last of a span, drafts across two spans, and tiles that end in different spans
+        for chosen in ([1099], [1023], range(1021, 1027), range(1010, 1030)):
+            picked = np.int32([*chosen, 1139])
+            assert (split.attend(queries[picked], rows.select(picked)) == expected[picked - 1000]).all()
+
+
+@every_version
 def test_attention_survives_scores_far_apart(version):
     native, oracle = (Attention(name, SMALL, [600], head_norms=False) for name in (version, "paddle"))
     queries, rows = native.store({0: range(600)})
@@ -187,6 +205,18 @@ def test_attention_survives_scores_far_apart(version):
     # Each query is one element, so rounding it changes no score's rank.
     spikes = np.where(np.arange(queries.shape[1]) % 16 == 3, np.float32(1e4), np.float32(0)) * np.sign(queries)
     assert_close(native.attend(spikes, rows), oracle.attend(spikes, rows), "bf16")
+
+
+def test_attention_is_the_same_when_its_parts_outgrow_their_room():
+    """Each KV head's parts take 3 MB, so two heads are split and two are not."""
+    geometry, length = Geometry(192, 4, 16, 256, 1e-5), 330 * 256
+    queries, results = normal(0, 1, 192 * 16), []
+    rows = Rows(np.int32([length - 1]), np.int32([0, 1]), np.arange(330, dtype=np.int32)[None] % 7)
+    for threads in (1, 2):
+        attention = Attention(VERSIONS[0], geometry, [7 * 256], threads)
+        attention.store({0: range(7 * 256)})
+        results.append(attention.attend(queries, rows))
+    assert (results[0] == results[1]).all()
 
 
 def test_the_layout_is_the_documented_one():

@@ -2,9 +2,10 @@
  * attend to everything, which is what a vision tower needs.
  *
  * A query is one head of one row. A task takes queries of one sequence that share a KV head, so that they share its
- * loads, and walks the context in spans. Each query keeps a running softmax: its largest score so far, the total of
- * its weights, and its weighted sum of values. Spans start at fixed positions, and a position in a query's future
- * or before its window adds exactly zero, so a query's result does not depend on the others in its tile.
+ * loads, and walks the context in spans. Each span gives a query a part: a softmax over that span alone. A query's
+ * parts are joined from first to last, as they come if one task has them all, or else by a second job. Spans start at
+ * fixed positions, and a position in a query's future or before its window adds exactly zero. So a query's result
+ * depends neither on the others in its tile, nor on how the spans were shared out.
  */
 #pragma once
 
@@ -17,13 +18,18 @@
 enum {
     SPAN = 256,
     SCORES_STRIDE = SPAN + PANEL, /* Rows a power of two apart would compete for the same cache sets. */
+    LEAD = SPAN / 2 + 2 * PANEL,  /* of the prefetching, in positions. Scoring takes keys twice as fast as they come. */
     TASK_QUERIES = 48,
     TASK_TILES = TASK_QUERIES / TILE_ROWS,
+    THREAD_TASKS = 8,      /* With fewer tasks for each thread, some would wait long for the last. */
+    PARTS_BYTES = 8 << 20, /* the most that may wait for the second job */
 };
 
 /* Query `q` of a sequence is head `q % group` of the KV head's group, in the sequence's row `q / group`. */
 struct attention_task {
     int sequence, kv_head, first_query, queries;
+    int start, end; /* of its positions. The start is a span's. */
+    char *parts;    /* `[span][query]`, to be joined by the second job; or NULL if the task has the whole context */
 };
 
 struct attention_job {
@@ -32,42 +38,54 @@ struct attention_job {
     int task_count;
 };
 
+struct part {
+    float largest, total;       /* of the scores, and of the weights, which are relative to the largest score */
+    _Alignas(64) float mixed[]; /* the weighted sum of values */
+};
+
 struct query_tile {
-    int rows;
-    int length; /* of the longest context, which is the last row's */
+    int first, rows; /* among the task's queries */
     int firsts[TILE_ROWS], lengths[TILE_ROWS]; /* A row sees the positions from the one to the other. */
-    size_t offsets[TILE_ROWS]; /* in the queries and in the output */
-    float largest[TILE_ROWS];
-    vector totals[TILE_ROWS];
     operand *queries;
-    float *mixed; /* rows of `mixed_stride` */
 };
 
 /* With an odd number of panels, the last is multiplied twice, and the spare sums land in the padding. */
-INLINE int mixed_stride(int head_dim) { return ceil_div(head_dim, TILE_COLUMNS) * TILE_COLUMNS; }
+INLINE size_t part_bytes(int head_dim) {
+    return sizeof(struct part) + ceil_div(head_dim, TILE_COLUMNS) * TILE_COLUMNS * sizeof(float);
+}
+
+INLINE struct part *part_at(void *parts, size_t index, int head_dim) {
+    return (struct part *)((char *)parts + index * part_bytes(head_dim));
+}
 
 INLINE int first_seen(const struct attention *attention, int position) {
     return attention->window ? max(position + 1 - attention->window, 0) : 0;
 }
 
-KERNEL void begin_tile(struct query_tile *tile, const struct attention *attention, struct attention_task task,
-                       int first_query) {
+INLINE int query_row(const struct paging *paging, const struct attention_task *task, int query) {
+    return paging->starts[task->sequence] + (task->first_query + query) / (paging->query_heads / paging->kv_heads);
+}
+
+/* In the queries and in the output. */
+INLINE size_t query_offset(const struct paging *paging, const struct attention_task *task, int query) {
+    int group = paging->query_heads / paging->kv_heads;
+    int head = task->kv_head * group + (task->first_query + query) % group;
+    return ((size_t)query_row(paging, task, query) * paging->query_heads + head) * paging->head_dim;
+}
+
+KERNEL void begin_tile(struct query_tile *tile, const struct attention *attention, const struct attention_task *task) {
     const struct paging *paging = &attention->paging;
-    int head_dim = paging->head_dim, group = paging->query_heads / paging->kv_heads;
+    int head_dim = paging->head_dim, rows = tile->rows;
     float scale = LOG2_E / sqrtf(head_dim); /* Scores are in base two. */
-    for (int i = 0; i < tile->rows; i++) {
-        int row = paging->starts[task.sequence] + (first_query + i) / group;
-        int head = task.kv_head * group + (first_query + i) % group;
-        tile->length = tile->lengths[i] = paging->positions[row] + 1;
-        tile->firsts[i] = first_seen(attention, paging->positions[row]);
-        tile->offsets[i] = ((size_t)row * paging->query_heads + head) * head_dim;
-        tile->largest[i] = -FLT_MAX; /* finite, so that a span which the row does not see gives no NaN */
-        tile->totals[i] = broadcast(0);
-        const float *query = attention->queries + tile->offsets[i];
+    operand *operands = tile->queries;
+    for (int i = 0; i < rows; i++) {
+        int position = paging->positions[query_row(paging, task, tile->first + i)];
+        tile->firsts[i] = first_seen(attention, position);
+        tile->lengths[i] = position + 1;
+        const float *query = attention->queries + query_offset(paging, task, tile->first + i);
         for (int d = 0; d < head_dim; d += LANES)
-            store_operands(tile->queries + operand_offset(tile->rows, i, d), load_some(query + d, head_dim - d) * scale);
+            store_operands(operands + operand_offset(rows, i, d), load_some(query + d, head_dim - d) * scale);
     }
-    memset(tile->mixed, 0, tile->rows * mixed_stride(head_dim) * sizeof(float));
 }
 
 /* A span's KV, as the offset of each run of PANEL positions. Such a run never straddles two blocks. */
@@ -76,22 +94,11 @@ struct span {
     size_t keys[SPAN / PANEL], values[SPAN / PANEL];
 };
 
-INLINE int context_length(const struct paging *paging, struct attention_task task) {
-    int group = paging->query_heads / paging->kv_heads;
-    return paging->positions[paging->starts[task.sequence] + (task.first_query + task.queries - 1) / group] + 1;
-}
-
-INLINE int first_span(const struct attention *attention, struct attention_task task) {
-    const struct paging *paging = &attention->paging;
-    int row = paging->starts[task.sequence] + task.first_query / (paging->query_heads / paging->kv_heads);
-    return first_seen(attention, paging->positions[row]) / SPAN * SPAN;
-}
-
-KERNEL void locate_span(struct span *span, const struct paging *paging, struct attention_task task, int start) {
+KERNEL void locate_span(struct span *span, const struct paging *paging, const struct attention_task *task, int start) {
     span->start = start;
-    span->length = min(SPAN, context_length(paging, task) - start);
+    span->length = min(SPAN, task->end - start);
     for (int at = 0; at < span->length;) {
-        size_t tile = tile_offset(paging, task.sequence, task.kv_head, start + at);
+        size_t tile = tile_offset(paging, task->sequence, task->kv_head, start + at);
         int slot = (start + at) % paging->block_size;
         for (; slot < paging->block_size && at < span->length; slot += PANEL, at += PANEL) {
             span->keys[at / PANEL] = tile + packed_offset(slot, 0, paging->head_dim);
@@ -100,144 +107,242 @@ KERNEL void locate_span(struct span *span, const struct paging *paging, struct a
     }
 }
 
-/* A block's V tile is as large as its K tile, so scoring a run of keys prefetches the same part of the values. */
+/* Runs of KV to prefetch, as the offsets of their keys. A block's V tile is as large as its K tile, so a run of keys
+ * stands for the same part of the values. */
+struct lookahead {
+    const struct paging *paging;
+    size_t runs[SPAN / PANEL];
+    int count;
+    int run, within; /* how far the prefetching has come: runs, and then elements */
+};
+
+/* Take `length` positions from `position` on. Past its end, a task's context is followed by the next task's. */
+KERNEL void look_ahead(struct lookahead *ahead, const struct attention_job *job, const struct attention_task *task,
+                       int position, int length) {
+    const struct paging *paging = ahead->paging = &job->attention.paging;
+    ahead->count = ahead->run = ahead->within = 0;
+    for (; ahead->count * PANEL < length; position += PANEL) {
+        while (position >= task->end) {
+            position -= whole_panels(task->end);
+            if (++task == job->tasks + job->task_count) return;
+            position += task->start;
+        }
+        ahead->runs[ahead->count++] = tile_offset(paging, task->sequence, task->kv_head, position) +
+                                      packed_offset(position % paging->block_size, 0, paging->head_dim);
+    }
+}
+
+INLINE void multiply_and_prefetch(struct product *product, struct lookahead *ahead) {
+    const struct paging *paging = ahead->paging;
+    product->upcoming_step = 0;
+    product->upcoming[0] = product->upcoming[1] = product->panels[0];
+    if (ahead->run < ahead->count) {
+        product->upcoming_step = LINE;
+        product->upcoming[0] = paging->keys + ahead->runs[ahead->run] + ahead->within;
+        product->upcoming[1] = paging->values + ahead->runs[ahead->run] + ahead->within;
+        ahead->within += product->pairs / RUN_PAIRS * RUN_PAIRS * LINE;
+        for (int size = paging->head_dim * PANEL; ahead->within >= size; ahead->within -= size) ahead->run++;
+    }
+    multiply(product);
+}
+
 KERNEL void score(const struct query_tile *tile, const struct paging *paging, const struct span *span, int length,
-                  float *scores) {
+                  struct lookahead *ahead, float *scores) {
     struct product product = {
         .rows = tile->rows,
         .pairs = paging->head_dim / 2,
         .x = tile->queries,
         .sums_stride = SCORES_STRIDE,
-        .upcoming_step = LINE,
     };
     for (int run = 0, runs = ceil_div(length, PANEL); run < runs; run += 2) {
-        for (int panel = 0; panel < 2; panel++) {
-            size_t offset = span->keys[min(run + panel, runs - 1)];
-            product.panels[panel] = paging->keys + offset;
-            product.upcoming[panel] = paging->values + offset;
-        }
+        for (int panel = 0; panel < 2; panel++)
+            product.panels[panel] = paging->keys + span->keys[min(run + panel, runs - 1)];
         product.sums = scores + run * PANEL;
-        multiply(&product);
+        multiply_and_prefetch(&product, ahead);
     }
 }
 
-/* Turn scores into weights, and bring what earlier spans left to the same scale. */
-KERNEL void weigh(struct query_tile *tile, int head_dim, int start, int length, float *scores, operand *weights) {
-    int rows = tile->rows, padded = ceil_div(length, LANES) * LANES;
-    float rescales[ceil_div(TILE_ROWS, LANES) * LANES];
-    memset(rescales, 0, sizeof rescales);
+/* Turn scores into weights, and begin each row's part. */
+KERNEL void weigh(const struct query_tile *tile, int head_dim, int start, int length, float *scores, operand *weights,
+                  struct part *parts) {
+    int rows = tile->rows, padded = whole_panels(length);
     for (int i = 0; i < rows; i++) {
         float *row = scores + i * SCORES_STRIDE;
         for (int past = min(tile->firsts[i] - start, padded); past > 0; past--) row[past - 1] = -INFINITY;
         for (int future = max(tile->lengths[i] - start, 0); future < padded; future++) row[future] = -INFINITY;
-        vector peaks = broadcast(tile->largest[i]);
-        for (int at = 0; at < padded; at += LANES) peaks = maximum(peaks, load(row + at));
-        float largest = largest_lane(peaks);
-        rescales[i] = tile->largest[i] - largest;
-        tile->largest[i] = largest;
     }
-    for (int i = 0; i < rows; i += LANES) store(rescales + i, power_of_two(load(rescales + i)));
     for (int i = 0; i < rows; i++) {
         const float *row = scores + i * SCORES_STRIDE;
-        vector totals = tile->totals[i] * rescales[i], largest = broadcast(tile->largest[i]);
-        for (int at = 0; at < padded; at += LANES) {
-            vector weight = power_of_two(load(row + at) - largest);
-            totals += weight;
-            store_operands(weights + operand_offset(rows, i, at), weight);
+        vector peaks = broadcast(-FLT_MAX); /* finite, so that a span which the row does not see gives no NaN */
+        for (const float *run = row; run < row + padded; run += PANEL) {
+            vector peak = load(run);
+            UNROLL for (int at = LANES; at < PANEL; at += LANES) peak = maximum(peak, load(run + at));
+            peaks = maximum(peaks, peak);
         }
-        tile->totals[i] = totals;
-        float *mixed = tile->mixed + i * mixed_stride(head_dim);
-        for (int d = 0; d < head_dim; d += LANES) store(mixed + d, load(mixed + d) * rescales[i]);
+        part_at(parts, i, head_dim)->largest = largest_lane(peaks);
+    }
+    for (int i = 0; i < rows; i++) {
+        struct part *part = part_at(parts, i, head_dim);
+        const float *row = scores + i * SCORES_STRIDE;
+        operand *to = weights + operand_offset(rows, i, 0);
+        vector totals = broadcast(0), largest = broadcast(part->largest);
+        for (const float *run = row; run < row + padded; run += PANEL, to += rows * PANEL)
+            UNROLL for (int at = 0; at < PANEL; at += LANES) {
+                vector weight = power_of_two(load(run + at) - largest);
+                totals += weight;
+                store_operands(to + at, weight);
+            }
+        part->total = sum_lanes(totals);
     }
 }
 
-/* Add the weighted values, a block at a time, and prefetch the keys of the span that comes next. */
+/* Sum the weighted values, a block at a time. */
 KERNEL void mix(const struct query_tile *tile, const struct paging *paging, const struct span *span, int length,
-                const operand *weights, const struct span *next) {
+                const operand *weights, struct lookahead *ahead, struct part *parts) {
     int head_dim = paging->head_dim, block_size = paging->block_size;
-    struct product product = {
-        .rows = tile->rows,
-        .sums_stride = mixed_stride(head_dim),
-        .resume = true,
-        .upcoming_step = LINE,
-    };
-    for (int at = 0, count; at < length; at += count) {
-        count = min(length - at, block_size - (span->start + at) % block_size);
+    struct product product = {.rows = tile->rows, .sums_stride = part_bytes(head_dim) / sizeof(float)};
+    for (int at = 0, slot = span->start % block_size, count; at < length; at += count, slot = 0) {
+        count = min(length - at, block_size - slot);
         product.pairs = ceil_div(count, 2);
         product.x = weights + operand_offset(tile->rows, 0, at);
+        product.resume = at > 0;
         const bfloat16 *values = paging->values + span->values[at / PANEL];
-        const bfloat16 *upcoming = at < next->length ? paging->keys + next->keys[at / PANEL] : values;
         for (int d = 0; d < head_dim; d += TILE_COLUMNS) {
             for (int panel = 0; panel < 2; panel++) {
-                size_t offset = (size_t)min(d + panel * PANEL, whole_panels(head_dim) - PANEL) * block_size;
-                product.panels[panel] = values + offset;
-                product.upcoming[panel] = upcoming + offset;
+                size_t first = min(d + panel * PANEL, whole_panels(head_dim) - PANEL);
+                product.panels[panel] = values + first * block_size;
             }
-            product.sums = tile->mixed + d;
-            multiply(&product);
+            product.sums = parts->mixed + d;
+            multiply_and_prefetch(&product, ahead);
         }
     }
 }
 
-KERNEL void finish_tile(const struct query_tile *tile, int head_dim, float *out) {
-    for (int i = 0; i < tile->rows; i++) {
-        const float *mixed = tile->mixed + i * mixed_stride(head_dim);
-        float scale = 1 / sum_lanes(tile->totals[i]);
-        for (int d = 0; d < head_dim; d += LANES)
-            store_some(out + tile->offsets[i] + d, load(mixed + d) * scale, head_dim - d);
+/* Bring two parts to one scale, and add the second to the first. A part with no weight changes nothing. */
+KERNEL void join(struct part *whole, const struct part *part, int head_dim) {
+    float largest = part->largest > whole->largest ? part->largest : whole->largest;
+    vector scales = power_of_two((vector){whole->largest - largest, part->largest - largest});
+    whole->largest = largest;
+    whole->total = whole->total * scales[0] + part->total * scales[1];
+    for (int d = 0; d < head_dim; d += LANES)
+        store(whole->mixed + d, load(whole->mixed + d) * scales[0] + load(part->mixed + d) * scales[1]);
+}
+
+KERNEL void finish_queries(const struct attention *attention, const struct attention_task *task, void *parts) {
+    int head_dim = attention->paging.head_dim;
+    for (int query = 0; query < task->queries; query++) {
+        const struct part *whole = part_at(parts, query, head_dim);
+        float *out = attention->out + query_offset(&attention->paging, task, query), scale = 1 / whole->total;
+        for (int d = 0; d < head_dim; d += LANES) store_some(out + d, load(whole->mixed + d) * scale, head_dim - d);
     }
 }
 
 KERNEL void attend_task(const void *argument, int index) {
     const struct attention_job *job = argument;
     const struct paging *paging = &job->attention.paging;
-    struct attention_task task = job->tasks[index];
-    int head_dim = paging->head_dim, tile_count = ceil_div(task.queries, TILE_ROWS);
+    const struct attention_task *task = &job->tasks[index];
+    int head_dim = paging->head_dim, tile_count = ceil_div(task->queries, TILE_ROWS);
 
-    _Alignas(64) operand queries[task.queries * whole_panels(head_dim)], weights[TILE_ROWS * SPAN];
-    _Alignas(64) float mixed[task.queries * mixed_stride(head_dim)], scores[TILE_ROWS * SCORES_STRIDE];
+    _Alignas(64) operand queries[task->queries * whole_panels(head_dim)], weights[TILE_ROWS * SPAN];
+    _Alignas(64) float scores[TILE_ROWS * SCORES_STRIDE];
+    _Alignas(64) char wholes[task->queries * part_bytes(head_dim)], latest[TILE_ROWS * part_bytes(head_dim)];
     struct query_tile tiles[TASK_TILES];
     for (int t = 0; t < tile_count; t++) {
-        int first = part_start(task.queries, tile_count, t);
-        tiles[t].rows = part_start(task.queries, tile_count, t + 1) - first;
-        tiles[t].queries = queries + first * whole_panels(head_dim);
-        tiles[t].mixed = mixed + first * mixed_stride(head_dim);
-        begin_tile(&tiles[t], &job->attention, task, task.first_query + first);
+        tiles[t].first = part_start(task->queries, tile_count, t);
+        tiles[t].rows = part_start(task->queries, tile_count, t + 1) - tiles[t].first;
+        tiles[t].queries = queries + tiles[t].first * whole_panels(head_dim);
+        begin_tile(&tiles[t], &job->attention, task);
     }
 
-    struct span span, next;
-    struct attention_task next_task = job->tasks[min(index + 1, job->task_count - 1)];
-    locate_span(&next, paging, task, first_span(&job->attention, task));
-    for (int start = next.start, context = context_length(paging, task); start < context; start += SPAN) {
-        span = next;
-        if (start + SPAN < context)
-            locate_span(&next, paging, task, start + SPAN);
-        else
-            locate_span(&next, paging, next_task, first_span(&job->attention, next_task));
-        for (struct query_tile *tile = tiles; tile < tiles + tile_count; tile++) {
-            int length = min(SPAN, tile->length - start);
+    for (int start = task->start, done = 0; start < task->end; start += SPAN, done++) {
+        struct span span;
+        struct lookahead ahead;
+        locate_span(&span, paging, task, start);
+        look_ahead(&ahead, job, task, start + LEAD, span.length);
+        for (const struct query_tile *tile = tiles; tile < tiles + tile_count; tile++) {
+            int length = min(SPAN, tile->lengths[tile->rows - 1] - start);
             if (length <= 0) continue;
-            score(tile, paging, &span, length, scores);
-            weigh(tile, head_dim, start, length, scores, weights);
-            mix(tile, paging, &span, length, weights, &next);
+            struct part *parts = task->parts ? part_at(task->parts, done * task->queries + tile->first, head_dim)
+                                 : done      ? (struct part *)latest
+                                             : part_at(wholes, tile->first, head_dim);
+            score(tile, paging, &span, length, &ahead, scores);
+            weigh(tile, head_dim, start, length, scores, weights, parts);
+            mix(tile, paging, &span, length, weights, &ahead, parts);
+            for (int i = 0; !task->parts && done && i < tile->rows; i++)
+                join(part_at(wholes, tile->first + i, head_dim), part_at(parts, i, head_dim), head_dim);
         }
     }
-    for (int t = 0; t < tile_count; t++) finish_tile(&tiles[t], head_dim, job->attention.out);
+    if (!task->parts) finish_queries(&job->attention, task, wholes);
 }
 
-static bool run_attention(struct threads *threads, const struct attention *attention) {
+/* The second job. Its tasks have whole contexts, whose parts the first has written. */
+KERNEL void join_task(const void *argument, int index) {
+    const struct attention_job *job = argument;
+    const struct paging *paging = &job->attention.paging;
+    const struct attention_task *task = &job->tasks[index];
+    int head_dim = paging->head_dim;
+    for (int query = 0; query < task->queries; query++) {
+        int spans = ceil_div(paging->positions[query_row(paging, task, query)] + 1 - task->start, SPAN);
+        struct part *whole = part_at(task->parts, query, head_dim);
+        for (int span = 1; span < spans; span++) join(whole, part_at(whole, span * task->queries, head_dim), head_dim);
+    }
+    finish_queries(&job->attention, task, task->parts);
+}
+
+INLINE int spans_of(const struct attention_task *task) { return ceil_div(task->end - task->start, SPAN); }
+
+/* Each has its queries' whole context. They go head by head, so that a prefix which sequences share is still in the
+ * core's cache for the next of them. */
+KERNEL int list_tasks(const struct attention *attention, struct attention_task *tasks) {
     const struct paging *paging = &attention->paging;
     int group = paging->query_heads / paging->kv_heads, count = 0;
-    size_t most = paging->kv_heads * (paging->starts[paging->sequences] * group / TASK_QUERIES + paging->sequences);
-    struct attention_task *tasks = threads_scratch(threads, most * sizeof *tasks);
-    if (!tasks) return false;
-    /* Head by head, so that a prefix which sequences share is still in the core's cache for the next of them. */
     for (int kv_head = 0; kv_head < paging->kv_heads; kv_head++)
         for (int sequence = 0; sequence < paging->sequences; sequence++) {
             int queries = (paging->starts[sequence + 1] - paging->starts[sequence]) * group;
-            for (int first = 0; first < queries; first += TASK_QUERIES)
-                tasks[count++] = (struct attention_task){sequence, kv_head, first, min(TASK_QUERIES, queries - first)};
+            for (int first = 0; first < queries; first += TASK_QUERIES) {
+                struct attention_task *task = &tasks[count++];
+                *task = (struct attention_task){sequence, kv_head, first, min(TASK_QUERIES, queries - first)};
+                task->start = first_seen(attention, paging->positions[query_row(paging, task, 0)]) / SPAN * SPAN;
+                task->end = paging->positions[query_row(paging, task, task->queries - 1)] + 1;
+            }
         }
+    return count;
+}
+
+KERNEL bool run_attention(struct threads *threads, const struct attention *attention) {
+    const struct paging *paging = &attention->paging;
+    int group = paging->query_heads / paging->kv_heads, wanted = THREAD_TASKS * threads_count(threads);
+    size_t most = paging->kv_heads * (paging->starts[paging->sequences] * group / TASK_QUERIES + paging->sequences);
+    /* Only the pages that are written take memory. */
+    char *parts = threads_scratch(threads, PARTS_BYTES + (2 * most + wanted) * sizeof(struct attention_task));
+    if (!parts) return false;
+    char *parts_end = parts + PARTS_BYTES;
+    struct attention_task *wholes = (struct attention_task *)parts_end, *tasks = wholes + most;
+    int whole_count = list_tasks(attention, wholes), count = 0, split_count = 0;
+
+    /* A task with more than its share of all the spans is cut into pieces, as long as there is room for its parts. */
+    int64_t spans = 0;
+    for (int i = 0; i < whole_count; i++) spans += spans_of(&wholes[i]);
+    int share = (spans + wanted - 1) / wanted;
+    for (int i = 0; i < whole_count; i++) {
+        struct attention_task whole = wholes[i];
+        size_t span_bytes = whole.queries * part_bytes(paging->head_dim), bytes = spans_of(&whole) * span_bytes;
+        if (spans_of(&whole) <= share || threads_count(threads) == 1 || bytes > parts_end - parts) {
+            tasks[count++] = whole;
+            continue;
+        }
+        whole.parts = parts;
+        parts += bytes;
+        wholes[split_count++] = whole;
+        for (int span = 0; span < spans_of(&whole); span += share) {
+            struct attention_task *piece = &tasks[count++];
+            *piece = whole;
+            piece->start += span * SPAN;
+            piece->end = min(piece->start + share * SPAN, whole.end);
+            piece->parts += span * span_bytes;
+        }
+    }
     threads_run(threads, attend_task, &(struct attention_job){*attention, tasks, count}, count);
+    threads_run(threads, join_task, &(struct attention_job){*attention, wholes, split_count}, split_count);
     return true;
 }

@@ -50,22 +50,29 @@ INLINE vector activate(vector value, enum gelu gelu) {
 }
 
 /* Write the panel of outputs that starts at `first_output`. A gate's sums are in the panel after `sums`. */
-KERNEL void finish_panel(const struct linear *argument, const float *sums, int first_row, int rows, int first_output) {
-    const struct linear linear = *argument;
-    for (int column = 0; column < PANEL; column += LANES) {
-        int output = first_output + column, count = linear.outputs - output;
-        for (int row = 0; row < rows; row++) {
-            const float *sum = sums + row * TILE_COLUMNS + column;
-            float *out = linear.out + (size_t)(first_row + row) * linear.outputs + output;
-            vector value = with_bias(sum, linear.matrix.bias, output, count);
-            if (linear.gate.weight)
-                value *= activate(with_bias(sum + PANEL, linear.gate.bias, output, count), linear.gelu);
-            else if (linear.gelu)
-                value = activate(value, linear.gelu);
-            if (linear.add) value += load_some(out, count);
-            store_some(out, value, count);
+INLINE void write_panel(const struct linear *linear, const float *sums, float *out, int rows, int first_output,
+                        int columns) {
+    for (int row = 0; row < rows; row++, sums += TILE_COLUMNS, out += linear->outputs)
+        UNROLL for (int column = 0; column < PANEL; column += LANES) {
+            int output = first_output + column, count = columns - column;
+            vector value = with_bias(sums + column, linear->matrix.bias, output, count);
+            if (linear->gate.weight)
+                value *= activate(with_bias(sums + column + PANEL, linear->gate.bias, output, count), linear->gelu);
+            else if (linear->gelu)
+                value = activate(value, linear->gelu);
+            if (linear->add) value += load_some(out + column, count);
+            store_some(out + column, value, count);
         }
-    }
+}
+
+KERNEL void finish_panel(const struct linear *linear, const float *sums, int first_row, int rows, int first_output) {
+    float *out = linear->out + (size_t)first_row * linear->outputs + first_output;
+    int columns = linear->outputs - first_output;
+    if (columns < PANEL || linear->matrix.bias || linear->gate.bias || linear->gelu)
+        return write_panel(linear, sums, out, rows, first_output, columns);
+    /* The usual case is compiled by itself, without the branches and constants of the others. */
+    struct linear usual = {.outputs = linear->outputs, .gate.weight = linear->gate.weight, .add = linear->add};
+    write_panel(&usual, sums, out, rows, first_output, PANEL);
 }
 
 KERNEL void multiply_band(const void *argument, int task) {

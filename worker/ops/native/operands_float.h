@@ -6,6 +6,10 @@
 
 #include "vector.h"
 
+#ifndef ADD_PRODUCT /* A version may have a `multiply_add` for the inner loop alone. */
+#define ADD_PRODUCT multiply_add
+#endif
+
 typedef float operand;
 enum { STEP_INPUTS = 1 };
 
@@ -16,4 +20,4 @@ INLINE vector step_weights(vector pairs, int input) {
     return (vector)(input ? (bit_vector)pairs & 0xFFFF0000 : (bit_vector)pairs << 16);
 }
 
-INLINE vector step(vector sums, vector weights, const operand *x) { return multiply_add(broadcast(*x), weights, sums); }
+INLINE vector step(vector sums, vector weights, const operand *x) { return ADD_PRODUCT(broadcast(*x), weights, sums); }

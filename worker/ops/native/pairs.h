@@ -30,9 +30,12 @@ INLINE void multiply_tile(const struct linear_job *job, const struct tile *tile,
         .sums_stride = TILE_COLUMNS,
         .upcoming_step = ceil_div(LINE, tile->slower),
     };
+    /* A tile that takes its panels in turn would overtake what it prefetches, so it prefetches the next task's. */
+    size_t ahead = tile->ahead;
+    if (tile->slower == 1 && width_for(tile->rows) < TILE_VECTORS) ahead = (size_t)product.pairs * LINE_BYTES;
     for (int panel = 0; panel < 2; panel++) {
         product.panels[panel] = (const bfloat16 *)tile->panels[panel];
-        product.upcoming[panel] = (const bfloat16 *)(tile->panels[panel] + tile->ahead);
+        product.upcoming[panel] = (const bfloat16 *)(tile->panels[panel] + ahead);
     }
     multiply(&product);
     for (int panel = 0; job->row_units && panel < 2; panel++)

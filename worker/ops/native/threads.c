@@ -124,6 +124,8 @@ void threads_run(struct threads *threads, task_function *function, const void *j
     event_wait(&threads->finished, finished);
 }
 
+int threads_count(const struct threads *threads) { return threads->count; }
+
 void *threads_scratch(struct threads *threads, size_t bytes) {
     if (!threads->scratch || bytes > threads->scratch_bytes) {
         free(threads->scratch);

@@ -9,6 +9,7 @@ typedef void task_function(const void *job, int task);
 /* `count` includes the caller. Returns NULL, with errno set, on failure. */
 struct threads *threads_start(int count);
 void threads_stop(struct threads *threads);
+int threads_count(const struct threads *threads);
 
 /* Calls `function` once for each of 0 .. tasks - 1. Neighbouring tasks mostly run in order on one thread. */
 void threads_run(struct threads *threads, task_function *function, const void *job, int tasks);

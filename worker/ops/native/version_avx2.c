@@ -7,13 +7,16 @@
 #define TILE_ROWS 6
 #include "vector.h"
 
+INLINE vector multiply_add(vector a, vector b, vector c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vector maximum(vector a, vector b) { return _mm256_max_ps(a, b); }
+
 /* A full tile needs all sixteen registers. Given the intrinsic, GCC moves the sums among them and spills some. */
-INLINE vector multiply_add(vector a, vector b, vector c) {
-    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
-    return c;
+INLINE vector add_in_place(vector a, vector b, vector sums) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
 }
 
-INLINE vector maximum(vector a, vector b) { return _mm256_max_ps(a, b); }
+#define ADD_PRODUCT add_in_place
 #include "operands_float.h"
 
 #include "attention.h"
