@@ -122,6 +122,7 @@ class Step:
     rows: int  # of each sequence
     context: int  # tokens before them
     shared: int = 0  # how many of those are in blocks that all the sequences share
+    drafts: bool = False  # Then every row needs logits, and not only each sequence's last.
 
     def batch(self, vocab_size: int) -> Batch:
         width = -(-(self.context + self.rows) // BLOCK_SIZE)
@@ -130,22 +131,24 @@ class Step:
         starts = self.rows * np.arange(self.sequences + 1, dtype=np.int32)
         tokens = np.random.default_rng(0).integers(vocab_size, size=starts[-1], dtype=np.int32)
         positions = np.tile(self.context + np.arange(self.rows, dtype=np.int32), self.sequences)
-        return Batch(tokens, positions, starts, tables, starts[1:] - 1)
+        logit_rows = np.arange(len(tokens), dtype=np.int32) if self.drafts else starts[1:] - 1
+        return Batch(tokens, positions, starts, tables, logit_rows)
 
     def least_seconds(self, model: Model, ceilings: Ceilings) -> float:
         """The time to read the weights and the KV once, or to do the multiplications, whichever is longer."""
         spec, rates = model.spec, ceilings.operations_per_s
         kv_tokens = self.shared + self.sequences * (self.context - self.shared + self.rows)
         read = spec.kv_shape(0, 1).block_bytes(1) * kv_tokens
-        # Past its KV, the last layer is needed for one row of each sequence.
-        attending = self.sequences * (self.rows * (spec.layers - 1) + 1)
+        # Past its KV, the last layer is needed only for the rows that give logits.
+        late_rows = self.rows if self.drafts else 1
+        attending = self.sequences * (self.rows * (spec.layers - 1) + late_rows)
         computing = 4 * attending * spec.query_heads * spec.head_dim * (self.context + (self.rows + 1) / 2) / rates[16]
         for name, entry in model.plan.items():
             if not isinstance(entry, Matrices) or (name == "embedding" and not spec.tied_embeddings):
                 continue
             layer, _, kind = name.partition(".")
             is_late = not kind or (int(layer) == spec.layers - 1 and kind != "qkv")
-            rows = self.sequences * (1 if is_late else self.rows)
+            rows = self.sequences * (late_rows if is_late else self.rows)
             share = spec.experts.chosen / spec.experts.count if kind.startswith("experts") else 1
             read += model.sizes[name] * (1 - (1 - share) ** rows)  # as if rows chose their experts at random
             operations = 2 * rows * share * len(entry.stack) * math.prod(entry.shape)

@@ -11,8 +11,10 @@ import mmap
 import os
 import re
 import statistics
+import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +30,7 @@ from worker.runner import RunnerContext
 STEPS = [
     Step("decode 1, context 100", 1, 1, 100),
     Step("decode 1, context 4000", 1, 1, 4000),
+    *(Step(f"verify {rows} rows, context 500", 1, rows, 500, drafts=True) for rows in (1, 2, 3, 4, 6, 8)),
     Step("decode 8, shared context 1600", 8, 1, 1600, shared=1536),
     Step("decode 32, context 192", 32, 1, 192),
     Step("decode 256, context 60", 256, 1, 60),
@@ -68,6 +71,9 @@ def main() -> None:
     parser.add_argument("--quantization", choices=["wint8", "wint4"])
     parser.add_argument("--steps", default="", help="only the steps whose names match this regular expression")
     parser.add_argument("--seconds", type=float, default=2, help="to spend on each kind of step")
+    parser.add_argument(
+        "--busy", action="store_true", help="also give the share of each rate kept beside a busy process"
+    )
     args = parser.parse_args()
 
     if args.model in SHAPES:
@@ -101,14 +107,33 @@ def measure(folder: Path, args: argparse.Namespace) -> None:
     runner = start()
     ceilings = measure_ceilings(args.threads, model)
     print(f"{runner.description}, {args.threads} threads; ceilings: {ceilings}")
-    print(f"{'step':<32}{'ms':>9}{'tokens/s':>10}{'of ceiling':>12}")
+    print(f"{'step':<32}{'ms':>9}{'tokens/s':>10}{'of ceiling':>12}" + f"{'kept':>8}" * args.busy)
     for step, batch in zip(steps, batches, strict=True):
-        times: list[float] = []
-        while len(times) < 3 or sum(times) < args.seconds:
-            times.append(seconds(partial(runner.forward, batch)))
+        forward = partial(runner.forward, batch)
+        times = repeat(forward, args.seconds)
         median = statistics.median(times)
         share = step.least_seconds(model, ceilings) / median
-        print(f"{step.name:<32}{1e3 * median:>9.1f}{len(batch.tokens) / median:>10.0f}{share:>12.0%}")
+        line = f"{step.name:<32}{1e3 * median:>9.1f}{len(batch.tokens) / median:>10.0f}{share:>12.0%}"
+        if args.busy:
+            with busy_process():  # Means, since a median would hide the steps that wait out another's time slice.
+                line += f"{statistics.mean(times) / statistics.mean(repeat(forward, args.seconds)):>8.0%}"
+        print(line)
+
+
+def repeat(work: Callable[[], object], least_seconds: float) -> list[float]:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < least_seconds:
+        times.append(seconds(work))
+    return times
+
+
+@contextmanager
+def busy_process() -> Iterator[None]:
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 if __name__ == "__main__":
