@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from worker.backend import Backend, open_backend, use_device
-from worker.draws import Draws
+from worker.card_sampling import join_shares
+from worker.draws import Drawn, Draws
 from worker.graphs import DecodeGraphs, capture_sizes
-from worker.models.decoder import Decoder
+from worker.models.decoder import Decoder, Step
 from worker.models.decoder_plan import decoder_plan
 from worker.models.images import with_image_settings
 from worker.models.spec import describe, split
@@ -25,7 +26,7 @@ from worker.models.tower import make_tower
 from worker.models.weights import Weights, decoder_weights
 from worker.ops.choice import warm_up
 from worker.ops.interface import Geometry, LayerCache, Repeatable, Rows, Samples, Upload
-from worker.ops.upload import layer_caches, upload
+from worker.ops.upload import layer_caches
 from worker.repeater import Repeater
 from worker.runner import Batch, Group, RunnerContext
 from worker.sampler import sample
@@ -63,13 +64,21 @@ class PaddleRunner(Stepper):
                 plan |= self._tower.plan
                 self.working_bytes = self._tower.working_bytes(ops)
 
-        self._context, self._group, self._stored = context, group, map_plan(plan, spec.quantization, ops, context)
+        with self._backend.compiling(plan):
+            self._context, self._group, self._stored = context, group, map_plan(plan, spec.quantization, ops, context)
         self._vocab_shares = [len(share) for share in split(range(spec.vocab_size), group.size)]
         weights = decoder_weights(spec, self._stored)
         self.working_bytes += self._steps_bytes(weights, spec.vocab_size)
         self._decoder = Decoder(spec, weights, ops, self._backend.all_reduce, context)
         self._caches: list[LayerCache] = []
         self._graphs: DecodeGraphs[Tensor, Tensor | None] | Repeater | None = None
+
+        make_sampler, most_rows = self._backend.make_sampler, max(context.max_num_seqs, MOST_SPECULATING_ROWS)
+        self._card_sampler = make_sampler(most_rows, spec.vocab_size) if make_sampler else None
+        self._own_tokens, self._last_logit_rows = shard.vocab, 0
+        if self._card_sampler:
+            self.overlaps = self._card_sampler.overlaps
+            self.working_bytes += self._card_sampler.working_bytes
 
     def attach(self, pool: Any) -> None:
         self._caches = layer_caches(pool)
@@ -81,16 +90,16 @@ class PaddleRunner(Stepper):
             self._graphs = Repeater(self._backend.ops, self._prepare)
 
     def launch(self, batch: Batch, draws: Draws | None) -> Finish:
-        logits = self.forward(batch)
-        drawn = self._sample(checked_logits(logits, draws, sum(self._vocab_shares)), draws) if draws else None
-        return lambda: drawn
+        """On a card the logits stay there, so this does not go through `forward`."""
+        if not self._card_sampler:
+            logits = self.forward(batch)
+            drawn = self._sample(checked_logits(logits, draws, sum(self._vocab_shares)), draws) if draws else None
+            return lambda: drawn
+        self._enqueue(batch, draws)
+        return partial(self._finish, self._card_sampler.end())
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
-        rows = Rows(batch.positions, batch.starts, batch.block_tables)
-        rows.check(self._context.block_size, self._blocks)
-        share = self._graphs.replay(batch) if self._graphs else None
-        if share is None:
-            share = self._prepare(batch, upload)()
+        share = self._enqueue(batch, None)
         self._backend.finish()  # Also with no logits to wait for: the step's blocks are published next.
         self._context.progress()  # A graph reports none.
         if share is None:
@@ -102,6 +111,24 @@ class PaddleRunner(Stepper):
 
     def encode(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         return self._tower.encode(pixels, self._stored, self._backend.ops, self._context.progress)
+
+    def _enqueue(self, batch: Batch, draws: Draws | None) -> Tensor | NDArray[np.float32] | None:
+        """Give the device a step. The result will hold this rank's share of the logits, and perhaps rows of padding."""
+        Rows(batch.positions, batch.starts, batch.block_tables).check(self._context.block_size, self._blocks)
+        if self._card_sampler:  # Its kernels trust these too.
+            if batch.tokens.min() < -self._last_logit_rows:
+                raise ValueError("a negative token must stand for a row of logits of the last step")
+            if draws and len(draws.rows) != len(batch.logit_rows):
+                raise ValueError("a step needs one draw for each row of logits")
+            self._last_logit_rows = len(batch.logit_rows) if self.overlaps else 0
+            self._card_sampler.begin(draws)
+        share = self._graphs.replay(batch) if self._graphs else None
+        return self._prepare(batch, self._backend.upload)() if share is None else share
+
+    def _finish(self, wait: Finish) -> Drawn | None:
+        drawn = wait()
+        self._context.progress()  # The ops report theirs as they are enqueued. Only this shows that the card works.
+        return drawn
 
     def _steps_bytes(self, weights: Weights, vocab_size: int) -> int:
         ops, context, ranks, layers = self._backend.ops, self._context, self._group.size, weights.layers
@@ -118,12 +145,26 @@ class PaddleRunner(Stepper):
             total += 4 * logits * (1 if ranks == 1 else 3)  # shares, gathered, joined
         else:
             total += (2 + 4) * logits // ranks  # as computed, and widened
+            if (
+                ranks > 1
+            ):  # The zeros around a share, and the joined rows: in float32, or in bfloat16 and in graphs too.
+                total += 2 * 4 * logits
         if self._recorder:  # Graphs have working memory of their own, and each keeps its logits.
             total += step_bytes(self._graph_rows) + 2 * sum(capture_sizes(self._graph_rows)) * weights.lm_head.outputs
         return total
 
     def _prepare(self, batch: Batch, upload: Upload) -> Callable[[], Tensor | None]:
-        return partial(self._decoder.run, self._decoder.prepare(batch, upload), self._caches)
+        return partial(self._run, self._decoder.prepare(batch, upload))
+
+    def _run(self, step: Step) -> Tensor | None:
+        """All that a graph captures."""
+        sampler, all_reduce = self._card_sampler, self._backend.all_reduce
+        if sampler:
+            sampler.fill_in(step.ids, self._own_tokens.start)
+        share = self._decoder.run(step, self._caches)
+        if sampler and share is not None:
+            sampler.draw(share, partial(join_shares, self._own_tokens, sum(self._vocab_shares), all_reduce), all_reduce)
+        return share
 
     def _join_shares(self, share: NDArray[np.float32]) -> NDArray[np.float32]:
         missing = self._vocab_shares[0] - share.shape[1]

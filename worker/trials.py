@@ -29,6 +29,7 @@ from worker.ops.comparisons import compare_mixtures, compare_quantized
 from worker.ops.interface import Geometry, LayerNorm, Linear, Ops, Upload
 from worker.ops.portable import PortableOps
 from worker.ops.reference import AttentionCase
+from worker.ops.reference_draws import SamplingCase
 from worker.ops.reference_weights import compare
 from worker.ops.upload import layer_caches, upload
 from worker.runner import Group
@@ -63,6 +64,11 @@ def mixture(device: str) -> str:
     return f"16 and 4 bits: within {compare_mixtures(_open_alone(device).ops, GEOMETRY):.1%} of numpy"
 
 
+def sampling(device: str) -> str:
+    """A card's sampler and its copies, against numpy. Where steps overlap, the next one must get the tokens too."""
+    return _sample(_open_alone(device))
+
+
 def fused_attention(device: str) -> str:
     from worker.ops.xpu import compare_attention  # A GPU's trials need none of its imports.
 
@@ -71,7 +77,7 @@ def fused_attention(device: str) -> str:
 
 
 def ops_on_the_card(device: str) -> str:
-    """Every op of a decoder and of a vision tower, while Paddle may not move to the CPU one that the card lacks."""
+    """Every op of a decoder, a sampler and a vision tower, while Paddle may not move to the CPU one that it lacks."""
     paddle.set_flags({"FLAGS_enable_api_kernel_fallback": False})
     backend, heads, width = _open_alone(device), 2, 2 * GEOMETRY.head_dim
     for each in (backend, replace(backend, ops=PortableOps(GEOMETRY, 1, "bfloat16"))):  # and the plain attention
@@ -83,6 +89,7 @@ def ops_on_the_card(device: str) -> str:
     layer.check(layer.run())
     compare_quantized(backend.ops)
     compare_mixtures(backend.ops, GEOMETRY)
+    _sample(backend)
 
     ops, ids, ones = backend.ops, upload(np.arange(4, dtype=np.int32)), upload(np.ones(width, np.float32))
     linear = _linear(ops, np.eye(width, dtype=np.float32))
@@ -95,7 +102,7 @@ def ops_on_the_card(device: str) -> str:
     x = ops.attend_all(paddle.concat([x] * 3, 1), heads, upload(np.ones((4, width // heads), np.float32)), lambda: None)
     if not np.isfinite(x.numpy()).all():
         raise ArithmeticError("the result is not finite")
-    return "a decoder's and a vision tower's ops ran with Paddle's fallback to the CPU off"
+    return "a decoder's, a sampler's and a vision tower's ops ran with Paddle's fallback to the CPU off"
 
 
 def graph_replay(device: str) -> str:
@@ -122,6 +129,24 @@ def all_reduce(devices: list[str]) -> str:
 def all_reduce_in_a_graph(devices: list[str]) -> str:
     _run_ranks(_reduce_in_a_graph, devices)
     return f"{len(devices)} ranks replayed a sum with new inputs, exactly"
+
+
+def _sample(backend: Backend) -> str:
+    assert backend.make_sampler
+    case = SamplingCase()
+    sampler = backend.make_sampler(*case.logits.shape)
+    sampler.begin(case.draws)
+    sampler.draw(backend.upload(case.logits), lambda logits: logits, backend.all_reduce)
+    finish = sampler.end()
+    awaited = backend.upload(-1 - np.arange(len(case.logits), dtype=np.int32))
+    sampler.fill_in(awaited, 0)
+    drawn = finish()
+    assert drawn
+    error = case.check(drawn)
+    backend.finish()
+    if sampler.overlaps and (awaited.numpy() != drawn.ids.clip(0)).any():
+        raise ArithmeticError("the next step did not get the tokens that were drawn")
+    return f"{len(case.logits)} rows got numpy's tokens, with log-probabilities within {error:.0e}"
 
 
 def _run_ranks(work: Callable[[str, Group], None], devices: list[str]) -> None:

@@ -100,6 +100,7 @@ def _probes(inventory: Inventory, has_paddle: bool) -> Iterator[Probe | Finding]
         yield with_paddle(Probe("bfloat16 matmul", f"{_MODEL}:matmul", [first], _MATMUL_ADVICE))
         yield with_paddle(Probe("quantized matmul", f"{_MODEL}:quantized_matmul", [first], _QUANTIZED_ADVICE))
         yield with_paddle(Probe("mixture of experts", f"{_MODEL}:mixture", [first], _MIXTURE_ADVICE))
+        yield with_paddle(Probe("sampling", f"{_MODEL}:sampling", [first], _ATTENTION_ADVICE))
     yield with_paddle(Probe("attention", f"{_MODEL}:attention", [first], _ATTENTION_ADVICE))
     if kind == "xpu":
         yield with_paddle(Probe("fused attention", f"{_MODEL}:fused_attention", [first], _FUSED_ADVICE, "warning"))

@@ -6,6 +6,7 @@ Unlike one, it fails if a buffer has moved or changed shape.
 
 import logging
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 
 from paddle import Tensor
 
@@ -40,6 +41,8 @@ class StrictRecorder:
     def __init__(self, backend):
         self._ops, self._calls, self._uploads = backend.ops, None, []
         self.backend = replace(backend, ops=self, all_reduce=self._recorded(backend.all_reduce), recorder=self)
+        if backend.make_sampler:
+            self.backend = replace(self.backend, make_sampler=partial(self._make_sampler, backend.make_sampler))
         self.replayed = []  # each replay's number of rows
 
     def __getattr__(self, name):
@@ -73,9 +76,15 @@ class StrictRecorder:
 
         return replay
 
+    def _make_sampler(self, make, *sizes):
+        sampler = make(*sizes)
+        sampler.fill_in, sampler.draw = self._recorded(sampler.fill_in), self._recorded(sampler.draw)
+        return sampler
+
     def _recorded(self, function):
         def call(*arguments, **options):
-            outcome = function(*arguments, **options)
+            calls, self._calls = self._calls, None  # A replay of this call makes the calls within it.
+            outcome, self._calls = function(*arguments, **options), calls
             if self._calls is not None:
                 assert not options
                 self._calls.append((function, arguments, outcome))

@@ -62,10 +62,13 @@ class Gated:
             logits[:] = np.nan
         if manner == "narrow":
             logits = logits[:, :-1]
-        wait_at_gate(self.gated_context, "step", int(batch.positions.max()))  # written, but not reported
-        if len(batch.block_tables) > (read_control("widest_step") or 0):
-            write_control("widest_step", len(batch.block_tables))
+        self.after_step(int(batch.positions.max()), len(batch.block_tables))
         return logits
+
+    def after_step(self, position, width):
+        wait_at_gate(self.gated_context, "step", position)  # written, but not reported
+        if width > (read_control("widest_step") or 0):
+            write_control("widest_step", width)
 
 
 def write_control(name, value):

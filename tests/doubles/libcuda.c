@@ -1,4 +1,4 @@
-// A double of the driver's library, for the real cuda-bindings to call. It prints what a kernel's launch is given.
+// A double of the driver's library, for the real cuda-bindings to call. It prints what launches, copies and events get.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -29,11 +29,25 @@ static int cuLaunchKernel(char *function, unsigned x, unsigned y, unsigned z, un
     return SUCCESS;
 }
 
+static int cuMemAllocHost(void **memory, size_t size) { return *memory = malloc(size), SUCCESS; }
+static int cuEventCreate(long *event, unsigned flags) { static long count; return *event = ++count, SUCCESS; }
+static int cuEventRecord(long event, long stream) { return printf("event %ld on %lx\n", event, stream), SUCCESS; }
+static int cuEventSynchronize(long event) { return printf("wait for %ld\n", event), SUCCESS; }
+
+static int cuMemcpyHtoDAsync(long target, const char *source, size_t size, long stream) {
+    return printf("%.*s to %lx on %lx\n", (int)size, source, target, stream), SUCCESS;
+}
+
+static int cuMemcpyDtoHAsync(char *target, long source, size_t size, long stream) {
+    return memset(target, 'x', size), printf("%zu from %lx on %lx\n", size, source, stream), SUCCESS;
+}
+
 int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long flags, int *status) {
 #define OFFER(each) if (!strcmp(name, #each)) return *function = each, SUCCESS;
     OFFER(cuInit) OFFER(cuDriverGetVersion) OFFER(cuDeviceGet) OFFER(cuDeviceGetAttribute)
     OFFER(cuDevicePrimaryCtxRetain) OFFER(cuCtxSetCurrent) OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction)
-    OFFER(cuLaunchKernel)
+    OFFER(cuLaunchKernel) OFFER(cuMemAllocHost) OFFER(cuMemcpyHtoDAsync) OFFER(cuMemcpyDtoHAsync)
+    OFFER(cuEventCreate) OFFER(cuEventRecord) OFFER(cuEventSynchronize)
     if (!strcmp(name, "cuGetProcAddress")) return *function = cuGetProcAddress_v2, SUCCESS;  // for older bindings
     return *function = NULL, NOT_FOUND;
 }

@@ -13,7 +13,7 @@ MOST_GATHERED = 32768
 
 # The kernels that a P800 has, of those that Paddock may call, by their names in Paddle's xpu3_op_list.cc. "integer" is
 # int32 and int64. `view_dtype` only relabels memory, on any device.
-_FLOAT32 = "floor gelu"
+_FLOAT32 = "argsort cumsum exp floor gelu log reduce_max reduce_sum top_k_v2"
 _FLOATS = "flash_attn_unpadded layer_norm matmul_v2 reduce_mean rsqrt silu softmax square"
 _NUMBERS = """
     cast clip concat elementwise_add elementwise_floordiv elementwise_mul elementwise_sub empty equal expand_v2

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 from worker.ops.cuda.kernels import Kernels
 
 _PROT_NONE = 0
+_ONE_AT_A_TIME = threading.Lock()  # Ranks may be threads, and a library has one set of fibers.
 
 
 def kernel_names(program):
@@ -23,14 +25,10 @@ def kernel_names(program):
     return re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", text)
 
 
-def emulated_kernels(geometry):
+@cache
+def load_emulated(program):
     if not shutil.which("g++"):
         pytest.skip("needs: apt-get install g++")
-    return Kernels(geometry, _load)
-
-
-@cache
-def _load(program):
     text = program.text(Path(__file__).with_name("warp.h"))
     text += "".join(f"\nEXPORT({name})" for name in kernel_names(program))
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +48,9 @@ def _load(program):
         assert min(grid) > 0 and max(grid[1:]) < 65536
         function = getattr(library, f"launch_{name}")
         function.restype = ctypes.c_bool
-        assert function(*grid, (ctypes.c_int64 * len(arguments))(*arguments), len(arguments)), "wrong argument count"
+        values = (ctypes.c_int64 * len(arguments))(*arguments)
+        with _ONE_AT_A_TIME:
+            assert function(*grid, values, len(arguments)), "wrong argument count"
 
     return launch
 
@@ -62,7 +62,7 @@ class EmulatedCard:
         self._arrays = {}
 
     def kernels(self, geometry):
-        return emulated_kernels(geometry)
+        return Kernels(geometry, load_emulated)
 
     def put(self, array):
         size = array.nbytes + -array.nbytes % mmap.PAGESIZE

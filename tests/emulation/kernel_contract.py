@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.emulation.grouped_contract import GroupedContract, assert_close
+from tests.emulation.sampling_contract import SamplingContract
 from worker.ops.bfloat16 import NAN, narrow, widen
 from worker.ops.cuda import kernels
 from worker.ops.cuda.kernels import Matrix, Paging, Product, parts_floats
@@ -76,7 +77,7 @@ PRODUCTS = pytest.mark.parametrize(
 )
 
 
-class KernelContract(GroupedContract):
+class KernelContract(GroupedContract, SamplingContract):
     @PRODUCTS
     def test_a_few_rows_are_normed_and_projected(self, card, sizes, has_bias):
         loaded = LoadedProduct(card, sizes, has_bias)

@@ -13,11 +13,15 @@
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __noinline__
 
 // The builtins spare <cmath>, which would double the time to compile.
 #define expf __builtin_expf
 #define exp2f __builtin_exp2f
 #define fmaxf __builtin_fmaxf
+#define fmax __builtin_fmax
+#define fmin __builtin_fmin
+#define logf __builtin_logf
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -28,6 +32,7 @@ static dim3 threadIdx, blockIdx, gridDim;
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline int atomicAdd(int *total, int value) { return (*total += value) - value; }  // Only one lane runs at a time.
+inline unsigned atomicAdd(unsigned *total, unsigned value) { return (*total += value) - value; }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float rsqrtf(float value) { return 1 / __builtin_sqrtf(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -121,9 +126,12 @@ bool launch(void (*function)(Parameters...), dim3 grid, const long long *argumen
         return warp::launch(name, {x, y, z}, arguments, (size_t)count);                                            \
     }
 
-inline float __shfl_xor_sync(unsigned, float value, int distance) {
-    const warp::Offer *all = warp::meet({warp::SHUFFLE, {__builtin_bit_cast(unsigned, value)}});
-    return __uint_as_float(all[warp::lane ^ distance].words[0]);
+template <typename Value> inline Value __shfl_xor_sync(unsigned, Value value, int distance) {
+    warp::Offer offer = {warp::SHUFFLE};
+    __builtin_memcpy(offer.words, &value, sizeof value);
+    const warp::Offer *all = warp::meet(offer);
+    __builtin_memcpy(&value, all[warp::lane ^ distance].words, sizeof value);
+    return value;
 }
 
 inline void __syncthreads() { warp::meet({warp::BARRIER}); }

@@ -5,6 +5,9 @@ import pytest
 
 from tests.emulation.grouped_contract import EXPERTS, SILU, LoadedMixture, assert_close, draw
 from tests.emulation.kernel_contract import DECODE, GROUPED, KernelContract, LoadedCase
+from tests.emulation.sampling_contract import LoadedSampler, random_step
+from tests.unit.sampling import assert_same_tokens
+from worker import sampler
 from worker.ops.interface import Geometry
 from worker.ops.quantized import Quantized
 from worker.ops.reference import AttentionCase
@@ -53,6 +56,25 @@ def test_a_mixture_captured_over_padding_replays_other_routes(card, name):
     card.put(values, x)
     replay()
     assert_close(card.get(x), case.mixed(values), 0.012)
+
+
+def test_a_real_vocabulary_gives_numpys_tokens_but_for_rounding_and_always_the_same(card):
+    draws, logits = random_step(151_936, 256)
+    loaded = LoadedSampler(card, logits)
+    first, *others = (loaded.sample(draws).ids for _ in range(5))
+    assert (first == others).all()
+    assert (first != sampler.sample(logits, draws).ids).sum() <= 3  # Here a token's weight may be a millionth.
+
+
+def test_a_sampler_captured_with_no_draws_replays_any(card):
+    draws, logits = random_step(1021, 140)
+    loaded, request = LoadedSampler(card, logits), np.zeros(6, np.int64)
+    card.put(request, loaded.at.request)
+    loaded.launch()  # It loads the program, which a capture forbids.
+    replay = card.capture(loaded.launch)
+    card.put(loaded.request(draws), loaded.at.request)
+    replay()
+    assert_same_tokens(draws, loaded.read(draws), sampler.sample(logits, draws), 1021)
 
 
 def test_a_graph_captured_over_padding_replays_a_real_step(card):

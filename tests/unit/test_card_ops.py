@@ -22,7 +22,7 @@ from worker.backend import use_device
 from worker.ops import paged
 from worker.ops.bfloat16 import widen
 from worker.ops.comparisons import experts_of, linear_of
-from worker.ops.cuda import kernels
+from worker.ops.cuda import kernels, sampling
 from worker.ops.cuda import ops as cuda_ops
 from worker.ops.cuda.grouped import GroupedKernels
 from worker.ops.cuda.kernels import Kernels
@@ -40,6 +40,7 @@ RUNNERS = {"gpu": partial(ReplayingRunner, open_backend=open_gpu), "xpu": partia
 def bfloat16(monkeypatch):
     supply_bfloat16(monkeypatch)
     monkeypatch.setattr(kernels, "MOST_PARTS", 2)  # An emulated warp is slow, even with nothing to do.
+    monkeypatch.setattr(sampling, "ROW_WARPS", 2)
 
 
 @pytest.mark.parametrize("card", RUNNERS)
@@ -162,7 +163,7 @@ def test_a_step_uploads_before_its_first_op_and_waits_once_after_its_last(bfloat
         backend = open_card(*arguments)
         for name in ("embed", "store_kv", "project"):
             setattr(backend.ops, name, noting("op", getattr(backend.ops, name)))
-        return replace(backend, finish=noting("finish", backend.finish))
+        return replace(backend, finish=noting("finish", backend.finish), upload=noting("upload", backend.upload))
 
     replica = Replica(DATA / "models" / "tiny-qwen3", runner=partial(PaddleRunner, open_backend=open_noted))
     monkeypatch.setattr("worker.ops.upload.overwrite", noting("upload", overwrite))

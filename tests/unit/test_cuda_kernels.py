@@ -11,6 +11,7 @@ from worker.ops.cuda.grouped import Form, grouped_program
 from worker.ops.cuda.kernels import layer_program, most_parts_floats, parts_floats
 from worker.ops.cuda.mixture import experts_program
 from worker.ops.cuda.module import compile_program
+from worker.ops.cuda.sampling import sampling_program
 from worker.ops.quantized import GROUPS, Quantized
 from worker.ops.reference import AttentionCase
 
@@ -32,6 +33,7 @@ PROGRAMS = {  # with the number of their kernels
     "layer": (layer_program(UNGROUPED), 10),
     "wide heads": (layer_program(GEMMA), 10),
     "experts": (experts_program(GROUPED), 4),
+    "sampling": (sampling_program(GROUPED), 2),
     "bfloat16": (matmuls(16), 5),
     "ragged": (matmuls(16, inputs=5), 5),
     **{f"{bits} bits in {group}s": (matmuls(bits, group), 7) for bits in (8, 4) for group in GROUPS},
@@ -40,6 +42,7 @@ USUAL = {
     ("layer", 80),
     ("wide heads", 90),
     ("experts", 80),
+    ("sampling", 90),
     ("bfloat16", 90),
     ("8 bits in 64s", 90),
     ("4 bits in 64s", 80),

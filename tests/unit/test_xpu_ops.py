@@ -12,11 +12,13 @@ from tests.cluster.replayer import StrictRecorder
 from tests.doubles.xpu_kernels import MOST_GATHERED, only_xpu_kernels, supply_xpu_kernels
 from tests.emulation.backends import supply_bfloat16
 from tests.emulation.kernel_contract import DECODE, GROUPED, MIXED
+from tests.emulation.sampling_contract import HARD_STEPS, failing_step, random_step
 from tests.gpu.references import SPECIAL_CASES
 from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, reference_errors
-from worker import trials
+from tests.unit.sampling import assert_same_tokens
+from worker import sampler, trials
 from worker.backend import Backend
-from worker.ops import dequantize, fused
+from worker.ops import dequantize, fused, xpu_sampler
 from worker.ops.bfloat16 import widen
 from worker.ops.comparisons import compare_quantized, linear_of
 from worker.ops.interface import Geometry
@@ -38,7 +40,8 @@ def calls(monkeypatch):
 
 
 def open_xpu(device, geometry, threads, group):
-    return Backend(*choose_xpu_ops(geometry, threads), lambda _: None, lambda: None)
+    ops, description = choose_xpu_ops(geometry, threads)
+    return Backend(ops, description, lambda _: None, ops.wait, make_sampler=partial(xpu_sampler.XpuSampler, ops.wait))
 
 
 def stored(ops, case):
@@ -116,6 +119,28 @@ def test_quantized_weights_are_refused_at_the_start_if_the_card_widens_them_wron
     with pytest.raises(Refused, match=r"Quantized weights do not work on this XPU.*differs.*without --quantization"):
         Replica(DATA / "models" / "tiny-gptq", runner=runner)
     assert all(paddle.get_flags("FLAGS_enable_api_kernel_fallback").values())
+
+
+@pytest.mark.parametrize(("vocab_size", "slab_rows"), [(3, 150), (256, 1), (1021, 150), (5000, 16)])
+def test_the_sampler_draws_what_numpy_does_in_slabs_of_any_size(calls, monkeypatch, vocab_size, slab_rows):
+    monkeypatch.setattr(xpu_sampler, "SLAB_LOGITS", slab_rows * vocab_size)
+    draws, logits = random_step(vocab_size, 150)
+    drawn = xpu_sampler.sample(upload(logits), draws)
+    assert_same_tokens(draws, drawn, sampler.sample(logits, draws), vocab_size)
+
+
+@pytest.mark.parametrize("name", HARD_STEPS)
+def test_the_sampler_draws_what_numpy_does_at_the_edges_and_reads_no_logits_back(calls, monkeypatch, name):
+    (draws, logits), widths, read = HARD_STEPS[name], [], paddle.Tensor.numpy
+    monkeypatch.setattr(paddle.Tensor, "numpy", lambda values: widths.append(values.shape[1]) or read(values))
+    drawn = xpu_sampler.sample(upload(logits), draws)
+    assert_same_tokens(draws, drawn, sampler.sample(logits, draws), logits.shape[1])
+    assert max(widths) == 1 + drawn.top_ids.shape[1]
+
+
+def test_a_row_fails_alone_if_its_logits_are_not_finite_or_its_mask_allows_nothing(calls):
+    draws, logits = failing_step()
+    assert xpu_sampler.sample(upload(logits), draws).ids.tolist() == sampler.sample(logits, draws).ids.tolist()
 
 
 def test_the_double_notices_a_kernel_that_the_card_lacks():

@@ -1,11 +1,13 @@
 """The launches of the CUDA kernels, on raw addresses. This needs neither Paddle nor the driver."""
 
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from worker.ops.cuda.grouped import GroupedKernels
-from worker.ops.cuda.mixture import MixtureKernels
-from worker.ops.cuda.programs import BUSY_WARPS, Load, Program, elements_grid, float_constant, warps_grid
+from worker.models.plan import Matrices, Plan
+from worker.ops.cuda.grouped import Form, GroupedKernels, grouped_program
+from worker.ops.cuda.mixture import MixtureKernels, experts_program
+from worker.ops.cuda.programs import BUSY_WARPS, Launch, Load, Program, elements_grid, float_constant, warps_grid
+from worker.ops.cuda.sampling import SamplingKernels, sampling_program
 from worker.ops.interface import Geometry
 
 BUNDLE = 16  # as in attention.cu
@@ -60,6 +62,15 @@ def layer_program(geometry: Geometry) -> Program:
     )
 
 
+def needed_programs(geometry: Geometry, plan: Plan) -> list[Program]:
+    """All that a worker with these tensors will launch."""
+    matrices = [entry for entry in plan.values() if isinstance(entry, Matrices)]
+    forms = [Form(*each.shape, each.quantized) for each in matrices if each.quantized or len(each.stack) > 1]
+    grouped = dict.fromkeys(grouped_program(geometry, form) for form in forms)
+    routing = [experts_program(geometry)] if any(len(each.stack) > 1 for each in matrices) else []
+    return [layer_program(geometry), sampling_program(geometry), *grouped, *routing]
+
+
 def parts_floats(geometry: Geometry, rows: int, sequences: int) -> int:
     """The size of the scratch array that `attend` takes."""
     return rows * geometry.query_heads * _parts(geometry, rows, sequences) * (geometry.head_dim + 2)
@@ -74,11 +85,16 @@ class Kernels:
     """Each method only enqueues. Activations are bfloat16. The residual stream and the norms are float32."""
 
     def __init__(self, geometry: Geometry, load: Load) -> None:
-        """The programs for quantized matrices and for experts are loaded at their first launch."""
+        """A program is loaded at its first launch."""
         load = cache(load)
-        self._geometry, self._launch = geometry, load(layer_program(geometry))
+        self._geometry, self._load = geometry, load
+        self.sampling = SamplingKernels(geometry, load)
         self.grouped = GroupedKernels(geometry, load)
         self.mixture = MixtureKernels(geometry, load, self.grouped, self.rms_norm)
+
+    @cached_property
+    def _launch(self) -> Launch:
+        return self._load(layer_program(self._geometry))
 
     def rms_norm(self, x: int, weight: int, out: int, rows: int, width: int) -> None:
         self._launch("rms_norm", (rows, 1, 1), (x, weight, out, width))

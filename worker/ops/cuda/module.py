@@ -1,8 +1,10 @@
 """Compiles the kernels with NVRTC, loads them on a card, and launches them through the driver."""
 
 import ctypes
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver, nvrtc
@@ -10,7 +12,7 @@ from cuda.bindings import driver, nvrtc
 from cache_manager.pools.driver import call, enter
 from ipc.errors import Refused
 from worker.ops.cuda.kernels import Kernels
-from worker.ops.cuda.programs import WARPS, Launch, Program
+from worker.ops.cuda.programs import Launch, Program
 from worker.ops.interface import Geometry
 
 OLDEST_ARCHITECTURE = 80  # the first with bfloat16 on its tensor cores
@@ -18,15 +20,37 @@ _MOST_ARGUMENTS = 16
 
 
 def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
-    """The card's primary context, which is Paddle's too, becomes this thread's."""
-    enter(card)
-    _require_loadable_code()
-    return Kernels(geometry, partial(_load, _architecture(card), stream))
+    return Kernels(geometry, Modules(card, stream).load)
 
 
-def _load(architecture: int, stream: int, program: Program) -> Launch:
-    module = call(driver.cuModuleLoadData, compile_program(program, architecture))
-    on_stream = driver.CUstream(stream)
+class Modules:
+    """The programs that are loaded on a card."""
+
+    def __init__(self, card: int, stream: int) -> None:
+        """The card's primary context, which is Paddle's too, becomes this thread's."""
+        enter(card)
+        _require_loadable_code()
+        self._architecture, self._stream = _architecture(card), stream
+        self._loaded: dict[Program, Launch] = {}
+
+    def load(self, program: Program) -> Launch:
+        if program not in self._loaded:
+            self._loaded[program] = _load(program, compile_program(program, self._architecture), self._stream)
+        return self._loaded[program]
+
+    @contextmanager
+    def compiling(self, programs: Sequence[Program]) -> Iterator[None]:
+        """Each is compiled by a thread of its own while the body runs, as NVRTC lets go of the GIL, and then loaded."""
+        with ThreadPoolExecutor(len(programs), "nvrtc") as threads:
+            cubins = [threads.submit(compile_program, program, self._architecture) for program in programs]
+            yield
+        for program, cubin in zip(programs, cubins, strict=True):
+            self._loaded[program] = _load(program, cubin.result(), self._stream)
+
+
+def _load(program: Program, cubin: bytes, stream: int) -> Launch:
+    module = call(driver.cuModuleLoadData, cubin)
+    on_stream, block, shared_bytes = driver.CUstream(stream), (32 * program.warps, 1, 1), 0
     # A launch copies its arguments, also into a graph, so one array serves them all.
     values = (ctypes.c_int64 * _MOST_ARGUMENTS)()
     addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)(*(ctypes.addressof(values) + 8 * i for i in range(len(values))))
@@ -37,7 +61,6 @@ def _load(architecture: int, stream: int, program: Program) -> Launch:
 
     def launch(name: str, grid: tuple[int, int, int], arguments: Sequence[int]) -> None:
         values[: len(arguments)] = list(arguments)
-        block, shared_bytes = (32 * WARPS, 1, 1), 0
         parameters = ctypes.addressof(addresses)
         call(driver.cuLaunchKernel, function(name), *grid, *block, shared_bytes, on_stream, parameters, 0)
 

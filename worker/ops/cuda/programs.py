@@ -7,7 +7,7 @@ from pathlib import Path
 
 from worker.ops.interface import Geometry
 
-WARPS = 4  # in a thread block
+WARPS = 4  # in a thread block, unless its program says otherwise
 BUSY_WARPS = 2048  # About as many as a large card runs at once. A launch with fewer divides its work further.
 THREAD_ELEMENTS = 8  # in the kernels that work element by element
 _FOLDER = Path(__file__).parent
@@ -23,12 +23,17 @@ class Program:
 
     @classmethod
     def of(cls, geometry: Geometry, files: tuple[str, ...], **constants: int | str) -> "Program":
-        shared = {
+        shared: dict[str, int | str] = {
             "GELU_GATE": int(geometry.activation == "gelu_tanh"),
             "WARPS": WARPS,
             "THREAD_ELEMENTS": THREAD_ELEMENTS,
         }
-        return cls(("common.cu", *files), (*shared.items(), *constants.items()))
+        return cls(("common.cu", *files), tuple((shared | constants).items()))
+
+    @property
+    def warps(self) -> int:
+        """In each of its thread blocks."""
+        return int(dict(self.constants)["WARPS"])
 
     def text(self, primitives: Path = _FOLDER / "primitives.cu") -> str:
         """One translation unit."""

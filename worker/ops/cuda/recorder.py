@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.device.cuda import graphs
 
-from worker.ops.upload import overwrite, upload
+from worker.ops.cuda.sending import send_into
+from worker.ops.cuda.transfers import Transfers
+from worker.ops.upload import upload
 
 Result = TypeVar("Result")
 _graph_class: Any = graphs.CUDAGraph
@@ -17,17 +19,13 @@ _graph_class: Any = graphs.CUDAGraph
 class CudaRecorder:
     upload = staticmethod(upload)
 
-    def __init__(self, card: int) -> None:
-        self._place = paddle.CUDAPlace(card)
-        # Graphs never run at once, and each result is read before the next replay, so they share their working memory.
+    def __init__(self, card: int, transfers: Transfers) -> None:
+        self._place, self._transfers = paddle.CUDAPlace(card), transfers
+        # Graphs never run at once, and each result is used before the next replay begins, so they share working memory.
         self._memory_pool = paddle.base.core.CUDAGraph.gen_new_memory_pool_id()
 
     def overwrite(self, buffer: Tensor, array: NDArray[Any]) -> Tensor:
-        """The copy is on CUDA's legacy stream, for which Paddle's stream waits."""
-        address = buffer.data_ptr()
-        if overwrite(buffer, array).data_ptr() != address:
-            raise RuntimeError("a buffer of a captured graph has moved")
-        return buffer
+        return send_into(self._transfers, buffer, array)
 
     def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
         run()  # A first call may load a kernel or make a handle, which a capture forbids.

@@ -41,6 +41,9 @@ class Tensor:
         assert self.inner.is_contiguous(), "a kernel would misread this tensor"
         return self.inner.data_ptr()
 
+    def element_size(self):
+        return self.inner.element_size()
+
     def get_tensor(self):
         return self
 
