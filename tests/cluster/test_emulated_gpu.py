@@ -19,7 +19,7 @@ def test_answers_are_the_references_and_survive_a_kill(ranks):
             with server.gate(110) as held:
                 answers = server.ask_all(requests)
                 held()
-                server.kill("mixed-0-0")
+                server.kill("mixed-0.0")
                 answers = answers()
             for (tokens, _), answer in zip(requests, answers, strict=True):
                 assert_sound(server, tokens, answer, 30)

@@ -1,13 +1,12 @@
 """A step's draws that use every part of a sampler, to hold one against worker/sampler.py."""
 
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 
 from ipc.sampling import Sampling
 from worker.choosing import draw_of, edits_of, read_tokens
-from worker.draws import DRAW, FAILED, Drawn, Draws
+from worker.draws import DRAW, EDIT, FAILED, Drawn, Draws
 from worker.ops.bfloat16 import narrow, widen
 from worker.sampler import sample
 
@@ -32,19 +31,19 @@ class SamplingCase:
         random, rows = np.random.default_rng(0), 3 * len(_SETTINGS) + 2
         self.logits = widen(narrow(4 * random.standard_normal((rows, _VOCAB_SIZE), np.float32)))
         self.logits[-1, -1] = np.nan
-        settings = [each for each, _ in product(_SETTINGS, range(3))] + [Sampling()] * 2
-        draws, edits = np.empty(rows, DRAW), []
+        settings = [each for each in _SETTINGS for _ in range(3)] + [Sampling()] * 2
+        draws, edits = np.empty(rows, DRAW), np.empty(0, EDIT)
         for row, sampling in enumerate(settings):
             sampling = replace(sampling, seed=row, logprobs=row, repetition_penalty=1.2, frequency_penalty=0.5)
             draws[row] = np.frombuffer(draw_of(sampling), DRAW)[0]
             if row % 3 == 1:
                 own = edits_of(sampling, np.argsort(-self.logits[row])[:8].tolist(), 4)
                 assert own is not None
-                draws["first_edit"][row], draws["edits"][row] = sum(map(len, edits)), len(own)
-                edits.append(own)
+                draws["first_edit"][row], draws["edits"][row] = len(edits), len(own)
+                edits = np.concatenate([edits, own])
         draws["mask"][2::3], draws["given"][-2] = 0, 7
         mask = np.packbits(random.random((1, _VOCAB_SIZE)) < 0.1, 1, "little")
-        self.draws = Draws(draws, np.concatenate(edits), mask)
+        self.draws = Draws(draws, edits, mask)
 
     def check(self, drawn: Drawn) -> float:
         """Raise unless it is what the oracle draws. Give the largest error of a log-probability."""

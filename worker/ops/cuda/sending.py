@@ -1,4 +1,4 @@
-"""Uploads of a step's inputs that do not wait for the card, as those of worker/ops/upload.py do."""
+"""Uploads of a step's inputs that, unlike those of worker/ops/upload.py, do not wait for the card."""
 
 from typing import Any
 
@@ -11,7 +11,8 @@ from worker.ops.cuda.transfers import Transfers
 
 def send(transfers: Transfers, array: NDArray[Any]) -> Tensor:
     """Paddle's allocator reuses memory in the order of the stream, on which the copy takes its turn too."""
-    return send_into(transfers, paddle.empty(list(array.shape), array.dtype.name), array)
+    dtype: Any = array.dtype.name
+    return send_into(transfers, paddle.empty(list(array.shape), dtype), array)
 
 
 def send_into(transfers: Transfers, tensor: Tensor, array: NDArray[Any]) -> Tensor:

@@ -19,7 +19,7 @@ class CudaStream:
 
     def pin(self, size: int) -> Bytes:
         address = int(call(driver.cuMemAllocHost, size))
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
     def to_card(self, target: int, source: Bytes) -> None:
         call(driver.cuMemcpyHtoDAsync, target, source.ctypes.data, len(source), self._stream)
