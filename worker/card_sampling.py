@@ -11,7 +11,7 @@ from worker.stepping import Finish
 
 
 class CardSampler(Protocol):
-    """Every rank calls these in this order in each step. A graph may repeat `fill_in` and `draw` in their place."""
+    """In each step, every rank calls these in this order. A graph may replay what `fill_in` and `draw` launch."""
 
     overlaps: bool  # as `Stepper.overlaps`
     working_bytes: int  # the most that a step needs, beside the logits and what the sampler holds from its start

@@ -26,6 +26,7 @@ ON_A_CARD = {
     "tests": ["pytest", "-rs", "-n", WORKERS, "tests/gpu"],
     "copies": ["benchmarks.card_copies"],
     "attention": ["benchmarks.card_attention"],
+    "sampling": ["benchmarks.card_sampling"],
     "model": ["benchmarks.card_model"],
     "experts": ["benchmarks.card_model", "--shape=qwen3-30b-a3b", "--layers=8", "--quantization=wint4"],
 }

@@ -8,6 +8,7 @@ import pytest
 from cuda.bindings import nvrtc
 
 from tests.cluster.harness import ROOT
+from worker.ops.cuda.cubins import kept_or_compiled
 
 NVRTC = nvrtc.nvrtcVersion()[1]
 LAUNCH = """
@@ -22,13 +23,14 @@ from worker.ops.cuda import module, sampling, stream, transfers
 geometry, modules = module.Geometry(1, 1, 16, 16, 1e-6), module.Modules(1, 0xAA00000000)
 with modules.compiling([sampling.sampling_program(geometry)]):
     copies = transfers.Transfers(stream.CudaStream(0xAA00000000))
-module.compile_program = None
+module.compile_program = lambda *_: 1 / 0
 copies.send(0x7F00000010, np.frombuffer(b"draws", np.uint8))
 sampling.SamplingKernels(geometry, modules.load).sample(sampling.Buffers(1, 4, 0, 0), 256, 2, 200, 3)
 ids, first, second = copies.fetch(0x7F00000020, 3), copies.end_step(), copies.end_step()
 first()
 assert ids.tobytes() == b"xxx"
 copies.finish()
+module.Modules(1, 0).load(sampling.sampling_program(geometry))  # as a restarted worker does
 """
 
 
@@ -40,6 +42,7 @@ def launch(tmp_path_factory):
     def run(cuda_version, script=LAUNCH):
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
         environment = os.environ | {"LD_LIBRARY_PATH": path, "CUDA_DOUBLE_VERSION": str(cuda_version)}
+        environment["XDG_CACHE_HOME"] = str(folder)
         command = [sys.executable, "-c", script]
         return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=120)
 
@@ -66,6 +69,18 @@ def test_a_step_is_copied_sampled_and_awaited_on_one_stream_with_a_program_compi
         "event 1 on aa00000000",
         "wait for 1",
     ], done.stderr
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_program_is_compiled_again_only_if_its_key_differs_or_its_file_is_of_no_use(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert [kept_or_compiled("a", lambda each=each: each) for each in (b"first", b"second")] == [b"first"] * 2
+    (file,) = tmp_path.glob("paddock/*/*")
+    assert kept_or_compiled("b", lambda: b"other") == b"other"
+    file.write_bytes(file.read_bytes()[:-1])
+    assert [kept_or_compiled("a", lambda each=each: each) for each in (b"third", b"fourth")] == [b"third"] * 2
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # It is no folder.
+    assert kept_or_compiled("a", lambda: b"fifth") == b"fifth"
 
 
 def test_a_driver_older_than_nvrtc_is_refused_with_the_way_out(launch):

@@ -4,19 +4,21 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver, nvrtc
 
 from cache_manager.pools.driver import call, enter
 from ipc.errors import Refused
+from worker.ops.cuda.cubins import kept_or_compiled
 from worker.ops.cuda.kernels import Kernels
 from worker.ops.cuda.programs import Launch, Program
 from worker.ops.interface import Geometry
 
 OLDEST_ARCHITECTURE = 80  # the first with bfloat16 on its tensor cores
 _MOST_ARGUMENTS = 16
+_OPTIONS = (b"--std=c++17", b"--use_fast_math")
 
 
 def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
@@ -35,17 +37,21 @@ class Modules:
 
     def load(self, program: Program) -> Launch:
         if program not in self._loaded:
-            self._loaded[program] = _load(program, compile_program(program, self._architecture), self._stream)
+            self._loaded[program] = _load(program, self._cubin(program), self._stream)
         return self._loaded[program]
 
     @contextmanager
     def compiling(self, programs: Sequence[Program]) -> Iterator[None]:
         """Each is compiled by a thread of its own while the body runs, as NVRTC lets go of the GIL, and then loaded."""
         with ThreadPoolExecutor(len(programs), "nvrtc") as threads:
-            cubins = [threads.submit(compile_program, program, self._architecture) for program in programs]
+            cubins = [threads.submit(self._cubin, program) for program in programs]
             yield
         for program, cubin in zip(programs, cubins, strict=True):
             self._loaded[program] = _load(program, cubin.result(), self._stream)
+
+    def _cubin(self, program: Program) -> bytes:
+        key = repr((nvrtc.nvrtcVersion()[1:], self._architecture, _OPTIONS, program.text()))
+        return kept_or_compiled(key, partial(compile_program, program, self._architecture))
 
 
 def _load(program: Program, cubin: bytes, stream: int) -> Launch:
@@ -71,7 +77,7 @@ def compile_program(source: Program, architecture: int) -> bytes:
     """A cubin, which unlike PTX loads on any driver of the same major CUDA version. This needs no card."""
     program = _checked(*nvrtc.nvrtcCreateProgram(source.text().encode(), b"kernels.cu", 0, [], []))
     try:
-        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"--use_fast_math"]
+        options = [f"--gpu-architecture=sm_{architecture}".encode(), *_OPTIONS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(_checked(*nvrtc.nvrtcGetProgramLogSize(program)))

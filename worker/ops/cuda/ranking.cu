@@ -109,6 +109,11 @@ __device__ inline uint64 descend(int count, uint64 target, Key key, Measure meas
     return found;
 }
 
+// The largest has rank 0.
+template <typename Key> __device__ inline uint64 key_at_rank(int count, int rank, Key key) {
+    return descend(count, rank, key, [](uint64) { return 1; });
+}
+
 // Some tokens, in no fixed order.
 struct Shortlist {
     const float *scores;
@@ -122,8 +127,7 @@ struct Shortlist {
 // so many threads can beat. `own_best` is the largest key of this thread's tokens, which are every THREADS-th.
 __device__ inline Shortlist shortlist(const float *scores, int vocabulary, int wanted, uint64 own_best, int *tokens) {
     __shared__ int count;
-    uint64 least = 0;
-    if (wanted <= THREADS) least = descend(THREADS, wanted - 1, [=](int) { return own_best; }, [](uint64) { return 1; });
+    const uint64 least = wanted <= THREADS ? key_at_rank(THREADS, wanted - 1, [=](int) { return own_best; }) : 0;
     __syncthreads();
     if (threadIdx.x == 0) count = 0;
     __syncthreads();

@@ -4,7 +4,7 @@
 constexpr int NONE = -1, FAILED = -1;
 constexpr float LARGEST = 3.402823466e38f;
 
-// Where a step's draws are. This has a fixed address, so a graph's launch serves any draws. As `describe` in sampling.py.
+// Where a step's draws are. This has a fixed address, so a graph's launch serves any draws. See sampling.py.
 struct Request {
     int64 rows, top_width, mask_bytes;
     const Draw *draws;
@@ -53,7 +53,8 @@ struct TokenOrder {
         double target = quantile * total;
         for (int first = 0, count = vocabulary;; total = sum_parts(lottery, first, count)) {
             const int size = (count + WARPS - 1) / WARPS;
-            const int part = last_at_most(0, WARPS, [&](int i) { return bounds[i - 1] > target || bounds[i - 1] >= total; });
+            auto is_beyond = [&](int part) { return bounds[part - 1] > target || bounds[part - 1] >= total; };
+            const int part = last_at_most(0, WARPS, is_beyond);
             if (part) target -= bounds[part - 1];
             first += part * size, count = min(size, count - part * size);
             if (count <= 1) return first;
@@ -61,7 +62,7 @@ struct TokenOrder {
     }
 };
 
-// Draws from the keys down to `last_kept`, with the heaviest first. Weights are integers, so any order of sums is exact.
+// Draws from the keys down to `last_kept`, with the heaviest first. Weights are integers, so their sums are exact.
 struct RankOrder {
     Shortlist keys;
     uint64 last_kept;
@@ -92,7 +93,8 @@ __device__ __noinline__ double shared_uniform(const Draw &draw, unsigned attempt
 }
 
 // As `_draw` in the oracle, which explains the attempts.
-template <typename Order> __device__ inline int draw_token(const Draw &draw, const float *scores, float highest, Order order) {
+template <typename Order>
+__device__ inline int draw_token(const Draw &draw, const float *scores, float highest, Order order) {
     Lottery lottery = {highest, draw.coldness, draw.min_p};
     double enough = 0;
     for (int attempt = 0, token = FAILED;; attempt++) {
@@ -156,7 +158,7 @@ struct Row {
         if (draw.top_k <= 0 || draw.top_k >= vocabulary)
             return draw_token(draw, scores, highest, TokenOrder{scores, vocabulary, bounds});
         const Shortlist keys = shortlist(scores, vocabulary, draw.top_k, own_best, tokens);
-        const uint64 last_kept = descend(keys.count, draw.top_k - 1, keys, [](uint64) { return 1; });
+        const uint64 last_kept = key_at_rank(keys.count, draw.top_k - 1, keys);
         return draw_token(draw, scores, highest, RankOrder{keys, last_kept});
     }
 

@@ -19,7 +19,7 @@ static_assert(sizeof(Draw) == DRAW_BYTES && sizeof(Edit) == EDIT_BYTES, "these m
 
 __device__ inline uint64 rotate(uint64 word, int bits) { return word >> bits | word << (64 - bits); }
 
-// In [0, 1). Each round is unrolled, so that the state stays in registers.
+// In [0, 1). A round's steps are unrolled, so that the state stays in registers.
 __device__ inline double uniform(const Draw &draw, unsigned attempt) {
     constexpr int DIGEST_BYTES = 8, MESSAGE_BYTES = 24;
     const uint64 initial[8] = {
