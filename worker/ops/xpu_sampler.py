@@ -147,14 +147,10 @@ def _draw(scores: Tensor, rows: NDArray[Any]) -> NDArray[Any]:
 
 
 def _invert(weights: Tensor, quantiles: NDArray[np.float64]) -> Tensor:
-    """Running sums start anew in each segment, as one in float32 over a vocabulary would lose the small weights."""
-    height, width = weights.shape
-    if missing := -width % _SEGMENT:
-        weights = paddle.concat([weights, paddle.zeros([height, missing], "float32")], 1)
-    segments = weights.reshape([height, -1, _SEGMENT])
-    sums = _sum(segments)
-    running = (paddle.cumsum(sums, 1) - sums + paddle.cumsum(segments, 2)).reshape([height, -1])
-    running = _where(weights > _number(0), running, -1)  # Rounding must not pick a weight of 0.
+    segments = _segments(weights)
+    sums = paddle.sum(segments, 2, keepdim=True)
+    running = paddle.cumsum(sums, 1) - sums + paddle.cumsum(segments, 2)
+    running = _where(segments > _number(0), running, -1).flatten(1)  # Rounding must not pick a weight of 0.
     return _first(running > _highest(running) * _column(quantiles.clip(0, 1 - _FLOAT32.eps)))
 
 
@@ -192,8 +188,16 @@ def _highest(values: Tensor) -> Tensor:
     return paddle.max(values, -1, keepdim=True)
 
 
+def _segments(values: Tensor) -> Tensor:
+    """Sums start anew in each, as one in float32 over a vocabulary could lose the small weights."""
+    height, width = values.shape
+    if missing := -width % _SEGMENT:
+        values = paddle.concat([values, paddle.zeros([height, missing], "float32")], 1)
+    return values.reshape([height, -1, _SEGMENT])
+
+
 def _sum(values: Tensor) -> Tensor:
-    return paddle.sum(values, -1, keepdim=True)
+    return paddle.sum(paddle.sum(_segments(values), 2), 1, keepdim=True)
 
 
 def _is_finite(values: Tensor) -> Tensor:
