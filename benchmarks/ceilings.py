@@ -81,12 +81,12 @@ static inline __attribute__((always_inline)) double multiply_integers(int bits) 
 double multiply8(void) { return multiply_integers(8); }
 double multiply4(void) { return multiply_integers(4); }
 
-double stream(const floats *from, int64_t bytes) {
+double stream(const floats *from, int64_t bytes, int prefetch) { /* It helps some CPUs, and slows others. */
     floats sums[4] = {0};
     int64_t length = bytes / BYTES / 4;
     for (int64_t at = 0; at < length; at++)
         for (int i = 0; i < 4; i++) {
-            __builtin_prefetch(from + i * length + at + 2048 / BYTES, 0, 2);
+            if (prefetch) __builtin_prefetch(from + i * length + at + 2048 / BYTES, 0, 2);
             sums[i] += from[i * length + at];
         }
     sink = sums[0] + sums[1] + sums[2] + sums[3];
@@ -171,7 +171,7 @@ def measure_ceilings(threads: int, model: Model) -> Ceilings:
     multipliers = {bits: getattr(probes, f"multiply{bits}") for bits in (16, 8, 4)}
     for probe in (*multipliers.values(), probes.stream):
         probe.restype = ctypes.c_double
-    probes.stream.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+    probes.stream.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     share = sum(model.sizes.values()) // threads // mmap.PAGESIZE * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, share * threads), np.float32)
     memory[:] = 1
@@ -186,7 +186,10 @@ def measure_ceilings(threads: int, model: Model) -> Ceilings:
             amount = sum(pool.map(pinned, range(threads)))
             return amount / min(seconds(lambda: list(pool.map(pinned, range(threads)))) for _ in range(10))
 
-    bandwidth = best_rate(lambda thread: probes.stream(memory.ctypes.data + thread * share, share))
+    def reading(prefetch: bool) -> float:
+        return best_rate(lambda thread: probes.stream(memory.ctypes.data + thread * share, share, prefetch))
+
+    bandwidth = max(reading(True), reading(False))
     return Ceilings(bandwidth, {bits: best_rate(lambda _, run=run: run()) for bits, run in multipliers.items()})
 
 
