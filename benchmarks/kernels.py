@@ -24,6 +24,7 @@ from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 from shapes import SHAPES, write_random_model
 
+from ipc.group import Alone
 from worker.paddle_runner import PaddleRunner
 from worker.runner import RunnerContext
 
@@ -37,16 +38,6 @@ STEPS = [
     Step("prefill 4 x 128", 4, 128, 0),
     Step("prefill 512, context 1536", 1, 512, 1536),
 ]
-
-
-class Alone:
-    rank, size = 0, 1
-
-    def all_reduce(self, values: NDArray[np.float32]) -> None:
-        pass
-
-    def gather(self, values: NDArray[np.float32]) -> list[NDArray[np.float32]]:
-        return [values]
 
 
 class SharedWeights:

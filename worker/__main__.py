@@ -74,7 +74,10 @@ def load_draft_model(draft: DraftSettings, child: Child, task: Assign) -> Runner
         max_num_seqs=min(task.settings.max_num_seqs, MOST_SPECULATING_ROWS // 2),
     )
     own_task = replace(task, weights=task.draft_weights, settings=settings)
-    return load(import_named(_DRAFT_RUNNER), child, own_task, Alone())
+    try:
+        return load(import_named(_DRAFT_RUNNER), child, own_task, Alone())
+    except Refused as error:
+        raise Refused(f"The draft model {draft.name} cannot be used. {error}") from None
 
 
 def speculation_in_effect(task: Assign, stepper: Stepper) -> tuple[SpeculationSettings | None, str]:

@@ -1,13 +1,12 @@
 """The weights that a replica's ranks hold, put together again as the checkpoint has them."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from worker.models.decoder_plan import decoder_plan
 from worker.models.plan import Matrices
 from worker.models.spec import describe
 from worker.ops import dequantize
+from worker.ops.layout import PANEL
 
 
 def quantized_weights(replica):
@@ -27,6 +26,6 @@ def quantized_weights(replica):
 def _matrices(linear, entry):
     form, count = entry.quantized, len(entry.stack)
     for index, weight in enumerate(linear.weight.reshape([count, -1])):
-        columns = np.concatenate([band.numpy() for band in dequantize.bands(replace(linear, weight=weight), form)])
+        columns = dequantize._widen(weight.reshape([-1, form.groups, 1 + form.lines, PANEL, 1]), form).numpy()
         order = linear.order.numpy().reshape(count, -1)[index] if form.has_order else np.arange(form.columns)
         yield columns[:, np.argsort(order)[np.count_nonzero(order < 0) :][: linear.inputs]]

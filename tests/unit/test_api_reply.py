@@ -19,6 +19,15 @@ TAGGED, BARE = (
     ServedModel.load(TINY, name="m", vocab_size=384, max_model_len=4096, config={}, chat_template=template)
     for template in (TAGGED_TEMPLATE, BARE_TEMPLATE)
 )
+LISTED = ServedModel.load(
+    TINY,
+    name="m",
+    vocab_size=384,
+    max_model_len=4096,
+    config={},
+    chat_template=TAGGED_TEMPLATE,
+    tool_call_parser="granite",
+)
 OSLO, TIME = '{"name": "weather", "arguments": {"city": "Oslo"}}', '{"name": "time", "arguments": {}}'
 BARE_OSLO, BARE_TIME = (call.replace("arguments", "parameters") for call in (OSLO, TIME))
 OSLO_CALL, TIME_CALL = ("weather", '{"city": "Oslo"}'), ("time", "{}")
@@ -70,6 +79,10 @@ def streamed(model, order, tokens, reason="stop"):
     ("model", "text", "content", "calls"),
     [
         (TAGGED, tagged(OSLO), None, [OSLO_CALL]),
+        (LISTED, f"<|tool_call|>[{OSLO}, {TIME}]", None, [OSLO_CALL, TIME_CALL]),
+        (LISTED, f"Let me see. <tool_call> [\n{TIME}\n]\n", "Let me see.", [TIME_CALL]),
+        (LISTED, f"<|tool_call|>[{OSLO}, 3]", f"<|tool_call|>[{OSLO}, 3]", []),
+        (LISTED, f"<|tool_call|>[{OSLO}", f"<|tool_call|>[{OSLO}", []),
         (TAGGED, f"Let me see.\n{tagged(OSLO)}\n{tagged(TIME)}\n", "Let me see.", [OSLO_CALL, TIME_CALL]),
         (TAGGED, f"One {tagged(TIME)} more.", "One more.", [TIME_CALL]),
         (TAGGED, tagged('{"arguments": {"city":"Oslo"}, "name": "weather"}'), None, [OSLO_CALL]),
@@ -189,3 +202,9 @@ def test_however_the_output_is_cut_the_deltas_add_up_to_the_whole_reply():
         if message.keys() == {"role", "content", "refusal"} and "<think>" not in text and not asked.stops:
             assert message["content"] == (None if asked.reply.forced else text) or asked.reply.starts_thinking, seed
     assert with_calls > 150 and with_reasoning > 200
+
+
+def test_a_forced_list_of_calls_is_read_and_leaks_nothing_if_it_is_cut():
+    forced, text = order(LISTED, tool_choice="required"), f"<|tool_call|>[{OSLO}, {TIME}]"
+    assert calls_of(whole(LISTED, forced, text)[0]) == [OSLO_CALL, TIME_CALL]
+    assert {whole(LISTED, forced, text[:end], "length")[0]["content"] for end in range(1, len(text))} == {None}

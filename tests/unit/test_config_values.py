@@ -4,6 +4,7 @@ import pytest
 
 from ipc.errors import Refused
 from launcher.config import make_config, read_config_file
+from launcher.speculative_config import read_speculative_config
 
 
 def read(tmp_path, line):
@@ -56,7 +57,8 @@ def test_a_value_is_read_as_meant(tmp_path, line, settings):
         ("speculative_config: {}", "needs a method"),
         ("speculative_config: {method: eagle3, model: m}", "no method 'eagle3'. Use ngram"),
         ("speculative_config: {method: [ngram]}", "no method"),
-        ("speculative_config: {method: ngram, prompt_lookup_max: 4}", "no key 'prompt_lookup_max'. Drop it"),
+        ("speculative_config: {method: ngram, prompt_lookup_max: 4}", "no key 'prompt_lookup_max'. Give only"),
+        ("""speculative_config: '{"method": "none", "Method": "ngram"}'""", "'method' twice"),
         ("speculative_config: {method: ngram, model: m}", "takes no model"),
         ("speculative_config: {method: draft_model}", "needs a model"),
         *[(f"speculative_config: {{model: m, num_speculative_tokens: {n}}}", "1 to 31") for n in (0, 32, 1.5, "true")],
@@ -67,3 +69,9 @@ def test_a_value_is_read_as_meant(tmp_path, line, settings):
 def test_an_unclear_value_is_refused(tmp_path, line, cause):
     with pytest.raises(Refused, match=cause):
         read(tmp_path, line)
+
+
+@pytest.mark.parametrize("given", [{"Method": "NGRAM"}, {"method": "ngram_match"}, {"model": "[ngram]"}])
+def test_other_spellings_of_ngram(given):
+    config = read_speculative_config(given | {"num-speculative-tokens": 3})
+    assert (config.method, config.model, config.num_speculative_tokens) == ("ngram", None, 3)

@@ -139,6 +139,7 @@ def test_the_tiny_checkpoints_are_accepted(folder):
     ("files", "named"),
     [
         ({}, "no safetensors weights"),
+        ({"gptq_model-4bit-128g.safetensors": ""}, "gptq_model-4bit-128g.safetensors.* rename it"),
         ({"pytorch_model.bin": ""}, "pytorch_model.bin"),
         ({"model-q4.gguf": ""}, "model-q4.gguf"),
         ({"model_state.pdparams": ""}, "model_state.pdparams"),

@@ -22,22 +22,22 @@ from worker.runner import RunnerContext
 def test_the_error_on_normal_weights(bits, error):
     """Without the refits, that of 4 bits would be 0.091."""
     weights = normal(0, 64, 1000)
-    assert (quantize(weights, bits, range(1000)).weights() - weights).std() < error
+    assert (quantize(weights, bits, range(1000), GROUP).weights() - weights).std() < error
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("value", [0, -3, 1e-38, 5e30])
 def test_a_group_of_equal_weights_is_kept(bits, value):
     weights = np.full((2, GROUP), value, np.float32)
-    np.testing.assert_allclose(quantize(weights, bits, range(GROUP)).weights(), weights, rtol=1e-5, atol=1e-30)
+    np.testing.assert_allclose(quantize(weights, bits, range(GROUP), GROUP).weights(), weights, rtol=1e-5, atol=1e-30)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_any_part_of_a_matrix_gets_the_weights_of_the_whole(bits):
     weights = normal(0, 9, 300)
-    whole = quantize(weights, bits, range(300)).weights()
+    whole = quantize(weights, bits, range(300), GROUP).weights()
     for rows, kept in [(slice(4, 5), range(64, 128)), (slice(0, 9), range(70, 71)), (slice(2, 7), range(100, 300))]:
-        part = quantize(weights[rows][:, covering(kept, 300)], bits, kept)
+        part = quantize(weights[rows][:, covering(kept, 300, GROUP)], bits, kept, GROUP)
         assert (part.weights() == whole[rows][:, kept]).all()
 
 
@@ -54,7 +54,7 @@ def test_the_weights_do_not_depend_on_the_bands_or_the_threads(monkeypatch, quan
 def load(folder, weights, form):
     save_file({"big.weight": weights}, folder / "model.safetensors")
     plan, ops = (
-        {"big": Matrices([[Piece.whole("big.weight", *weights.shape)]], form)},
+        {"big": Matrices([[Piece.whole("big.weight", *weights.shape)]], form, group=GROUP)},
         choice.make_ops("plain", SMALL, 1),
     )
     context = RunnerContext(folder, {}, "cpu:0", 2, None, 16, 16, 1, 1, lambda: None, None)

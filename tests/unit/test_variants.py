@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ipc.errors import Refused
 from tests.unit.held_weights import quantized_weights
 from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, config_as_launched, reference_errors
 from worker.models.spec import describe
@@ -54,3 +55,11 @@ def test_any_number_of_ranks_holds_the_weights_that_the_tool_reads(name):
     for module in compared:
         weights, sums = held[module, None], expected[module]
         assert [weights.sum(), abs(weights).sum()] == pytest.approx([sums["sum"], sums["abs"]], abs=share * sums["abs"])
+
+
+def test_zero_points_that_the_config_denies_are_refused():
+    folder = DATA / "models" / "tiny-w4a16"
+    config = config_as_launched(folder)
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["symmetric"] = True
+    with pytest.raises(Refused, match="weight_zero_point is not symmetric"):
+        Replica(folder, config=config)

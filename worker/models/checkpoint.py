@@ -94,6 +94,11 @@ def _weight_files(folder: Path) -> list[Path]:
         others = sorted(file.name for file in folder.iterdir() if file.suffix in OTHER_FORMATS)
         if others:
             raise Refused(f"The format of {others[0]} in {folder} is not implemented: convert it to safetensors.")
+        if misnamed := sorted(file.name for file in folder.glob("*.safetensors")):
+            raise Refused(
+                f"{folder} has {misnamed[0]}, but neither {WEIGHTS} nor {INDEX}: "
+                "rename it if it holds all the weights, or else download the index."
+            )
         raise Refused(f"{folder} has no safetensors weights: it needs {WEIGHTS}, or {INDEX} and its shards.")
     shards = [folder / name for name in shard_names(folder)]
     for shard in shards:
@@ -105,8 +110,11 @@ def _weight_files(folder: Path) -> list[Path]:
 def with_findings(folder: Path, config: Config) -> Config:
     """The config, with notes of what only the checkpoint can tell. A restarted worker does not open that again."""
     spec = describe(config)
+    is_published = bool(spec.quantization and spec.quantization.schemes)
+    if not (is_published or spec.tied_embeddings or spec.experts):
+        return config
     with Checkpoint(folder) as checkpoint:
-        if spec.quantization and spec.quantization.schemes:
+        if is_published:
             config = config | {FOUND_UNQUANTIZED: checkpoint.float_matrices()}
         return config | _found_ties(checkpoint, spec) | _found_experts(checkpoint, spec)
 
@@ -184,15 +192,19 @@ class Checkpoint(ExitStack):
         """The tensor as it was saved, mapped from its file for as long as the array lasts."""
         if name not in self._entries:
             raise Refused(f"The checkpoint in {self._folder} has no tensor {name}, which its config.json needs.")
-        shard, data_start, header = self._entries[name]
+        _, _, header = self._entries[name]
         if header["dtype"] not in dtypes:
             raise Refused(f"The tensor {name} is {header['dtype']}, but config.json needs {' or '.join(dtypes)}.")
         if _without_ones(header["shape"]) != _without_ones(shape):  # Tools differ on those, as in a single scale.
             raise Refused(f"The tensor {name} has shape {header['shape']}, but config.json needs {list(shape)}.")
+        return self.read_bytes(name).view(DTYPES[header["dtype"]]).reshape(shape)
+
+    def read_bytes(self, name: str) -> NDArray[np.uint8]:
+        shard, data_start, header = self._entries[name]
         start, end = (data_start + offset for offset in header["data_offsets"])
         skipped = start % mmap.ALLOCATIONGRANULARITY
         mapping = mmap.mmap(shard.fileno(), skipped + end - start, prot=mmap.PROT_READ, offset=start - skipped)
-        return np.frombuffer(mapping, DTYPES[header["dtype"]], offset=skipped).reshape(shape)
+        return np.frombuffer(mapping, np.uint8, offset=skipped)
 
     def are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         """By value, whatever their dtypes. Only a band of each is in memory at a time."""

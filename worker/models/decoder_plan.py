@@ -35,7 +35,8 @@ class _Planner:
         stack = [[self._some_outputs(module, self._spec.vocab_size, self._shard.vocab)]]
         quantization = self._spec.quantization
         if quantization and (quantization.bits or (name == "embedding" and quantization.scheme(module))):
-            self.plan[name] = Matrices(stack, smallest_format(stack[0][0], SENSITIVE_BITS, quantizer.GROUP))
+            form = smallest_format(stack[0][0], SENSITIVE_BITS, quantizer.GROUP)
+            self.plan[name] = Matrices(stack, form, group=quantizer.GROUP)
         else:
             self._add_matrices({name: stack})
 
@@ -118,16 +119,17 @@ class _Planner:
         quantization, leaders = self._spec.quantization, [pieces[0] for pieces in next(iter(stacks.values()))]
         modules = {piece.module for stack in stacks.values() for pieces in stack for piece in pieces}
         schemes = {quantization.scheme(module) for module in modules} if quantization else {None}
-        form, keeps_codes = None, False
+        form, keeps_codes, group = None, False, quantizer.GROUP
         if quantization and quantization.bits:
-            form = smallest_format(leaders[0], SENSITIVE_BITS if is_sensitive else quantization.bits, quantizer.GROUP)
+            form = smallest_format(leaders[0], SENSITIVE_BITS if is_sensitive else quantization.bits, group)
         elif len(schemes) == 1 and (scheme := next(iter(schemes))) and scheme.is_integer:
             form = smallest_format(leaders[0], scheme.bits, scheme.group or leaders[0].shape[1], scheme.reordered)
             keeps_codes = True
         elif any(schemes):  # FP8, or a mixture of formats. Rounding those to 8 bits adds little to their own error.
-            form = smallest_format(leaders[0], 8, quantizer.GROUP)
+            group = quantizer.FINE_GROUP
+            form = smallest_format(leaders[0], 8, group)
         for name, stack in stacks.items():
-            self.plan[name] = matrices = Matrices(stack, form, leaders if keeps_codes else None)
+            self.plan[name] = matrices = Matrices(stack, form, leaders if keeps_codes else None, group)
             if has_bias:
                 self.plan[f"{name}.bias"] = Vector([piece.bias() for piece in matrices.pieces])
 

@@ -88,26 +88,32 @@ class _Writer:
             write: Callable[[Band, Memory], int] = self._unquantized
             if form:
                 leader = matrices.leaders[index] if matrices.leaders else None
-                order = _column_order(self._groups(leader, pieces[0].inputs), form)
+                if leader:
+                    groups, read = self._source(leader).groups(leader.inputs), partial(self._keep_codes, leader)
+                else:
+                    groups = np.array(pieces[0].inputs) // matrices.group
+                    read = partial(self._quantize, form.bits, matrices.group)
+                order = _column_order(groups, form)
                 if form.has_order:
                     orders.view(np.int32).reshape(-1, form.columns)[index] = order
-                write = partial(self._quantized, form, order, leader)
+                write = partial(self._quantized, form, order, read)
             whole = [(piece, piece.rows()) for piece in pieces]
             for first in range(0, outputs, height):
                 end = min(first + height, outputs)
                 yield partial(write, _band(whole, first, end), own[size(first) : size(end)])
-
-    def _groups(self, leader: Piece | None, inputs: range) -> Indices:
-        return self._source(leader).groups(inputs) if leader else np.array(inputs) // quantizer.GROUP
 
     def _unquantized(self, band: Band, memory: Memory) -> int:
         self._ops.write_matrix(_stack([self._source(piece).floats(rows, piece.inputs) for piece, rows in band]), memory)
         return len(memory)
 
     def _quantized(
-        self, form: Quantized, order: NDArray[np.int32], leader: Piece | None, band: Band, memory: Memory
+        self,
+        form: Quantized,
+        order: NDArray[np.int32],
+        read: Callable[[Piece, Indices], Codes],
+        band: Band,
+        memory: Memory,
     ) -> int:
-        read = partial(self._keep_codes, leader) if leader else partial(self._quantize, form.bits)
         parts = [_arrange(read(piece, rows), form, order) for piece, rows in band]
         codes, scales, zeros = (np.concatenate(each) for each in zip(*parts, strict=True))
         form.write(codes, scales, zeros, memory)
@@ -115,17 +121,17 @@ class _Writer:
 
     def _keep_codes(self, leader: Piece, piece: Piece, rows: Indices) -> Codes:
         codes = self._source(piece).codes(rows, piece.inputs)
-        if piece != leader and not np.array_equal(codes.groups, self._groups(leader, piece.inputs)):
+        if piece != leader and not np.array_equal(codes.groups, self._source(leader).groups(piece.inputs)):
             raise Refused(
                 f"{piece.module} and {leader.module} take the same inputs but group them in different orders, which is "
                 "not implemented: serve a checkpoint that was quantized without desc_act or actorder."
             )
         return codes
 
-    def _quantize(self, bits: int, piece: Piece, rows: Indices) -> Codes:
-        values = self._source(piece).floats(rows, quantizer.covering(piece.inputs, piece.shape[1]))
+    def _quantize(self, bits: int, group: int, piece: Piece, rows: Indices) -> Codes:
+        values = self._source(piece).floats(rows, quantizer.covering(piece.inputs, piece.shape[1], group))
         with np.errstate(all="ignore"):  # Such values show in the scales.
-            codes = quantizer.quantize(values, bits, piece.inputs)
+            codes = quantizer.quantize(values, bits, piece.inputs, group)
         if not np.isfinite(codes.scales).all():
             raise Refused(f"The tensor {piece.name} has values that are not finite: download the checkpoint again.")
         return codes

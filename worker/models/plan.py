@@ -67,6 +67,7 @@ class Matrices:
     quantized: Quantized | None = None
     leaders: list[Piece] | None = None
     """Set if the checkpoint's own codes are kept: for each matrix, the piece whose groups decide its order."""
+    group: int = 0  # Otherwise the quantizer makes the codes, in groups of so many inputs.
 
     @property
     def pieces(self) -> list[Piece]:

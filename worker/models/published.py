@@ -46,6 +46,11 @@ class Source:
 
     def codes(self, rows: Indices, inputs: range) -> Codes:
         read = {"awq": self._awq, "pack-quantized": self._packed, "int-quantized": self._integers}
+        if self._scheme.symmetric and (name := self._name("weight_zero_point")) in self._checkpoint:
+            # Some releases save them all the same: as zeros, or packed as the middle code.
+            saved = self._checkpoint.read_bytes(name)
+            if not any((saved == middle).all() for middle in (0, 0x80, 0x88)):
+                raise self._malformed("weight_zero_point", "is not symmetric, as config.json says")
         codes, scales, zeros = read.get(self._scheme.packing, self._gptq)(rows, inputs)
         return Codes(codes.astype(np.uint8, copy=False), scales, zeros.astype(np.float32), self.groups(inputs))
 
@@ -54,8 +59,9 @@ class Source:
         scheme, name = self._scheme, "g_idx" if self._scheme.packing.startswith("gptq") else "weight_g_idx"
         in_place = np.arange(self._inputs) // (scheme.group or self._inputs)
         groups = in_place
-        if scheme.reordered or (name == "g_idx" and self._name(name) in self._checkpoint):
-            groups = self._tensor(name, (self._inputs,), "I32", "I64").astype(np.int64)
+        if scheme.reordered or self._name(name) in self._checkpoint:
+            saved = self._tensor(name, (self._inputs,), "I32", "I64").astype(np.int64)
+            groups = in_place if (saved == -1).all() else saved  # So compressed-tensors marks an order that is unused.
             if not np.array_equal(np.sort(groups) if scheme.reordered else groups, in_place):
                 raise self._malformed(name, "does not make the groups that config.json describes")
         return groups[inputs.start : inputs.stop]

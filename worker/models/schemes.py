@@ -16,7 +16,8 @@ FOUND_UNQUANTIZED = "paddock_found_unquantized"  # the modules whose matrices th
 
 FLAG_BITS = {"wint8": 8, "wint4": 4}
 _SOURCE = "quantization_config"
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of the first releases of those tools
+# Where tools have put the settings instead, each with the method that it implies.
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
 _WHOLE = 0
 _LINEARS, _EMBEDDINGS = r"(?!.*\.embed_tokens$)", r".*\.embed_tokens$"  # patterns for the modules of each class
 
@@ -185,6 +186,8 @@ def _block(settings: Config, key: str) -> tuple[int, int]:
 def _one_of(settings: Config, key: str, *implemented: Any) -> Any:
     value = settings.get(key)
     value = value.lower() if isinstance(value, str) else value
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
     if value not in implemented:
         raise _unimplemented(settings, key, ", ".join(map(repr, implemented)))
     return implemented[implemented.index(value)]

@@ -91,6 +91,9 @@ def _tag(vocabulary: Vocabulary, tag: str) -> str:
 
 def _call_rules(vocabulary: Vocabulary, rules: ReplyRules) -> list[str]:
     form, call = rules.call_format, 'named "}"'
+    if form.is_list:
+        more = f'(", " {call})*' if rules.parallel else ""
+        return [f'calls: {_tag(vocabulary, form.opening)} "[" {call} {more} "]"']
     if form.opening:
         call = rf'{_tag(vocabulary, form.opening)} "\n" {call} "\n" {_tag(vocabulary, form.closing)}'
     return [f"call: {call}", r'calls: call ("\n" call)*' if rules.parallel and form.parallel else "calls: call"]

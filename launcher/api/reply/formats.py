@@ -18,6 +18,8 @@ class CallFormat:
     arguments_key: str
     fillers: tuple[str, ...]  # may come before a call, and mean nothing
     parallel: bool  # whether its templates take several calls in one message
+    is_list: bool = False  # One opening tag comes before a JSON list of all the calls.
+    other_openings: tuple[str, ...] = ()  # that its models write too
 
     def head(self, name: str) -> str:
         """What a call has before its arguments, inside its tags."""
@@ -29,6 +31,7 @@ FORMATS = {
     "llama3": CallFormat(
         ('"parameters"', "<|python_tag|>", "<|start_header_id|>"), "", "", "parameters", (";", "<|python_tag|>"), False
     ),
+    "granite": CallFormat(("<|tool_call|>",), "<|tool_call|>", "", "arguments", (), True, True, ("<tool_call>",)),
 }
 PLAIN_JSON = FORMATS["llama3"]  # for a model that was taught no format
 

@@ -96,12 +96,41 @@ class ReplyParser:
         for filler in form.fillers:
             yield from cursor.skip(filler)
             yield from cursor.take_spaces()
-        if not (yield from cursor.skip(form.opening)):
+        for opening in (form.opening, *form.other_openings):
+            if (yield from cursor.skip(opening)):
+                break
+        else:
             return False
         yield from cursor.take_spaces()
+        if form.is_list:
+            return (yield from cursor.skip("[")) and (yield from self._listed_calls())
         if (yield from cursor.peek()) != "{":
             return False
         return (yield from self._forced_call() if self._rules.forced else self._free_call())
+
+    def _listed_calls(self) -> Reading[bool]:
+        """From just inside the list. Free calls are held back until all of it has proved to be calls."""
+        cursor, rules, held = self._cursor, self._rules, list[list[Part]]()
+        while True:
+            yield from cursor.take_spaces()
+            characters: list[str] = []
+            if (yield from cursor.peek()) != "{":
+                return rules.forced
+            if rules.forced:
+                yield from self._forced_call()
+            elif (yield from self._object(characters.append)) and (call := self._checked(characters, len(held))):
+                held.append(call)
+            else:
+                return False
+            yield from cursor.take_spaces()
+            if not (yield from cursor.skip(",")):
+                break
+        if not (yield from cursor.skip("]")):
+            return rules.forced
+        for call in held if rules.parallel else held[:1]:
+            self._parts += call
+            self.whole_calls += 1
+        return True
 
     def _forced_call(self) -> Reading[bool]:
         """It cannot turn out to be anything else, so its arguments are sent as they come."""
@@ -118,7 +147,8 @@ class ReplyParser:
         else:
             self._parts.append(Part("name", name, index))
             self.whole_calls += yield from self._object(lambda text: self._parts.append(Part("arguments", text, index)))
-        for _ in "}\n" + self._rules.call_format.closing:
+        form = self._rules.call_format
+        for _ in "}" if form.is_list else "}\n" + form.closing:
             yield from cursor.take()
         return True
 
@@ -126,7 +156,7 @@ class ReplyParser:
         """It is held back until it has proved to be a call, since text that has been sent as one would be lost."""
         cursor, form = self._cursor, self._rules.call_format
         characters: list[str] = []
-        if not ((yield from self._object(characters.append)) and (call := self._checked("".join(characters)))):
+        if not ((yield from self._object(characters.append)) and (call := self._checked(characters))):
             return False
         end = cursor.at
         yield from cursor.take_spaces()
@@ -154,10 +184,10 @@ class ReplyParser:
                 return True
         return False
 
-    def _checked(self, text: str) -> list[Part] | None:
+    def _checked(self, characters: list[str], held_before: int = 0) -> list[Part] | None:
         """The call's parts, if this object is a call of a known function, and nothing more."""
         try:
-            call = json.loads(text, strict=False)
+            call = json.loads("".join(characters), strict=False)
             name = call.pop("name", None)
             arguments = call.pop("arguments" if "arguments" in call else "parameters", {})
             written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
@@ -166,7 +196,7 @@ class ReplyParser:
         is_known = isinstance(name, str) and name in self._rules.functions
         if not (is_known and isinstance(arguments, dict) and call in ({}, {"type": "function"})):
             return None
-        index = self.whole_calls
+        index = self.whole_calls + held_before
         if name not in self._rules.custom:
             written = written.encode(errors="backslashreplace").decode()  # A lone surrogate gets its escape back.
             return [Part("name", name, index), Part("arguments", written, index)]

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 GELU_CODES = {None: 0, "erf": 1, "tanh": 2}  # as in kernels.h
 TOWER_BLOCK_SIZE = 256  # attention.h's span, so that a block never cuts a product short
+SPLIT_ATTENTION_BYTES = 8 << 20  # the most that attention.h keeps while threads share a long context
 TOWER_SLAB = 1024  # queries between two reports of progress
 
 
@@ -88,7 +89,7 @@ class NativeOps:
         return _workspace_bytes(rows, experts) + self.scratch_bytes(rows * experts.chosen, widest, 0)
 
     def scratch_bytes(self, rows: int, widest: int, context: int) -> int:
-        return 4 * rows * (widest + layout.PANEL)
+        return max(4 * rows * (widest + layout.PANEL), SPLIT_ATTENTION_BYTES)
 
     def page(self, rows: Rows, upload: Upload) -> tuple["Paging", list[Tensor]]:
         tensors = [upload(array) for array in (rows.positions, rows.starts, rows.block_tables)]
