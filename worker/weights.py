@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ipc.fingerprint import fingerprint
-from ipc.memory import Handle, map_fd, opened
+from ipc.memory import Handle, map_fd, opened, with_huge_pages
 from ipc.messages import WorkerSettings
 
 # From linux/fcntl.h, since conda's Pythons lack these names.
@@ -29,7 +29,7 @@ class SharedWeights:
                 self.check_source()
                 os.ftruncate(fd, 0)  # A worker may have died half-way through.
                 os.ftruncate(fd, size)
-                fill(map_fd(fd))
+                fill(with_huge_pages(map_fd(fd)))
                 self.check_source()
                 fcntl.fcntl(fd, _F_ADD_SEALS, _SEALS)  # fails if `fill` kept a view of the writable array
             fcntl.flock(fd, fcntl.LOCK_UN)  # The mapping would keep the lock.
