@@ -145,9 +145,8 @@ class PaddleRunner(Stepper):
             total += 4 * logits * (1 if ranks == 1 else 3)  # shares, gathered, joined
         else:
             total += (2 + 4) * logits // ranks  # as computed, and widened
-            if (
-                ranks > 1
-            ):  # The zeros around a share, and the joined rows: in float32, or in bfloat16 and in graphs too.
+            if ranks > 1:
+                # The zeros around a share, and the joined rows: in float32, or in bfloat16 and in graphs too.
                 total += 2 * 4 * logits
         if self._recorder:  # Graphs have working memory of their own, and each keeps its logits.
             total += step_bytes(self._graph_rows) + 2 * sum(capture_sizes(self._graph_rows)) * weights.lm_head.outputs
