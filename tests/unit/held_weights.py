@@ -25,7 +25,7 @@ def quantized_weights(replica):
 
 def _matrices(linear, entry):
     form, count = entry.quantized, len(entry.stack)
-    for index, weight in enumerate(linear.weight.reshape([count, -1])):
+    for index, weight in enumerate(linear.weight.view("int32").reshape([count, -1])):
         columns = dequantize._widen(weight.reshape([-1, form.groups, 1 + form.lines, PANEL, 1]), form).numpy()
         order = linear.order.numpy().reshape(count, -1)[index] if form.has_order else np.arange(form.columns)
         yield columns[:, np.argsort(order)[np.count_nonzero(order < 0) :][: linear.inputs]]

@@ -81,8 +81,6 @@ def streamed(model, order, tokens, reason="stop"):
         (TAGGED, tagged(OSLO), None, [OSLO_CALL]),
         (LISTED, f"<|tool_call|>[{OSLO}, {TIME}]", None, [OSLO_CALL, TIME_CALL]),
         (LISTED, f"Let me see. <tool_call> [\n{TIME}\n]\n", "Let me see.", [TIME_CALL]),
-        (LISTED, f"<|tool_call|>[{OSLO}, 3]", f"<|tool_call|>[{OSLO}, 3]", []),
-        (LISTED, f"<|tool_call|>[{OSLO}", f"<|tool_call|>[{OSLO}", []),
         (TAGGED, f"Let me see.\n{tagged(OSLO)}\n{tagged(TIME)}\n", "Let me see.", [OSLO_CALL, TIME_CALL]),
         (TAGGED, f"One {tagged(TIME)} more.", "One more.", [TIME_CALL]),
         (TAGGED, tagged('{"arguments": {"city":"Oslo"}, "name": "weather"}'), None, [OSLO_CALL]),
@@ -202,6 +200,12 @@ def test_however_the_output_is_cut_the_deltas_add_up_to_the_whole_reply():
         if message.keys() == {"role", "content", "refusal"} and "<think>" not in text and not asked.stops:
             assert message["content"] == (None if asked.reply.forced else text) or asked.reply.starts_thinking, seed
     assert with_calls > 150 and with_reasoning > 200
+
+
+@pytest.mark.parametrize("text", [f"<|tool_call|>[{OSLO}, 3]", f"<|tool_call|>[{OSLO}", "<|tool_call|>[]"])
+def test_a_list_that_is_not_all_calls_stays_content(text):
+    message, reason = whole(LISTED, order(LISTED), text)
+    assert (message["content"], calls_of(message), reason) == (text, [], "stop")
 
 
 def test_a_forced_list_of_calls_is_read_and_leaks_nothing_if_it_is_cut():
