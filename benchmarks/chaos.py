@@ -14,6 +14,7 @@ from contextlib import suppress
 from common import Paddock, fresh_prompt, print_machine, wait_until
 
 CLIENTS = 6
+DRAFTS = """--speculative-config '{"method": "ngram"}'"""  # as by default
 LIMITS = "--max-restarts 1000 --hang-timeout 2 --max-model-len 512 --num-gpu-blocks-override 32 --num-cpu-blocks 8"
 
 
@@ -79,7 +80,7 @@ def main():
         with server.request("/v1/cluster/scale", {"prefill": prefill, "decode": decode}) as response:
             outcomes.append("scaled" if response.status == 200 else f"failed to scale: {response.read()}")
 
-    with Paddock(f"{layout} {LIMITS}") as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with Paddock(f"{layout} {LIMITS} {DRAFTS}") as server, ThreadPoolExecutor(CLIENTS) as pool:
         expected, before = footprint(server, requests)
         try:
             clients = [pool.submit(client) for _ in range(CLIENTS)]

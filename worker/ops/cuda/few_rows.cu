@@ -1,7 +1,7 @@
 // Bfloat16 matmuls for steps of at most FEW_ROWS rows, whose time is that of reading the weights once.
 //
-// Such a step cannot afford a launch for each norm, gate and residual sum, so these kernels do them on the way. A thread
-// block computes TILE outputs for all the rows. Its warps divide the inputs, and add up through shared memory.
+// Such a step cannot afford a launch for each norm, gate and residual sum, so these kernels do them on the way. A
+// thread block computes TILE outputs for all the rows. Its warps divide the inputs, and add up through shared memory.
 //
 // A product does not care about the order of its inputs, if both sides have the same. So a lane takes 16 bytes of its
 // output's weights as they lie, and the same 8 inputs of its row, whichever inputs `multiply_add` takes them for.
