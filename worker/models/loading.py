@@ -6,7 +6,7 @@ work for each thread.
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -41,11 +41,7 @@ def fill(plan: Plan, quantization: Quantization | None, ops: Ops, context: Runne
     writer, progress = _Writer(Checkpoint(context.model_path), quantization, ops), _Progress(len(memory), context)
     with writer.checkpoint, ThreadPoolExecutor(context.threads, "loading") as threads:
         for name, entry in plan.items():
-            own = memory[places[name]]
-            tasks = (
-                writer.matrix_tasks(entry, own) if isinstance(entry, Matrices) else [partial(writer.vector, entry, own)]
-            )
-            for written in threads.map(lambda task: task(), tasks):
+            for written in threads.map(lambda task: task(), writer.tasks(entry, memory[places[name]])):
                 progress.add(written)
 
 
@@ -72,35 +68,41 @@ class _Writer:
         self.checkpoint, self._ops = checkpoint, ops
         self._source = partial(Source, checkpoint, quantization=quantization)
 
-    def vector(self, vector: Vector, memory: Memory) -> int:
+    def tasks(self, entry: Vector | Matrices, memory: Memory) -> Iterable[Callable[[], int]]:
+        if isinstance(entry, Vector):
+            return [partial(self._vector, entry, memory)]
+        return self._matrix_tasks(entry, memory)
+
+    def _vector(self, vector: Vector, memory: Memory) -> int:
         parts = [widen(self._source(piece).floats(piece.rows(), piece.inputs)).ravel() for piece in vector.pieces]
         memory.view(np.float32)[:] = (np.concatenate(parts) + vector.shift) * vector.scale
         return len(memory)
 
-    def matrix_tasks(self, matrices: Matrices, memory: Memory) -> Iterator[Callable[[], int]]:
-        (outputs, inputs), form = matrices.shape, matrices.quantized
+    def _matrix_tasks(self, matrices: Matrices, memory: Memory) -> Iterator[Callable[[], int]]:
+        (outputs, inputs), count = matrices.shape, len(matrices.stack)
         size = partial(matrices.rows_bytes, matrix_bytes=self._ops.matrix_bytes)
-        weights, orders = np.split(memory, [matrices.weights_bytes(self._ops.matrix_bytes)])
+        weights, orders = (part.reshape(count, -1) for part in np.split(memory, [count * size(outputs)]))
         height = padded_outputs(-(-BAND_WEIGHTS // inputs))
-        for index, (pieces, own) in enumerate(
-            zip(matrices.stack, weights.reshape(len(matrices.stack), -1), strict=True)
-        ):
-            write: Callable[[Band, Memory], int] = self._unquantized
-            if form:
-                leader = matrices.leaders[index] if matrices.leaders else None
-                if leader:
-                    groups, read = self._source(leader).groups(leader.inputs), partial(self._keep_codes, leader)
-                else:
-                    groups = np.array(pieces[0].inputs) // matrices.group
-                    read = partial(self._quantize, form.bits, matrices.group)
-                order = _column_order(groups, form)
-                if form.has_order:
-                    orders.view(np.int32).reshape(-1, form.columns)[index] = order
-                write = partial(self._quantized, form, order, read)
-            whole = [(piece, piece.rows()) for piece in pieces]
+        for index, pieces in enumerate(matrices.stack):
+            write, whole = self._band_writer(matrices, index, orders[index]), [(each, each.rows()) for each in pieces]
             for first in range(0, outputs, height):
                 end = min(first + height, outputs)
-                yield partial(write, _band(whole, first, end), own[size(first) : size(end)])
+                yield partial(write, _band(whole, first, end), weights[index, size(first) : size(end)])
+
+    def _band_writer(self, matrices: Matrices, index: int, order_memory: Memory) -> Callable[[Band, Memory], int]:
+        """For one matrix of the stack. This writes its order, if it has one."""
+        if not (form := matrices.quantized):
+            return self._unquantized
+        if matrices.leaders:
+            leader = matrices.leaders[index]
+            groups, read = self._source(leader).groups(leader.inputs), partial(self._keep_codes, leader)
+        else:
+            groups = np.array(matrices.stack[index][0].inputs) // matrices.group
+            read = partial(self._quantize, form.bits, matrices.group)
+        order = _column_order(groups, form)
+        if form.has_order:
+            order_memory.view(np.int32)[:] = order
+        return partial(self._quantized, form, order, read)
 
     def _unquantized(self, band: Band, memory: Memory) -> int:
         self._ops.write_matrix(_stack([self._source(piece).floats(rows, piece.inputs) for piece, rows in band]), memory)
