@@ -8,7 +8,7 @@ from worker.models.decoder_plan import decoder_plan
 from worker.models.plan import MatrixBytes, lay_out
 from worker.models.spec import describe
 from worker.models.tower_plan import tower_plan
-from worker.ops.layout import padded_outputs
+from worker.ops import layout
 
 
 def packed_bytes(model_config: dict[str, Any], device: str, ranks: int) -> list[int]:
@@ -25,4 +25,4 @@ def _matrix_bytes(device: str) -> MatrixBytes:
         return lambda outputs, inputs: 2 * outputs * inputs
     if os.environ.get("PADDOCK_KERNELS") == "paddle" or not find_spec("worker.ops.native._kernels"):
         return lambda outputs, inputs: 4 * outputs * inputs
-    return lambda outputs, inputs: 2 * padded_outputs(outputs) * (inputs + inputs % 2)
+    return layout.matrix_bytes

@@ -30,7 +30,7 @@ from worker.ops.upload import layer_caches
 from worker.repeater import Repeater
 from worker.runner import Batch, Group, RunnerContext
 from worker.sampler import sample
-from worker.stepping import MOST_SPECULATING_ROWS, Finish, Stepper, checked_logits
+from worker.stepping import MOST_SPECULATING_ROWS, Finish, Stepper, sample_on_host
 
 use_device("cpu")  # A build for cards would start on the first card, and make a context there.
 warm_up()  # A spare process imports this module and waits, so a restart does not pay for first calls.
@@ -92,9 +92,7 @@ class PaddleRunner(Stepper):
     def launch(self, batch: Batch, draws: Draws | None) -> Finish:
         """On a card the logits stay there, so this does not go through `forward`."""
         if not self._card_sampler:
-            logits = self.forward(batch)
-            drawn = self._sample(checked_logits(logits, draws, sum(self._vocab_shares)), draws) if draws else None
-            return lambda: drawn
+            return sample_on_host(self._sample, self.forward(batch), draws, sum(self._vocab_shares))
         self._enqueue(batch, draws)
         return partial(self._finish, self._card_sampler.end())
 

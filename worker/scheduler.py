@@ -165,7 +165,7 @@ class Scheduler:
         """A grammar and penalties need the real token. And a suspect must have the device to itself."""
         for chunk in running:
             sampling = chunk.sequence.placed.sampling
-            if not chunk.sequence.is_plain and chunk.samples and (sampling.grammar or sampling.has_penalties):
+            if chunk.samples and (sampling.grammar or sampling.has_penalties):
                 return False
         return not any(sequence.suspect for sequence in (*self.sequences.values(), next(iter(running)).sequence))
 

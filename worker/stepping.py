@@ -11,6 +11,7 @@ from worker.runner import Batch, Runner
 from worker.sampler import sample
 
 Finish = Callable[[], Drawn | None]
+Sampler = Callable[[NDArray[np.float32], Draws], Drawn]
 MOST_SPECULATING_ROWS = 32  # A step with drafts has no more, and all of them want logits.
 
 
@@ -36,15 +37,17 @@ class HostSampling(Stepper):
         self._runner, self._vocab_size = runner, vocab_size
 
     def launch(self, batch: Batch, draws: Draws | None) -> Finish:
-        logits = self._runner.forward(batch)
-        drawn = sample(checked_logits(logits, draws, self._vocab_size), draws) if draws else None
-        return lambda: drawn
+        return sample_on_host(sample, self._runner.forward(batch), draws, self._vocab_size)
 
 
-def checked_logits(logits: NDArray[np.float32], draws: Draws, vocab_size: int) -> NDArray[np.float32]:
+def sample_on_host(sampler: Sampler, logits: NDArray[np.float32], draws: Draws | None, vocab_size: int) -> Finish:
+    """End a step whose `forward` has returned."""
+    if not draws:
+        return lambda: None
     if (shape := list(np.shape(logits))) != [len(draws.rows), vocab_size]:
         raise ValueError(
             f"the runner's forward gave logits of shape {shape}, but must give {[len(draws.rows), vocab_size]}: "
             "a row for each of batch.logit_rows, as wide as vocab_size in config.json"
         )
-    return np.ascontiguousarray(logits, np.float32)
+    drawn = sampler(np.ascontiguousarray(logits, np.float32), draws)
+    return lambda: drawn

@@ -31,13 +31,13 @@ class Source:
 
     def __init__(self, checkpoint: Checkpoint, piece: Piece, quantization: Quantization | None) -> None:
         self._checkpoint, self._piece = checkpoint, piece
-        self._quantization = quantization
+        self._published = quantization.scheme(piece.module) if quantization else None
         self._outputs, self._inputs = piece.shape[0], piece.shape[-1]
 
     def floats(self, rows: Indices, inputs: range) -> NDArray[Any]:
         """`[rows, inputs]`, as floats or as bfloat16."""
         piece, kept = self._piece, slice(inputs.start, inputs.stop)
-        if self._checkpoint.holds_floats(piece.name) or not self._is_published:
+        if self._checkpoint.holds_floats(piece.name) or not self._published:
             return self._read(piece.name, piece.shape, FLOATS).reshape(self._outputs, -1)[rows, kept]
         if self._scheme.is_integer:
             return self.codes(rows, inputs).weights()
@@ -67,14 +67,9 @@ class Source:
         return groups[inputs.start : inputs.stop]
 
     @property
-    def _is_published(self) -> bool:
-        return bool(self._quantization and self._quantization.scheme(self._piece.module))
-
-    @property
     def _scheme(self) -> Scheme:
-        scheme = self._quantization and self._quantization.scheme(self._piece.module)
-        assert scheme
-        return scheme
+        assert self._published
+        return self._published
 
     @property
     def _group_count(self) -> int:

@@ -7,6 +7,7 @@ A K tile is the matrix `[block_size, head_dim]` and a V tile the matrix `[head_d
 attention's products are ordinary matmuls.
 """
 
+import math
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +21,15 @@ Element = TypeVar("Element", bound=np.generic)
 def padded_outputs(outputs: int) -> int:
     """A matmul takes two panels at a time."""
     return outputs + -outputs % (2 * PANEL)
+
+
+def padded_shape(outputs: int, inputs: int) -> tuple[int, int]:
+    return padded_outputs(outputs), inputs + inputs % 2
+
+
+def matrix_bytes(outputs: int, inputs: int) -> int:
+    """Of a matrix of weights, with its padding."""
+    return 2 * math.prod(padded_shape(outputs, inputs))
 
 
 def pack(matrix: NDArray[Element]) -> NDArray[Element]:

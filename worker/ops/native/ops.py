@@ -4,7 +4,6 @@ Ops are queued, and run together in `wait`. A matmul streams enough weights to p
 caches, so Python between the kernels would take several times as long as the same Python in one go.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -68,11 +67,11 @@ class NativeOps:
         self._recording: list[_Queue] | None = None
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        return 2 * math.prod(_padded(outputs, inputs))
+        return layout.matrix_bytes(outputs, inputs)
 
     def write_matrix(self, values: NDArray[Any], memory: NDArray[np.uint8]) -> None:
         outputs, inputs = values.shape
-        padded_outputs, padded_inputs = _padded(outputs, inputs)
+        padded_outputs, padded_inputs = layout.padded_shape(outputs, inputs)
         if (padded_outputs, padded_inputs) != (outputs, inputs):
             values = np.pad(values, ((0, padded_outputs - outputs), (0, padded_inputs - inputs)))
         pairs = layout.pack(np.ascontiguousarray(narrow(values))).view(np.uint32)  # Whole pairs move much faster.
@@ -293,7 +292,3 @@ def _paging(geometry: Geometry, positions: Tensor, starts: Tensor, tables: Tenso
     sequences, table_width = tables.shape
     shape = (geometry.query_heads, geometry.kv_heads, geometry.head_dim, geometry.block_size, sequences, table_width)
     return (*shape, positions.data_ptr(), starts.data_ptr(), tables.data_ptr())
-
-
-def _padded(outputs: int, inputs: int) -> tuple[int, int]:
-    return layout.padded_outputs(outputs), inputs + inputs % 2
