@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.common import Paddock, fresh_prompt, print_machine, wait_until
 from benchmarks.shapes import SHAPES, write_random_model
-from launcher.bench.stream import Stream
+from launcher.cli.bench.stream import Stream
 from worker.models.decoder_plan import decoder_plan
 from worker.models.plan import Matrices
 from worker.models.schemes import with_quantization

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.bench.workloads import WORKLOADS, Workload
+from launcher.cli.bench.workloads import WORKLOADS, Workload
 from worker.models.decoder_plan import decoder_plan
 from worker.models.plan import Matrices
 from worker.models.schemes import with_quantization

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from common import Paddock, fresh_prompt, print_machine, wait_until
 
-from launcher.bench.report import percentile
-from launcher.bench.stream import Stream
+from launcher.cli.bench.report import percentile
+from launcher.cli.bench.stream import Stream
 
 STREAMS, STREAM_TOKENS, LONG_PROMPT = 4, 400, 2000
 SPLIT, MIXED = "--no-spares --prefill 1 --decode 1", "--no-spares --data-parallel-size 2"

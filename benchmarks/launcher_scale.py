@@ -29,16 +29,16 @@ from ipc.leases import Filled, KeyChanges, Open, Place, Progress, Report, Withdr
 from ipc.messages import Attach, Listening, Loaded, Manage, OpenPools, PeerSettings, Pools, Ready
 from ipc.sampling import Sampling, Token
 from ipc.version import VERSION
-from launcher.config import Config
+from launcher.control.routing.router import Router
 from launcher.devices.inventory import Inventory
-from launcher.hosts.messages import Beat, Join, Offer, Relayed, StartManager, Status, Welcome
-from launcher.model_files import content_digest, prepare_model
-from launcher.monitor.vitals import Vitals
-from launcher.plan import ReplicaPlan
-from launcher.routing.router import Router
-from launcher.rules import resolve
-from launcher.service import Job
-from launcher.supervision.report import HostReport, ProcessReport
+from launcher.host.report import HostReport, ProcessReport
+from launcher.host.vitals import Vitals
+from launcher.model.files import content_digest, prepare_model
+from launcher.planning.plan import ReplicaPlan
+from launcher.protocol.hosts import Beat, Join, Offer, Relayed, StartManager, Status, Welcome
+from launcher.protocol.jobs import Job
+from launcher.settings.config import Config
+from launcher.settings.rules import resolve
 
 WORKERS_PER_HOST, STREAMS_PER_WORKER, BLOCK = 8, 8, 64
 STEADY_RATE, FLOOD_RATE = 4000, 40_000  # tokens a second

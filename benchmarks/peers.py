@@ -19,7 +19,7 @@ import psutil
 from chart import Panel, draw_chart
 from common import MODEL, Paddock, Server, cpu_name, fresh_prompt, model_folder
 
-from launcher.bench.workloads import WORKLOADS
+from launcher.cli.bench.workloads import WORKLOADS
 
 OURS = "Paddock"
 LLAMA_LAYOUTS = [(1, 4096, ["single", "prefill", "shared"]), (32, 16384, ["batch"])]  # slots, tokens of KV, workloads

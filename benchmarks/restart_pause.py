@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from common import Paddock, Server, fresh_prompt, print_machine, wait_until
 
-from launcher.bench.stream import Stream
+from launcher.cli.bench.stream import Stream
 
 KILLS = 9
 

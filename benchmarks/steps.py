@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from common import MODEL, Paddock, print_machine
 
-from launcher.bench.workloads import WORKLOADS
+from launcher.cli.bench.workloads import WORKLOADS
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9}
 

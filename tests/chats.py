@@ -2,8 +2,8 @@
 
 import json
 
-from launcher.api import chat
-from launcher.api.media.prompt import Prompt
+from launcher.frontend.dialects import chat
+from launcher.frontend.prompt.media.prompt import Prompt
 
 TAGGED_TEMPLATE = """\
 {% if tools %}<|start|>system

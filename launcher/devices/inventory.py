@@ -9,7 +9,7 @@ from ipc.codec import message
 from ipc.errors import Refused
 from launcher.devices.discovery import VENDORS, refusal
 from launcher.devices.found import VISIBLE_DEVICES, Absent
-from launcher.machine import allowed_cores, usable_cores
+from launcher.devices.machine import allowed_cores, usable_cores
 
 log = logging.getLogger(__name__)
 

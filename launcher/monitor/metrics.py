@@ -10,10 +10,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from launcher.frontend.replies import REPLIES
+from launcher.frontend.traffic import BOUNDS_S, TRAFFIC, Histogram
 from launcher.monitor.monitor import Monitor
 from launcher.monitor.records import Json
-from launcher.monitor.replies import REPLIES
-from launcher.monitor.traffic import BOUNDS_S, TRAFFIC, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "paddock:"

@@ -9,16 +9,16 @@ from typing import Any
 
 from ipc.messages import TIERS
 from ipc.version import VERSION
-from launcher.config import Config
-from launcher.hosts.roster import Hosts
-from launcher.monitor.logbook import Logbook
+from launcher.control.routing.router import Router
+from launcher.control.supervision.supervisor import Supervisor
+from launcher.frontend.traffic import TRAFFIC
+from launcher.host.links.roster import Hosts
+from launcher.host.vitals import Sampler, Vitals
+from launcher.log.logbook import Logbook
+from launcher.log.output import dropped_lines
 from launcher.monitor.records import TIER_COUNTS, Json, Records
 from launcher.monitor.totals import Totals
-from launcher.monitor.traffic import TRAFFIC
-from launcher.monitor.vitals import Sampler, Vitals
-from launcher.output import dropped_lines
-from launcher.routing.router import Router
-from launcher.supervision.supervisor import Supervisor
+from launcher.settings.config import Config
 
 HISTORY_POINTS = 600  # one a second
 RATE_WINDOW_S = 5

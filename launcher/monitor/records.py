@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.config import Config
-from launcher.hosts.roster import Hosts
+from launcher.control.routing.router import Router
+from launcher.control.supervision.supervisor import Supervisor
+from launcher.control.supervision.units import Phase, Unit
+from launcher.host.links.roster import Hosts
+from launcher.host.report import ProcessReport
+from launcher.host.vitals import Vitals
 from launcher.monitor.totals import Reading
-from launcher.monitor.vitals import Vitals
-from launcher.names import worker_name
-from launcher.routing.router import Router
-from launcher.supervision.report import ProcessReport
-from launcher.supervision.supervisor import Supervisor
-from launcher.supervision.units import Phase, Unit
+from launcher.protocol.names import worker_name
+from launcher.settings.config import Config
 
 Json = dict[str, Any]
 TIER_COUNTS = ("asked_tokens", "hit_tokens", "read_bytes", "written_bytes")

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from launcher import Cluster
-from launcher.api.owner import owner_token
+from launcher.client.owner import owner_token
 from tests.cluster.harness import HTTP, TINY
 
 CONTROL_ROUTES = ["/v1/cluster/stop", "/v1/cluster/restart", "/v1/cluster/scale"]

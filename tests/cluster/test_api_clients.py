@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from launcher import Cluster
-from launcher.api.intake import MAX_BODY_BYTES
-from launcher.service import MAX_OPEN_JOBS
+from launcher.frontend.http.intake import MAX_BODY_BYTES
+from launcher.protocol.jobs import MAX_OPEN_JOBS
 from tests.cluster.harness import HTTP, TINY, wait_for
 
 # Half a million tokens: more than a test would ever wait for.

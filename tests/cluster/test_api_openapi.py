@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import jsonschema
 import pytest
 
-from launcher.api.access import Access
-from launcher.api.routes import Routes
-from launcher.monitor.views import Views
+from launcher.frontend.http.access import Access
+from launcher.frontend.http.routes import Routes
+from launcher.frontend.http.views import Views
 from tests.chats import TOOLS
 from tests.cluster.harness import HTTP, Server
 

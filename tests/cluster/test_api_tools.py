@@ -8,7 +8,7 @@ import jsonschema
 import openai
 import pytest
 
-from launcher.api.vocabulary import Vocabulary
+from launcher.frontend.vocabulary import Vocabulary
 from tests.chats import DIGIT, SCHEMAS, TAGGED_TEMPLATE, TOOLS, add_up, calls_of, json_schema, named, record
 from tests.cluster.harness import DEADLINE_S, HTTP, TINY, Server, in_background
 from tests.cluster.scripted import END

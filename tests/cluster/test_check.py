@@ -2,8 +2,8 @@
 
 import json
 
-from launcher.check.findings import format_findings
-from launcher.check.probe import Probe, run_probes
+from launcher.cli.check.findings import format_findings
+from launcher.cli.check.probe import Probe, run_probes
 from tests.cluster.harness import TINY, is_alive, paddock, wait_for
 from tests.doubles.cards import card_environment
 from tests.doubles.nvml import card, nvml_environment

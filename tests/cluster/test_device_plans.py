@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-from launcher.machine import free_memory
+from launcher.devices.machine import free_memory
 from tests.cluster.harness import DATA, HASH_RUNNER, ROOT, TINY, Server
 from tests.doubles.nvml import card, nvml_environment
 
@@ -15,13 +15,13 @@ DEVICES = ["cpu", "gpu", "xpu"]
 # The program is imported once, and forked for each command line.
 DRIVER = """
 import json, os, sys, tempfile
-import launcher.cli, launcher.commands.serve, launcher.dry_run, launcher.serve
+import launcher.cli.main, launcher.cli.commands.serve, launcher.cli.dry_run, launcher.host.serve
 for words in json.load(sys.stdin):
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         if not os.fork():
             os.dup2(out.fileno(), 1), os.dup2(err.fileno(), 2)
             sys.argv[1:] = words
-            launcher.cli.main()
+            launcher.cli.main.main()
         status = os.waitstatus_to_exitcode(os.wait()[1])
         out.seek(0), err.seek(0)
         print(json.dumps([status, out.read(), err.read()]), flush=True)

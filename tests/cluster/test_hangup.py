@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from launcher import hangup
+from launcher.host import hangup
 from tests.cluster.harness import HASH_RUNNER, PADDOCK, Server, prompt, wait_for
 
 # Becomes the command in its arguments, with the terminal as its controlling one, and its output still in the log.

@@ -1,14 +1,14 @@
 import pytest
 
 from ipc.sampling import Sampling
-from launcher.capacity import Capacity
-from launcher.config import Config
+from launcher.control.capacity import Capacity
+from launcher.control.routing.router import Router
+from launcher.control.supervision.supervisor import Supervisor
 from launcher.devices.inventory import Inventory
-from launcher.plan import ReplicaPlan, Site
-from launcher.routing.router import Router
-from launcher.rules import resolve
-from launcher.service import Job
-from launcher.supervision.supervisor import Supervisor
+from launcher.planning.plan import ReplicaPlan, Site
+from launcher.protocol.jobs import Job
+from launcher.settings.config import Config
+from launcher.settings.rules import resolve
 
 
 class Silence:

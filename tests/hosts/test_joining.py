@@ -12,13 +12,13 @@ from ipc.codec import decode, encode
 from ipc.curve import secure_client, stretch
 from ipc.leases import Report
 from ipc.version import VERSION
-from launcher.hosts.messages import MAX_AGENT_FRAME_BYTES, Dismiss, Join, Leave, Relayed, Status, Welcome
+from launcher.protocol.hosts import MAX_AGENT_FRAME_BYTES, Dismiss, Join, Leave, Relayed, Status, Welcome
 from tests.cluster.harness import HASH_RUNNER, TINY, Server, paddock, prompt, wait_for
 from tests.hosts.network import TOKEN, Joined, Machine, join_port
 
 HERE = Machine("127.0.0.1", "::1", [])
 SECRET = stretch(TOKEN["PADDOCK_CLUSTER_TOKEN"])
-OTHER_VERSION = "import ipc.version; ipc.version.VERSION = '9.9'; from launcher.cli import main; main()"
+OTHER_VERSION = "import ipc.version; ipc.version.VERSION = '9.9'; from launcher.cli.main import main; main()"
 
 
 @pytest.fixture(scope="module")

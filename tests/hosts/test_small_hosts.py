@@ -1,6 +1,6 @@
 """Hosts that join with a shared card, smaller than the launcher's, on doubles and on loopback."""
 
-from launcher.rules import CONTEXT_BYTES
+from launcher.settings.rules import CONTEXT_BYTES
 from tests.cluster.harness import HTTP, Server, prompt, wait_for
 from tests.cluster.test_hangup import rotate, terminal
 from tests.doubles.cards import card_environment

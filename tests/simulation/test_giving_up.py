@@ -3,9 +3,9 @@
 import pytest
 
 from ipc.sampling import Sampling
-from launcher.service import Job
-from launcher.supervision.budget import STABLE_S, WINDOW_S
-from launcher.supervision.units import Phase
+from launcher.control.supervision.budget import STABLE_S, WINDOW_S
+from launcher.control.supervision.units import Phase
+from launcher.protocol.jobs import Job
 from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN
 from tests.simulation.world import MAX_LEN, Client, World
 

@@ -4,8 +4,8 @@ import textwrap
 import pytest
 
 from cache_manager.ledger import Ledger
-from launcher.routing.router import Router
-from launcher.supervision.supervisor import Supervisor
+from launcher.control.routing.router import Router
+from launcher.control.supervision.supervisor import Supervisor
 from tests.simulation.world import simulate
 
 SEEDS = [*range(40), 2232]  # In the last, a cache manager dies while a poisoned worker is being reaped.

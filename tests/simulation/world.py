@@ -10,17 +10,17 @@ from collections import Counter
 
 from ipc.messages import Manage
 from ipc.sampling import Sampling
-from launcher.capacity import Capacity
-from launcher.config import Config
+from launcher.control.capacity import Capacity
+from launcher.control.routing.router import Router
+from launcher.control.supervision.supervisor import Supervisor
+from launcher.control.supervision.units import Death, Phase
 from launcher.devices.inventory import Inventory
-from launcher.names import worker_name
-from launcher.plan import Site, roles
-from launcher.routing.router import Router
-from launcher.rules import resolve
-from launcher.service import Failure, Job
-from launcher.supervision.supervisor import Supervisor
-from launcher.supervision.units import Death, Phase
-from launcher.supervision.watchdog import Signs, Watchdog
+from launcher.host.watchdog import Signs, Watchdog
+from launcher.planning.plan import Site, roles
+from launcher.protocol.jobs import Failure, Job
+from launcher.protocol.names import worker_name
+from launcher.settings.config import Config
+from launcher.settings.rules import resolve
 from tests.simulation import invariants
 from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN, NAN_TOKEN, SHAPE, Manager, Worker, next_token
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from launcher.api.access import Access
-from launcher.api.errors import ApiError
+from launcher.frontend.errors import ApiError
+from launcher.frontend.http.access import Access
 
 REMOTE = "192.0.2.7"
 

@@ -5,10 +5,11 @@ from collections import Counter
 
 import pytest
 
-from launcher.api import connection, shapes
-from launcher.monitor import replies
-from launcher.monitor.replies import REPLIES, Replies, Reply
-from launcher.service import Failure, QueueFull
+from launcher.frontend import replies
+from launcher.frontend.dialects import shapes
+from launcher.frontend.http import connection
+from launcher.frontend.replies import REPLIES, Replies, Reply
+from launcher.protocol.jobs import Failure, QueueFull
 from tests.unit.test_api_requests import COMPLETIONS, client, request, serving
 
 NAMED = "X-Request-Id: mine\r\n"

@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from launcher.api.errors import ApiError
-from launcher.api.fitting import write_prompt
-from launcher.api.messages import Message
-from launcher.api.template import ChatTemplate
+from launcher.frontend.dialects.messages import Message
+from launcher.frontend.errors import ApiError
+from launcher.frontend.prompt.fitting import write_prompt
+from launcher.frontend.prompt.template import ChatTemplate
 from tests.chats import BARE_TEMPLATE, TAGGED_TEMPLATE, TOOLS
 
 

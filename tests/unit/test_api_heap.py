@@ -7,7 +7,7 @@ from tests.cluster.harness import ROOT
 
 KEPT_AFTER_A_PEAK = """
 import sys, psutil
-from launcher.api import heap
+from launcher.frontend import heap
 
 older = [[index] for index in range(10_000)]
 if sys.argv[1] == "malloc":

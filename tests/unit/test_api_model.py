@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from ipc.errors import Refused
-from launcher.api.errors import ApiError
-from launcher.api.model import ServedModel
-from launcher.api.order import order_completion
-from launcher.api.template import ChatTemplate
+from launcher.frontend.errors import ApiError
+from launcher.frontend.model import ServedModel
+from launcher.frontend.order import order_completion
+from launcher.frontend.prompt.template import ChatTemplate
 from tests.chats import TOOLS, order_chat, prompt_of
 
 DATA = Path(__file__).parents[1] / "data"

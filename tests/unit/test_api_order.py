@@ -10,10 +10,10 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase
 
 from ipc.codec import decode, encode
-from launcher.api.errors import ApiError
-from launcher.api.model import ServedModel
-from launcher.api.order import order_completion
-from launcher.api.schema import ChatBody, CompletionBody
+from launcher.frontend.dialects.schema import ChatBody, CompletionBody
+from launcher.frontend.errors import ApiError
+from launcher.frontend.model import ServedModel
+from launcher.frontend.order import order_completion
 from tests.chats import order_chat
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from launcher.api.owner import hand_over, listen_for_owner, owner_token
+from launcher.client.owner import hand_over, listen_for_owner, owner_token
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a process as another user")
 
@@ -28,7 +28,7 @@ def answer_one_caller(listener):
 def as_another_user(port, code):
     prologue = f"""
 import contextlib, os, socket
-from launcher.api.owner import _address
+from launcher.client.owner import _address
 address = _address({port})
 os.setuid(65534)
 end = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

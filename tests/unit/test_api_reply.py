@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from ipc.sampling import Token
-from launcher.api.choice import Choice
-from launcher.api.model import ServedModel
-from launcher.api.shapes import ChatShape
-from launcher.service import Output
+from launcher.frontend.dialects.shapes import ChatShape
+from launcher.frontend.model import ServedModel
+from launcher.frontend.reply.choice import Choice
+from launcher.protocol.jobs import Output
 from tests.chats import BARE_TEMPLATE, TAGGED_TEMPLATE, TOOLS, add_up, calls_of, order_chat
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"

@@ -12,11 +12,12 @@ from unittest.mock import Mock
 import pytest
 
 from ipc.sampling import Token
-from launcher.api import connection, memory, preparation
-from launcher.api.memory import MEMORY
-from launcher.api.model import ServedModel
-from launcher.api.server import ApiServer
-from launcher.service import Output
+from launcher.frontend import memory
+from launcher.frontend.http import connection, preparation
+from launcher.frontend.http.server import ApiServer
+from launcher.frontend.memory import MEMORY
+from launcher.frontend.model import ServedModel
+from launcher.protocol.jobs import Output
 from tests.cluster.harness import DATA
 from tests.pictures import noise, question, saved
 

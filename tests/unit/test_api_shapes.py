@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from ipc.sampling import Token
-from launcher.api.choice import Piece
-from launcher.api.errors import ApiError
-from launcher.api.model import ServedModel
-from launcher.api.order import MAX_LOGPROBS, order_completion
-from launcher.api.reply.parts import Part
-from launcher.api.shapes import ChatShape, CompletionShape
+from launcher.frontend.dialects.shapes import ChatShape, CompletionShape
+from launcher.frontend.errors import ApiError
+from launcher.frontend.model import ServedModel
+from launcher.frontend.order import MAX_LOGPROBS, order_completion
+from launcher.frontend.reply.choice import Piece
+from launcher.frontend.reply.parts import Part
 from tests.chats import order_chat
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from ipc.sampling import Token
-from launcher.api.choice import Choice
-from launcher.api.order import Order
-from launcher.api.text import Detokenizer, StopFilter
-from launcher.api.vocabulary import Vocabulary
-from launcher.service import Output
+from launcher.frontend.order import Order
+from launcher.frontend.reply.choice import Choice
+from launcher.frontend.reply.text import Detokenizer, StopFilter
+from launcher.frontend.vocabulary import Vocabulary
+from launcher.protocol.jobs import Output
 from worker.models.tokenizer import load_tokenizer
 
 BYTE_LEVEL = (Path(__file__).parents[1] / "data/models/tiny-llama/tokenizer.json").read_text(encoding="utf-8")

@@ -8,13 +8,13 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ipc.errors import Refused
 from ipc.sampling import Token
-from launcher.api.choice import Choice
-from launcher.api.errors import ApiError
-from launcher.api.model import ServedModel
-from launcher.api.reply.formats import FORMATS
-from launcher.api.reply.parts import Part
-from launcher.api.shapes import ChatShape
-from launcher.service import Output
+from launcher.frontend.dialects.shapes import ChatShape
+from launcher.frontend.errors import ApiError
+from launcher.frontend.model import ServedModel
+from launcher.frontend.reply.choice import Choice
+from launcher.frontend.reply.formats import FORMATS
+from launcher.frontend.reply.parts import Part
+from launcher.protocol.jobs import Output
 from tests.chats import (
     BARE_TEMPLATE,
     DIGIT,

@@ -3,8 +3,8 @@
 import pytest
 
 from ipc.errors import Refused
-from launcher.config import make_config, read_config_file
-from launcher.speculative_config import read_speculative_config
+from launcher.settings.config import make_config, read_config_file
+from launcher.settings.speculation import read_speculative_config
 
 
 def read(tmp_path, line):

@@ -14,8 +14,8 @@ from launcher.devices.cards import Card, read_cards
 from launcher.devices.discovery import require
 from launcher.devices.found import Unusable
 from launcher.devices.inventory import take_inventory
+from launcher.devices.machine import allowed_cores
 from launcher.devices.paddle_build import Gpu, find_paddle, paddle_fault
-from launcher.machine import allowed_cores
 from tests.cluster.harness import ROOT
 from tests.doubles.cards import card_environment
 from tests.doubles.nvml import card, mig, nvml_environment

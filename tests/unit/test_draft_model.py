@@ -9,12 +9,12 @@ import pytest
 from ipc.errors import Refused
 from ipc.leases import Place
 from ipc.sampling import Sampling, Token
-from launcher.config import make_config
-from launcher.dry_run import make_plan
-from launcher.model_files import prepare_model, speculation_settings
-from launcher.packed_weights import packed_bytes
-from launcher.rules import resolve
-from launcher.sizing import BlockCost, kv_shapes, size_pools
+from launcher.cli.dry_run import make_plan
+from launcher.model.files import prepare_model, speculation_settings
+from launcher.planning.packed_weights import packed_bytes
+from launcher.planning.sizing import BlockCost, kv_shapes, size_pools
+from launcher.settings.config import make_config
+from launcher.settings.rules import resolve
 from tests.cluster.harness import DATA, HASH_RUNNER, TINY
 from worker.draft_model import ModelDrafter
 from worker.models.spec import describe

@@ -4,15 +4,15 @@ import pytest
 
 from ipc.errors import Refused
 from ipc.messages import Loaded
-from launcher import room
-from launcher.config import Config
 from launcher.devices.inventory import assume_inventory
-from launcher.footprint import Footprint
-from launcher.machine import free_swap
-from launcher.plan import OWN_NODE, Site, count_workers, lay_out
-from launcher.room import NoRoom, check_joining_host, check_own_host, describe_lacks
-from launcher.rules import CONTEXT_BYTES, resolve, resolve_for_model
-from launcher.sizing import GIB, kv_shapes, pool_room, size_pools
+from launcher.devices.machine import free_swap
+from launcher.planning import room
+from launcher.planning.footprint import Footprint
+from launcher.planning.plan import OWN_NODE, Site, count_workers, lay_out
+from launcher.planning.room import NoRoom, check_joining_host, check_own_host, describe_lacks
+from launcher.planning.sizing import GIB, kv_shapes, pool_room, size_pools
+from launcher.settings.config import Config
+from launcher.settings.rules import CONTEXT_BYTES, resolve, resolve_for_model
 from tests.large_models import LLAMA_8B, VAST
 
 WEIGHTS = 2 * 8_030_261_248 + 2 * 65 * 4096  # Llama 3 8B's parameters, of which the norms take four bytes

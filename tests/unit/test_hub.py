@@ -9,13 +9,13 @@ import pytest
 from huggingface_hub import constants, file_download
 from huggingface_hub.hf_api import api
 
-import launcher.hub
+import launcher.model.hub
 from ipc.errors import Refused
-from launcher.config import Config
 from launcher.devices.inventory import assume_inventory
-from launcher.model_files import prepare_model
-from launcher.room import NoRoom, check_own_host
-from launcher.rules import resolve
+from launcher.model.files import prepare_model
+from launcher.planning.room import NoRoom, check_own_host
+from launcher.settings.config import Config
+from launcher.settings.rules import resolve
 from tests.hub_server import NAME, Hub, files_of
 
 MODELS = Path(__file__).parents[1] / "data/models"
@@ -35,7 +35,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(api, "endpoint", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(launcher.hub, "CACHED_PATIENCE_S", 60)
+        monkeypatch.setattr(launcher.model.hub, "CACHED_PATIENCE_S", 60)
         assert huggingface_hub.hf_hub_url(NAME, WEIGHTS).startswith(hub.url), "no test may reach the real hub"
         hub.push(FILES)
         yield hub
@@ -91,7 +91,7 @@ def test_no_trouble_of_the_hub_holds_up_a_cached_model(hub, monkeypatch, caplog,
     cached = prepare().commit
     hub.push(MOVED)
     hub.trouble = trouble
-    monkeypatch.setattr(launcher.hub, "CACHED_PATIENCE_S", 0.3)
+    monkeypatch.setattr(launcher.model.hub, "CACHED_PATIENCE_S", 0.3)
     assert prepare().commit == cached
     assert f"using the cached commit {cached}" in caplog.text
     hub.trouble = lambda route, file: (503, "")
@@ -173,7 +173,7 @@ def test_an_outage_between_the_small_files_and_the_weights_is_waited_out(hub):
 
 @pytest.mark.parametrize(("trouble", "words"), [((502, ""), "status 502"), ("stall", "1 MiB|timed out")])
 def test_a_long_outage_is_named(hub, monkeypatch, trouble, words):
-    monkeypatch.setattr(launcher.hub, "PATIENCE_S", 0.4)
+    monkeypatch.setattr(launcher.model.hub, "PATIENCE_S", 0.4)
     hub.trouble = lambda route, file: trouble
     with pytest.raises(Refused, match=f"the hub failed for .*({words})"):
         prepare()

@@ -13,10 +13,10 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from ipc.errors import Refused
-from launcher.api.media import containers, data_urls
-from launcher.api.media import decode as decoder
-from launcher.api.media.data_urls import lift, read_data_url
-from launcher.api.media.decode import read_header
+from launcher.frontend.prompt.media import containers, data_urls
+from launcher.frontend.prompt.media import decode as decoder
+from launcher.frontend.prompt.media.data_urls import lift, read_data_url
+from launcher.frontend.prompt.media.decode import read_header
 from tests.cluster.harness import ROOT
 from tests.pictures import data_url, noise, saved
 
@@ -141,8 +141,8 @@ def test_resizing_is_pillows_own_and_for_a_huge_image_is_across_and_then_down(si
 MEASURE_PEAK = """
 import re, sys
 from pathlib import Path
-from launcher.api.media import decode
-from launcher.api.heap import map_large_allocations, return_free_pages
+from launcher.frontend.prompt.media import decode
+from launcher.frontend.heap import map_large_allocations, return_free_pages
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) << 10

@@ -9,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ipc.errors import Refused
-from launcher.api import memory
-from launcher.api.errors import ApiError
-from launcher.api.media import data_urls, fetch, shelf
-from launcher.api.media.decode import read_header
-from launcher.api.media.prompt import MAX_IMAGES, Media
-from launcher.api.turns import Turns
+from launcher.frontend import memory
+from launcher.frontend.errors import ApiError
+from launcher.frontend.prompt.media import data_urls, fetch, shelf
+from launcher.frontend.prompt.media.decode import read_header
+from launcher.frontend.prompt.media.prompt import MAX_IMAGES, Media
+from launcher.frontend.turns import Turns
 from tests.cluster.harness import DATA
 from tests.pictures import data_url, noise, saved
 from worker.models.images import load_preprocessor

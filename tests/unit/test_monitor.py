@@ -11,15 +11,14 @@ import threading
 import psutil
 import pytest
 
-from launcher import console, output
-from launcher.monitor import figures, logbook
-from launcher.monitor.events import note
-from launcher.monitor.layout import unstyled
-from launcher.monitor.logbook import Logbook
-from launcher.monitor.tables import print_status
-from launcher.monitor.top import Screen
+from launcher.cli.layout import unstyled
+from launcher.cli.tables import print_status
+from launcher.cli.top import Screen
+from launcher.host.vitals import Sampler, Vitals
+from launcher.log import console, figures, logbook, output
+from launcher.log.logbook import Logbook
 from launcher.monitor.totals import Reading, Totals
-from launcher.monitor.vitals import Sampler, Vitals
+from launcher.protocol.events import note
 from tests.cluster.harness import ROOT, wait_for
 
 log = logging.getLogger("launcher.test")
@@ -87,7 +86,8 @@ def test_events_are_bounded_and_only_the_log_has_their_details(book):
 def test_the_file_rotates_and_each_record_is_one_line_of_json(tmp_path):
     script = f"""
 import logging
-from launcher import console, output
+from launcher.log import console
+from launcher.log import output
 output.FILE_BYTES = 1000
 console.open_log({str(tmp_path)!r}, "json")
 log = logging.getLogger("launcher.test")
@@ -212,7 +212,7 @@ def test_top_fills_its_screen_and_scrolls_to_every_process(width, height):
 
 
 def test_the_logbook_reads_request_lines_across_its_packs_and_forgets_the_oldest(monkeypatch):
-    monkeypatch.setattr("launcher.monitor.logbook.MAX_REQUEST_LINES", 400)
+    monkeypatch.setattr("launcher.log.logbook.MAX_REQUEST_LINES", 400)
     book = Logbook()
     for number in range(1, 651):
         extra = {"request": f"request-{number}", "reply": f"reply-{number}"}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher import output
+from launcher.log import output
 from tests.cluster.harness import DEADLINE_S, ROOT
 
 
@@ -47,7 +47,7 @@ def test_a_full_disk_is_reported_once(caplog):
 def test_writing_goes_on_from_a_new_line_once_there_is_room(tmp_path):
     script = f"""
 import pathlib, resource
-from launcher.output import RotatingFile
+from launcher.log.output import RotatingFile
 file = RotatingFile(pathlib.Path({str(tmp_path / "log")!r}))
 for limit, line in [(6, b"one\\n"), (6, b"second\\n"), (100, b"three\\n")]:
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, {resource.getrlimit(resource.RLIMIT_FSIZE)[1]}))
@@ -73,7 +73,7 @@ def test_a_file_that_was_moved_away_is_reopened(tmp_path):
 def test_prints_and_a_librarys_own_handler_are_shielded_too():
     script = """
 import logging, sys
-from launcher import output
+from launcher.log import output
 logging.getLogger("library").addHandler(logging.StreamHandler())
 output.shield_standard_streams()
 logging.getLogger("library").warning("one")

@@ -8,12 +8,12 @@ import pytest
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
-from launcher.config import Config, make_config, read_config_file
 from launcher.devices.inventory import Inventory
-from launcher.machine import allowed_cores, free_memory, usable_cores
-from launcher.plan import Site, lay_out
-from launcher.rules import resolve
-from launcher.sizing import size_pools
+from launcher.devices.machine import allowed_cores, free_memory, usable_cores
+from launcher.planning.plan import Site, lay_out
+from launcher.planning.sizing import size_pools
+from launcher.settings.config import Config, make_config, read_config_file
+from launcher.settings.rules import resolve
 
 MIB = 1 << 20
 SHAPE = KVShape(layers=16, total_heads=4, first_head=0, heads=4, head_bytes=128, layout="")  # 1 MiB for 64 tokens

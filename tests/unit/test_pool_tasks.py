@@ -6,15 +6,15 @@ import pytest
 
 from ipc.errors import Refused
 from ipc.messages import Loaded
-from launcher.capacity import Capacity
-from launcher.config import make_config
+from launcher.control.capacity import Capacity
+from launcher.control.pool_tasks import PoolTasks
+from launcher.control.routing.router import Router
+from launcher.control.supervision.supervisor import Supervisor
 from launcher.devices.cards import Card
 from launcher.devices.inventory import assume_inventory
-from launcher.plan import Site, lay_out
-from launcher.pool_tasks import PoolTasks
-from launcher.routing.router import Router
-from launcher.rules import CONTEXT_BYTES, resolve, resolve_for_model
-from launcher.supervision.supervisor import Supervisor
+from launcher.planning.plan import Site, lay_out
+from launcher.settings.config import make_config
+from launcher.settings.rules import CONTEXT_BYTES, resolve, resolve_for_model
 from tests.hosts.test_capacity import Silence
 from tests.unit.test_plan import MIB, SHAPE
 

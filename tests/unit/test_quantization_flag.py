@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ipc.errors import Refused
-from launcher.config import Config
-from launcher.model_files import content_digest, prepare_model
-from launcher.rules import resolve
+from launcher.model.files import content_digest, prepare_model
+from launcher.settings.config import Config
+from launcher.settings.rules import resolve
 from tests.unit import test_towers as towers
 from tests.unit.held_weights import quantized_weights
 from tests.unit.runner_harness import (

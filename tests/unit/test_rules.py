@@ -2,9 +2,9 @@
 
 import logging
 
-from launcher.config import Config, make_config
-from launcher.model_files import prepare_model
-from launcher.rules import reserved_bytes, resolve
+from launcher.model.files import prepare_model
+from launcher.settings.config import Config, make_config
+from launcher.settings.rules import reserved_bytes, resolve
 from tests.cluster.harness import DATA
 
 

@@ -11,13 +11,13 @@ from safetensors.numpy import save_file
 
 from ipc.errors import Refused
 from ipc.sampling import Token
-from launcher.api.choice import Choice
-from launcher.api.model import ServedModel
-from launcher.api.order import order_completion
-from launcher.config import Config
-from launcher.model_files import content_digest, prepare_model
-from launcher.rules import resolve
-from launcher.service import Output
+from launcher.frontend.model import ServedModel
+from launcher.frontend.order import order_completion
+from launcher.frontend.reply.choice import Choice
+from launcher.model.files import content_digest, prepare_model
+from launcher.protocol.jobs import Output
+from launcher.settings.config import Config
+from launcher.settings.rules import resolve
 from tests.chats import order_chat
 from tests.unit.runner_harness import Replica, Sequence
 from tests.unit.test_api_text import sentencepiece_json

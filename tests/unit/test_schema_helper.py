@@ -11,13 +11,13 @@ import psutil
 import pytest
 from huggingface_hub import hf_hub_download
 
-from launcher.api.errors import ApiError
-from launcher.api.grammar import helper
-from launcher.api.grammar.build import build_grammar
-from launcher.api.grammar.checker import GrammarChecker
-from launcher.api.reply.parser import ReplyRules
-from launcher.api.tool_fields import Function
-from launcher.api.vocabulary import Vocabulary
+from launcher.frontend.errors import ApiError
+from launcher.frontend.prompt.grammar import helper
+from launcher.frontend.prompt.grammar.build import build_grammar
+from launcher.frontend.prompt.grammar.checker import GrammarChecker
+from launcher.frontend.prompt.tool_fields import Function
+from launcher.frontend.reply.parser import ReplyRules
+from launcher.frontend.vocabulary import Vocabulary
 from tests.chats import DIGIT, record
 from tests.cluster.harness import ROOT, is_alive, wait_for
 from tests.unit.test_schemas import VOCABULARY, text

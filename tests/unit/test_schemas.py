@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from launcher.api.grammar.build import build_grammar
-from launcher.api.reply.parser import ReplyRules
-from launcher.api.tool_fields import Function
-from launcher.api.vocabulary import Vocabulary
+from launcher.frontend.prompt.grammar.build import build_grammar
+from launcher.frontend.prompt.tool_fields import Function
+from launcher.frontend.reply.parser import ReplyRules
+from launcher.frontend.vocabulary import Vocabulary
 from tests.chats import DIGIT, record
 from tests.cluster.harness import TINY
 from worker.matcher import Compiler, GrammarError

@@ -1,10 +1,10 @@
 """What real processes cannot be made to do on demand: outlive SIGKILL, starve, or wait for each other."""
 
 from ipc.sampling import Sampling
-from launcher.service import Job
-from launcher.supervision.budget import WINDOW_S, RestartBudget
-from launcher.supervision.units import KILL_DEADLINE_S, Phase
-from launcher.supervision.watchdog import Signs, Watchdog
+from launcher.control.supervision.budget import WINDOW_S, RestartBudget
+from launcher.control.supervision.units import KILL_DEADLINE_S, Phase
+from launcher.host.watchdog import Signs, Watchdog
+from launcher.protocol.jobs import Job
 from tests.simulation.world import Client, World
 
 

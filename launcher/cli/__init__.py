@@ -1,0 +1,1 @@
+"""The `paddock` command, and what it prints."""

@@ -1,0 +1,85 @@
+"""`paddock bench`."""
+
+import json
+import math
+import os
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from ipc.errors import Refused
+from launcher.cli.bench.workloads import WORKLOADS, Workload
+from launcher.cli.commands.common import DEFAULT_URL, Json, leave
+from launcher.log.console import printable
+
+_MOST_OPEN = 10_000
+_MOST = 10_000_000
+
+
+def _count(description: str, least: int = 1, most: int = _MOST) -> Any:
+    return typer.Option(help=description, min=least, max=most, metavar="N")
+
+
+def bench(
+    url: Annotated[str, typer.Option(help="The server's address.")] = DEFAULT_URL,
+    model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
+    workload: Annotated[str, typer.Option(help=f"Defaults for the counts below: {', '.join(WORKLOADS)}.")] = "batch",
+    concurrency: Annotated[int | None, _count("Requests that are open at once.", most=_MOST_OPEN)] = None,
+    rate: Annotated[float | None, typer.Option(help="Send this many requests a second, answered or not.")] = None,
+    requests: Annotated[int | None, _count("Requests in all.")] = None,
+    prompt_tokens: Annotated[int | None, _count("Tokens of each prompt's own.")] = None,
+    shared_tokens: Annotated[int | None, _count("Tokens before those, the same in every prompt.", least=0)] = None,
+    output_tokens: Annotated[int | None, _count("Tokens of each answer.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Use /v1/chat/completions, not /v1/completions.")] = False,
+    body: Annotated[str, typer.Option(help="A JSON object of fields for each request; null drops one.")] = "{}",
+    seed: Annotated[int | None, typer.Option(help="Repeat a run's prompts. Default: fresh ones.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds that a request may take.")] = 600,
+    as_json: Json = False,
+) -> None:
+    """Measure a cluster, or any OpenAI-compatible server. PADDOCK_API_KEY holds its key, if it needs one."""
+    import asyncio
+
+    from launcher.cli.bench.endpoint import Endpoint
+    from launcher.cli.bench.report import format_summary
+    from launcher.cli.bench.session import measure
+
+    try:
+        _check_positive(rate=rate, timeout=timeout)
+        load = _change_workload(
+            workload,
+            concurrency=concurrency or (_MOST_OPEN if rate else None),
+            rate=rate,
+            requests=requests,
+            prompt_tokens=prompt_tokens,
+            shared_tokens=shared_tokens,
+            output_tokens=output_tokens,
+        )
+        fields = _read_fields(body) | ({"model": model} if model else {})
+        endpoint = Endpoint(url, os.environ.get("PADDOCK_API_KEY", "").strip(), timeout)
+    except Refused as error:
+        leave(2, str(error))
+    summary = asyncio.run(measure(endpoint, load, fields, chat, seed))
+    print(json.dumps(summary, indent=2) if as_json else printable(format_summary(summary)))
+    leave(1 if summary["failed"] else 0)
+
+
+def _check_positive(**numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not 0 < number < math.inf:
+            raise Refused(f"--{name} cannot be {number:g}: it must be a number above 0.")
+
+
+def _change_workload(name: str, **changes: Any) -> Workload:
+    if name.lower() not in WORKLOADS:
+        raise Refused(f"There is no workload {name!r}: choose from {', '.join(WORKLOADS)}.")
+    return replace(WORKLOADS[name.lower()], **{key: value for key, value in changes.items() if value is not None})
+
+
+def _read_fields(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(fields := json.loads(text), dict):
+            return fields
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"--body is not JSON: {error}.") from None
+    raise Refused('--body must be a JSON object, such as {"temperature": 0.8}.')

@@ -1,0 +1,68 @@
+"""`paddock join`."""
+
+import os
+import signal
+import socket
+from typing import Annotated
+
+import typer
+
+from ipc.errors import Refused
+from launcher.cli.commands.common import leave
+from launcher.settings.config import COUNT_SETTINGS, make_config
+
+
+def _option(text: str) -> object:
+    return typer.Option(help=text, metavar="VALUE")
+
+
+def join(
+    launcher: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The launcher's --listen address.")],
+    splitwise_role: Annotated[str | None, _option("The only role to take: mixed, prefill or decode.")] = None,
+    device_ids: Annotated[str | None, _option("Devices that workers may take, such as 0,1. Default: all.")] = None,
+    model: Annotated[str | None, _option("This host's copy of the model. Default: the launcher's MODEL.")] = None,
+    draft_model: Annotated[str | None, _option("This host's copy of the draft model. Default: the cluster's.")] = None,
+    block_size: Annotated[str | None, _option("Join only a cluster with this block size.")] = None,
+    name: Annotated[str | None, _option("This host's name in the cluster. Default: its host name.")] = None,
+    advertise_address: Annotated[str | None, _option("Address at which other hosts reach this one.")] = None,
+    cache_transfer_port: Annotated[str | None, _option("First of six ports for KV. Default: the launcher's.")] = None,
+    log_dir: Annotated[str | None, _option("Folder that gets a copy of this host's log.")] = None,
+    log_format: Annotated[str | None, _option("Format of the log's lines: text or json.")] = None,
+) -> None:
+    """Offer this host's devices to a cluster. Both sides need the same PADDOCK_CLUSTER_TOKEN."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to move away
+        signal.signal(number, lambda *_: os._exit(0))
+    import asyncio
+    import logging
+
+    from ipc.child import set_title
+    from ipc.version import VERSION
+    from launcher.host.agent import Agent, Joining
+    from launcher.host.process import prepare_to_spawn
+    from launcher.log.console import open_log
+
+    flags = {
+        "device_ids": device_ids,
+        "model": model,
+        "block_size": block_size,
+        "advertise_address": advertise_address,
+        "cache_transfer_port": cache_transfer_port,
+        "log_dir": log_dir,
+        "log_format": log_format,
+    }
+    given = {setting: value for setting, value in flags.items() if value is not None}
+    role = splitwise_role.lower() if splitwise_role else None
+    try:
+        if role not in (None, *COUNT_SETTINGS):
+            raise Refused(f"--splitwise-role cannot be {splitwise_role!r}: it is mixed, prefill or decode.")
+        config = make_config({"model": "the launcher's"} | given)
+        own_settings = config.model_dump(include=set(given))
+        agent = Agent(Joining(launcher, name or socket.gethostname(), role, own_settings, draft_model or None))
+        set_title(f"agent of {launcher}")
+        open_log(config.log_dir, config.log_format, False)
+        logging.getLogger(__name__).info("Paddock %s is starting", VERSION)
+        prepare_to_spawn()
+        asyncio.new_event_loop().run_until_complete(agent.run())  # `asyncio.run` would wait for a download.
+    except Refused as error:
+        leave(2, str(error))
+    leave(0)

@@ -1,0 +1,37 @@
+"""Calls a running cluster, for the command line and for `Cluster`."""
+
+import http.client
+import json
+from contextlib import closing
+from typing import Any
+from urllib.parse import urlsplit
+
+from launcher.client.owner import token_for
+
+
+class ClusterError(RuntimeError):
+    def __init__(self, message: str, http_status: int | None = None) -> None:
+        super().__init__(message)
+        self.http_status = http_status
+
+
+def call(url: str, path: str, body: dict[str, Any] | None, *, key: str | None, timeout_s: float) -> dict[str, Any]:
+    """GET, or POST if there is a body. It goes straight to the cluster, whatever proxy the environment names."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        with closing(kind(parts.hostname or "", parts.port, timeout=timeout_s)) as connection:
+            connection.connect()
+            key = token_for(connection.sock) or key
+            headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, parts.path.rstrip("/").removesuffix("/v1") + path, data, headers)
+            response = connection.getresponse()
+            reply = dict(json.load(response))
+            if response.status != 200:
+                raise ClusterError(reply["error"]["message"], response.status)
+            return reply
+    except json.JSONDecodeError:
+        raise ClusterError(f"No Paddock cluster answers at {url} (something else does): check the URL.") from None
+    except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
+        raise ClusterError(f"No Paddock cluster answers at {url} ({error}): check the URL.") from None

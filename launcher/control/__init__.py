@@ -1,0 +1,1 @@
+"""The controller: it decides which processes run, and where each request goes."""

@@ -1,0 +1,1 @@
+"""Which workers and cache managers run, and what follows when one dies."""

@@ -1,0 +1,1 @@
+"""The JSON of each API that Paddock speaks."""

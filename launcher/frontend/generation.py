@@ -1,0 +1,136 @@
+"""An order's jobs while they run: the cluster's tokens go in, and pieces of each choice come out."""
+
+import asyncio
+import logging
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+from launcher.frontend.errors import ApiError, drop_frames
+from launcher.frontend.memory import Claim
+from launcher.frontend.order import Order
+from launcher.frontend.replies import Reply
+from launcher.frontend.reply.choice import Choice, Piece
+from launcher.frontend.traffic import Meter
+from launcher.frontend.vocabulary import Vocabulary
+from launcher.protocol.jobs import Failure, Output, Service
+
+log = logging.getLogger(__name__)
+
+# In bytes of Python objects.
+_JOB_BYTES = 4096
+_ID_BYTES = 40  # a prompt's token, or its offset in an echo
+_COPIED_ID_BYTES = 12  # the same in each choice's journal, with the keys of its blocks
+_SCORE_BYTES = 320  # a token with its log-probability
+_ALTERNATIVE_BYTES = 88
+_PIECE_BYTES = 448  # what a token of the answer takes beside that, until it is sent
+
+
+def held_bytes(order: Order) -> int:
+    """What an order takes in the launcher before its first token."""
+    sampling, tokens = order.jobs[0].sampling, sum(len(job.prompt) for job in order.jobs)
+    prompts = tokens // order.n * _ID_BYTES * (2 if order.echoes else 1) + sum(len(each.text) for each in order.echoes)
+    scores = tokens * _score_bytes(order) if sampling.score_prompt else 0
+    return len(order.jobs) * _JOB_BYTES + prompts + tokens * _COPIED_ID_BYTES + scores + 2 * len(sampling.grammar)
+
+
+def _score_bytes(order: Order) -> int:
+    return _SCORE_BYTES + _ALTERNATIVE_BYTES * (order.jobs[0].sampling.logprobs or 0)
+
+
+class Generation:
+    """Tokens are judged as they arrive, not as they are sent, so a slow reader holds no job past its stop string."""
+
+    def __init__(self, service: Service, order: Order, vocabulary: Vocabulary, reply: Reply) -> None:
+        """Submit the jobs. Raises `ApiError`, `Unavailable` or `QueueFull`. Once it has not, `close` it."""
+        self.order = order
+        self.pieces: deque[Piece] = deque()  # bounded by the claim
+        self.changed = asyncio.Event()
+        self.error: ApiError | None = None
+        self._service = service
+        self._choices = [Choice(index, vocabulary, order) for index in range(len(order.jobs))]
+        self._running = set(range(len(order.jobs)))
+        jobs = [replace(job, request_id=reply.request_id) for job in order.jobs]
+        self._meter = Meter(jobs, vocabulary.bytes_of, reply.reply_id)
+        self._token_bytes = _score_bytes(order) + _PIECE_BYTES
+        self._claim = Claim()
+        self._claim.grow(held_bytes(order))
+        try:
+            self._job_ids = service.submit(jobs, self._deliver)
+        except BaseException:
+            self._claim.close()
+            raise
+
+    @property
+    def ended(self) -> bool:
+        return not self._running
+
+    def fail(self, error: ApiError) -> None:
+        """End with `error` and cancel the jobs. Does nothing to a generation that has ended."""
+        if self._running:
+            self.error = error
+            for index in list(self._running):
+                self._cancel(index)
+            self.changed.set()
+
+    def sent(self, piece: Piece) -> None:
+        self._claim.shrink(len(piece.tokens) * (self._token_bytes - _ID_BYTES))  # Its journal keeps the ids.
+
+    def close(self, error: ApiError) -> None:
+        """`error` is for a generation that has not ended."""
+        self.fail(error)
+        self.pieces.clear()
+        self._claim.close()
+
+    def usage(self) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has, and as cached only if none of them computed it."""
+        n = self.order.n
+        firsts = range(0, len(self._choices), n)
+        prompt_tokens = sum(len(self.order.jobs[first].prompt) for first in firsts)
+        cached_tokens = sum(min(each.cached_tokens for each in self._choices[first : first + n]) for first in firsts)
+        completion_tokens = sum(choice.num_tokens for choice in self._choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+
+    def _deliver(self, index: int, event: Output | Failure) -> None:
+        if index not in self._running:
+            return
+        if isinstance(event, Failure):
+            self.fail(ApiError(event.status, event.reason))
+            return
+        if self.order.prompt_only:
+            self._meter.served_by(event.replica)
+        else:
+            self._meter.token(index, event)
+        try:
+            self._claim.grow(self._token_bytes, has_begun=True)
+            piece = self._choices[index].add(event)
+        except ApiError as error:
+            drop_frames(error)
+            self.fail(error)
+            return
+        except Exception:  # It reads text that a client steers, and raising here would end the cluster.
+            log.exception("an answer could not be read")
+            self.fail(ApiError(500, "The server failed on this request; its log has the cause."))
+            return
+        if piece:
+            self.pieces.append(piece)
+            self.changed.set()
+            if event.finish_reason:
+                self._end(index)
+            elif piece.finish_reason:
+                self._cancel(index)
+
+    def _end(self, index: int) -> None:
+        self._running.remove(index)
+        if not self._running:
+            self._meter.end(self.usage(), self.error.status if self.error else None)
+
+    def _cancel(self, index: int) -> None:
+        self._end(index)
+        # Deferred, because `_deliver` must not call the service, and may even run before `submit` has returned.
+        asyncio.get_running_loop().call_soon(lambda: self._service.cancel(self._job_ids[index]))

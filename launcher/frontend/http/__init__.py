@@ -1,0 +1,1 @@
+"""Connections, routes, and who may call them."""

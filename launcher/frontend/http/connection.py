@@ -1,0 +1,120 @@
+"""uvicorn's HTTP connection, with the deadlines and the bound on a request's head that it lacks."""
+
+import asyncio
+import fcntl
+import resource
+import socket
+import termios
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from launcher.frontend.deadlines import Timer
+from launcher.frontend.errors import ApiError
+from launcher.frontend.http.request_id import HEADER, end_with_error, new_reply, reply_of
+from launcher.frontend.replies import REPLIES
+
+HEAD_DEADLINE_S = 60  # from the connection's start, or from the end of its last reply
+READ_DEADLINE_S = 120  # for a client to take any of what has been sent to it
+MAX_HEAD_BYTES = 64 << 10
+_CONNECTIONS_SHARE = 0.75  # of the descriptors. The rest are kept for starting workers.
+
+
+class Connection(HttpToolsProtocol):
+    _head_timer: Timer | None = None  # set while a request's head is awaited
+    _head_bytes = 0
+    _answering: RequestResponseCycle | None = None
+    _plain_head = b""  # of a request that offered an upgrade, without the offer
+
+    @property
+    def owes_answer(self) -> bool:
+        """A request that the cluster took is being read, prepared or answered, or its answer is still on its way."""
+        if not self._answering or "admitted" not in self._answering.scope["state"]:
+            return False
+        if not self._answering.response_complete or self.transport.get_write_buffer_size():
+            return True
+        return any(fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4)))
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        connection = transport.get_extra_info("socket")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, READ_DEADLINE_S * 1000)
+        self._await_head()
+        if len(self.connections) > _CONNECTIONS_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            error = ApiError(503, "It was closed unanswered, since too many connections are open: raise `ulimit -n`.")
+            end_with_error(new_reply({"client": self.client}), error)
+            transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._parse(data)
+        if self._head_timer:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response("The request's head is too large.")
+
+    def _parse(self, data: bytes) -> None:
+        """A server may decline an upgrade, such as to h2c. The parser would skip the body, so it starts anew."""
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._plain_head:  # a CONNECT, which has no route
+                    return None
+                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
+
+    def send_400_response(self, msg: str) -> None:
+        """For what no route can read. If that is a body, its route has begun, and will find the client gone."""
+        is_open = self.scope and not reply_of(self.scope).has_ended
+        reply = reply_of(self.scope) if is_open else new_reply({"client": self.client})
+        reply.cause = msg
+        REPLIES.end(reply, 400)
+        head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain; charset=utf-8\r\nconnection: close\r\n"
+        head += b"content-length: %d\r\n%b: %b\r\n\r\n" % (len(msg), HEADER, reply.request_id.encode())
+        self.transport.write(head + msg.encode())
+        self.transport.close()
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
+            start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+            lines = [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
+            self._plain_head = b"\r\n".join([start, *lines, b"", b""])
+            return
+        self._stop_awaiting_head()
+        super().on_headers_complete()
+        if not self.pipeline:
+            self._answering = self.cycle
+
+    def on_response_complete(self) -> None:
+        if self.pipeline:
+            self._answering, _ = self.pipeline[-1]
+        elif not self.transport.is_closing():
+            self._await_head()
+        super().on_response_complete()
+
+    def timeout_keep_alive_handler(self) -> None:
+        """The head's deadline covers an idle connection. uvicorn's own would count a suspension of the launcher."""
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_awaiting_head()
+        if self._answering:  # Of several pipelined requests, uvicorn tells only the last that its client has gone.
+            self._answering.disconnected = True
+            self._answering.message_event.set()
+        super().connection_lost(exc)
+
+    def _await_head(self) -> None:
+        self._head_bytes = 0
+        self._head_timer = Timer(HEAD_DEADLINE_S, self.transport.close)
+
+    def _stop_awaiting_head(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None

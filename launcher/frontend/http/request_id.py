@@ -1,0 +1,72 @@
+"""`X-Request-Id`, the name that ties a request's lines in the log to its client's, and how each reply ends."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from launcher.frontend.errors import ApiError, printable
+from launcher.frontend.replies import CLIENT_LEFT, REPLIES, Reply
+
+MAX_CHARACTERS = 128
+HEADER = b"x-request-id"
+_UNSAFE = re.compile(rb"[^\w.:/=+@-]")
+_CAUSE_CHARACTERS = 500
+
+
+def clean_id(given: bytes) -> str:
+    """A client's id as the log has it."""
+    return _UNSAFE.sub(b"_", given.strip()[:MAX_CHARACTERS]).decode()
+
+
+def new_reply(scope: Mapping[str, Any]) -> Reply:
+    """`scope` may be of a request whose head was never whole."""
+    given = next((value for name, value in scope.get("headers", []) if name == HEADER), b"")
+    request_id = clean_id(given) or f"req-{secrets.token_hex(8)}"
+    asked = f"{scope['method']} {printable(scope['path'])}" if "path" in scope else "an unread request"
+    return Reply(request_id, f"{asked} from {scope['client'][0]}" if scope.get("client") else asked)
+
+
+def reply_of(scope: Mapping[str, Any]) -> Reply:
+    if "reply" not in scope["state"]:
+        scope["state"]["reply"] = new_reply(scope)
+    reply: Reply = scope["state"]["reply"]
+    return reply
+
+
+def end_with_error(reply: Reply, error: ApiError) -> None:
+    """The message of a 400 can quote the prompt, which no log may hold unasked."""
+    fault = f"{error.code or 'invalid_request'}{f' in {error.param}' if error.param else ''}"
+    reply.cause = printable(fault if error.status == 400 else str(error), _CAUSE_CHARACTERS)
+    REPLIES.end(reply, error.status)
+
+
+def with_request_ids(app: ASGIApp) -> ASGIApp:
+    """Repeat each request's id in its response, and count that response, whatever it is."""
+
+    async def named(scope: Scope, receive: Receive, send: Send) -> None:
+        reply, status = reply_of(scope), 0
+
+        async def send_named(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (HEADER, reply.request_id.encode())]
+                status = message["status"]
+            await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                REPLIES.end(reply, status)
+
+        try:
+            await app(scope, receive, send_named)
+        except asyncio.CancelledError:
+            end_with_error(reply, ApiError(503, "The server is stopping."))
+            raise
+        except Exception as error:
+            end_with_error(reply, ApiError(500, f"The server raised {type(error).__name__}."))
+            raise
+        REPLIES.end(reply, CLIENT_LEFT)
+
+    return named

@@ -1,0 +1,188 @@
+"""Sending answers and errors to a client that may be slow, or gone."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import anyio
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from launcher.frontend.deadlines import move_on_after
+from launcher.frontend.dialects.shapes import Shape, to_json
+from launcher.frontend.errors import ApiError
+from launcher.frontend.fields import Json
+from launcher.frontend.generation import Generation
+from launcher.frontend.http.preparation import BODY_DEADLINE_S, body_was_read, client_left, wait_until_gone
+from launcher.frontend.http.request_id import end_with_error, reply_of
+from launcher.frontend.reply.choice import Piece
+
+COMMENT_INTERVAL_S = 2.0  # a stream is never silent for twice this long
+_WRITE_BYTES = 32 << 10  # A long reply or a backlog is sent a little at a time, between other clients' turns.
+_MEASURED_BYTES = 1 << 20  # A longer reply is sent as it is written, and so has no Content-Length.
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    500: {"x-should-retry": "false"},  # or OpenAI's clients would send a request that crashed a worker twice more
+}
+
+
+def json_response(body: Json) -> Response:
+    return Response(to_json(body), media_type="application/json")
+
+
+class ErrorResponse(Response):
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(to_json(error.body()), error.status, _ERROR_HEADERS.get(error.status), "application/json")
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        end_with_error(reply_of(scope), self._error)
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        if not body_was_read(scope):
+            # Closing on a client that is still sending would reset the connection, and lose it the error.
+            with move_on_after(BODY_DEADLINE_S):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})
+
+
+class AnswerResponse(Response):
+    """Sends a generation. However that ends, its jobs end too."""
+
+    def __init__(self, generation: Generation, shape: Shape, open_generations: set[Generation]) -> None:
+        super().__init__()
+        self._generation = generation
+        self._shape = shape
+        self._open_generations = open_generations
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._open_generations.add(self._generation)
+        sending = anyio.CancelScope()
+        watcher = asyncio.create_task(_cancel_once_gone(receive, sending))
+        try:
+            with sending:
+                if self._generation.order.stream:
+                    await _Stream(self._generation, self._shape).send_to(scope, send)
+                else:
+                    await self._send_whole(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._generation.close(client_left())
+            self._open_generations.remove(self._generation)
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generation = self._generation
+        while not generation.ended:
+            await _next_change(generation)
+        if generation.error:
+            await ErrorResponse(generation.error)(scope, receive, send)
+            return
+        writes = _writes(self._shape.whole(_in_order(generation), generation.usage()))
+        start, headers = bytearray(), [(b"content-type", b"application/json")]
+        for data in writes:
+            start += data
+            if len(start) > _MEASURED_BYTES:
+                break
+            await asyncio.sleep(0)
+        else:
+            headers.append((b"content-length", b"%d" % len(start)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_each(send, chain([bytes(start)], writes))
+        await send({"type": "http.response.body"})
+
+
+async def _cancel_once_gone(receive: Receive, sending: anyio.CancelScope) -> None:
+    await wait_until_gone(receive)
+    sending.cancel()
+
+
+def _in_order(generation: Generation) -> Iterator[Piece]:
+    """Each choice is freed once it is written. Freeing them all at the end would hold up the streams."""
+    pieces = sorted(generation.pieces, key=lambda each: each.index, reverse=True)
+    generation.pieces.clear()
+    while pieces:
+        yield (piece := pieces.pop())
+        generation.sent(piece)
+
+
+def _writes(fragments: Iterable[str]) -> Iterator[bytes]:
+    text = ""
+    for fragment in fragments:
+        text += fragment
+        if len(text) >= _WRITE_BYTES:
+            yield text.encode()
+            text = ""
+    if text:
+        yield text.encode()
+
+
+async def _send_each(send: Send, writes: Iterable[bytes]) -> None:
+    for data in writes:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        if len(data) >= _WRITE_BYTES:
+            await asyncio.sleep(0)
+
+
+class _Stream:
+    """Server-sent events. One timer for the whole stream keeps it alive, so a token costs none."""
+
+    def __init__(self, generation: Generation, shape: Shape) -> None:
+        self._generation = generation
+        self._shape = shape
+        self._opening_chunks = shape.opening_chunks()  # sent with the first token: clients time the first chunk
+        self._wrote_since_tick = False
+        self._comment_due = False
+        self._timer = asyncio.get_running_loop().call_later(COMMENT_INTERVAL_S, self._tick)
+
+    async def send_to(self, scope: Scope, send: Send) -> None:
+        generation = self._generation
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            while generation.pieces or not generation.ended:
+                if generation.pieces or self._comment_due:
+                    await _send_each(send, _writes(self._next_events()))
+                else:
+                    await _next_change(generation)
+            if generation.error:  # It counts by its error, and not by the 200 that began it.
+                end_with_error(reply_of(scope), generation.error)
+            await send({"type": "http.response.body", "body": self._last_events().encode()})
+        finally:
+            self._timer.cancel()
+
+    def _tick(self) -> None:
+        if not self._wrote_since_tick:
+            self._comment_due = True
+            self._generation.changed.set()
+        self._wrote_since_tick = False
+        self._timer = asyncio.get_running_loop().call_later(COMMENT_INTERVAL_S, self._tick)
+
+    def _next_events(self) -> Iterator[str]:
+        if self._comment_due:
+            self._comment_due = False
+            yield ": keep-alive\n\n"
+        while self._generation.pieces:
+            chunks, self._opening_chunks, self._wrote_since_tick = self._opening_chunks, [], True
+            yield from (f"data: {chunk}\n\n" for chunk in chunks)
+            yield from self._shape.events(piece := self._generation.pieces.popleft())
+            self._generation.sent(piece)
+
+    def _last_events(self) -> str:
+        generation = self._generation
+        if generation.error:
+            return f"data: {to_json(generation.error.body())}\n\n"
+        if generation.order.include_usage:
+            return f"data: {self._shape.usage_chunk(generation.usage())}\n\ndata: [DONE]\n\n"
+        return "data: [DONE]\n\n"
+
+
+async def _next_change(generation: Generation) -> None:
+    """The cluster puts a deadline on every job."""
+    generation.changed.clear()
+    await generation.changed.wait()

@@ -1,0 +1,217 @@
+"""The routes, and who may call each."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from ipc.errors import Refused
+from launcher.frontend.dialects.chat import order_chat, read_chat
+from launcher.frontend.dialects.schema import RestartBody, ScaleBody, parse
+from launcher.frontend.dialects.shapes import ChatShape, CompletionShape, FunctionCallShape, Shape
+from launcher.frontend.errors import ApiError, drop_frames, printable
+from launcher.frontend.fields import Json
+from launcher.frontend.generation import Generation, held_bytes
+from launcher.frontend.http.access import Access
+from launcher.frontend.http.intake import Intake
+from launcher.frontend.http.preparation import Preparation
+from launcher.frontend.http.request_id import reply_of, with_request_ids
+from launcher.frontend.http.responses import AnswerResponse, ErrorResponse, json_response
+from launcher.frontend.model import ServedModel
+from launcher.frontend.order import Order, check_model_name, order_completion
+from launcher.frontend.prompt.grammar.checker import GrammarChecker
+from launcher.frontend.prompt.media.prompt import Prompt
+from launcher.protocol.jobs import QueueFull, Service, Unavailable
+
+Handler = Callable[[Request], Awaitable[Response]]
+Check = Callable[[Mapping[str, str], str], None]
+
+
+class Routes:
+    def __init__(self, service: Service, access: Access, current_model: Callable[[], ServedModel | None]) -> None:
+        self._service = service
+        self._current_model = current_model
+        self._created = int(time.time())
+        self._intake = Intake()
+        self._grammars = GrammarChecker()
+        self._preparations: set[Preparation] = set()
+        self._open_generations: set[Generation] = set()
+
+        table: list[tuple[str, str, Check | None, Handler]] = [
+            ("POST", "/v1/chat/completions", access.check_use, self._chat),
+            ("POST", "/v1/completions", access.check_use, self._complete),
+            ("GET", "/ping", None, self._ping),
+            ("GET", "/health", None, self._health),
+            ("GET", "/v1/models", access.check_use, self._list_models),
+            ("GET", "/v1/models/{name:path}", access.check_use, self._get_model),
+            ("GET", "/openapi.json", access.check_use, self._openapi),
+            ("GET", "/v1/cluster", access.check_use, self._cluster),
+            ("POST", "/v1/cluster/stop", access.check_control, self._stop),
+            ("POST", "/v1/cluster/restart", access.check_control, self._restart),
+            ("POST", "/v1/cluster/scale", access.check_control, self._scale),
+        ]
+        app = self._fastapi = FastAPI(openapi_url=None, redirect_slashes=False)
+        app.add_exception_handler(HTTPException, _no_such_route)
+        app.add_exception_handler(Exception, _internal_error)
+        for method, path, check, handler in table:
+            self.add(method, path, check, handler)
+        self.app = with_request_ids(app)
+
+    def add(self, method: str, path: str, check: Check | None, handler: Handler) -> None:
+        self._fastapi.add_route(path, endpoint(path, check, handler), [method])
+
+    def close(self) -> None:
+        for request in self._preparations | self._open_generations:
+            request.fail(ApiError(503, "The server is stopping."))
+        self._grammars.close()
+
+    def _model(self) -> ServedModel:
+        model = self._current_model()
+        if model is None:
+            raise Unavailable(self._service.unready_reason() or "The model is not loaded yet.")
+        return model
+
+    def _ready_model(self) -> ServedModel:
+        model = self._model()
+        if reason := self._service.unready_reason():
+            raise Unavailable(reason)
+        return model
+
+    def _admit(self, request: Request) -> ServedModel:
+        model = self._ready_model()
+        request.state.admitted = True  # From here on, a drain waits for it.
+        return model
+
+    @contextmanager
+    def _preparing(self, request: Request) -> Iterator[Preparation]:
+        self._preparations.add(preparation := Preparation(request))
+        try:
+            with preparation.running():
+                yield preparation
+        finally:
+            self._preparations.remove(preparation)
+
+    async def _chat(self, request: Request) -> Response:
+        model = self._admit(request)
+        with self._preparing(request) as preparation:
+            chat, lifted = await self._intake.take_chat(preparation, partial(read_chat, model))
+
+            async def check(prompt: Prompt) -> None:
+                await self._check(preparation, order_chat(model, chat, prompt))
+
+            salt, options = chat.body.cache_salt, chat.body.mm_processor_kwargs
+            order = order_chat(
+                model, chat, await model.media.expand(chat.tokens, chat.images, lifted, salt, options, check)
+            )
+            if not chat.images:
+                await self._check(preparation, order)
+        shape = FunctionCallShape if chat.body.functions else ChatShape
+        return self._answer(request, model, order, shape(model, order))
+
+    async def _complete(self, request: Request) -> Response:
+        model = self._admit(request)
+        with self._preparing(request) as preparation:
+            order = await self._intake.take(preparation, partial(order_completion, model))
+            await self._check(preparation, order)
+        return self._answer(request, model, order, CompletionShape(model, order))
+
+    async def _check(self, preparation: Preparation, order: Order) -> None:
+        preparation.claim.grow(held_bytes(order))
+        if order.grammar:
+            await self._grammars.check(order.grammar)
+
+    def _answer(self, request: Request, model: ServedModel, order: Order, shape: Shape) -> Response:
+        reply = reply_of(request.scope)
+        reply.reply_id = shape.id
+        generation = Generation(self._service, order, model.vocabulary, reply)
+        return AnswerResponse(generation, shape, self._open_generations)
+
+    async def _ping(self, request: Request) -> Response:
+        return json_response({})
+
+    async def _health(self, request: Request) -> Response:
+        self._ready_model()
+        return json_response({})
+
+    async def _list_models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": list(map(self._model_card, self._model().names))})
+
+    async def _get_model(self, request: Request) -> Response:
+        model, name = self._model(), request.path_params["name"]
+        check_model_name(model, name)
+        return json_response(self._model_card(name or model.name))
+
+    def _model_card(self, name: str) -> Json:
+        # Until the cluster has started, the model's length may yet be lowered to fit the pools.
+        model = self._model() if self._service.has_served() else self._ready_model()
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "paddock",
+            "max_model_len": model.max_model_len,
+        }
+
+    async def _openapi(self, request: Request) -> Response:
+        from launcher.frontend.http.openapi.document import describe_api  # It imports routes that are added to these.
+
+        return json_response(await asyncio.to_thread(describe_api, self._model()))
+
+    async def _cluster(self, request: Request) -> Response:
+        return json_response(self._service.snapshot())
+
+    async def _stop(self, request: Request) -> Response:
+        self._service.stop()
+        return json_response({})
+
+    async def _restart(self, request: Request) -> Response:
+        with self._preparing(request) as preparation:
+            body = await self._intake.take(preparation, lambda data: parse(RestartBody, data or b"{}"))
+        await self._service.restart(body.name)
+        return json_response(self._service.snapshot())
+
+    async def _scale(self, request: Request) -> Response:
+        with self._preparing(request) as preparation:
+            body = await self._intake.take(preparation, partial(parse, ScaleBody))
+        await self._service.scale(body.data_parallel_size, body.prefill, body.decode)
+        return json_response(self._service.snapshot())
+
+
+def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:
+    route = path.replace(":path", "")
+
+    async def respond(request: Request) -> Response:
+        reply_of(request.scope).route = route
+        try:
+            if check:
+                check(request.headers, request.client.host if request.client else "")
+            return await handler(request)
+        except (ApiError, Refused, QueueFull, Unavailable) as error:
+            drop_frames(error)
+            return ErrorResponse(_as_api_error(error))
+
+    return respond
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, QueueFull):
+        return ApiError(429, str(error) or "The queue is full; try again soon.", code="queue_full")
+    if isinstance(error, Unavailable):
+        return ApiError(503, str(error), code="unavailable")
+    return error if isinstance(error, ApiError) else ApiError(400, str(error))
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}: {request.method} {printable(request.scope['path'])}"
+    response = ErrorResponse(ApiError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _internal_error(request: Request, error: Exception) -> Response:
+    return ErrorResponse(ApiError(500, "The server failed on this request; its log has the cause."))

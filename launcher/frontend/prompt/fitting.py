@@ -1,0 +1,305 @@
+"""Fits a conversation to a chat template, so that the prompt holds all of it.
+
+A template skips in silence whatever it has no branch for. So a copy of the conversation, with a mark on each text and
+each call, is rendered first. While marks are lost, the conversation is rewritten in plainer terms and tried again.
+A conversation that the template shows as it is gives the same prompt as in transformers.
+
+Here a message's content is always a list of parts. It takes the template's form last, in `_Dialect.render`.
+"""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+from launcher.frontend.errors import ApiError, invalid
+from launcher.frontend.fields import Json
+from launcher.frontend.prompt.template import ChatTemplate, TemplateFailure
+
+_SYSTEM_ROLES = ("system", "developer")
+_MARK = f"{secrets.randbelow(10**18):018}"  # Digits pass through any filter, and no client can know these.
+_MARKS = re.compile(_MARK + r"(\d{8})")
+_SAMPLE_QUESTION: Json = {"role": "user", "content": [{"type": "text", "text": "?"}]}
+_SAMPLE_TOOL: Json = {"type": "function", "function": {"name": "f"}}
+
+
+def write_prompt(
+    template: ChatTemplate, messages: list[Json], tools: list[Json], variables: Json, *, takes_images: bool
+) -> str:
+    """Raises `ApiError` if the template refuses the conversation, or leaves a message out however it is put."""
+    dialect = _learn_dialect(template, takes_images)
+    marked, places = _marked(messages)
+    untried, first_refusal = list(_REWRITES), None
+    while True:
+        try:
+            lost = _lost(dialect.render(template, marked, tools, variables), places)
+        except ApiError as refusal:
+            first_refusal = first_refusal or refusal
+            # What a template says of other roles, such as that they must alternate, is the client's to hear.
+            lost = [place for place in places if place.kind in ("call", "tool")]
+        else:
+            if not (lost and template.takes_messages):
+                return dialect.render(template, messages, tools, variables)
+        kinds = {place.kind for place in lost}
+        step = next((step for step in untried if step.mends & kinds), None)
+        if step is None or (first_refusal and step.rewrite is _as_transcript):
+            if first_refusal:
+                raise _refusal_of_a_tool(template, dialect, tools, variables) or first_refusal
+            advice = (
+                "the chat template leaves it out of the prompt: serve the model with a --chat-template that shows it"
+            )
+            raise invalid(f"messages[{lost[0].index}]", advice)
+        untried.remove(step)
+        marked, messages = step.rewrite(marked), step.rewrite(messages)
+
+
+def _refusal_of_a_tool(
+    template: ChatTemplate, dialect: "_Dialect", tools: list[Json], variables: Json
+) -> ApiError | None:
+    """The error for a tool that the template fails on, whatever the messages are."""
+
+    def cause_of_failure(shown: list[Json]) -> str | None:
+        try:
+            dialect.render(template, [_SAMPLE_QUESTION], shown, variables)
+        except TemplateFailure as failure:
+            return failure.cause
+        return None
+
+    if not tools or "messages" in variables or cause_of_failure([_SAMPLE_TOOL]) is not None:
+        return None
+    while half := len(tools) // 2:
+        tools = tools[half:] if cause_of_failure(tools[:half]) is None else tools[:half]
+    if (cause := cause_of_failure(tools)) is None:
+        return None
+    return invalid(
+        "tools",
+        f"the chat template failed on the function '{tools[0]['function']['name']}' ({cause}): write its parameters "
+        "more plainly, such as with anyOf for a list of types, or serve the model with another --chat-template",
+    )
+
+
+# Marks
+
+
+@dataclass(frozen=True)
+class _Place:
+    index: int  # of its message
+    kind: str  # the message's role, "call", or "preamble" for the text beside calls
+
+
+def _marked(messages: list[Json]) -> tuple[list[Json], list[_Place]]:
+    """Marks go last, since templates cut an earlier answer's reasoning off its start."""
+    places: list[_Place] = []
+
+    def mark(index: int, kind: str) -> str:
+        places.append(_Place(index, kind))
+        return f"{_MARK}{len(places) - 1:08}"
+
+    def marked_call(index: int, call: Json) -> Json:
+        arguments, label = call["function"]["arguments"], mark(index, "call")
+        arguments = arguments | {label: label} if isinstance(arguments, dict) else f"{arguments}{label}"
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def marked_message(index: int, message: Json) -> Json:
+        role, calls = message["role"], message.get("tool_calls")
+        kind = "preamble" if calls else "system" if role in _SYSTEM_ROLES else role
+        parts = [_text(part["text"] + mark(index, kind)) if part.get("text") else part for part in message["content"]]
+        if role == "tool" and parts == message["content"]:  # Even a result with no words tells that the call is over.
+            parts.append(_text(mark(index, kind)))
+        marked_calls = {"tool_calls": [marked_call(index, call) for call in calls]} if calls else {}
+        return message | {"content": parts} | marked_calls
+
+    return [marked_message(index, message) for index, message in enumerate(messages)], places
+
+
+def _lost(prompt: str, places: list[_Place]) -> list[_Place]:
+    shown = set(map(int, _MARKS.findall(prompt)))
+    return [place for number, place in enumerate(places) if number not in shown]
+
+
+# Dialects
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """The form in which a template reads content, tools and calls."""
+
+    parts: bool  # Content is a list of parts, even with no image.
+    whole_tools: bool = False  # Each function has a description and parameters.
+    listed_tools: bool = False  # With no tools, `tools` is an empty list and not null.
+    single_calls: bool = False  # A message has one call.
+    null_content: bool = False  # Beside calls, content is null if it is empty.
+    text_arguments: bool = False  # They are JSON text, not an object.
+    short_ids: bool = False  # Nine letters and digits, as Mistral's templates demand.
+
+    def render(self, template: ChatTemplate, messages: list[Json], tools: list[Json], variables: Json) -> str:
+        if self.whole_tools:
+            tools = [tool | {"function": _whole(tool["function"])} for tool in tools]
+        if self.listed_tools:
+            variables = {"tools": []} | variables
+        return template.render(self._messages(messages), variables | ({"tools": tools} if tools else {}))
+
+    def _messages(self, messages: list[Json]) -> list[Json]:
+        written = []
+        for message in messages:
+            message = message | {"content": self._content(message["content"])}
+            if "tool_call_id" in message:
+                message["tool_call_id"] = self._id(message["tool_call_id"])
+            if not (calls := [self._call(call) for call in message.get("tool_calls", [])]):
+                written.append(message)
+                continue
+            blank = self._content([])
+            for group in [[call] for call in calls] if self.single_calls else [calls]:
+                content = None if self.null_content and message["content"] == blank else message["content"]
+                written.append(message | {"content": content, "tool_calls": group})
+                message = message | {"content": blank}
+        return written
+
+    def _content(self, parts: list[Json]) -> str | list[Json]:
+        if _has_images(parts):
+            return parts
+        text = "".join(part["text"] for part in parts)
+        return [_text(text)] if self.parts else text
+
+    def _call(self, call: Json) -> Json:
+        function = call["function"]
+        if self.text_arguments and not isinstance(function["arguments"], str):
+            function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+        return call | {"id": self._id(call["id"]), "function": function}
+
+    def _id(self, given: str) -> str:
+        return hashlib.sha256(given.encode()).hexdigest()[:9] if self.short_ids and len(given) != 9 else given
+
+
+def _whole(function: Json) -> Json:
+    parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+    return function | {"description": function.get("description", ""), "parameters": parameters}
+
+
+@lru_cache(8)
+def _learn_dialect(template: ChatTemplate, takes_images: bool) -> _Dialect:
+    """The plainest dialect in which the template shows a sample. With none, calls will be lost, and so rewritten."""
+    calls = [{"id": name, "type": "function", "function": {"name": "f", "arguments": {}}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": [_text("!")]} for name in "ab"]
+
+    def shows(dialect: _Dialect, sample: list[Json], *, with_tool: bool = True) -> bool:
+        marked, places = _marked(sample)
+        try:
+            prompt = dialect.render(template, marked, [_SAMPLE_TOOL] if with_tool else [], {})
+        except ApiError:
+            return False
+        is_pythons = re.search(rf"'\??{_MARK}", prompt)  # A list or an object was printed where text was expected.
+        return not is_pythons and all(place.kind == "tool" for place in _lost(prompt, places))
+
+    forms = [_Dialect(parts, whole) for parts in (takes_images, not takes_images) for whole in (False, True)]
+    plain = next((form for form in forms if shows(form, [_SAMPLE_QUESTION])), forms[0])
+    toolless = (plain, replace(plain, listed_tools=True))
+    plain = next((form for form in toolless if shows(form, [_SAMPLE_QUESTION], with_tool=False)), plain)
+    traits = sorted(product((False, True), repeat=4), key=sum)
+    dialects = (_Dialect(plain.parts, plain.whole_tools, plain.listed_tools, *each) for each in traits)
+    sample = [_SAMPLE_QUESTION, {"role": "assistant", "content": [], "tool_calls": calls}, *results]
+    return next((dialect for dialect in dialects if shows(dialect, sample)), plain)
+
+
+# Rewrites. Each keeps the images in their order.
+
+
+def _preambles_apart(messages: list[Json]) -> list[Json]:
+    rewritten = []
+    for message in messages:
+        if "tool_calls" in message and _has_content(message):
+            rewritten.append(_without_calls(message))
+            message = {"role": "assistant", "content": [], "tool_calls": message["tool_calls"]}
+        rewritten.append(message)
+    return rewritten
+
+
+def _calls_as_prose(messages: list[Json]) -> list[Json]:
+    """Not as JSON, which a model that was taught no calls repeats where it should answer."""
+    rewritten: list[Json] = []
+    follows_preamble = False
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            functions = [call["function"] for call in calls]
+            told = [f"I called {f['name']} with {json.dumps(f['arguments'], ensure_ascii=False)}." for f in functions]
+            said = [rewritten.pop(), message] if follows_preamble else [message]
+            message = _without_calls(said[0]) | {
+                "content": _joined([*said, {"content": [_text("\n".join(told))]}], "\n")
+            }
+        rewritten.append(message)
+        follows_preamble = message["role"] == "assistant" and not calls
+    return rewritten
+
+
+def _results_as_user(messages: list[Json]) -> list[Json]:
+    return _told_by_user(messages, ("tool",), "The tool returned: ")
+
+
+def _one_system_first(messages: list[Json]) -> list[Json]:
+    def moves(message: Json) -> bool:
+        return message["role"] in _SYSTEM_ROLES and not _has_images(message["content"])
+
+    system = {"role": "system", "content": _joined(list(filter(moves, messages)))}
+    return [system] * _has_content(system) + [message for message in messages if not moves(message)]
+
+
+def _system_as_user(messages: list[Json]) -> list[Json]:
+    return _told_by_user(messages, _SYSTEM_ROLES, "")
+
+
+def _as_transcript(messages: list[Json]) -> list[Json]:
+    turns = [{"content": [_text(f"{each['role'].title()}: "), *each["content"]]} for each in _calls_as_prose(messages)]
+    return [{"role": "user", "content": _joined(turns)}]
+
+
+def _told_by_user(messages: list[Json], roles: tuple[str, ...], lead: str) -> list[Json]:
+    """Neighbouring turns of the user become one, since many templates want the roles to alternate."""
+    runs: list[list[Json]] = []
+    for message in messages:
+        if message["role"] in roles:
+            message = {"role": "user", "content": [_text(lead), *message["content"]]}
+        if runs and runs[-1][0]["role"] == message["role"] == "user":
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[0] | {"content": _joined(run)} for run in runs]
+
+
+@dataclass(frozen=True)
+class _Step:
+    rewrite: Callable[[list[Json]], list[Json]]
+    mends: set[str]  # the kinds of place whose loss calls for it
+
+
+_REWRITES = [  # from the mildest on
+    _Step(_preambles_apart, {"preamble", "call"}),
+    _Step(_calls_as_prose, {"preamble", "call"}),
+    _Step(_results_as_user, {"tool"}),
+    _Step(_one_system_first, {"system"}),
+    _Step(_system_as_user, {"system"}),
+    _Step(_as_transcript, {"system", "user", "assistant", "tool", "preamble", "call"}),
+]
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _without_calls(message: Json) -> Json:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def _has_images(parts: list[Json]) -> bool:
+    return any(part["type"] == "image" for part in parts)
+
+
+def _has_content(message: Json) -> bool:
+    return any(part != _text("") for part in message["content"])
+
+
+def _joined(messages: list[Json], separator: str = "\n\n") -> list[Json]:
+    return [part for each in filter(_has_content, messages) for part in (_text(separator), *each["content"])][1:]

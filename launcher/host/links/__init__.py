@@ -1,0 +1,1 @@
+"""The links between the first host and the others."""

@@ -1,0 +1,166 @@
+"""One child process: its output, its signs of life, and its end."""
+
+import asyncio
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ipc.child import FATAL_PREFIX, STACK_SIGNAL, die_with
+from ipc.command import python_command
+from ipc.libc import pidfd_open
+from ipc.memory import Memfd
+from ipc.pulse import Pulse, create_pulse
+from ipc.version import LAUNCHER_VERSION_VARIABLE, VERSION
+from launcher.control.supervision.units import Death
+from launcher.host.watchdog import Signs
+
+_PIPE_BYTES = 1 << 16
+_STACK_DUMP_S = 0.2
+_SECRETS = ("PADDOCK_API_KEY", "PADDOCK_ADMIN_KEY", "PADDOCK_CLUSTER_TOKEN")
+
+
+def prepare_to_spawn() -> None:
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    # The cores belong to the workers' kernels, not to idle thread pools.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+class Process:
+    def __init__(
+        self,
+        module: str,
+        arguments: list[str],
+        variables: dict[str, str],
+        address: str,
+        incarnation: int,
+        *,
+        on_line: Callable[[str, str], None],
+        on_exit: Callable[[], None],
+    ) -> None:
+        self.name: str | None = None  # A spare has none.
+        self.incarnation = incarnation
+        self.backlog: list[object] | None = []  # messages that wait for its `Hello`
+        self.group: Memfd | None = None  # of its replica's ranks, which must last as long as they do
+        self.has_optional_graphs = False
+        self.doomed = False
+        self.started_at = self.progressed_at = time.monotonic()
+        self._on_line = on_line
+        self._work_seen = 0
+        self._starved_s = 0.0  # summed over the looks that saw no work
+        self._run_delay_s: float | None = None  # the kernel's total, if the last look read it
+        self._hang: str | None = None
+        self._lines: deque[str] = deque(maxlen=12)
+        self._partial_line = b""
+        self._pulse_memfd = create_pulse()
+        handle = self._pulse_memfd.handle
+        self._pulse = Pulse(handle)
+        ties = [address, str(incarnation), str(handle.fd), str(handle.inode)]
+        environment = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+        environment |= variables | {LAUNCHER_VERSION_VARIABLE: VERSION}
+        self._output, child_end = os.pipe()
+        try:
+            self._popen = subprocess.Popen(
+                python_command(module, *ties, *arguments),
+                stdin=subprocess.DEVNULL,
+                stdout=child_end,
+                stderr=child_end,
+                env=environment,
+                start_new_session=True,  # Ctrl-C reaches the launcher alone, which then drains.
+                preexec_fn=partial(die_with, os.getpid()),
+            )
+        except OSError:
+            os.close(self._output)
+            raise
+        finally:
+            os.close(child_end)
+        self.pid = self._popen.pid
+        self._pidfd = pidfd_open(self.pid)
+        os.set_blocking(self._output, False)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._output, self._read_output)
+        self._loop.add_reader(self._pidfd, on_exit)
+
+    @property
+    def is_serving(self) -> bool:
+        return self._pulse.watched and not self.doomed
+
+    def signs(self) -> Signs:
+        """/proc is read only for a process that has done no work since the last look."""
+        pulse, stopped, work = self._pulse, False, self._pulse.work
+        earlier_s, self._run_delay_s = self._run_delay_s, None
+        if work != self._work_seen:
+            self._work_seen, self.progressed_at = work, time.monotonic()
+        else:
+            with suppress(OSError):  # Not every kernel keeps scheduler statistics.
+                stopped = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] in b"Tt"
+                self._run_delay_s = int(Path(f"/proc/{self.pid}/schedstat").read_bytes().split()[1]) / 1e9
+                self._starved_s += 0 if earlier_s is None else self._run_delay_s - earlier_s
+        return Signs(work, pulse.waits, self.doomed or not (pulse.watched or stopped), self._starved_s)
+
+    def kill(self) -> None:
+        """End it, and whatever it started. Until it is reaped, no other process can have its id."""
+        self.doomed = True
+        if self._popen.returncode is None:
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def end_hang(self, reason: str, on_lingering: Callable[[Death], None]) -> None:
+        """Have it print its stack and die. If it is still there a moment later, kill it and say so."""
+
+        def insist() -> None:
+            if self._popen.returncode is None:
+                self.kill()
+                if self.name:
+                    on_lingering(Death(self.name, f"hung: {reason}", list(self._lines), self._pulse.suspect, False))
+
+        self.doomed, self._hang = True, reason
+        os.kill(self.pid, STACK_SIGNAL)
+        os.kill(self.pid, signal.SIGCONT)  # A stopped process can print its stack only once it runs.
+        self._loop.call_later(_STACK_DUMP_S, insist)
+
+    def reap(self) -> Death:
+        """Call it once `on_exit` has been called."""
+        self.kill()
+        status = self._popen.wait()
+        self._read_output()
+        self._log(self._partial_line)
+        for fd in (self._output, self._pidfd):
+            self._loop.remove_reader(fd)
+            os.close(fd)
+        if self._hang:
+            cause = f"hung: {self._hang}"
+        elif status < 0:
+            names = {each.value: each.name for each in signal.Signals}
+            cause = f"was killed by {names.get(-status, f'signal {-status}')}"
+        elif self._lines and self._lines[-1].startswith(FATAL_PREFIX):
+            cause = f"raised {self._lines.pop().removeprefix(FATAL_PREFIX).rstrip('.')}"
+        else:
+            cause = f"exited with status {status}"
+        return Death(self.name or "spare", cause, list(self._lines), self._pulse.suspect)
+
+    def _read_output(self) -> None:
+        with suppress(BlockingIOError):
+            data = os.read(self._output, _PIPE_BYTES)
+            if not data:
+                self._loop.remove_reader(self._output)
+            *lines, rest = (self._partial_line + data).split(b"\n")
+            self._partial_line = rest[-_PIPE_BYTES:]
+            for line in lines:
+                self._log(line)
+
+    def _log(self, line: bytes) -> None:
+        if text := line.decode(errors="backslashreplace").rstrip():
+            self._lines.append(text)
+            self._on_line(self.name or "spare", text)

@@ -1,0 +1,1 @@
+"""The log, and text for a terminal."""

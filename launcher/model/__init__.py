@@ -1,0 +1,1 @@
+"""Finding, fetching and checking a model's files."""

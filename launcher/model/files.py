@@ -1,0 +1,146 @@
+"""Gets a model's files, checks them, and reads what the launcher must know of them."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from cache_manager.keys import digest
+from ipc.errors import Refused
+from ipc.fingerprint import fingerprint
+from ipc.messages import DraftSettings, SpeculationSettings
+from ipc.version import VERSION
+from launcher.devices.machine import free_memory
+from launcher.log.console import printable
+from launcher.model.draft_files import DraftFiles
+from launcher.model.source import ModelSource
+from launcher.planning.sizing import kv_shapes, size_pools
+from launcher.settings.config import BUILT_IN_RUNNER, Config
+from launcher.settings.rules import Resolved, has_other_hosts, resolve_for_model
+from worker.models.checkpoint import FINDINGS, check_checkpoint, with_findings
+from worker.models.schemes import with_quantization
+from worker.models.spec import describe, vision_folder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    config: dict[str, Any]  # config.json
+    vocab_size: int
+    max_model_len: int
+    settings: Resolved  # with all that depends on the model resolved
+    fingerprint: dict[str, list[int]]
+    commit: str | None = None  # of a hub model. It is also `settings.revision`, so other hosts fetch the same.
+    quantization: str | None = None  # the value of --quantization, or a published checkpoint's method
+
+    @property
+    def weights(self) -> str:
+        """What an operator knows them by."""
+        return self.commit or printable(str(self.folder))
+
+    @property
+    def system_fingerprint(self) -> str:
+        """Changes with the version, the kind of device, the weights and their bits. It shows clients no path."""
+        sizes_and_times = [] if self.commit else [marks[1:3] for marks in self.fingerprint.values()]
+        backend = json.dumps([self.settings.device, self.weights, sizes_and_times, self.settings.quantization])
+        return f"paddock-{VERSION}-{digest(backend.encode()).hex()[:8]}"
+
+
+def prepare_model(
+    config: Config,
+    *,
+    weights: bool = True,
+    check_room: Callable[[Resolved, dict[str, Any]], None] | None = None,
+    draft_revision: str | None = None,
+) -> ModelFiles:
+    """Refuse what can be refused before the weights are downloaded, then get them.
+
+    `check_room` gets the settings and a built-in model's config, and again if the checkpoint adds to that.
+    """
+    source = ModelSource(config.model, config.revision, weights=weights, custom_runner=config.runner != BUILT_IN_RUNNER)
+    folder, commit, described = source.folder, source.commit, source.config
+    config = resolve_for_model(config, vision_folder(described))
+    for choice in config.choices:
+        log.log(choice.level, "chose %s", choice)
+    spec = None
+    if config.runner == BUILT_IN_RUNNER:
+        described = with_quantization(folder, described, config.quantization)
+        spec = describe(described)
+    text = described | (described["text_config"] if isinstance(described.get("text_config"), dict) else {})
+    longest = spec.max_position_embeddings if spec else text.get("max_position_embeddings", config.max_model_len)
+    vocab_size = spec.vocab_size if spec else text.get("vocab_size")
+    if not (isinstance(longest, int) and isinstance(vocab_size, int)):
+        raise Refused(f"{folder / 'config.json'} must give vocab_size and max_position_embeddings as numbers.")
+    max_model_len = config.max_model_len or longest
+    if max_model_len > longest:
+        raise Refused(f"--max-model-len {max_model_len} is past the model's {longest} positions: lower it.")
+    draft = DraftFiles(config, draft_revision, folder, vocab_size, weights=weights) if config.draft_model else None
+    found = {"max_model_len": max_model_len, "revision": commit, "draft": draft and draft.settings()}
+    settings = config.model_copy(update=found)
+    if spec:
+        shapes = kv_shapes(config, spec)  # It refuses a number of ranks that the model cannot have.
+        if check_room:
+            check_room(settings, described)
+        if config.device == "cpu" and not has_other_hosts(config):  # Other memory is known only once workers report.
+            size_pools(settings, shapes, free_memory())
+    if draft:
+        draft.complete()
+        completed = _with_content(draft.settings()) if weights and has_other_hosts(config) else draft.settings()
+        settings = settings.model_copy(update={"draft": completed})
+    if source.complete() and spec:
+        check_checkpoint(folder, spec)
+        assumed, described = described, with_findings(folder, described)
+        if check_room and described != assumed:
+            check_room(settings, described)
+    quantization = spec.quantization.name if spec and spec.quantization else None
+    return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder), commit, quantization)
+
+
+def speculation_settings(files: ModelFiles) -> SpeculationSettings | None:
+    wanted = files.settings.speculative_config
+    if not (wanted and wanted.num_speculative_tokens):
+        return None
+    is_optional = files.settings.is_default("speculative_config")
+    return SpeculationSettings(wanted.method, wanted.num_speculative_tokens, is_optional, files.settings.draft)
+
+
+def content_digest(files: ModelFiles) -> bytes:
+    """Binds stored blocks to the weights' content."""
+    return _digest(files.folder, files.config, files.fingerprint)
+
+
+def _with_content(draft: DraftSettings) -> DraftSettings:
+    return replace(draft, content=_digest(Path(draft.model_path), draft.config, draft.fingerprint))
+
+
+def _digest(folder: Path, config: dict[str, Any], marks_by_name: dict[str, list[int]]) -> bytes:
+    """A file is read once: its hash is kept under its fingerprint."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddock" / "weight-hashes-v1"
+    hashes = []
+    for name, marks in marks_by_name.items():
+        path = (folder / name).resolve()
+        entry = cache / digest(bytes(path), repr(marks).encode()).hex()
+        known = entry.read_bytes() if os.access(entry, os.R_OK) else b""
+        if len(known) != hashlib.sha256().digest_size:
+            known = _hash_file(path)
+            with suppress(OSError):  # Without a cache, the next start is only slower.
+                cache.mkdir(parents=True, exist_ok=True)
+                entry.write_bytes(known)
+        hashes.append(known)
+    saved = {key: value for key, value in config.items() if key not in FINDINGS}  # which the weights imply
+    return digest(json.dumps(saved, sort_keys=True).encode(), *hashes)
+
+
+def _hash_file(path: Path) -> bytes:
+    content = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            content.update(piece)
+    return content.digest()

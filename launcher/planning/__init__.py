@@ -1,0 +1,1 @@
+"""Which replicas run on which devices, and how much memory they get."""

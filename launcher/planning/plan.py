@@ -1,0 +1,185 @@
+"""Turns settings into a plan: which replicas run on which devices of which hosts. It does no I/O."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
+
+from ipc.codec import message
+from ipc.errors import Refused
+from launcher.devices.inventory import Inventory
+from launcher.settings.config import COUNT_SETTINGS, Config
+
+OWN_NODE = ""  # the launcher's host
+Place = tuple[str, int]  # a device, and one of its slots
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+
+
+@message
+class ReplicaPlan:
+    name: str
+    role: str
+    devices: list[str]  # one for each rank
+    cores: list[list[int]]
+    node: str = OWN_NODE
+    slots: list[int] = field(default_factory=list)  # for each rank, which of its device's slots it has
+    threads: list[int] = field(default_factory=list)  # for each rank
+
+    @property
+    def places(self) -> frozenset[Place]:
+        """What it has to itself on its host. Replicas that share a card differ in their slot."""
+        return frozenset(_by_rank(self))
+
+
+@dataclass(frozen=True)
+class Site:
+    """A host, as the plan sees it."""
+
+    inventory: Inventory
+    role: str | None = None  # the only one that it takes
+
+
+class _Share(NamedTuple):
+    cores: list[int]
+    threads: int
+
+
+def runs_draft_model(role: str, rank: int) -> bool:
+    """Whether such a worker has the draft model and its pool, if the cluster has one."""
+    return rank == 0 and role != "prefill"
+
+
+def roles(config: Config) -> dict[str, tuple[int, int]]:
+    """Each role's number of replicas, and of ranks in each, for resolved settings."""
+    every = {
+        "mixed": (config.data_parallel_size, config.tensor_parallel_size),
+        "prefill": (config.prefill, config.prefill_tp),
+        "decode": (config.decode, config.decode_tp),
+    }
+    return {role: (replicas, ranks) for role, (replicas, ranks) in every.items() if replicas and ranks}
+
+
+def count_workers(config: Config) -> int:
+    return sum(replicas * ranks for replicas, ranks in roles(config).values())
+
+
+def with_counts(config: AnyConfig, counts: dict[str, int]) -> AnyConfig:
+    """`counts` is the number of replicas, by role."""
+    return config.model_copy(update={COUNT_SETTINGS[role]: count for role, count in counts.items()})
+
+
+def lay_out(
+    config: Config,
+    sites: dict[str, Site],
+    running: Sequence[ReplicaPlan] = (),
+    *,
+    only_on: Collection[str] | None = None,
+    reserved_names: Collection[str] = (),
+) -> list[ReplicaPlan]:
+    """Give every rank a device and cores. A running replica keeps its devices, unless its host has gone.
+
+    With `only_on`, new replicas go to those hosts, and any that do not fit are left out instead of refused.
+    """
+    plans: list[ReplicaPlan] = []
+    for role, (count, _) in roles(config).items():
+        plans += [plan for plan in running if plan.role == role and plan.node in sites][:count]
+    free = {
+        node: _free_slots(site.inventory, [plan for plan in plans if plan.node == node])
+        for node, site in sites.items()
+        if only_on is None or node in only_on
+    }
+
+    def preference(node: str) -> tuple[bool, float]:
+        return sites[node].role is None, -sum(map(len, free[node].values())) / sites[node].inventory.most_workers
+
+    for role, (count, ranks) in roles(config).items():
+        kept = {plan.name for plan in plans if plan.role == role}
+        names = (name for i in itertools.count() if (name := f"{role}-{i}") not in kept and name not in reserved_names)
+        for name in itertools.islice(names, count - len(kept)):
+            if able := [node for node in free if sites[node].role in (None, role) and len(free[node]) >= ranks]:
+                node = min(able, key=preference)
+                places = _take(free[node], ranks)
+                plans.append(ReplicaPlan(name, role, list(places), [], node, list(places.values())))
+            elif only_on is None:
+                raise _no_room(config, sites)
+    plans.sort(key=lambda plan: (list(COUNT_SETTINGS).index(plan.role), int(plan.name.rpartition("-")[2])))
+    shares = {node: _share_cores(site.inventory, [p for p in plans if p.node == node]) for node, site in sites.items()}
+    return [_with_shares(plan, shares[plan.node]) for plan in plans]
+
+
+def _by_rank(plan: ReplicaPlan) -> list[Place]:
+    return list(zip(plan.devices, plan.slots or [0] * len(plan.devices), strict=True))
+
+
+def _free_slots(inventory: Inventory, plans: list[ReplicaPlan]) -> dict[str, list[int]]:
+    """By device. A full device is left out."""
+    taken = {place for plan in plans for place in plan.places}
+    return {
+        device: slots
+        for device in inventory.devices
+        if (slots := [slot for slot in range(inventory.slots(device)) if (device, slot) not in taken])
+    }
+
+
+def _take(free: dict[str, list[int]], ranks: int) -> dict[str, int]:
+    """A slot on each of `ranks` devices, as NCCL refuses two ranks on one card.
+
+    Taking from those with the most free slots leaves room for the replicas that follow, if any choice does.
+    """
+    roomiest = sorted(free, key=lambda device: -len(free[device]))[:ranks]
+    places = {device: slots.pop(0) for device, slots in free.items() if device in roomiest}
+    for device in places:
+        if not free[device]:
+            del free[device]
+    return places
+
+
+def _share_cores(inventory: Inventory, plans: list[ReplicaPlan]) -> dict[Place, _Share]:
+    """The workers whose devices are near the same cores split them evenly.
+
+    Under a quota they split only the threads: other containers have the same cores, and would pick the same ones.
+    """
+    in_use = [place for plan in plans for place in plan.places]
+    in_use.sort(key=lambda place: (inventory.devices.index(place[0]), place[1]))
+    neighbours = defaultdict(list)
+    for device, slot in in_use:
+        neighbours[tuple(inventory.near_cores.get(device) or inventory.cores)].append((device, slot))
+    shares = {}
+    for cores, places in neighbours.items():
+        for index, place in enumerate(places):
+            own = _part(cores, index, len(places))
+            if inventory.quota:
+                threads = _part(range(inventory.quota), in_use.index(place), len(in_use))
+                shares[place] = _Share(list(cores), min(len(threads), len(own)))
+            else:
+                shares[place] = _Share(own, len(own))
+    return shares
+
+
+def _part(items: Sequence[int], index: int, parts: int) -> list[int]:
+    """It is never empty, so parts overlap if there are more of them than items."""
+    first, end = index * len(items) // parts, (index + 1) * len(items) // parts
+    return list(items[first : max(end, first + 1)])
+
+
+def _with_shares(plan: ReplicaPlan, shares: dict[Place, _Share]) -> ReplicaPlan:
+    own = [shares[place] for place in _by_rank(plan)]
+    return replace(plan, cores=[share.cores for share in own], threads=[share.threads for share in own])
+
+
+def _no_room(config: Config, sites: dict[str, Site]) -> Refused:
+    def describe(node: str, site: Site) -> str:
+        inventory = site.inventory
+        devices = ", ".join(each for each in inventory.devices for _ in range(inventory.slots(each))) or "none"
+        return devices + (f" on {node}" if node else "") + (f" for {site.role}" if site.role else "")
+
+    total = sum(site.inventory.most_workers for site in sites.values())
+    terms = ", each replica on one host" if len(sites) > 1 else ""
+    if any(site.inventory.shared for site in sites.values()) and any(ranks > 1 for _, ranks in roles(config).values()):
+        terms += ", with no two ranks of a replica on the same one"
+    return Refused(
+        f"This layout needs {count_workers(config)} devices{terms}, "
+        f"but the cluster has {total} ({'; '.join(itertools.starmap(describe, sites.items()))}): "
+        "ask for fewer workers, or start it with more --device-ids."
+    )

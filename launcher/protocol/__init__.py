@@ -1,0 +1,1 @@
+"""What the launchers, the controller and the front ends say to each other."""

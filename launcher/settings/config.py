@@ -1,0 +1,238 @@
+"""The settings of `paddock serve`. The flags, the config file's keys and `Cluster`'s keywords are all these fields."""
+
+import difflib
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
+
+from ipc.errors import Refused
+from launcher.settings.speculation import SpeculativeConfig, read_speculative_config
+
+MAX_NUM_SEQS = 512  # on every device
+MAX_WORKERS = 1024
+CONFIG_VERSION = 1
+COUNT_SETTINGS = {"mixed": "data_parallel_size", "prefill": "prefill", "decode": "decode"}  # by role
+REPEATABLE = ("api_key", "served_model_name")  # They take one text, or several.
+BUILT_IN_RUNNER = "worker.paddle_runner:PaddleRunner"
+
+
+def _comma_list(value: object) -> object:
+    if not isinstance(value, str | int):
+        return value
+    return [] if str(value).lower() == "none" else [each.strip() for each in str(value).split(",")]
+
+
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) and ":" not in value else value
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _one_or_more(value: object) -> object:
+    if value == []:
+        raise ValueError("Input should have at least one value")
+    return value if value is None or isinstance(value, list) else [value]
+
+
+Texts = Annotated[
+    list[Annotated[str, Field(min_length=1)]] | None,
+    BeforeValidator(_one_or_more),
+    PlainSerializer(lambda texts: texts[0] if texts and len(texts) == 1 else texts),  # The plan shows one as it came.
+]
+Int = Annotated[int, BeforeValidator(_not_a_switch)]
+Float = Annotated[float, BeforeValidator(_not_a_switch)]
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Config(BaseModel):
+    """None means that the plan chooses."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    model: str = Field(min_length=1)
+    host: str = _setting("127.0.0.1", "Address to listen on.", min_length=1)
+    port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
+    api_key: Texts = _setting(None, "Key that clients must send; repeat it for more. PADDOCK_API_KEY stands in for it.")
+    metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
+    served_model_name: Texts = _setting(None, "The model's name in the API; repeat it for aliases. Default: MODEL.")
+    revision: str | None = _setting(None, "Branch, tag or commit of a hub model.")
+    quantization: Annotated[Literal["wint8", "wint4"] | None, BeforeValidator(_lower_case)] = _setting(
+        None, "Round the weights to 8 or 4 bits as they load: wint8 or wint4. Quantized checkpoints need no flag."
+    )
+    chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
+    tool_call_parser: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
+        None, "Format of the model's tool calls: qwen, llama3 or granite. Default: chosen from the chat template."
+    )
+    allowed_media_domains: Annotated[list[str], BeforeValidator(_comma_list)] = _setting(
+        [], "Hosts from which image URLs may be fetched, separated by commas. Default: none."
+    )
+
+    device: Annotated[Literal["auto", "cpu", "gpu", "xpu"], BeforeValidator(_lower_case)] = _setting(
+        "auto", "Kind of device: gpu, xpu or cpu. auto takes the first that works."
+    )
+    device_ids: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_comma_list)] = _setting(
+        None, "Devices that workers may take, such as 0,1; none leaves all work to other hosts."
+    )
+    data_parallel_size: Int | None = _setting(None, "Replicas in the mixed role. Default: 1.", ge=1, le=MAX_WORKERS)
+    tensor_parallel_size: Int = _setting(1, "Workers in each replica.", ge=1, le=MAX_WORKERS)
+    prefill: Int | None = _setting(None, "Replicas in the prefill role; needs --decode.", ge=1, le=MAX_WORKERS)
+    decode: Int | None = _setting(None, "Replicas in the decode role; needs --prefill.", ge=1, le=MAX_WORKERS)
+    prefill_tp: Int | None = _setting(None, "Workers in each prefill replica, if it differs.", ge=1, le=MAX_WORKERS)
+    decode_tp: Int | None = _setting(None, "Workers in each decode replica, if it differs.", ge=1, le=MAX_WORKERS)
+    min_remote_prefill_tokens: Int = _setting(
+        16, "A prompt with fewer uncached tokens goes straight to decode.", ge=0, lt=2**31
+    )
+
+    max_num_seqs: Int = _setting(64, "Requests that a replica runs at once.", ge=1, le=MAX_NUM_SEQS)
+    max_model_len: Int | None = _setting(None, "Longest prompt plus answer. Default: the model's.", ge=2, lt=2**31)
+    max_num_batched_tokens: Int | None = _setting(None, "Tokens that one step computes. Default: 512.", ge=1, le=2**20)
+    use_cudagraph: bool | None = _setting(None, "Replay decode steps from captured graphs. Default: on for gpu.")
+    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(read_speculative_config)] = _setting(
+        None,
+        "How tokens are drafted, as JSON with method (none, ngram or draft_model), model and num_speculative_tokens. "
+        "Default: ngram on cpu.",
+    )
+
+    block_size: Int = _setting(64, "Tokens in a KV block.", ge=16, le=4096, multiple_of=16)
+    gpu_memory_utilization: Float | None = _setting(
+        None, "Share of the free memory that the device pools may take. Default: 0.4.", gt=0, le=1
+    )
+    num_gpu_blocks_override: Int | None = _setting(None, "Blocks in each device pool, on any device.", ge=1, lt=2**31)
+    enable_prefix_caching: bool | None = _setting(None, "Reuse the KV of earlier requests. Default: on, as a rule.")
+    swap_space: Float | None = _setting(None, "GiB of each role's host pool. Default: none.", ge=0, le=2**20)
+    num_cpu_blocks: Int | None = _setting(None, "The host pool's size in blocks instead.", ge=0, lt=2**31)
+    kvcache_storage_backend: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
+        None, "Attention store: file, redis, mooncake, attention_store or module:Class."
+    )
+    kvcache_storage_url: str = _setting("", "Where the store is; a folder for file.")
+
+    hang_timeout: Float = _setting(10.0, "Seconds without progress after which a process is hung.", ge=1)
+    startup_timeout: Float = _setting(600.0, "Seconds that a start or a restart may take.", gt=0)
+    drain_timeout: Float = _setting(30.0, "Seconds that open requests get to finish at a stop.", ge=0)
+    max_restarts: Int = _setting(5, "Restarts within two minutes, or in a row, before a replica is given up.", ge=0)
+    spares: bool = _setting(True, "Keep spare processes, for fast restarts.")
+
+    listen: str | None = _setting(None, "HOST:PORT on which other hosts join. It needs PADDOCK_CLUSTER_TOKEN.")
+    nnodes: Int = _setting(1, "Hosts to wait for before starting, this one included.", ge=1, le=MAX_WORKERS)
+    advertise_address: str | None = _setting(None, "Address at which other hosts reach this one.", min_length=1)
+    host_timeout: Float = _setting(10.0, "Seconds of silence after which a host, or its launcher, is lost.", ge=1)
+    cache_transfer_protocol: Annotated[Literal["zmq", "mooncake"], BeforeValidator(_lower_case)] = _setting(
+        "zmq", "How KV moves between hosts: zmq or mooncake."
+    )
+    cache_transfer_port: Int = _setting(
+        0, "First of this host's six ports for KV between hosts; 0 picks free ones.", ge=0, le=65530
+    )
+    ray_address: str | None = _setting(None, "A Ray cluster that places the workers, such as auto.", min_length=1)
+
+    runner: str = _setting(BUILT_IN_RUNNER, "A model runner, as module:Class.")
+    log_dir: str | None = _setting(None, "Folder that gets a copy of the log, as paddock.log.")
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower_case)] = _setting(
+        "text", "Format of the log's lines: text or json."
+    )
+    log_prompts: bool = _setting(False, "Write each request's prompt to the log.")
+
+    @property
+    def model_names(self) -> list[str]:
+        """The model's name in the API, and then its aliases."""
+        return list(dict.fromkeys(self.served_model_name or [self.model]))
+
+    @property
+    def draft_model(self) -> str | None:
+        return self.speculative_config.model if self.speculative_config else None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def make_config(settings: dict[str, Any]) -> Config:
+    for name in settings:
+        if name not in Config.model_fields:
+            close = difflib.get_close_matches(name, Config.model_fields, n=1)
+            advice = f"did you mean {close[0]!r}?" if close else "`paddock serve --help` lists them."
+            raise Refused(f"There is no setting {name!r}: {advice}")
+    if "model" not in settings:
+        raise Refused("Name a model: `paddock serve MODEL` takes a hub name or a folder.")
+    try:
+        return Config(**settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name, rule = str(first["loc"][0]), first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        if first["type"] == "string_unicode":
+            rule = "it is not text in this locale's encoding, so set PYTHONUTF8=1 or a UTF-8 locale"
+        if name == "quantization":  # vLLM's flag names the checkpoint's format.
+            rule += ". A checkpoint in AWQ, GPTQ, FP8 or compressed-tensors needs no flag, as its config.json says so"
+        shown = "that" if name in ("api_key", "kvcache_storage_url") else repr(first["input"])
+        raise Refused(f"{'MODEL' if name == 'model' else flag(name)} cannot be {shown}: {rule}.") from None
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Keys may have hyphens or underscores, in either case. A null leaves the default."""
+    try:
+        data = path.read_bytes()
+        document, content = yaml.compose(data, yaml.SafeLoader), yaml.safe_load(data)
+    except OSError as error:
+        raise Refused(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " It has a no-break space, which YAML does not take for a space." if b"\xc2\xa0" in data else ""
+        raise Refused(f"The config file {path} is not valid YAML{line}: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise Refused(f"The config file {path} is not YAML in UTF-8: {' '.join(str(error).split())}.") from None
+    if document is None or content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise Refused(f"The config file {path} must hold one `name: value` on each line.")
+    names = [_field_name(key.value) for key, _ in document.value]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise Refused(f"The config file {path} sets {twice} twice: keep one.")
+    values = {_field_name(key): value for key, value in content.items()}
+    for name, (_, node) in zip(names, document.value, strict=True):
+        if isinstance(node, yaml.ScalarNode) and values.get(name) is not None:
+            values[name] = _as_meant(name, values[name], node.value)
+        elif isinstance(node, yaml.SequenceNode) and name in REPEATABLE:
+            values[name] = [
+                item.value if isinstance(item, yaml.ScalarNode) and value is not None else value
+                for item, value in zip(node.value, values[name], strict=True)
+            ]
+    settings = {name: value for name, value in values.items() if value is not None}
+    version = settings.pop("version", CONFIG_VERSION)
+    if str(version).strip().removesuffix(".0") != str(CONFIG_VERSION):
+        raise Refused(f"The config file {path} has version {version!r}, but this Paddock reads {CONFIG_VERSION}.")
+    try:
+        make_config({"model": "given elsewhere"} | settings)
+    except Refused as error:
+        raise Refused(f"In the config file {path}: {error}") from None
+    return settings
+
+
+def _as_meant(name: str, value: object, written: str) -> object:
+    """The setting decides a value's type, not YAML's guess nor the quotes that templating tools put on everything."""
+    if _takes_text(name) or re.match(r"0\d|\d+:", written):  # YAML reads 010 as 8, 1:30 as 90, and `no` as false.
+        return written
+    if written.strip().lower() in ("", "~", "null"):
+        return None
+    if written.startswith("["):
+        with suppress(yaml.YAMLError):
+            return yaml.load(written, yaml.BaseLoader)
+    return value
+
+
+def _takes_text(name: str) -> bool:
+    field = Config.model_fields.get(name)
+    return name in REPEATABLE or (field is not None and field.annotation in (str, str | None))
+
+
+def _field_name(key: object) -> str:
+    return str(key).lower().removeprefix("--").replace("-", "_")

@@ -1,1 +1,0 @@
-"""Which processes run, and what happens when one fails."""
