@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from cache_manager.block_index import BlockIndex
 from cache_manager.keys import chain
-from cache_manager.records import Lease, Move, Pool
+from cache_manager.records import Allocation, Move, PoolAccount
 from cache_manager.stores.protocol import BlockRun
 from cache_manager.tier_counts import TierCounts
 from cache_manager.transfer import HOST, Location, StoreRun, Transfer
@@ -25,8 +25,8 @@ class Ledger:
     def __init__(self, block_size: int, host_blocks: int, has_store: bool) -> None:
         self.block_size = block_size
         self.host = BlockIndex(HOST, host_blocks)
-        self.pools: dict[str, Pool] = {}
-        self.leases: dict[int, Lease] = {}
+        self.pools: dict[str, PoolAccount] = {}
+        self.leases: dict[int, Allocation] = {}
         self.moves: dict[Transfer, Move] = {}
         self.tiers = TierCounts()
         self._has_store = has_store
@@ -38,7 +38,7 @@ class Ledger:
         self.to_copier: list[Transfer] = []
 
     def add_pool(self, replica: str, blocks: int) -> None:
-        self.pools[replica] = Pool(BlockIndex(replica, blocks))
+        self.pools[replica] = PoolAccount(BlockIndex(replica, blocks))
 
     def handle(self, message: Open | Feed | Advance | End | Grow) -> None:
         match message:
@@ -94,7 +94,9 @@ class Ledger:
 
     def _open(self, message: Open) -> None:
         keys = list(chain(message.root, message.tokens, self.block_size, message.pictures))
-        lease = self.leases[message.lease] = Lease(message, self.pools[message.replica], list(message.tokens), keys)
+        lease = self.leases[message.lease] = Allocation(
+            message, self.pools[message.replica], list(message.tokens), keys
+        )
         source = message.source
         if message.lends:
             index = lease.pool.index
@@ -112,7 +114,7 @@ class Ledger:
         else:
             insort(lease.pool.waiting, lease, key=lambda waiting: waiting.opened.priority)
 
-    def _admit_all(self, pool: Pool) -> None:
+    def _admit_all(self, pool: PoolAccount) -> None:
         for lease in list(pool.waiting):
             origins, count = self._find(lease)
             if self._is_coming(lease, len(origins)):
@@ -133,7 +135,7 @@ class Ledger:
             pool.waiting.remove(lease)
             self._admit(lease, origins, shared, count, total)
 
-    def _find(self, lease: Lease) -> tuple[list[Location], int]:
+    def _find(self, lease: Allocation) -> tuple[list[Location], int]:
         """The nearest copy of each leading block, and how many tokens they cover: at most all but one."""
         size, limit = self.block_size, len(lease.tokens) - 1
         source = None if self._jammed else lease.opened.source
@@ -154,7 +156,7 @@ class Ledger:
                 break
         return origins, count
 
-    def _is_coming(self, lease: Lease, block: int) -> bool:
+    def _is_coming(self, lease: Allocation, block: int) -> bool:
         """Whether the first missing block is worth waiting for: it is being computed here, or moved to the host pool.
 
         A lease with a source never waits for a promise, since promises may in turn be waiting for sources.
@@ -166,7 +168,7 @@ class Ledger:
             return True
         return any(key in move.spills and not move.stuck for move in self.moves.values())
 
-    def _admit(self, lease: Lease, origins: list[Location], shared: set[int], count: int, total: int) -> None:
+    def _admit(self, lease: Allocation, origins: list[Location], shared: set[int], count: int, total: int) -> None:
         size, index = self.block_size, lease.pool.index
         move = Move(lease)
         for place in origins:  # first, so that taking blocks evicts none of these
@@ -194,12 +196,12 @@ class Ledger:
         self._enrol(lease)
         self._start(move, report)
 
-    def _enrol(self, lease: Lease) -> None:
+    def _enrol(self, lease: Allocation) -> None:
         lease.pool.admitted.add(lease)
         lease.promised = set(lease.keys)
         lease.pool.promised.update(lease.promised)
 
-    def _feed(self, lease: Lease, source: Source) -> None:
+    def _feed(self, lease: Allocation, source: Source) -> None:
         move = Move(lease)
         wanted = range(lease.filled // self.block_size, -(-source.count // self.block_size))
         if not self._jammed:
@@ -208,13 +210,13 @@ class Ledger:
         intact = wanted.start * self.block_size  # A failed copy may have spoilt the partly filled block.
         self._start(move, lambda copied, _: self._report_filled(lease, fed if copied else intact))
 
-    def _report_filled(self, lease: Lease, count: int, found: dict[str, int] | None = None) -> None:
+    def _report_filled(self, lease: Allocation, count: int, found: dict[str, int] | None = None) -> None:
         lease.filled = count
         self.to_launcher.append(Filled(lease.id, list(lease.blocks), count, found or {}))
 
     # Growth and preemption
 
-    def _grow_all(self, pool: Pool) -> bool:
+    def _grow_all(self, pool: PoolAccount) -> bool:
         for lease in sorted(pool.growing, key=lambda growing: growing.opened.priority):
             missing = pool.growing[lease] - len(lease.blocks)
             if missing > pool.index.available:
@@ -224,7 +226,7 @@ class Ledger:
             self._grow(lease, missing)
         return True
 
-    def _grow(self, lease: Lease, missing: int) -> None:
+    def _grow(self, lease: Allocation, missing: int) -> None:
         move = Move(lease)
         blocks = [self._take(move) for _ in range(missing)]
         move.held += [(lease.pool.index, block) for block in blocks]  # They join the lease once they have been spilled.
@@ -237,18 +239,18 @@ class Ledger:
 
         self._start(move, grant)
 
-    def _make_room(self, pool: Pool) -> None:
+    def _make_room(self, pool: PoolAccount) -> None:
         moving = any(index is pool.index for move in self.moves.values() if not move.stuck for index, _ in move.held)
         if pool.admitted and not moving and not any(lease.preempted for lease in pool.admitted):
             self._preempt(max(pool.admitted, key=lambda lease: (lease.opened.priority, lease.id)))
 
-    def _preempt(self, lease: Lease) -> None:
+    def _preempt(self, lease: Allocation) -> None:
         lease.preempted = True
         self.to_launcher.append(Preempt(lease.id))
 
     # Publishing and ending
 
-    def _advance(self, lease: Lease, message: Advance) -> None:
+    def _advance(self, lease: Allocation, message: Advance) -> None:
         size = self.block_size
         lease.tokens += message.new_tokens
         parent = lease.keys[-1] if lease.keys else lease.opened.root
@@ -263,7 +265,7 @@ class Ledger:
             move.transfer.write = self._store_run(move, first_computed, lease.published)
             self._start(move, None)
 
-    def _end(self, lease: Lease, message: End) -> None:
+    def _end(self, lease: Allocation, message: End) -> None:
         pool = lease.pool
         if not lease.blocks and not lease.opened.lends:
             pool.waiting.remove(lease)
@@ -277,7 +279,7 @@ class Ledger:
                 for key in lease.keys[message.blocks_read :]:
                     index.forget(key)
 
-    def _withdraw_promises(self, lease: Lease, keys: set[bytes]) -> None:
+    def _withdraw_promises(self, lease: Allocation, keys: set[bytes]) -> None:
         lease.promised -= keys
         for key in keys:
             lease.pool.promised[key] -= 1
@@ -291,7 +293,7 @@ class Ledger:
         """While a transfer is stuck, no other is planned: whatever needs a copy is a miss."""
         return any(move.stuck for move in self.moves.values())
 
-    def _uses_store(self, lease: Lease) -> bool:
+    def _uses_store(self, lease: Allocation) -> bool:
         return self._has_store and not self._jammed and not lease.opened.private
 
     def _take(self, move: Move) -> int:
@@ -339,7 +341,7 @@ class Ledger:
     def _tier(self, place: Location) -> str:
         return HOST if place.pool == HOST else "device" if place.pool in self.pools else "peer"
 
-    def _found_by_tier(self, lease: Lease, origins: list[Location], count: int) -> dict[str, int]:
+    def _found_by_tier(self, lease: Allocation, origins: list[Location], count: int) -> dict[str, int]:
         size, given = self.block_size, lease.opened.source.count if lease.opened.source else 0
         found = {"device": 0} | ({HOST: 0} if self.host.size else {})
         for i, place in enumerate(origins):

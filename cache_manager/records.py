@@ -10,9 +10,9 @@ from ipc.leases import Open
 
 
 @dataclass(eq=False)
-class Lease:
+class Allocation:
     opened: Open
-    pool: "Pool"
+    pool: "PoolAccount"
     tokens: list[int]
     keys: list[bytes]  # of the full blocks of `tokens`
     blocks: list[int] = field(default_factory=list)  # empty until it is admitted
@@ -27,11 +27,11 @@ class Lease:
 
 
 @dataclass(eq=False)
-class Pool:
+class PoolAccount:
     index: BlockIndex
-    waiting: list[Lease] = field(default_factory=list)  # by priority
-    admitted: set[Lease] = field(default_factory=set)
-    growing: dict[Lease, int] = field(default_factory=dict)
+    waiting: list[Allocation] = field(default_factory=list)  # by priority
+    admitted: set[Allocation] = field(default_factory=set)
+    growing: dict[Allocation, int] = field(default_factory=dict)
     promised: Counter[bytes] = field(default_factory=Counter)  # keys that admitted leases are about to compute
 
 
@@ -39,7 +39,7 @@ class Pool:
 class Move:
     """A transfer, and what the ledger does when it ends."""
 
-    lease: Lease
+    lease: Allocation
     then: Callable[[bool, int], None] | None = None  # gets `finish`'s results, if the lease still exists
     transfer: Transfer = field(default_factory=Transfer)
     held: list[tuple[BlockIndex, int]] = field(default_factory=list)

@@ -23,14 +23,14 @@ BARE_TEMPLATE = """\
 """
 
 
-def order_chat(model, data):
+def chat_spec(model, data):
     """The order of a chat without images."""
     read = chat.read_chat(model, data)
-    return chat.order_chat(model, read, Prompt(read.tokens))
+    return chat.chat_spec(model, read, Prompt(read.tokens))
 
 
 def prompt_of(model, **fields):
-    tokens = order_chat(model, json.dumps(fields).encode()).jobs[0].prompt
+    tokens = chat_spec(model, json.dumps(fields).encode()).jobs[0].prompt
     return b"".join(map(model.vocabulary.bytes_of, tokens)).decode()
 
 

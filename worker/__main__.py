@@ -14,6 +14,7 @@ from ipc.group import Alone, SharedGroup
 from ipc.imports import import_named
 from ipc.messages import Assign, Attach, DraftSettings, Loaded, Ready, SpeculationSettings
 from worker.draft_model import ModelDrafter
+from worker.embedding_cache import MAX_CACHED_EMBEDDING_BYTES
 from worker.grammar import Grammars
 from worker.loop import Leader, follow
 from worker.ngram import NgramDrafter
@@ -21,7 +22,6 @@ from worker.runner import Encoder, Group, Runner, RunnerContext
 from worker.scheduler import MAX_HELD_PICTURES, Scheduler
 from worker.speculation import Drafter, Speculation
 from worker.stepping import MOST_SPECULATING_ROWS, HostSampling, Stepper
-from worker.tails import MAX_TAIL_BYTES
 from worker.weights import SharedWeights
 
 _DRAFT_RUNNER = "worker.paddle_runner:PaddleRunner"
@@ -59,7 +59,7 @@ def working_bytes(runner: Runner) -> int:
     if not isinstance(runner, Encoder):
         return runner.working_bytes
     copies = 4  # of a picture, at most: its message is unpacked in layers, and a step's plan holds its embeddings again
-    return runner.working_bytes + copies * MAX_HELD_PICTURES * runner.picture_bytes + MAX_TAIL_BYTES
+    return runner.working_bytes + copies * MAX_HELD_PICTURES * runner.picture_bytes + MAX_CACHED_EMBEDDING_BYTES
 
 
 def load_draft_model(draft: DraftSettings, child: Child, task: Assign) -> Runner:

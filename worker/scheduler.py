@@ -10,8 +10,8 @@ from ipc.leases import LOOKAHEAD_TOKENS, Grow, Grown, Place, Progress, Withdraw,
 from ipc.pictures import Pixels, WantPixels
 from ipc.sampling import Token
 from worker.choosing import after_token, draw_of, edits_of
+from worker.embedding_cache import EmbeddingCache
 from worker.sequence import Chunk, HeldPicture, Sequence
-from worker.tails import Tails
 
 MAX_HELD_PICTURES = 4  # on their way, as pixels or as embeddings, over all sequences
 
@@ -20,7 +20,7 @@ class Scheduler:
     def __init__(self, block_size: int, max_num_seqs: int, max_num_batched_tokens: int) -> None:
         self._block_size, self._max_num_seqs, self._budget = block_size, max_num_seqs, max_num_batched_tokens
         self.sequences: dict[int, Sequence] = {}  # in order of arrival
-        self._tails = Tails(block_size)
+        self._embeddings = EmbeddingCache(block_size)
 
     def handle(self, message: Place | Withdraw | Grown | Pixels) -> list[Progress]:
         """Returns what to report, once no step writes to those leases."""
@@ -52,7 +52,7 @@ class Scheduler:
     def ask_for_pixels(self) -> list[WantPixels]:
         """Oldest first. A sequence holds only its next pictures, and has their blocks: so it can always use them up."""
         seeing = {lease: sequence for lease, sequence in self.sequences.items() if sequence.may_wait}
-        room = MAX_HELD_PICTURES - sum(not held.is_tail for each in seeing.values() for held in each.held)
+        room = MAX_HELD_PICTURES - sum(not held.is_cached for each in seeing.values() for held in each.held)
         wanted: list[WantPixels] = []
         for lease, sequence in seeing.items():
             while len(wanted) < room and (picture := sequence.unasked_picture) and picture.end <= self._room(sequence):
@@ -67,7 +67,7 @@ class Scheduler:
 
     def encoded(self, held: HeldPicture, embeddings: NDArray[np.float32]) -> None:
         held.pixels, held.embeddings = None, embeddings
-        self._tails.keep(held.picture, embeddings)
+        self._embeddings.keep(held.picture, embeddings)
 
     def plan(self, running: Collection[Chunk] = ()) -> list[Chunk]:
         """Spend the token budget on the gaps between known and computed tokens. What is not ready sits out.
@@ -185,8 +185,10 @@ class Scheduler:
             is_plain=not (sampling.grammar or sampling.has_penalties or has_logprobs),
         )
         sequence.pictures_asked = sum(picture.end <= place.computed for picture in place.pictures)
-        while (picture := sequence.unasked_picture) and (tail := self._tails.find(picture, place.computed)) is not None:
-            sequence.held.append(HeldPicture(picture, embeddings=tail, is_tail=True))
+        while picture := sequence.unasked_picture:
+            if (rows := self._embeddings.find(picture, place.computed)) is None:
+                break
+            sequence.held.append(HeldPicture(picture, embeddings=rows, is_cached=True))
             sequence.pictures_asked += 1
         return sequence
 

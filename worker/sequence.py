@@ -20,7 +20,7 @@ class HeldPicture:
     picture: Picture
     pixels: bytes | None = None
     embeddings: NDArray[np.float32] | None = None  # of its last tokens: at least those that are not computed
-    is_tail: bool = False  # Its embeddings belong to `Tails`, and take nothing from the budget.
+    is_cached: bool = False  # Its embeddings belong to `EmbeddingCache`, and take nothing from the budget.
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""What every kind of device offers: `cpu`, `gpu` and `xpu` are modules that follow `Backend`."""
+"""What every kind of device offers: `cpu`, `gpu` and `xpu` are modules that follow `PoolBackend`."""
 
 import importlib
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Span(NamedTuple):
     rows: int
 
 
-class Backend(Protocol):
+class PoolBackend(Protocol):
     """Whatever makes or maps a pool raises MemoryError if there is no room. The card is then as sound as before."""
 
     def create(self, device: str, name: str, shape: tuple[int, ...]) -> Pool:
@@ -64,9 +64,9 @@ class Backend(Protocol):
         """As much of that as one allocation can get. Finding out may fill the card for a moment."""
 
 
-def backend_of(device: str) -> Backend:
+def backend_of(device: str) -> PoolBackend:
     """Only the module of a device in use is imported, and with it the vendor's library."""
-    return cast(Backend, importlib.import_module(f"cache_manager.pools.{device.partition(':')[0]}"))
+    return cast(PoolBackend, importlib.import_module(f"cache_manager.pools.{device.partition(':')[0]}"))
 
 
 def no_room(place: str, size: int) -> MemoryError:

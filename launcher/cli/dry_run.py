@@ -23,8 +23,8 @@ from launcher.model.files import ModelFiles, prepare_model
 from launcher.planning.footprint import Footprint, host_room
 from launcher.planning.plan import (
     OWN_NODE,
+    HostSpec,
     ReplicaPlan,
-    Site,
     count_workers,
     lay_out,
     roles,
@@ -34,14 +34,14 @@ from launcher.planning.plan import (
 from launcher.planning.sizing import kv_shapes, shorten_to_fit, size_pools
 from launcher.protocol.names import manager_name, worker_name
 from launcher.settings.config import BUILT_IN_RUNNER, Config, flag
-from launcher.settings.rules import Choice, Resolved, has_other_hosts
+from launcher.settings.rules import Default, Resolved, has_other_hosts
 from worker.models.schemes import FOUND_UNQUANTIZED
 from worker.models.spec import describe
 
 
 def make_plan(config: Config) -> dict[str, Any]:
     inventory, sizes, notes = _survey(config)
-    replicas = lay_out(config, {OWN_NODE: Site(inventory)}, only_on=[OWN_NODE] if has_other_hosts(config) else None)
+    replicas = lay_out(config, {OWN_NODE: HostSpec(inventory)}, only_on=[OWN_NODE] if has_other_hosts(config) else None)
     if has_other_hosts(config):
         notes.append("This is only this host's part: replicas are placed on other hosts as those join.")
     files = prepare_model(config, weights=False)
@@ -151,11 +151,11 @@ def _refuse_cpu_pools(files: ModelFiles, replicas: list[ReplicaPlan]) -> None:
     size_pools(config, kv_shapes(config, describe(files.config)), free_memory())
 
 
-def _with_length(config: Resolved, choice: Choice | None) -> Resolved:
+def _with_length(config: Resolved, choice: Default | None) -> Resolved:
     """`choice` lowers --max-model-len as far as is known before a worker has loaded."""
     if not config.may_shorten:
         return config
-    choice = choice or Choice("max_model_len", config.max_model_len, "it is the model's own")
+    choice = choice or Default("max_model_len", config.max_model_len, "it is the model's own")
     if not config.num_gpu_blocks_override:
         choice = replace(choice, reason=f"{choice.reason}; a start goes lower if the loaded workers leave less room")
     return config.model_copy(update={"max_model_len": choice.value, "choices": [*config.choices, choice]})

@@ -10,7 +10,7 @@ from collections import Counter
 
 from launcher.control.routing.router import Router
 from launcher.control.supervision.supervisor import Supervisor
-from launcher.planning.plan import Place, ReplicaPlan, Site, lay_out, roles, with_counts
+from launcher.planning.plan import HostSpec, Place, ReplicaPlan, lay_out, roles, with_counts
 from launcher.protocol.events import note
 from launcher.settings.config import MAX_WORKERS, Config
 
@@ -22,7 +22,7 @@ class Capacity:
     def __init__(self, config: Config, supervisor: Supervisor, router: Router) -> None:
         self._config, self._supervisor, self._router = config, supervisor, router
         self._counts = {role: count for role, (count, _) in roles(config).items()}
-        self.sites: dict[str, Site] = {}
+        self.sites: dict[str, HostSpec] = {}
         self.leaving: set[str] = set()
         self.plans: list[ReplicaPlan] = []
         self.has_started = False
@@ -57,7 +57,7 @@ class Capacity:
         self._counts, self.has_started = self._counts | asked, True
         self._follow(plans, now)
 
-    def join(self, node: str, site: Site, workers: int, now: float) -> None:
+    def join(self, node: str, site: HostSpec, workers: int, now: float) -> None:
         """A late host takes missing replicas. If there are none for it, it brings `workers` more, or one replica."""
         self.sites[node] = site
         if not self.has_started:
@@ -75,7 +75,7 @@ class Capacity:
         self._supervisor.lose_host(node, cause, now)
         self._withdraw(node, now)
 
-    def see_off(self, now: float) -> list[str]:
+    def retire_hosts(self, now: float) -> list[str]:
         """Empty the hosts that want to leave, and return those that are now empty, and forgotten.
 
         Requests that have nowhere to move first get the time to finish.

@@ -1,4 +1,4 @@
-"""An order's jobs while they run: the cluster's tokens go in, and pieces of each choice come out."""
+"""A spec's jobs while they run: the cluster's tokens go in, and deltas of each choice come out."""
 
 import asyncio
 import logging
@@ -8,9 +8,9 @@ from typing import Any
 
 from launcher.frontend.errors import ApiError, drop_frames
 from launcher.frontend.memory import Claim
-from launcher.frontend.order import Order
 from launcher.frontend.replies import Reply
-from launcher.frontend.reply.choice import Choice, Piece
+from launcher.frontend.reply.choice import Choice, Delta
+from launcher.frontend.spec import RequestSpec
 from launcher.frontend.traffic import Meter
 from launcher.frontend.vocabulary import Vocabulary
 from launcher.protocol.jobs import Failure, Output, Service
@@ -23,38 +23,38 @@ _ID_BYTES = 40  # a prompt's token, or its offset in an echo
 _COPIED_ID_BYTES = 12  # the same in each choice's journal, with the keys of its blocks
 _SCORE_BYTES = 320  # a token with its log-probability
 _ALTERNATIVE_BYTES = 88
-_PIECE_BYTES = 448  # what a token of the answer takes beside that, until it is sent
+_DELTA_BYTES = 448  # what a token of the answer takes beside that, until it is sent
 
 
-def held_bytes(order: Order) -> int:
-    """What an order takes in the launcher before its first token."""
-    sampling, tokens = order.jobs[0].sampling, sum(len(job.prompt) for job in order.jobs)
-    prompts = tokens // order.n * _ID_BYTES * (2 if order.echoes else 1) + sum(len(each.text) for each in order.echoes)
-    scores = tokens * _score_bytes(order) if sampling.score_prompt else 0
-    return len(order.jobs) * _JOB_BYTES + prompts + tokens * _COPIED_ID_BYTES + scores + 2 * len(sampling.grammar)
+def held_bytes(spec: RequestSpec) -> int:
+    """What a spec takes in the launcher before its first token."""
+    sampling, tokens = spec.jobs[0].sampling, sum(len(job.prompt) for job in spec.jobs)
+    prompts = tokens // spec.n * _ID_BYTES * (2 if spec.echoes else 1) + sum(len(each.text) for each in spec.echoes)
+    scores = tokens * _score_bytes(spec) if sampling.score_prompt else 0
+    return len(spec.jobs) * _JOB_BYTES + prompts + tokens * _COPIED_ID_BYTES + scores + 2 * len(sampling.grammar)
 
 
-def _score_bytes(order: Order) -> int:
-    return _SCORE_BYTES + _ALTERNATIVE_BYTES * (order.jobs[0].sampling.logprobs or 0)
+def _score_bytes(spec: RequestSpec) -> int:
+    return _SCORE_BYTES + _ALTERNATIVE_BYTES * (spec.jobs[0].sampling.logprobs or 0)
 
 
 class Generation:
     """Tokens are judged as they arrive, not as they are sent, so a slow reader holds no job past its stop string."""
 
-    def __init__(self, service: Service, order: Order, vocabulary: Vocabulary, reply: Reply) -> None:
+    def __init__(self, service: Service, spec: RequestSpec, vocabulary: Vocabulary, reply: Reply) -> None:
         """Submit the jobs. Raises `ApiError`, `Unavailable` or `QueueFull`. Once it has not, `close` it."""
-        self.order = order
-        self.pieces: deque[Piece] = deque()  # bounded by the claim
+        self.spec = spec
+        self.deltas: deque[Delta] = deque()  # bounded by the claim
         self.changed = asyncio.Event()
         self.error: ApiError | None = None
         self._service = service
-        self._choices = [Choice(index, vocabulary, order) for index in range(len(order.jobs))]
-        self._running = set(range(len(order.jobs)))
-        jobs = [replace(job, request_id=reply.request_id) for job in order.jobs]
+        self._choices = [Choice(index, vocabulary, spec) for index in range(len(spec.jobs))]
+        self._running = set(range(len(spec.jobs)))
+        jobs = [replace(job, request_id=reply.request_id) for job in spec.jobs]
         self._meter = Meter(jobs, vocabulary.bytes_of, reply.reply_id)
-        self._token_bytes = _score_bytes(order) + _PIECE_BYTES
+        self._token_bytes = _score_bytes(spec) + _DELTA_BYTES
         self._claim = Claim()
-        self._claim.grow(held_bytes(order))
+        self._claim.grow(held_bytes(spec))
         try:
             self._job_ids = service.submit(jobs, self._deliver)
         except BaseException:
@@ -73,20 +73,20 @@ class Generation:
                 self._cancel(index)
             self.changed.set()
 
-    def sent(self, piece: Piece) -> None:
-        self._claim.shrink(len(piece.tokens) * (self._token_bytes - _ID_BYTES))  # Its journal keeps the ids.
+    def sent(self, delta: Delta) -> None:
+        self._claim.shrink(len(delta.tokens) * (self._token_bytes - _ID_BYTES))  # Its journal keeps the ids.
 
     def close(self, error: ApiError) -> None:
         """`error` is for a generation that has not ended."""
         self.fail(error)
-        self.pieces.clear()
+        self.deltas.clear()
         self._claim.close()
 
     def usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has, and as cached only if none of them computed it."""
-        n = self.order.n
+        n = self.spec.n
         firsts = range(0, len(self._choices), n)
-        prompt_tokens = sum(len(self.order.jobs[first].prompt) for first in firsts)
+        prompt_tokens = sum(len(self.spec.jobs[first].prompt) for first in firsts)
         cached_tokens = sum(min(each.cached_tokens for each in self._choices[first : first + n]) for first in firsts)
         completion_tokens = sum(choice.num_tokens for choice in self._choices)
         return {
@@ -102,13 +102,13 @@ class Generation:
         if isinstance(event, Failure):
             self.fail(ApiError(event.status, event.reason))
             return
-        if self.order.prompt_only:
+        if self.spec.prompt_only:
             self._meter.served_by(event.replica)
         else:
             self._meter.token(index, event)
         try:
             self._claim.grow(self._token_bytes, has_begun=True)
-            piece = self._choices[index].add(event)
+            delta = self._choices[index].add(event)
         except ApiError as error:
             drop_frames(error)
             self.fail(error)
@@ -117,12 +117,12 @@ class Generation:
             log.exception("an answer could not be read")
             self.fail(ApiError(500, "The server failed on this request; its log has the cause."))
             return
-        if piece:
-            self.pieces.append(piece)
+        if delta:
+            self.deltas.append(delta)
             self.changed.set()
             if event.finish_reason:
                 self._end(index)
-            elif piece.finish_reason:
+            elif delta.finish_reason:
                 self._cancel(index)
 
     def _end(self, index: int) -> None:

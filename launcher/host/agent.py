@@ -18,7 +18,7 @@ from launcher.host.links.session import WRONG_TOKEN, Session
 from launcher.host.links.uplink import find_route
 from launcher.model.draft_files import DraftRefused
 from launcher.model.files import content_digest, prepare_model
-from launcher.planning.plan import Site, count_workers
+from launcher.planning.plan import HostSpec, count_workers
 from launcher.planning.room import NoRoom, check_joining_host
 from launcher.protocol import hosts as messages
 from launcher.protocol.hosts import Dismiss, Offer, Welcome
@@ -107,7 +107,7 @@ class Agent:
         await asyncio.to_thread(require, config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
         inventory = await asyncio.to_thread(take_inventory, config.device, config.device_ids, count_workers(config))
         # After an earlier session, memory that looks taken may be that session's weights, which are about to go.
-        check_room = None if self._has_joined else partial(check_joining_host, Site(inventory, self._joining.role))
+        check_room = None if self._has_joined else partial(check_joining_host, HostSpec(inventory, self._joining.role))
         try:
             any_length = config.model_copy(update={"max_model_len": None})
             files = await asyncio.to_thread(

@@ -19,7 +19,7 @@ from launcher.host.links.roster import Hosts
 from launcher.log.console import stage
 from launcher.model.files import ModelFiles, speculation_settings
 from launcher.monitor.monitor import Monitor
-from launcher.planning.plan import OWN_NODE, Site, count_workers, roles
+from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, roles
 from launcher.protocol.events import note
 from launcher.protocol.hosts import STOP
 from launcher.protocol.jobs import MAX_OPEN_JOBS, Failure, Job, Output, QueueFull, Unavailable
@@ -39,7 +39,7 @@ class Engine:
         self._router = Router(config, self.hosts)
         self._supervisor = Supervisor(config, self.hosts, self._router, self._size_pools)
         self._capacity = Capacity(config, self._supervisor, self._router)
-        self._capacity.sites[OWN_NODE] = Site(inventory)
+        self._capacity.sites[OWN_NODE] = HostSpec(inventory)
         self.monitor = Monitor(config, self._supervisor, self._router, self.hosts)
         self._pool_tasks: PoolTasks | None = None
         self._clock = Clock()
@@ -92,7 +92,7 @@ class Engine:
             self.hosts.tick(elapsed_s)
             self.monitor.tick()
             self._assemble()
-            for node in self._capacity.see_off(clock.now):
+            for node in self._capacity.retire_hosts(clock.now):
                 self.hosts.dismiss(node, STOP, "its requests have moved away")
             supervisor.reconcile(clock.now)
             self._router.tick(clock.now)
@@ -145,7 +145,7 @@ class Engine:
     def on_line(self, name: str, text: str) -> None:
         log.info("%s", text, extra={"source": name})
 
-    def on_join(self, node: str, site: Site, workers: int) -> None:
+    def on_join(self, node: str, site: HostSpec, workers: int) -> None:
         self._tell(self._capacity.join, node, site, workers)
 
     def on_leave(self, node: str) -> None:

@@ -25,7 +25,7 @@ from launcher.devices.found import Absent
 from launcher.devices.inventory import Inventory
 from launcher.devices.xpu_claims import claim_xpus
 from launcher.host.links.addresses import TOKEN_VARIABLE
-from launcher.planning.plan import ReplicaPlan, Site, count_workers, lay_out
+from launcher.planning.plan import HostSpec, ReplicaPlan, count_workers, lay_out
 from launcher.settings.config import Config
 
 log = logging.getLogger(__name__)
@@ -102,12 +102,12 @@ class RayHosts:
 
     def _place(self) -> dict[str, list[ReplicaPlan]]:
         kind = self._config.device
-        sites = {
-            node: Site(Inventory(kind, [f"{kind}:{index}" for index in range(free)], [0], {}, {}))
+        hosts = {
+            node: HostSpec(Inventory(kind, [f"{kind}:{index}" for index in range(free)], [0], {}, {}))
             for node, free in self._free.items()
         }
         try:
-            plans = lay_out(self._config, sites)
+            plans = lay_out(self._config, hosts)
         except Refused:
             raise Refused(
                 f"This layout needs {count_workers(self._config)} of Ray's {self._resource} resource, each replica on "

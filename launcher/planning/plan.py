@@ -33,7 +33,7 @@ class ReplicaPlan:
 
 
 @dataclass(frozen=True)
-class Site:
+class HostSpec:
     """A host, as the plan sees it."""
 
     inventory: Inventory
@@ -71,7 +71,7 @@ def with_counts(config: AnyConfig, counts: dict[str, int]) -> AnyConfig:
 
 def lay_out(
     config: Config,
-    sites: dict[str, Site],
+    hosts: dict[str, HostSpec],
     running: Sequence[ReplicaPlan] = (),
     *,
     only_on: Collection[str] | None = None,
@@ -83,28 +83,28 @@ def lay_out(
     """
     plans: list[ReplicaPlan] = []
     for role, (count, _) in roles(config).items():
-        plans += [plan for plan in running if plan.role == role and plan.node in sites][:count]
+        plans += [plan for plan in running if plan.role == role and plan.node in hosts][:count]
     free = {
-        node: _free_slots(site.inventory, [plan for plan in plans if plan.node == node])
-        for node, site in sites.items()
+        node: _free_slots(host.inventory, [plan for plan in plans if plan.node == node])
+        for node, host in hosts.items()
         if only_on is None or node in only_on
     }
 
     def preference(node: str) -> tuple[bool, float]:
-        return sites[node].role is None, -sum(map(len, free[node].values())) / sites[node].inventory.most_workers
+        return hosts[node].role is None, -sum(map(len, free[node].values())) / hosts[node].inventory.most_workers
 
     for role, (count, ranks) in roles(config).items():
         kept = {plan.name for plan in plans if plan.role == role}
         names = (name for i in itertools.count() if (name := f"{role}-{i}") not in kept and name not in reserved_names)
         for name in itertools.islice(names, count - len(kept)):
-            if able := [node for node in free if sites[node].role in (None, role) and len(free[node]) >= ranks]:
+            if able := [node for node in free if hosts[node].role in (None, role) and len(free[node]) >= ranks]:
                 node = min(able, key=preference)
                 places = _take(free[node], ranks)
                 plans.append(ReplicaPlan(name, role, list(places), [], node, list(places.values())))
             elif only_on is None:
-                raise _no_room(config, sites)
+                raise _no_room(config, hosts)
     plans.sort(key=lambda plan: (list(COUNT_SETTINGS).index(plan.role), int(plan.name.rpartition("-")[2])))
-    shares = {node: _share_cores(site.inventory, [p for p in plans if p.node == node]) for node, site in sites.items()}
+    shares = {node: _share_cores(host.inventory, [p for p in plans if p.node == node]) for node, host in hosts.items()}
     return [_with_shares(plan, shares[plan.node]) for plan in plans]
 
 
@@ -168,18 +168,18 @@ def _with_shares(plan: ReplicaPlan, shares: dict[Place, _Share]) -> ReplicaPlan:
     return replace(plan, cores=[share.cores for share in own], threads=[share.threads for share in own])
 
 
-def _no_room(config: Config, sites: dict[str, Site]) -> Refused:
-    def describe(node: str, site: Site) -> str:
-        inventory = site.inventory
+def _no_room(config: Config, hosts: dict[str, HostSpec]) -> Refused:
+    def describe(node: str, host: HostSpec) -> str:
+        inventory = host.inventory
         devices = ", ".join(each for each in inventory.devices for _ in range(inventory.slots(each))) or "none"
-        return devices + (f" on {node}" if node else "") + (f" for {site.role}" if site.role else "")
+        return devices + (f" on {node}" if node else "") + (f" for {host.role}" if host.role else "")
 
-    total = sum(site.inventory.most_workers for site in sites.values())
-    terms = ", each replica on one host" if len(sites) > 1 else ""
-    if any(site.inventory.shared for site in sites.values()) and any(ranks > 1 for _, ranks in roles(config).values()):
+    total = sum(host.inventory.most_workers for host in hosts.values())
+    terms = ", each replica on one host" if len(hosts) > 1 else ""
+    if any(host.inventory.shared for host in hosts.values()) and any(ranks > 1 for _, ranks in roles(config).values()):
         terms += ", with no two ranks of a replica on the same one"
     return Refused(
         f"This layout needs {count_workers(config)} devices{terms}, "
-        f"but the cluster has {total} ({'; '.join(itertools.starmap(describe, sites.items()))}): "
+        f"but the cluster has {total} ({'; '.join(itertools.starmap(describe, hosts.items()))}): "
         "ask for fewer workers, or start it with more --device-ids."
     )

@@ -7,7 +7,7 @@ from ipc.errors import Refused
 from launcher.devices.cards import card_sizes
 from launcher.devices.inventory import Inventory
 from launcher.planning.footprint import Footprint, Memory, host_room
-from launcher.planning.plan import OWN_NODE, Site, lay_out, roles, with_counts
+from launcher.planning.plan import OWN_NODE, HostSpec, lay_out, roles, with_counts
 from launcher.planning.sizing import readable
 from launcher.settings.rules import Resolved
 
@@ -20,15 +20,15 @@ class NoRoom(Refused):
 
 def check_own_host(inventory: Inventory, config: Resolved, model_config: dict[str, Any]) -> None:
     if config.nnodes == 1:  # Every replica starts here, unless this host has no devices.
-        if lacks := _find_lacks(Site(inventory), config, model_config):
+        if lacks := _find_lacks(HostSpec(inventory), config, model_config):
             raise NoRoom(" ".join(lacks))
-    elif lacks := _lacks_for_any_replica(Site(inventory), config, model_config):  # The others may take them all.
+    elif lacks := _lacks_for_any_replica(HostSpec(inventory), config, model_config):  # The others may take them all.
         log.warning("this host has no room for a replica, and --device-ids none keeps them away. %s", " ".join(lacks))
 
 
-def check_joining_host(site: Site, config: Resolved, model_config: dict[str, Any]) -> None:
+def check_joining_host(host: HostSpec, config: Resolved, model_config: dict[str, Any]) -> None:
     """Only the launcher knows which replicas it will get, so it is refused only if it could hold none."""
-    if lacks := _lacks_for_any_replica(site, config, model_config):
+    if lacks := _lacks_for_any_replica(host, config, model_config):
         raise NoRoom(" ".join(lacks))
 
 
@@ -88,19 +88,19 @@ def _describe_lack(footprint: Footprint, memory: Memory) -> str:
     return f"Only {size} of memory is free, but this host {needs}: {either(ways)}."
 
 
-def _find_lacks(site: Site, config: Resolved, model_config: dict[str, Any]) -> list[str]:
-    if not (replicas := lay_out(config, {OWN_NODE: site}, only_on=[OWN_NODE])):
+def _find_lacks(host: HostSpec, config: Resolved, model_config: dict[str, Any]) -> list[str]:
+    if not (replicas := lay_out(config, {OWN_NODE: host}, only_on=[OWN_NODE])):
         return []
-    sizes = card_sizes(site.inventory)
-    return describe_lacks(Footprint(config, model_config, replicas, site.inventory, sizes, host_room(config)))
+    sizes = card_sizes(host.inventory)
+    return describe_lacks(Footprint(config, model_config, replicas, host.inventory, sizes, host_room(config)))
 
 
-def _lacks_for_any_replica(site: Site, config: Resolved, model_config: dict[str, Any]) -> list[str]:
+def _lacks_for_any_replica(host: HostSpec, config: Resolved, model_config: dict[str, Any]) -> list[str]:
     """Empty if the host has room for one replica of some role that it takes."""
     lacks: list[str] = []
     for role, (_, ranks) in roles(config).items():
-        if site.role in (None, role) and ranks <= len(site.inventory.devices):
+        if host.role in (None, role) and ranks <= len(host.inventory.devices):
             only_one = with_counts(config, dict.fromkeys(roles(config), 0) | {role: 1})
-            if not (lacks := _find_lacks(site, only_one, model_config)):
+            if not (lacks := _find_lacks(host, only_one, model_config)):
                 break
     return lacks

@@ -9,7 +9,7 @@ from ipc.kv import KVShape
 from ipc.messages import Loaded
 from launcher.planning.plan import roles, runs_draft_model
 from launcher.settings.config import Config
-from launcher.settings.rules import CONTEXT_BYTES, Choice, Resolved, reserved_bytes
+from launcher.settings.rules import CONTEXT_BYTES, Default, Resolved, reserved_bytes
 from worker.models.spec import DecoderSpec
 
 GIB = 1 << 30
@@ -48,7 +48,7 @@ class PoolSizes:
     shapes: dict[str, list[KVShape]]  # by role, then rank
     host_blocks: int  # for each role
     device_blocks: int  # Each pool holds at least one request of the longest length.
-    shortened: Choice | None  # the lower --max-model-len that this takes, if any
+    shortened: Default | None  # the lower --max-model-len that this takes, if any
 
     def replica_bytes(self, role: str, config: Resolved) -> int:
         """With the scratch blocks."""
@@ -101,7 +101,7 @@ def kv_shapes(config: Config, spec: DecoderSpec) -> dict[str, list[KVShape]]:
     return {role: [spec.kv_shape(rank, ranks) for rank in range(ranks)] for role, (_, ranks) in roles(config).items()}
 
 
-def shorten_to_fit(config: Resolved, blocks: int, block_bytes: int | None = None) -> Choice | None:
+def shorten_to_fit(config: Resolved, blocks: int, block_bytes: int | None = None) -> Default | None:
     """The lower --max-model-len that pools of so many blocks need, if any. A value that the user gave is refused."""
     assert config.max_model_len
     per_request, tokens = -(-config.max_model_len // config.block_size), blocks * config.block_size
@@ -118,7 +118,7 @@ def shorten_to_fit(config: Resolved, blocks: int, block_bytes: int | None = None
             f"lower --max-model-len, or raise {knob}."
         )
     reason = f"one request of {config.max_model_len} tokens {lack}; for longer requests, raise {knob}"
-    return Choice("max_model_len", tokens, reason, logging.WARNING)
+    return Default("max_model_len", tokens, reason, logging.WARNING)
 
 
 def weight_bytes(workers: Sequence[Loaded]) -> int:

@@ -67,7 +67,7 @@ _GRAPHS_BYTES = 512 * MIB
 
 
 @dataclass(frozen=True)
-class Choice:
+class Default:
     """A setting that the user left open, and why it got its value."""
 
     setting: str
@@ -82,7 +82,7 @@ class Choice:
 
 
 class Resolved(Config):
-    choices: list[Choice] = Field([], exclude=True)
+    choices: list[Default] = Field([], exclude=True)
     may_shorten: bool = Field(False, exclude=True)  # whether --max-model-len was left open, to fit the pools
     draft: DraftSettings | None = Field(None, exclude=True)  # once the draft model has been found
 
@@ -102,9 +102,9 @@ def resolve(config: Config) -> Resolved:
     if config.device == "auto":
         found = discover(built_in_runner=config.runner == BUILT_IN_RUNNER)
         level = logging.WARNING if found.cards_lie_idle else logging.INFO
-        choices.append(Choice("device", found.kind, found.reason, level))
+        choices.append(Default("device", found.kind, found.reason, level))
     if config.kvcache_storage_backend and config.enable_prefix_caching is None:
-        choices.append(Choice("enable_prefix_caching", True, "the store is a tier of the prefix cache"))
+        choices.append(Default("enable_prefix_caching", True, "the store is a tier of the prefix cache"))
     resolved = _choose(config.model_copy(update=update), choices)
     awaits_model = {rule.setting for rule in RULES if rule.model and resolved.device in rule.devices}
     return _apply(resolved, [rule for rule in RULES if rule.setting not in awaits_model])
@@ -126,7 +126,7 @@ def reserved_bytes(config: Config, workers: int = 1) -> int:
     return for_managers + workers * (has_collectives * _COLLECTIVES_BYTES + for_graphs)
 
 
-def _choose(config: Config, choices: list[Choice]) -> Resolved:
+def _choose(config: Config, choices: list[Default]) -> Resolved:
     values = dict(config) | {choice.setting: choice.value for choice in choices}
     values["choices"] = [*values.get("choices", []), *choices]
     return Resolved.model_construct(**values)
@@ -139,7 +139,7 @@ def _apply(config: Resolved, rules: list[Rule]) -> Resolved:
         asked = getattr(config, rule.setting)
         if asked is None:
             level = logging.DEBUG if "cpu" in rule.devices else logging.INFO  # What holds on CPU surprises nobody.
-            config = _choose(config, [Choice(rule.setting, rule.value, rule.reason, level)])
+            config = _choose(config, [Default(rule.setting, rule.value, rule.reason, level)])
         elif rule.is_limit and asked != rule.value and config.runner == BUILT_IN_RUNNER:
             raise Refused(f"{flag(rule.setting)} cannot be had on {config.device}, as {rule.reason}: drop it.")
     return config

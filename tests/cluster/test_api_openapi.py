@@ -36,7 +36,7 @@ def fits(document, value, schema):
 def test_it_lists_every_route_and_no_other(document):
     routes, access = Routes(Mock(), Access([], None), Mock()), Access([], None)
     Views(Mock(), Mock()).add_to(routes, access)
-    served = {(route.path_format, method.lower()) for route in routes._fastapi.routes for method in route.methods}
+    served = {(route.path_format, method.lower()) for route in routes._starlette.routes for method in route.methods}
     listed = {(path, method) for path, methods in document["paths"].items() for method in methods}
     assert listed == {route for route in served if route[1] != "head"}
 

@@ -5,7 +5,7 @@ from launcher.control.capacity import Capacity
 from launcher.control.routing.router import Router
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.devices.inventory import Inventory
-from launcher.planning.plan import ReplicaPlan, Site
+from launcher.planning.plan import HostSpec, ReplicaPlan
 from launcher.protocol.jobs import Job
 from launcher.settings.config import Config
 from launcher.settings.rules import resolve
@@ -19,7 +19,7 @@ class Silence:
 
 
 def site(devices, role=None):
-    return Site(Inventory("cpu", [f"cpu:{i}" for i in range(devices)], list(range(devices)), {}, {}), role)
+    return HostSpec(Inventory("cpu", [f"cpu:{i}" for i in range(devices)], list(range(devices)), {}, {}), role)
 
 
 def started(sites, **settings):
@@ -43,7 +43,7 @@ def split():
 def test_a_host_that_leaves_and_returns_gets_its_replicas_back(split):
     before = places(split)
     split.leaving.add("b")
-    split.see_off(1)
+    split.retire_hosts(1)
     assert split.missing == 4
     split.lose("b", "gone", 2)
     split.join("b", site(4, "decode"), 4, 3)

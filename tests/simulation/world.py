@@ -16,7 +16,7 @@ from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.supervision.units import Death, Phase
 from launcher.devices.inventory import Inventory
 from launcher.host.watchdog import Signs, Watchdog
-from launcher.planning.plan import Site, roles
+from launcher.planning.plan import HostSpec, roles
 from launcher.protocol.jobs import Failure, Job
 from launcher.protocol.names import worker_name
 from launcher.settings.config import Config
@@ -29,7 +29,7 @@ HEALING_EVENTS = 60_000
 TICK_S = 0.25
 MAX_LEN = 40
 BAD_LOGITS = "its replica gives only NaN"
-SITE = Site(Inventory("cpu", [f"cpu:{index}" for index in range(12)], [0, 1, 2, 3], {}, {}))
+SITE = HostSpec(Inventory("cpu", [f"cpu:{index}" for index in range(12)], [0, 1, 2, 3], {}, {}))
 
 
 class Client:
@@ -172,7 +172,7 @@ class World:
         assert all(process.state == "hung" for process in blamed), "a healthy process was blamed"
         for process in blamed:
             self.supervisor.on_death(Death(process.name, "hung", [], process.suspect, reaped=False), self.now)
-        for node in self.capacity.see_off(self.now):
+        for node in self.capacity.retire_hosts(self.now):
             self.switch_off(node)
         self.supervisor.reconcile(self.now)
         self.unjudged_poison += self.count_poison()

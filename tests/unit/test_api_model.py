@@ -10,9 +10,9 @@ import pytest
 from ipc.errors import Refused
 from launcher.frontend.errors import ApiError
 from launcher.frontend.model import ServedModel
-from launcher.frontend.order import order_completion
 from launcher.frontend.prompt.template import ChatTemplate
-from tests.chats import TOOLS, order_chat, prompt_of
+from launcher.frontend.spec import completion_spec
+from tests.chats import TOOLS, chat_spec, prompt_of
 
 DATA = Path(__file__).parents[1] / "data"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -42,8 +42,8 @@ def rendered(folder, chat_template=None):
 def test_prompts_become_the_references_token_ids(name):
     model = load(DATA / "models" / name)
     for case in json.loads((DATA / f"{name}.json").read_text(encoding="utf-8"))["cases"]:
-        field, order = ("prompt", order_completion) if "prompt" in case else ("messages", order_chat)
-        assert order(model, json.dumps({field: case[field]}).encode()).jobs[0].prompt == case["prompt_token_ids"]
+        field, spec = ("prompt", completion_spec) if "prompt" in case else ("messages", chat_spec)
+        assert spec(model, json.dumps({field: case[field]}).encode()).jobs[0].prompt == case["prompt_token_ids"]
 
 
 def test_the_template_comes_from_the_flag_then_its_own_file_then_the_tokenizer_config(folder):
@@ -61,9 +61,9 @@ def test_the_template_comes_from_the_flag_then_its_own_file_then_the_tokenizer_c
 
 def test_without_a_template_only_chats_are_refused(folder):
     model = load(folder)
-    assert order_completion(model, b'{"prompt": "hello"}').jobs
+    assert completion_spec(model, b'{"prompt": "hello"}').jobs
     with pytest.raises(ApiError, match="--chat-template") as refusal:
-        order_chat(model, json.dumps({"messages": HELLO}).encode())
+        chat_spec(model, json.dumps({"messages": HELLO}).encode())
     assert refusal.value.status == 400
 
 
@@ -72,7 +72,7 @@ def test_a_bom_and_crlf_change_nothing(tmp_path):
     for path in [*source.glob("*.json"), source / "chat_template.jinja"]:
         (tmp_path / path.name).write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     body = json.dumps({"messages": HELLO, "seed": 1}).encode()
-    assert order_chat(load(tmp_path), body) == order_chat(load(source), body)
+    assert chat_spec(load(tmp_path), body) == chat_spec(load(source), body)
 
 
 def test_special_tokens_reach_the_template_in_either_spelling(folder):
@@ -111,8 +111,8 @@ def test_only_completions_get_the_tokenizers_start_token_and_nothing_is_truncate
     tokenizer["truncation"] = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     write(folder / "tokenizer.json", **tokenizer)
     model = load(folder, "{{ '<|end|>' * 3 }}")
-    assert order_completion(model, b'{"prompt": "<|end|><|end|><|end|>"}').jobs[0].prompt == [1, 2, 2, 2]
-    assert order_chat(model, json.dumps({"messages": HELLO}).encode()).jobs[0].prompt == [2, 2, 2]
+    assert completion_spec(model, b'{"prompt": "<|end|><|end|><|end|>"}').jobs[0].prompt == [1, 2, 2, 2]
+    assert chat_spec(model, json.dumps({"messages": HELLO}).encode()).jobs[0].prompt == [2, 2, 2]
 
 
 def test_end_tokens_are_gathered_from_every_file(folder):
@@ -123,7 +123,7 @@ def test_end_tokens_are_gathered_from_every_file(folder):
 
 def test_omitted_sampling_fields_come_from_the_generation_config(folder):
     def sampling(**fields):
-        chosen = order_completion(load(folder), json.dumps({"prompt": "a", **fields}).encode()).jobs[0].sampling
+        chosen = completion_spec(load(folder), json.dumps({"prompt": "a", **fields}).encode()).jobs[0].sampling
         return chosen.temperature, chosen.top_p, chosen.top_k, chosen.repetition_penalty
 
     assert sampling() == (1.0, 1.0, 0, 1.0)
@@ -137,7 +137,7 @@ def test_omitted_sampling_fields_come_from_the_generation_config(folder):
 
 def test_min_p_comes_from_the_request_or_the_generation_config(folder):
     def min_p(**fields):
-        return order_completion(load(folder), json.dumps({"prompt": "a", **fields}).encode()).jobs[0].sampling.min_p
+        return completion_spec(load(folder), json.dumps({"prompt": "a", **fields}).encode()).jobs[0].sampling.min_p
 
     assert (min_p(), min_p(min_p=0.3)) == (0, 0.3)
     write(folder / "generation_config.json", min_p=0.1)

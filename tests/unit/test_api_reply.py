@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from ipc.sampling import Token
-from launcher.frontend.dialects.shapes import ChatShape
+from launcher.frontend.dialects.formatters import ChatFormatter
 from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Choice
 from launcher.protocol.jobs import Output
-from tests.chats import BARE_TEMPLATE, TAGGED_TEMPLATE, TOOLS, add_up, calls_of, order_chat
+from tests.chats import BARE_TEMPLATE, TAGGED_TEMPLATE, TOOLS, add_up, calls_of, chat_spec
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 TAGGED, BARE = (
@@ -49,13 +49,13 @@ class AnyTokens:
         return None
 
 
-def order(model, **fields):
+def spec(model, **fields):
     body = {"messages": [{"role": "user", "content": "hi"}], "tools": TOOLS, "seed": 1} | fields
-    return order_chat(model, json.dumps(body).encode())
+    return chat_spec(model, json.dumps(body).encode())
 
 
-def pieces_of(order, tokens, reason):
-    choice = Choice(0, AnyTokens([*tokens, b""]), order)
+def pieces_of(spec, tokens, reason):
+    choice = Choice(0, AnyTokens([*tokens, b""]), spec)
     for token_id in range(len(tokens) + 1):
         if piece := choice.add(Output(Token(token_id), reason if token_id == len(tokens) else None, 0)):
             yield piece
@@ -63,16 +63,16 @@ def pieces_of(order, tokens, reason):
                 return
 
 
-def whole(model, order, text, reason="stop"):
-    [piece] = pieces_of(order, [text.encode()], reason)
-    choice = json.loads(ChatShape(model, order).choice(piece))
+def whole(model, spec, text, reason="stop"):
+    [piece] = pieces_of(spec, [text.encode()], reason)
+    choice = json.loads(ChatFormatter(model, spec).choice(piece))
     return choice["message"], choice["finish_reason"]
 
 
-def streamed(model, order, tokens, reason="stop"):
-    order = replace(order, stream=True)
-    shape = ChatShape(model, order)
-    return [json.loads(chunk) for piece in pieces_of(order, tokens, reason) for chunk in shape.chunks(piece)]
+def streamed(model, spec, tokens, reason="stop"):
+    spec = replace(spec, stream=True)
+    shape = ChatFormatter(model, spec)
+    return [json.loads(chunk) for piece in pieces_of(spec, tokens, reason) for chunk in shape.chunks(piece)]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def streamed(model, order, tokens, reason="stop"):
     ],
 )
 def test_calls(model, text, content, calls):
-    message, reason = whole(model, order(model), text)
+    message, reason = whole(model, spec(model), text)
     assert (message["content"], calls_of(message), reason) == (content, calls, "tool_calls")
     assert len({call["id"] for call in message["tool_calls"]}) == len(calls)
 
@@ -100,7 +100,7 @@ def test_calls(model, text, content, calls):
 @pytest.mark.parametrize("city", ["</tool_call>", '}}"{', "\\", "马\n", "\ud83d"])
 def test_arguments_may_hold_anything(city):
     call = json.dumps({"name": "weather", "arguments": {"city": city}})
-    [(_, arguments)] = calls_of(whole(TAGGED, order(TAGGED), tagged(call))[0])
+    [(_, arguments)] = calls_of(whole(TAGGED, spec(TAGGED), tagged(call))[0])
     assert json.loads(arguments.encode()) == {"city": city}
 
 
@@ -121,16 +121,16 @@ def test_arguments_may_hold_anything(city):
     ],
 )
 def test_what_only_looks_like_a_call_is_text(model, text):
-    assert whole(model, order(model), text) == ({"role": "assistant", "content": text, "refusal": None}, "stop")
+    assert whole(model, spec(model), text) == ({"role": "assistant", "content": text, "refusal": None}, "stop")
 
 
 def test_without_a_tool_to_call_a_call_is_text():
     for fields in ({"tools": None}, {"tool_choice": "none"}):
-        assert whole(TAGGED, order(TAGGED, **fields), tagged(OSLO))[0]["content"] == tagged(OSLO)
+        assert whole(TAGGED, spec(TAGGED, **fields), tagged(OSLO))[0]["content"] == tagged(OSLO)
 
 
 def test_without_parallel_calls_the_first_ends_the_reply():
-    message, reason = whole(TAGGED, order(TAGGED, parallel_tool_calls=False), tagged(OSLO) + tagged(TIME))
+    message, reason = whole(TAGGED, spec(TAGGED, parallel_tool_calls=False), tagged(OSLO) + tagged(TIME))
     assert (message["content"], calls_of(message), reason) == (None, [OSLO_CALL], "tool_calls")
 
 
@@ -146,13 +146,13 @@ def test_without_parallel_calls_the_first_ends_the_reply():
     ],
 )
 def test_reasoning(lead, text, reasoning, content):
-    message, _ = whole(TAGGED, order(TAGGED, chat_template_kwargs={"lead": lead}), text)
+    message, _ = whole(TAGGED, spec(TAGGED, chat_template_kwargs={"lead": lead}), text)
     assert (message.get("reasoning_content"), message["content"], calls_of(message)) == (reasoning, content, [])
 
 
 @pytest.mark.parametrize(("model", "text"), [(TAGGED, tagged(OSLO)), (BARE, BARE_OSLO)])
 def test_a_forced_calls_arguments_are_sent_as_they_come(model, text):
-    forced = order(model, tool_choice="required")
+    forced = spec(model, tool_choice="required")
     chunks = streamed(model, forced, [letter.encode() for letter in text])
     fragments = [call["function"] for each in chunks for call in each["choices"][0]["delta"].get("tool_calls", [])]
     assert fragments == [{"name": "weather", "arguments": ""}, *({"arguments": letter} for letter in OSLO_CALL[1])]
@@ -164,7 +164,7 @@ def test_a_forced_calls_arguments_are_sent_as_they_come(model, text):
 
 @pytest.mark.parametrize(("model", "text"), [(TAGGED, f"{tagged(OSLO)}\n{tagged(TIME)}"), (BARE, BARE_OSLO)])
 def test_a_forced_call_is_never_content_wherever_it_is_cut_short(model, text):
-    forced = order(model, tool_choice="required")
+    forced = spec(model, tool_choice="required")
     for end in range(len(text)):
         message, reason = whole(model, forced, text[:end], "length")
         assert (message["content"], reason) == (None, "length")
@@ -178,7 +178,7 @@ FRAGMENTS += [" ", "\n", ";", "a", "马", "🐎", OSLO, BARE_TIME, tagged(OSLO),
 def test_however_the_output_is_cut_the_deltas_add_up_to_the_whole_reply():
     variants = [{}, {"tools": None}, {"parallel_tool_calls": False}, {"stop": ["a马", "e}"]}]
     variants += [{"chat_template_kwargs": {"lead": "<think>"}}, {"tool_choice": "required"}]
-    orders = [(model, order(model, **fields)) for model in (TAGGED, BARE) for fields in variants]
+    orders = [(model, spec(model, **fields)) for model in (TAGGED, BARE) for fields in variants]
     with_calls = with_reasoning = 0
     for seed in range(1500):
         rng = random.Random(seed)
@@ -204,11 +204,11 @@ def test_however_the_output_is_cut_the_deltas_add_up_to_the_whole_reply():
 
 @pytest.mark.parametrize("text", [f"<|tool_call|>[{OSLO}, 3]", f"<|tool_call|>[{OSLO}", "<|tool_call|>[]"])
 def test_a_list_that_is_not_all_calls_stays_content(text):
-    message, reason = whole(LISTED, order(LISTED), text)
+    message, reason = whole(LISTED, spec(LISTED), text)
     assert (message["content"], calls_of(message), reason) == (text, [], "stop")
 
 
 def test_a_forced_list_of_calls_is_read_and_leaks_nothing_if_it_is_cut():
-    forced, text = order(LISTED, tool_choice="required"), f"<|tool_call|>[{OSLO}, {TIME}]"
+    forced, text = spec(LISTED, tool_choice="required"), f"<|tool_call|>[{OSLO}, {TIME}]"
     assert calls_of(whole(LISTED, forced, text)[0]) == [OSLO_CALL, TIME_CALL]
     assert {whole(LISTED, forced, text[:end], "length")[0]["content"] for end in range(1, len(text))} == {None}

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from ipc.sampling import Token
-from launcher.frontend.order import Order
 from launcher.frontend.reply.choice import Choice
 from launcher.frontend.reply.text import Detokenizer, StopFilter
+from launcher.frontend.spec import RequestSpec
 from launcher.frontend.vocabulary import Vocabulary
 from launcher.protocol.jobs import Output
 from worker.models.tokenizer import load_tokenizer
@@ -113,7 +113,7 @@ def test_stop_strings_however_the_text_is_cut():
 
 
 def answer(vocabulary, token_ids, stops, last_reason, *, streamed):
-    choice, pieces = Choice(0, vocabulary, Order([], 1, stops, streamed, False, False, None)), []
+    choice, pieces = Choice(0, vocabulary, RequestSpec([], 1, stops, streamed, False, False, None)), []
     for count, token_id in enumerate(token_ids, 1):
         if piece := choice.add(Output(Token(token_id), last_reason if count == len(token_ids) else None, 0)):
             pieces.append(piece)

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ipc.errors import Refused
 from ipc.sampling import Token
-from launcher.frontend.dialects.shapes import ChatShape
+from launcher.frontend.dialects.formatters import ChatFormatter
 from launcher.frontend.errors import ApiError
 from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Choice
@@ -20,9 +20,9 @@ from tests.chats import (
     DIGIT,
     TAGGED_TEMPLATE,
     TOOLS,
+    chat_spec,
     json_schema,
     named,
-    order_chat,
     prompt_of,
     record,
     tool,
@@ -54,7 +54,7 @@ PLAIN, TAGGED, BARE = load(), load(TAGGED_TEMPLATE), load(BARE_TEMPLATE)
 
 
 def chat(model, **fields):
-    return order_chat(model, json.dumps({"messages": [HI], **fields}).encode())
+    return chat_spec(model, json.dumps({"messages": [HI], **fields}).encode())
 
 
 def prompt(model, **fields):
@@ -232,11 +232,11 @@ def test_a_custom_tool_is_shown_and_forced_as_a_function_of_one_text(tagged):
     ],
 )
 def test_a_custom_tools_call_comes_back_as_its_text(choice, written, expected):
-    order = chat(TAGGED, tools=[custom("sh")], tool_choice=choice)
-    reading, text = Choice(0, TAGGED.vocabulary, order), '<tool_call>\n{"name": "sh", "arguments": {"input": ' + written
+    spec = chat(TAGGED, tools=[custom("sh")], tool_choice=choice)
+    reading, text = Choice(0, TAGGED.vocabulary, spec), '<tool_call>\n{"name": "sh", "arguments": {"input": ' + written
     for token_id in TAGGED.vocabulary.encode(text, add_special_tokens=False).ids:
         reading.add(Output(Token(token_id), None, 0))
-    message = json.loads(ChatShape(TAGGED, order).choice(reading.add(Output(Token(2), "stop", 0))))["message"]
+    message = json.loads(ChatFormatter(TAGGED, spec).choice(reading.add(Output(Token(2), "stop", 0))))["message"]
     [call] = message["tool_calls"]
     assert (call["type"], call["custom"], message["content"]) == ("custom", {"name": "sh", "input": expected}, None)
 

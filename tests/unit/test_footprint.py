@@ -8,7 +8,7 @@ from launcher.devices.inventory import assume_inventory
 from launcher.devices.machine import free_swap
 from launcher.planning import room
 from launcher.planning.footprint import Footprint
-from launcher.planning.plan import OWN_NODE, Site, count_workers, lay_out
+from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, lay_out
 from launcher.planning.room import NoRoom, check_joining_host, check_own_host, describe_lacks
 from launcher.planning.sizing import GIB, kv_shapes, pool_room, size_pools
 from launcher.settings.config import Config
@@ -27,7 +27,7 @@ def settings(device="cpu", **given):
 
 def footprint(device="cpu", free=1024 * GIB, card=None, **given):
     config, inventory = settings(device, **given)
-    replicas = lay_out(config, {OWN_NODE: Site(inventory)})
+    replicas = lay_out(config, {OWN_NODE: HostSpec(inventory)})
     return Footprint(config, LLAMA_8B, replicas, inventory, dict.fromkeys(inventory.devices, card), free)
 
 
@@ -103,9 +103,9 @@ def test_a_joining_host_needs_room_for_one_replica_of_a_role_that_it_takes(monke
     monkeypatch.setattr(room, "host_room", lambda _: 16 * GIB)
     monkeypatch.setattr(room, "card_sizes", lambda _: dict.fromkeys(inventory.devices, 12 * GIB))
     for role in (None, "decode"):
-        check_joining_host(Site(inventory, role), config, LLAMA_8B)
+        check_joining_host(HostSpec(inventory, role), config, LLAMA_8B)
     with pytest.raises(NoRoom, match="gpu:0 has 12"):
-        check_joining_host(Site(inventory, "prefill"), config, LLAMA_8B)
+        check_joining_host(HostSpec(inventory, "prefill"), config, LLAMA_8B)
 
 
 @pytest.mark.parametrize(

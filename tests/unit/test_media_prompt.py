@@ -11,7 +11,7 @@ import pytest
 from ipc.errors import Refused
 from launcher.frontend import memory
 from launcher.frontend.errors import ApiError
-from launcher.frontend.prompt.media import data_urls, fetch, shelf
+from launcher.frontend.prompt.media import data_urls, fetch, pixel_cache
 from launcher.frontend.prompt.media.decode import read_header
 from launcher.frontend.prompt.media.prompt import MAX_IMAGES, Media
 from launcher.frontend.turns import Turns
@@ -89,7 +89,7 @@ def test_refusals_come_before_any_decoding(preprocessor, expand):
 
 
 def test_the_latest_images_are_not_decoded_again(preprocessor, expand, monkeypatch):
-    monkeypatch.setattr(shelf, "MAX_SPARE_BYTES", 2 * PIXEL_BYTES)
+    monkeypatch.setattr(pixel_cache, "MAX_SPARE_BYTES", 2 * PIXEL_BYTES)
     media, counts = Media(preprocessor, []), []
     for index in (0, 1, 0, 2, 0, 1):
         expand(media, URLS[index])

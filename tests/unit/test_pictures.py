@@ -11,8 +11,8 @@ from ipc.leases import Grown, Place, Withdraw
 from ipc.pictures import Picture, Pixels, WantPixels
 from ipc.sampling import Sampling, Token
 from worker.batch import grid_positions, pack, unpack
+from worker.embedding_cache import EmbeddingCache
 from worker.scheduler import MAX_HELD_PICTURES, Scheduler
-from worker.tails import Tails
 
 BLOCK_SIZE = 16
 
@@ -104,12 +104,12 @@ def test_a_hit_that_ends_in_a_pictures_last_block_needs_no_encoding(computed, ro
 
 
 def test_the_tails_that_are_kept_are_the_last_used(monkeypatch):
-    monkeypatch.setattr("worker.tails.MAX_TAIL_BYTES", 2 * 4 * 4)
-    tails, pictures = Tails(BLOCK_SIZE), [Picture(b"%d" % i, 0, 20, 1, 1, 0) for i in range(3)]
+    monkeypatch.setattr("worker.embedding_cache.MAX_CACHED_EMBEDDING_BYTES", 2 * 4 * 4)
+    cache, pictures = EmbeddingCache(BLOCK_SIZE), [Picture(b"%d" % i, 0, 20, 1, 1, 0) for i in range(3)]
     for picture in pictures:
-        tails.keep(picture, np.zeros((20, 1), np.float32))
-        tails.find(pictures[0], 16)
-    assert [tails.find(picture, 16) is not None for picture in pictures] == [True, False, True]
+        cache.keep(picture, np.zeros((20, 1), np.float32))
+        cache.find(pictures[0], 16)
+    assert [cache.find(picture, 16) is not None for picture in pictures] == [True, False, True]
 
 
 def test_grid_positions_are_the_same_however_the_prompt_is_cut():

@@ -10,7 +10,7 @@ from ipc.errors import Refused
 from ipc.kv import KVShape
 from launcher.devices.inventory import Inventory
 from launcher.devices.machine import allowed_cores, free_memory, usable_cores
-from launcher.planning.plan import Site, lay_out
+from launcher.planning.plan import HostSpec, lay_out
 from launcher.planning.sizing import size_pools
 from launcher.settings.config import Config, make_config, read_config_file
 from launcher.settings.rules import resolve
@@ -65,14 +65,14 @@ def test_a_bad_config_file_names_the_cause(tmp_path, data, cause):
 )
 def test_cores_are_split_evenly_or_shared(cores, wanted):
     settings, cores = config(data_parallel_size=2, tensor_parallel_size=2), list(range(cores))
-    site = Site(Inventory("cpu", [f"cpu:{index}" for index in range(8)], cores, {}, {}))
+    site = HostSpec(Inventory("cpu", [f"cpu:{index}" for index in range(8)], cores, {}, {}))
     assert [share for plan in lay_out(settings, {"": site}) for share in plan.cores] == wanted
 
 
 @pytest.mark.parametrize(("quota", "wanted"), [(8, [2, 2, 2, 2]), (5, [1, 1, 1, 2]), (1, [1, 1, 1, 1])])
 def test_a_quota_sets_the_threads_and_pins_nothing(quota, wanted):
     settings, cores = config(data_parallel_size=2, tensor_parallel_size=2), list(range(64))
-    site = Site(Inventory("cpu", [f"cpu:{index}" for index in range(8)], cores, {}, {}, quota=quota))
+    site = HostSpec(Inventory("cpu", [f"cpu:{index}" for index in range(8)], cores, {}, {}, quota=quota))
     plans = lay_out(settings, {"": site})
     assert [threads for plan in plans for threads in plan.threads] == wanted
     assert [share for plan in plans for share in plan.cores] == [cores] * 4
@@ -80,7 +80,7 @@ def test_a_quota_sets_the_threads_and_pins_nothing(quota, wanted):
 
 def test_under_a_quota_a_worker_stays_near_its_card():
     near = {"gpu:0": [0, 1], "gpu:1": list(range(32, 64))}
-    site = Site(Inventory("gpu", list(near), list(range(64)), near, {}, quota=8))
+    site = HostSpec(Inventory("gpu", list(near), list(range(64)), near, {}, quota=8))
     (plan,) = lay_out(config(tensor_parallel_size=2), {"": site})
     assert (plan.cores, plan.threads) == (list(near.values()), [2, 4])
 

@@ -12,7 +12,7 @@ from launcher.control.routing.router import Router
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.devices.cards import Card
 from launcher.devices.inventory import assume_inventory
-from launcher.planning.plan import Site, lay_out
+from launcher.planning.plan import HostSpec, lay_out
 from launcher.settings.config import make_config
 from launcher.settings.rules import CONTEXT_BYTES, resolve, resolve_for_model
 from tests.hosts.test_capacity import Silence
@@ -32,9 +32,9 @@ class Bench:
         self.free, self.lengths, router = {}, [], Router(config, Silence())
         self.supervisor = Supervisor(config, Silence(), router, None)
         self.capacity = Capacity(config, self.supervisor, router)
-        self.capacity.sites = dict.fromkeys(nodes, Site(assume_inventory("gpu", ids, 0)))
+        self.capacity.sites = dict.fromkeys(nodes, HostSpec(assume_inventory("gpu", ids, 0)))
         self.capacity.scale({}, 0)
-        self.capacity.see_off(0)
+        self.capacity.retire_hosts(0)
         host = SimpleNamespace(free_bytes=lambda: 1 << 40, peers=lambda _: None, report=self._report)
         hosts = SimpleNamespace(by_node=dict.fromkeys(nodes, host))
         self.tasks = PoolTasks(config, b"", hosts, self.capacity, self.lengths.append)
@@ -67,7 +67,7 @@ class Bench:
 )
 def test_replicas_share_cards_and_ranks_do_not(ids, layout, wanted):
     config = resolve(make_config({"model": "m", "device": "gpu"} | layout))
-    plans = lay_out(config, {"": Site(assume_inventory("gpu", ids, 0))})
+    plans = lay_out(config, {"": HostSpec(assume_inventory("gpu", ids, 0))})
     assert ["".join(device[-1] for device in plan.devices) for plan in plans] == wanted
     assert plans[0].places.isdisjoint(plans[1].places)
 
@@ -126,8 +126,8 @@ def test_a_card_counts_as_free_of_a_replica_that_leaves_or_has_just_left(split):
     split.check(prefill=2, decode=1)
     split.capacity.scale({"decode": 1}, 1)
     del split.supervisor.replicas["decode-1"]
-    split.capacity.see_off(2)
+    split.capacity.retire_hosts(2)
     split.check(prefill=2)
-    split.capacity.see_off(60)
+    split.capacity.retire_hosts(60)
     with pytest.raises(Refused, match="free on gpu:2"):
         split.check(prefill=2)

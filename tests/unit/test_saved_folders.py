@@ -12,13 +12,13 @@ from safetensors.numpy import save_file
 from ipc.errors import Refused
 from ipc.sampling import Token
 from launcher.frontend.model import ServedModel
-from launcher.frontend.order import order_completion
 from launcher.frontend.reply.choice import Choice
+from launcher.frontend.spec import completion_spec
 from launcher.model.files import content_digest, prepare_model
 from launcher.protocol.jobs import Output
 from launcher.settings.config import Config
 from launcher.settings.rules import resolve
-from tests.chats import order_chat
+from tests.chats import chat_spec
 from tests.unit.runner_harness import Replica, Sequence
 from tests.unit.test_api_text import sentencepiece_json
 from worker.models.checkpoint import Checkpoint
@@ -52,10 +52,10 @@ def special(content, **flags):
     return {"content": content, "special": True, **flags}
 
 
-def answer(model, token_ids, order=order_completion, **fields):
+def answer(model, token_ids, spec=completion_spec, **fields):
     """The streamed text and finish reason, for tokens that run into `max_tokens`."""
-    given = {"prompt": "a"} if order is order_completion else {"messages": [{"role": "user", "content": "a"}]}
-    choice, text = Choice(0, model.vocabulary, order(model, json.dumps(given | {"stream": True} | fields).encode())), ""
+    given = {"prompt": "a"} if spec is completion_spec else {"messages": [{"role": "user", "content": "a"}]}
+    choice, text = Choice(0, model.vocabulary, spec(model, json.dumps(given | {"stream": True} | fields).encode())), ""
     for count, token_id in enumerate(token_ids, 1):
         if piece := choice.add(Output(Token(token_id), "length" if count == len(token_ids) else None, 0)):
             text += piece.text
@@ -133,14 +133,14 @@ def test_llama_2s_settings_say_where_a_space_is_added(tmp_path, settings, expect
 
 def test_a_chats_reply_loses_the_space_that_llama_2s_tokenizer_adds(tmp_path):
     model = load(tmp_path, LLAMA_2, tokenizer_config={"unk_token": "<unk>"})
-    assert answer(model, [0, 4, 4], order_chat)[0] == "a a"
-    assert answer(model, [1, 4], order_chat)[0] == " a"
+    assert answer(model, [0, 4, 4], chat_spec)[0] == "a a"
+    assert answer(model, [1, 4], chat_spec)[0] == " a"
     assert answer(model, [4, 4])[0] == " a a", "a completion goes on from its prompt"
     model = load(tmp_path, tokenizer_config={})
-    assert answer(model, ids_of(model, " a"), order_chat)[0] == " a"
+    assert answer(model, ids_of(model, " a"), chat_spec)[0] == " a"
 
 
-@pytest.mark.parametrize("order", [order_completion, order_chat])
+@pytest.mark.parametrize("spec", [completion_spec, chat_spec])
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
@@ -154,9 +154,9 @@ def test_a_chats_reply_loses_the_space_that_llama_2s_tokenizer_adds(tmp_path):
         ({"skip_special_tokens": False, "stop": "<|pad|>"}, ("a<|start|>b", "stop")),
     ],
 )
-def test_special_tokens_can_stop_an_answer_or_be_shown_in_it(tmp_path, order, fields, expected):
+def test_special_tokens_can_stop_an_answer_or_be_shown_in_it(tmp_path, spec, fields, expected):
     model = load(tmp_path)
-    assert answer(model, ids_of(model, "a<|start|>b<|pad|><|start|>c"), order, **fields) == expected
+    assert answer(model, ids_of(model, "a<|start|>b<|pad|><|start|>c"), spec, **fields) == expected
 
 
 def test_a_special_token_that_is_spelt_out_stops_an_answer_too(tmp_path):

@@ -243,7 +243,7 @@ class Supervisor:
         if replica.phase is Phase.DRAINING and (not view.running or now > replica.due):
             self._stops.stop(replica, now, "was asked")
         if replica.phase in (Phase.DOWN, Phase.GIVEN_UP) and replica.wanted is None:
-            self._see_off(replica, now)
+            self._retire(replica, now)
         elif replica.phase is Phase.DOWN and manager.phase is Phase.GIVEN_UP:
             replica.phase, replica.stale, replica.failure = Phase.GIVEN_UP, False, manager.failure
         elif replica.phase is Phase.DOWN and replica.wanted and now >= replica.due and self._has_devices(replica, now):
@@ -264,7 +264,7 @@ class Supervisor:
             note("ready", replica.name, f"{replica.name} is ready")
             self._router.set_ready(replica.name, True)
 
-    def _see_off(self, replica: Replica, now: float) -> None:
+    def _retire(self, replica: Replica, now: float) -> None:
         """Its pool is the source of requests that are moving, but they may in turn wait for its successor."""
         leases = self._router.replicas[replica.name].leases
         wanted = (other.wanted for other in self.replicas.values() if other.wanted and other.node == replica.node)

@@ -1,4 +1,4 @@
-"""From a chat's body to its order: the prompt that the template writes, and the form that the reply must take."""
+"""From a chat's body to its spec: the prompt that the template writes, and the form that the reply must take."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,6 @@ from launcher.frontend.dialects.schema import ChatBody, parse
 from launcher.frontend.errors import ApiError, invalid
 from launcher.frontend.fields import Json
 from launcher.frontend.model import ServedModel
-from launcher.frontend.order import Order, check_model_name, make_order, tokenize
 from launcher.frontend.prompt.fitting import write_prompt
 from launcher.frontend.prompt.grammar.build import Grammar, build_grammar
 from launcher.frontend.prompt.media.prompt import Prompt
@@ -14,6 +13,7 @@ from launcher.frontend.prompt.template import ChatTemplate
 from launcher.frontend.prompt.tool_fields import AllowedChoice, Function, NamedChoice
 from launcher.frontend.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING, CallFormat
 from launcher.frontend.reply.parser import ReplyRules
+from launcher.frontend.spec import RequestSpec, check_model_name, make_spec, tokenize
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ def read_chat(model: ServedModel, data: bytes) -> Chat:
     return Chat(body, tokens, images, rules, _grammar(model, body, functions, rules, may_think))
 
 
-def order_chat(model: ServedModel, chat: Chat, prompt: Prompt) -> Order:
+def chat_spec(model: ServedModel, chat: Chat, prompt: Prompt) -> RequestSpec:
     """`prompt` is the chat's tokens with its images put in."""
     logprobs = chat.body.top_logprobs if chat.body.logprobs else None
-    order = make_order(model, chat.body, [prompt.tokens], "messages", logprobs, model.max_model_len, chat.grammar)
-    jobs = [replace(job, pictures=prompt.pictures, pixels=prompt.pixels) for job in order.jobs]
-    return replace(order, jobs=jobs, reply=chat.rules, drops_first_space=model.vocabulary.drops_first_space)
+    spec = make_spec(model, chat.body, [prompt.tokens], "messages", logprobs, model.max_model_len, chat.grammar)
+    jobs = [replace(job, pictures=prompt.pictures, pixels=prompt.pixels) for job in spec.jobs]
+    return replace(spec, jobs=jobs, reply=chat.rules, drops_first_space=model.vocabulary.drops_first_space)
 
 
 def _callable_functions(body: ChatBody) -> tuple[str, dict[str, Function]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import anyio
-from fastapi import Request
+from starlette.requests import Request
 from starlette.types import Receive, Scope
 
 from launcher.frontend.deadlines import fail_after

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import anyio
-from fastapi import Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from launcher.frontend.deadlines import move_on_after
-from launcher.frontend.dialects.shapes import Shape, to_json
+from launcher.frontend.dialects.formatters import Formatter, to_json
 from launcher.frontend.errors import ApiError
 from launcher.frontend.fields import Json
 from launcher.frontend.generation import Generation
 from launcher.frontend.http.preparation import BODY_DEADLINE_S, body_was_read, client_left, wait_until_gone
 from launcher.frontend.http.request_id import end_with_error, reply_of
-from launcher.frontend.reply.choice import Piece
+from launcher.frontend.reply.choice import Delta
 
 COMMENT_INTERVAL_S = 2.0  # a stream is never silent for twice this long
 _WRITE_BYTES = 32 << 10  # A long reply or a backlog is sent a little at a time, between other clients' turns.
@@ -56,10 +56,10 @@ class ErrorResponse(Response):
 class AnswerResponse(Response):
     """Sends a generation. However that ends, its jobs end too."""
 
-    def __init__(self, generation: Generation, shape: Shape, open_generations: set[Generation]) -> None:
+    def __init__(self, generation: Generation, formatter: Formatter, open_generations: set[Generation]) -> None:
         super().__init__()
         self._generation = generation
-        self._shape = shape
+        self._formatter = formatter
         self._open_generations = open_generations
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,8 +68,8 @@ class AnswerResponse(Response):
         watcher = asyncio.create_task(_cancel_once_gone(receive, sending))
         try:
             with sending:
-                if self._generation.order.stream:
-                    await _Stream(self._generation, self._shape).send_to(scope, send)
+                if self._generation.spec.stream:
+                    await _Stream(self._generation, self._formatter).send_to(scope, send)
                 else:
                     await self._send_whole(scope, receive, send)
         finally:
@@ -84,7 +84,7 @@ class AnswerResponse(Response):
         if generation.error:
             await ErrorResponse(generation.error)(scope, receive, send)
             return
-        writes = _writes(self._shape.whole(_in_order(generation), generation.usage()))
+        writes = _writes(self._formatter.whole(_in_order(generation), generation.usage()))
         start, headers = bytearray(), [(b"content-type", b"application/json")]
         for data in writes:
             start += data
@@ -103,13 +103,13 @@ async def _cancel_once_gone(receive: Receive, sending: anyio.CancelScope) -> Non
     sending.cancel()
 
 
-def _in_order(generation: Generation) -> Iterator[Piece]:
+def _in_order(generation: Generation) -> Iterator[Delta]:
     """Each choice is freed once it is written. Freeing them all at the end would hold up the streams."""
-    pieces = sorted(generation.pieces, key=lambda each: each.index, reverse=True)
-    generation.pieces.clear()
-    while pieces:
-        yield (piece := pieces.pop())
-        generation.sent(piece)
+    deltas = sorted(generation.deltas, key=lambda each: each.index, reverse=True)
+    generation.deltas.clear()
+    while deltas:
+        yield (delta := deltas.pop())
+        generation.sent(delta)
 
 
 def _writes(fragments: Iterable[str]) -> Iterator[bytes]:
@@ -133,10 +133,10 @@ async def _send_each(send: Send, writes: Iterable[bytes]) -> None:
 class _Stream:
     """Server-sent events. One timer for the whole stream keeps it alive, so a token costs none."""
 
-    def __init__(self, generation: Generation, shape: Shape) -> None:
+    def __init__(self, generation: Generation, formatter: Formatter) -> None:
         self._generation = generation
-        self._shape = shape
-        self._opening_chunks = shape.opening_chunks()  # sent with the first token: clients time the first chunk
+        self._formatter = formatter
+        self._opening_chunks = formatter.opening_chunks()  # sent with the first token: clients time the first chunk
         self._wrote_since_tick = False
         self._comment_due = False
         self._timer = asyncio.get_running_loop().call_later(COMMENT_INTERVAL_S, self._tick)
@@ -145,8 +145,8 @@ class _Stream:
         generation = self._generation
         try:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            while generation.pieces or not generation.ended:
-                if generation.pieces or self._comment_due:
+            while generation.deltas or not generation.ended:
+                if generation.deltas or self._comment_due:
                     await _send_each(send, _writes(self._next_events()))
                 else:
                     await _next_change(generation)
@@ -167,18 +167,18 @@ class _Stream:
         if self._comment_due:
             self._comment_due = False
             yield ": keep-alive\n\n"
-        while self._generation.pieces:
+        while self._generation.deltas:
             chunks, self._opening_chunks, self._wrote_since_tick = self._opening_chunks, [], True
             yield from (f"data: {chunk}\n\n" for chunk in chunks)
-            yield from self._shape.events(piece := self._generation.pieces.popleft())
-            self._generation.sent(piece)
+            yield from self._formatter.events(delta := self._generation.deltas.popleft())
+            self._generation.sent(delta)
 
     def _last_events(self) -> str:
         generation = self._generation
         if generation.error:
             return f"data: {to_json(generation.error.body())}\n\n"
-        if generation.order.include_usage:
-            return f"data: {self._shape.usage_chunk(generation.usage())}\n\ndata: [DONE]\n\n"
+        if generation.spec.include_usage:
+            return f"data: {self._formatter.usage_chunk(generation.usage())}\n\ndata: [DONE]\n\n"
         return "data: [DONE]\n\n"
 
 

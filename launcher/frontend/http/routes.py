@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 from ipc.errors import Refused
-from launcher.frontend.dialects.chat import order_chat, read_chat
+from launcher.frontend.dialects.chat import chat_spec, read_chat
+from launcher.frontend.dialects.formatters import ChatFormatter, CompletionFormatter, Formatter, FunctionCallFormatter
 from launcher.frontend.dialects.schema import RestartBody, ScaleBody, parse
-from launcher.frontend.dialects.shapes import ChatShape, CompletionShape, FunctionCallShape, Shape
 from launcher.frontend.errors import ApiError, drop_frames, printable
 from launcher.frontend.fields import Json
 from launcher.frontend.generation import Generation, held_bytes
@@ -22,9 +24,9 @@ from launcher.frontend.http.preparation import Preparation
 from launcher.frontend.http.request_id import reply_of, with_request_ids
 from launcher.frontend.http.responses import AnswerResponse, ErrorResponse, json_response
 from launcher.frontend.model import ServedModel
-from launcher.frontend.order import Order, check_model_name, order_completion
 from launcher.frontend.prompt.grammar.checker import GrammarChecker
 from launcher.frontend.prompt.media.prompt import Prompt
+from launcher.frontend.spec import RequestSpec, check_model_name, completion_spec
 from launcher.protocol.jobs import QueueFull, Service, Unavailable
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -54,7 +56,8 @@ class Routes:
             ("POST", "/v1/cluster/restart", access.check_control, self._restart),
             ("POST", "/v1/cluster/scale", access.check_control, self._scale),
         ]
-        app = self._fastapi = FastAPI(openapi_url=None, redirect_slashes=False)
+        app = self._starlette = Starlette()
+        app.router.redirect_slashes = False
         app.add_exception_handler(HTTPException, _no_such_route)
         app.add_exception_handler(Exception, _internal_error)
         for method, path, check, handler in table:
@@ -62,7 +65,7 @@ class Routes:
         self.app = with_request_ids(app)
 
     def add(self, method: str, path: str, check: Check | None, handler: Handler) -> None:
-        self._fastapi.add_route(path, endpoint(path, check, handler), [method])
+        self._starlette.add_route(path, endpoint(path, check, handler), [method])
 
     def close(self) -> None:
         for request in self._preparations | self._open_generations:
@@ -101,34 +104,34 @@ class Routes:
             chat, lifted = await self._intake.take_chat(preparation, partial(read_chat, model))
 
             async def check(prompt: Prompt) -> None:
-                await self._check(preparation, order_chat(model, chat, prompt))
+                await self._check(preparation, chat_spec(model, chat, prompt))
 
             salt, options = chat.body.cache_salt, chat.body.mm_processor_kwargs
-            order = order_chat(
+            spec = chat_spec(
                 model, chat, await model.media.expand(chat.tokens, chat.images, lifted, salt, options, check)
             )
             if not chat.images:
-                await self._check(preparation, order)
-        shape = FunctionCallShape if chat.body.functions else ChatShape
-        return self._answer(request, model, order, shape(model, order))
+                await self._check(preparation, spec)
+        formatter = FunctionCallFormatter if chat.body.functions else ChatFormatter
+        return self._answer(request, model, spec, formatter(model, spec))
 
     async def _complete(self, request: Request) -> Response:
         model = self._admit(request)
         with self._preparing(request) as preparation:
-            order = await self._intake.take(preparation, partial(order_completion, model))
-            await self._check(preparation, order)
-        return self._answer(request, model, order, CompletionShape(model, order))
+            spec = await self._intake.take(preparation, partial(completion_spec, model))
+            await self._check(preparation, spec)
+        return self._answer(request, model, spec, CompletionFormatter(model, spec))
 
-    async def _check(self, preparation: Preparation, order: Order) -> None:
-        preparation.claim.grow(held_bytes(order))
-        if order.grammar:
-            await self._grammars.check(order.grammar)
+    async def _check(self, preparation: Preparation, spec: RequestSpec) -> None:
+        preparation.claim.grow(held_bytes(spec))
+        if spec.grammar:
+            await self._grammars.check(spec.grammar)
 
-    def _answer(self, request: Request, model: ServedModel, order: Order, shape: Shape) -> Response:
+    def _answer(self, request: Request, model: ServedModel, spec: RequestSpec, formatter: Formatter) -> Response:
         reply = reply_of(request.scope)
-        reply.reply_id = shape.id
-        generation = Generation(self._service, order, model.vocabulary, reply)
-        return AnswerResponse(generation, shape, self._open_generations)
+        reply.reply_id = formatter.id
+        generation = Generation(self._service, spec, model.vocabulary, reply)
+        return AnswerResponse(generation, formatter, self._open_generations)
 
     async def _ping(self, request: Request) -> Response:
         return json_response({})

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from fastapi import Request, Response
 from pydantic import BaseModel, Field, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
@@ -19,7 +20,7 @@ from launcher.monitor.monitor import Monitor
 from launcher.monitor.records import Json
 
 Query = TypeVar("Query", bound=BaseModel)
-_DASHBOARD = Path(__file__).with_name("dashboard")
+_DASHBOARD = Path(__file__).parents[2] / "monitor" / "dashboard"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "content-security-policy": (

@@ -16,7 +16,7 @@ from launcher.host.links.admission import check_offer, node_name
 from launcher.host.links.gate import Gate
 from launcher.host.links.own import OwnHost
 from launcher.host.links.remote import RemoteHost
-from launcher.planning.plan import OWN_NODE, ReplicaPlan, Site
+from launcher.planning.plan import OWN_NODE, HostSpec, ReplicaPlan
 from launcher.protocol.events import note
 from launcher.protocol.hosts import (
     BEAT_S,
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 class Events(Listener, Protocol):
-    def on_join(self, node: str, site: Site, workers: int) -> None: ...
+    def on_join(self, node: str, site: HostSpec, workers: int) -> None: ...
     def on_leave(self, node: str) -> None: ...
     def on_loss(self, node: str, cause: str) -> None: ...
 
@@ -153,7 +153,7 @@ class Hosts:
         host = RemoteHost(node_name(message.name, {self.own.name, *self.by_node}), message, gate, connection)
         self.by_node[host.name] = self._joined[connection] = host
         note("joined", host.name, f"host {host.name} has joined from {host.address}")
-        self._events.on_join(host.name, Site(message.inventory, message.role), message.workers)
+        self._events.on_join(host.name, HostSpec(message.inventory, message.role), message.workers)
         return Beat()
 
     def _hear(self, host: RemoteHost, message: object) -> None:

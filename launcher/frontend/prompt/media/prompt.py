@@ -16,7 +16,7 @@ from launcher.frontend.errors import ApiError, invalid, printable
 from launcher.frontend.fields import Json
 from launcher.frontend.memory import MEMORY, Claim, in_mib
 from launcher.frontend.prompt.media.data_urls import Lifted, is_data_url, read_data_url
-from launcher.frontend.prompt.media.shelf import Shelf
+from launcher.frontend.prompt.media.pixel_cache import PixelCache
 from launcher.frontend.turns import Turns
 from worker.models.images import Layout, Preprocessor
 
@@ -62,7 +62,7 @@ class Media:
         threads = min(-(-usable_cores() // _CORES_PER_THREAD), _MAX_THREADS)
         self._reading = Turns("read-images")  # An image seen before never waits for another's decoding.
         self._decoding = Turns("decode-images", threads)
-        self._shelf = Shelf()
+        self._pixel_cache = PixelCache()
 
     def check_count(self, images: int) -> None:
         if images and not self._preprocessor:
@@ -164,7 +164,7 @@ class Media:
             width, height = image.encoded.size
             work = partial(_pictures, preprocessor, image)
             decode = partial(self._decoding.run, work, cost=width * height, peak_bytes=image.peak_bytes)
-            pixels += await self._shelf.pixels(until_answered, image.digest, decode)
+            pixels += await self._pixel_cache.pixels(until_answered, image.digest, decode)
         return pixels
 
 

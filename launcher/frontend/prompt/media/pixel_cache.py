@@ -18,7 +18,7 @@ class _Entry:
     users: int = 0
 
 
-class Shelf:
+class PixelCache:
     def __init__(self) -> None:
         self._held: dict[bytes, _Entry] = {}
         self._spare: dict[bytes, list[bytes]] = {}  # oldest first

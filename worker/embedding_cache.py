@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from ipc.pictures import Picture
 
-MAX_TAIL_BYTES = 32 << 20
+MAX_CACHED_EMBEDDING_BYTES = 32 << 20
 
 
-class Tails:
+class EmbeddingCache:
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._rows: dict[bytes, NDArray[np.float32]] = {}  # by digest, least recently used first
@@ -25,7 +25,7 @@ class Tails:
                 self._drop(picture.digest)
             self._rows[picture.digest] = rows = embeddings[-count:].copy()
             self._bytes += rows.nbytes
-            while self._bytes > MAX_TAIL_BYTES:
+            while self._bytes > MAX_CACHED_EMBEDDING_BYTES:
                 self._drop(next(iter(self._rows)))
 
     def find(self, picture: Picture, computed: int) -> NDArray[np.float32] | None:

@@ -14,12 +14,12 @@ from itertools import chain, islice
 from ipc.sampling import Token
 from launcher.frontend.fields import Json
 from launcher.frontend.model import ServedModel
-from launcher.frontend.order import Order
-from launcher.frontend.reply.choice import Piece
+from launcher.frontend.reply.choice import Delta
 from launcher.frontend.reply.parts import Part
+from launcher.frontend.spec import RequestSpec
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the logarithm of zero, which JSON cannot hold
-_LONG_TOKENS = 64  # A piece with more is written out this many at a time.
+_LONG_TOKENS = 64  # A delta with more is written out this many at a time.
 
 # ASCII only: some clients split a stream into lines at U+2028 and U+0085 too.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=list).encode
@@ -42,14 +42,14 @@ def _in_fragments(value: object) -> Iterator[str]:
         yield to_json(value)
 
 
-def _is_long(piece: Piece) -> bool:
-    return len(piece.tokens) + len(piece.prompt_scores) > _LONG_TOKENS
+def _is_long(delta: Delta) -> bool:
+    return len(delta.tokens) + len(delta.prompt_scores) > _LONG_TOKENS
 
 
-def _by_part(piece: Piece) -> list[Piece]:
-    """One for each part. The last carries the piece's tokens and its end."""
-    early = [Piece(piece.index, False, [part]) for part in piece.parts[:-1]]
-    return [*early, replace(piece, parts=piece.parts[-1:])] if early else [piece]
+def _by_part(delta: Delta) -> list[Delta]:
+    """One for each part. The last carries the delta's tokens and its end."""
+    early = [Delta(delta.index, False, [part]) for part in delta.parts[:-1]]
+    return [*early, replace(delta, parts=delta.parts[-1:])] if early else [delta]
 
 
 def _finite(logprob: float | None) -> float:
@@ -65,54 +65,54 @@ def _tail(fields: Json) -> str:
     return "," + to_json(fields)[1:-1] if fields else ""
 
 
-class Shape(ABC):
-    """One reply's JSON. A chunk and a whole reply are both an envelope around choices, each made from a piece."""
+class Formatter(ABC):
+    """One reply's JSON. A chunk and a whole reply are both an envelope around choices, each made from a delta."""
 
-    def __init__(self, model: ServedModel, order: Order, id_prefix: str, kind: str) -> None:
+    def __init__(self, model: ServedModel, spec: RequestSpec, id_prefix: str, kind: str) -> None:
         self._vocabulary = model.vocabulary
-        self._order = order
+        self._spec = spec
         self.id = id_prefix + secrets.token_hex(16)
         head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model.name}
         self._head = to_json({**head, "system_fingerprint": model.system_fingerprint}).removesuffix("}")
-        self._chunk_tail = ',"usage":null' if order.include_usage else ""
+        self._chunk_tail = ',"usage":null' if spec.include_usage else ""
 
-    def whole(self, pieces: Iterable[Piece], usage: Json) -> Iterator[str]:
-        """A reply that is not streamed, in fragments. Each piece is a whole choice."""
-        return self._fragments(pieces, _tail({"usage": usage, **self._once()}))
+    def whole(self, deltas: Iterable[Delta], usage: Json) -> Iterator[str]:
+        """A reply that is not streamed, in fragments. Each delta is a whole choice."""
+        return self._fragments(deltas, _tail({"usage": usage, **self._once()}))
 
     def opening_chunks(self) -> list[str]:
         return []
 
-    def chunks(self, piece: Piece) -> list[str]:
-        return [self._envelope(self.choice(each), self._chunk_tail) for each in _by_part(piece)]
+    def chunks(self, delta: Delta) -> list[str]:
+        return [self._envelope(self.choice(each), self._chunk_tail) for each in _by_part(delta)]
 
-    def events(self, piece: Piece) -> Iterator[str]:
+    def events(self, delta: Delta) -> Iterator[str]:
         """`chunks` as server-sent events, in fragments."""
-        if not _is_long(piece):
-            yield from (f"data: {chunk}\n\n" for chunk in self.chunks(piece))
+        if not _is_long(delta):
+            yield from (f"data: {chunk}\n\n" for chunk in self.chunks(delta))
             return
-        for each in _by_part(piece):
+        for each in _by_part(delta):
             yield from chain(["data: "], self._fragments([each], self._chunk_tail), ["\n\n"])
 
     def usage_chunk(self, usage: Json) -> str:
         return self._envelope("", _tail({"usage": usage}))
 
-    def choice(self, piece: Piece) -> str:
-        return to_json(self._choice(piece))
+    def choice(self, delta: Delta) -> str:
+        return to_json(self._choice(delta))
 
-    def _fragments(self, pieces: Iterable[Piece], tail: str) -> Iterator[str]:
+    def _fragments(self, deltas: Iterable[Delta], tail: str) -> Iterator[str]:
         yield f'{self._head},"choices":['
-        for index, piece in enumerate(pieces):
+        for index, delta in enumerate(deltas):
             yield "," if index else ""
-            yield from _in_fragments(self._choice(piece)) if _is_long(piece) else [self.choice(piece)]
+            yield from _in_fragments(self._choice(delta)) if _is_long(delta) else [self.choice(delta)]
         yield f"]{tail}}}"
 
-    def _choice(self, piece: Piece) -> Json:
-        choice = {"index": piece.index, **self._content(piece), "logprobs": None, "finish_reason": piece.finish_reason}
-        if self._order.jobs[piece.index].sampling.logprobs is not None:
-            choice["logprobs"] = self._logprobs(piece)
-        if self._order.return_token_ids:
-            choice["token_ids"] = [token.id for token in piece.tokens]
+    def _choice(self, delta: Delta) -> Json:
+        choice = {"index": delta.index, **self._content(delta), "logprobs": None, "finish_reason": delta.finish_reason}
+        if self._spec.jobs[delta.index].sampling.logprobs is not None:
+            choice["logprobs"] = self._logprobs(delta)
+        if self._spec.return_token_ids:
+            choice["token_ids"] = [token.id for token in delta.tokens]
         return choice
 
     def _envelope(self, choices: str, tail: str) -> str:
@@ -123,32 +123,32 @@ class Shape(ABC):
         return {}
 
     @abstractmethod
-    def _content(self, piece: Piece) -> Json: ...
+    def _content(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, piece: Piece) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Json: ...
 
 
-class CompletionShape(Shape):
-    def __init__(self, model: ServedModel, order: Order) -> None:
-        super().__init__(model, order, "cmpl-", "text_completion")
+class CompletionFormatter(Formatter):
+    def __init__(self, model: ServedModel, spec: RequestSpec) -> None:
+        super().__init__(model, spec, "cmpl-", "text_completion")
 
-    def _content(self, piece: Piece) -> Json:
-        if not piece.is_first:
-            return {"text": piece.text}
-        order = self._order
-        text = order.echoes[piece.index // order.n].text + piece.text if order.echoes else piece.text
-        return {"text": text} | ({"prompt_token_ids": order.jobs[piece.index].prompt} if order.return_token_ids else {})
+    def _content(self, delta: Delta) -> Json:
+        if not delta.is_first:
+            return {"text": delta.text}
+        spec = self._spec
+        text = spec.echoes[delta.index // spec.n].text + delta.text if spec.echoes else delta.text
+        return {"text": text} | ({"prompt_token_ids": spec.jobs[delta.index].prompt} if spec.return_token_ids else {})
 
-    def _logprobs(self, piece: Piece) -> Json:
-        order, tokens = self._order, [*piece.prompt_scores, *piece.tokens]
-        is_echo = piece.is_first and order.echoes
-        unscored = order.jobs[piece.index].prompt[:1] if is_echo else []  # Nothing predicts a prompt's first token.
+    def _logprobs(self, delta: Delta) -> Json:
+        spec, tokens = self._spec, [*delta.prompt_scores, *delta.tokens]
+        is_echo = delta.is_first and spec.echoes
+        unscored = spec.jobs[delta.index].prompt[:1] if is_echo else []  # Nothing predicts a prompt's first token.
         return {
             "tokens": map(self._vocabulary.label_of, chain(unscored, (token.id for token in tokens))),
             "token_logprobs": chain([None] * len(unscored), (_finite(token.logprob) for token in tokens)),
             "top_logprobs": chain([None] * len(unscored), map(self._top_logprobs, tokens)),
-            "text_offset": chain(order.echoes[piece.index // order.n].offsets if is_echo else [], piece.offsets),
+            "text_offset": chain(spec.echoes[delta.index // spec.n].offsets if is_echo else [], delta.offsets),
         }
 
     def _top_logprobs(self, token: Token) -> dict[str, float]:
@@ -159,33 +159,33 @@ class CompletionShape(Shape):
         return top
 
 
-class ChatShape(Shape):
-    def __init__(self, model: ServedModel, order: Order) -> None:
-        super().__init__(model, order, "chatcmpl-", "chat.completion.chunk" if order.stream else "chat.completion")
+class ChatFormatter(Formatter):
+    def __init__(self, model: ServedModel, spec: RequestSpec) -> None:
+        super().__init__(model, spec, "chatcmpl-", "chat.completion.chunk" if spec.stream else "chat.completion")
 
     def opening_chunks(self) -> list[str]:
         """Each choice's role, in order: OpenAI's stream helper numbers the choices as it first meets them."""
         chunks = []
-        for index in range(self._order.n):
+        for index in range(self._spec.n):
             delta = {"role": "assistant", "content": ""}
             choice = to_json({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
             chunks.append(self._envelope(choice, self._chunk_tail + (_tail(self._once()) if index == 0 else "")))
         return chunks
 
     def _once(self) -> Json:
-        return {"prompt_token_ids": self._order.jobs[0].prompt} if self._order.return_token_ids else {}
+        return {"prompt_token_ids": self._spec.jobs[0].prompt} if self._spec.return_token_ids else {}
 
-    def _content(self, piece: Piece) -> Json:
-        if self._order.stream:
-            return {"delta": self._delta(piece.index, piece.parts[0]) if piece.parts else {"content": ""}}
-        is_forced = self._order.reply is not None and self._order.reply.forced
-        message: Json = {"role": "assistant", "content": None if is_forced else piece.text, "refusal": None}
-        for part in piece.parts:
+    def _content(self, delta: Delta) -> Json:
+        if self._spec.stream:
+            return {"delta": self._delta(delta.index, delta.parts[0]) if delta.parts else {"content": ""}}
+        is_forced = self._spec.reply is not None and self._spec.reply.forced
+        message: Json = {"role": "assistant", "content": None if is_forced else delta.text, "refusal": None}
+        for part in delta.parts:
             if part.kind == "reasoning_content":
                 message[part.kind] = part.text
             elif part.kind in ("name", "custom_name"):
-                message["content"] = piece.text or None
-                message.setdefault("tool_calls", []).append(self._new_call(piece.index, part))
+                message["content"] = delta.text or None
+                message.setdefault("tool_calls", []).append(self._new_call(delta.index, part))
             elif part.kind == "arguments":
                 message["tool_calls"][-1]["function"]["arguments"] = part.text
             elif part.kind == "input":
@@ -203,20 +203,20 @@ class ChatShape(Shape):
 
     def _new_call(self, choice: int, name: Part) -> Json:
         """Like the rest of an answer, a call's id depends only on the prompt and the seed."""
-        job = self._order.jobs[choice]
+        job = self._spec.jobs[choice]
         digest = hashlib.sha256(array("Q", [job.sampling.seed, choice, name.call, *job.prompt])).hexdigest()
         call_id = f"call_{digest[:24]}"
         if name.kind == "custom_name":
             return {"id": call_id, "type": "custom", "custom": {"name": name.text, "input": ""}}
         return {"id": call_id, "type": "function", "function": {"name": name.text, "arguments": ""}}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         content = (
             {
                 **self._entry(token.id, token.logprob),
                 "top_logprobs": [self._entry(*top) for top in _alternatives(token)],
             }
-            for token in piece.tokens
+            for token in delta.tokens
         )
         return {"content": content, "refusal": None}
 
@@ -225,12 +225,12 @@ class ChatShape(Shape):
         return {"token": label, "logprob": _finite(logprob), "bytes": list(data)}
 
 
-class FunctionCallShape(ChatShape):
+class FunctionCallFormatter(ChatFormatter):
     """For a request with `functions`, the older form of `tools`: its one call is `function_call`."""
 
-    def _choice(self, piece: Piece) -> Json:
-        choice = super()._choice(piece)
-        content = choice["delta" if self._order.stream else "message"]
+    def _choice(self, delta: Delta) -> Json:
+        choice = super()._choice(delta)
+        content = choice["delta" if self._spec.stream else "message"]
         if calls := content.pop("tool_calls", None):
             content["function_call"] = calls[0]["function"]
-        return choice | ({"finish_reason": "function_call"} if piece.finish_reason == "tool_calls" else {})
+        return choice | ({"finish_reason": "function_call"} if delta.finish_reason == "tool_calls" else {})

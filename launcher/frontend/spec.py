@@ -25,7 +25,7 @@ _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 
 @dataclass(frozen=True)
-class Order:
+class RequestSpec:
     jobs: list[Job]  # by choice index: the `n` choices of the first prompt, then those of the next
     n: int
     stops: list[str]
@@ -40,7 +40,7 @@ class Order:
     drops_first_space: bool = False  # The answer starts a text, and the tokenizer puts a space before each text.
 
 
-def order_completion(model: ServedModel, data: bytes) -> Order:
+def completion_spec(model: ServedModel, data: bytes) -> RequestSpec:
     body = parse(CompletionBody, data)
     check_model_name(model, body.model)
     if len(body.prompt) * body.n > MAX_CHOICES:
@@ -58,16 +58,16 @@ def order_completion(model: ServedModel, data: bytes) -> Order:
     grammar, strict = None, bool(body.response_format and body.response_format.strict)
     if schema is not None:
         grammar = build_grammar(model.vocabulary, schema, {}, ReplyRules(), may_think=False, strict=strict)
-    order = make_order(model, body, prompts, "prompt", body.logprobs, 1 if prompt_only else _DEFAULT_TOKENS, grammar)
+    spec = make_spec(model, body, prompts, "prompt", body.logprobs, 1 if prompt_only else _DEFAULT_TOKENS, grammar)
     if not body.echo:
-        return order
+        return spec
     scored = body.logprobs is not None
-    jobs = [replace(job, sampling=replace(job.sampling, score_prompt=scored)) for job in order.jobs]
+    jobs = [replace(job, sampling=replace(job.sampling, score_prompt=scored)) for job in spec.jobs]
     echoes = [
         echo_of(model.vocabulary, token_ids, given if isinstance(given, str) else None)
         for token_ids, given in zip(prompts, body.prompt, strict=True)
     ]
-    return replace(order, jobs=jobs, echoes=echoes, prompt_only=prompt_only)
+    return replace(spec, jobs=jobs, echoes=echoes, prompt_only=prompt_only)
 
 
 def check_model_name(model: ServedModel, name: str | None) -> None:
@@ -111,7 +111,7 @@ def _checked_ids(model: ServedModel, token_ids: list[Any], param: str) -> list[i
     return token_ids
 
 
-def make_order(
+def make_spec(
     model: ServedModel,
     body: GenerationBody,
     prompts: list[list[int]],
@@ -119,7 +119,7 @@ def make_order(
     logprobs: int | None,
     default_max_tokens: int,
     grammar: Grammar | None,
-) -> Order:
+) -> RequestSpec:
     if grammar and not model.end_tokens:
         raise invalid(grammar.schemas[0][0], "this model names no end token, so a grammar could not end its answer")
     if sum(map(len, prompts)) * body.n > MAX_PROMPT_TOKENS:
@@ -150,8 +150,8 @@ def make_order(
                 Job(prompt, replace(sampling, seed=seed, choice=choice), max_tokens, end_tokens, body.cache_salt)
             )
     include_usage = body.stream_options is not None and body.stream_options.include_usage
-    order = Order(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids, grammar)
-    return replace(order, skip_special_tokens=body.skip_special_tokens)
+    spec = RequestSpec(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids, grammar)
+    return replace(spec, skip_special_tokens=body.skip_special_tokens)
 
 
 def _most_tokens_with_logprobs(body: GenerationBody, prompts: list[list[int]], logprobs: int | None) -> int:

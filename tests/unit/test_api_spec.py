@@ -13,8 +13,8 @@ from ipc.codec import decode, encode
 from launcher.frontend.dialects.schema import ChatBody, CompletionBody
 from launcher.frontend.errors import ApiError
 from launcher.frontend.model import ServedModel
-from launcher.frontend.order import order_completion
-from tests.chats import order_chat
+from launcher.frontend.spec import completion_spec
+from tests.chats import chat_spec
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 MODEL = ServedModel.load(TINY, name="tiny", vocab_size=384, max_model_len=64, config={}, chat_template=None)
@@ -22,11 +22,11 @@ NAN, INFINITY, SURROGATE = float("nan"), float("inf"), "\ud83d"
 
 
 def completion(**fields):
-    return order_completion(MODEL, json.dumps({"prompt": [7, 8], **fields}).encode())
+    return completion_spec(MODEL, json.dumps({"prompt": [7, 8], **fields}).encode())
 
 
 def chat(content="hi", **fields):
-    return order_chat(MODEL, json.dumps({"messages": [{"role": "user", "content": content}], **fields}).encode())
+    return chat_spec(MODEL, json.dumps({"messages": [{"role": "user", "content": content}], **fields}).encode())
 
 
 def refusal(ask, *arguments, **fields):
@@ -197,8 +197,8 @@ OPENAIS_VALUES = {
 @pytest.mark.parametrize(
     ("make", "body", "kind"),
     [
-        (order_completion, {"prompt": "a"}, CompletionCreateParamsBase),
-        (order_chat, {"messages": [{"role": "user", "content": "a"}]}, ChatCreateParamsBase),
+        (completion_spec, {"prompt": "a"}, CompletionCreateParamsBase),
+        (chat_spec, {"messages": [{"role": "user", "content": "a"}]}, ChatCreateParamsBase),
     ],
 )
 def test_the_openai_packages_fields_are_served_together(make, body, kind):
@@ -216,7 +216,7 @@ def test_a_body_of_many_values_is_read_like_any_other():
     padded = completion(prompt=ids, temperature=0.25, seed=-3, stop="é\n", user=[[], {"a": None}] * 20_000)
     assert padded == completion(prompt=ids, temperature=0.25, seed=-3, stop="é\n")
     assert "at most 1024" in str(refusal(completion, logit_bias=dict.fromkeys(map(str, range(50_000)), 1)))
-    assert refusal(order_completion, MODEL, b"[" + b"1," * 50_000).code == "invalid_json"
+    assert refusal(completion_spec, MODEL, b"[" + b"1," * 50_000).code == "invalid_json"
 
 
 def test_a_text_far_past_the_context_never_reaches_the_tokenizer_whole(monkeypatch):
@@ -224,9 +224,9 @@ def test_a_text_far_past_the_context_never_reaches_the_tokenizer_whole(monkeypat
     monkeypatch.setattr(
         MODEL.vocabulary, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)
     )
-    too_long = refusal(order_completion, model, json.dumps({"prompt": "7" * 1_000_000}).encode())
+    too_long = refusal(completion_spec, model, json.dumps({"prompt": "7" * 1_000_000}).encode())
     assert too_long.code == "context_length_exceeded" and 0 < sum(lengths) < 300_000
-    [job] = order_completion(model, json.dumps({"prompt": "7" * 199_990, "max_tokens": 1}).encode()).jobs
+    [job] = completion_spec(model, json.dumps({"prompt": "7" * 199_990, "max_tokens": 1}).encode()).jobs
     assert job.prompt == encode("7" * 199_990, add_special_tokens=True).ids
 
 
@@ -236,12 +236,12 @@ def test_too_many_choices():
 
 
 def test_an_integer_too_long_for_python_still_names_its_field():
-    assert refusal(order_completion, MODEL, b'{"prompt": "a", "seed": %s}' % (b"9" * 5000)).param == "seed"
+    assert refusal(completion_spec, MODEL, b'{"prompt": "a", "seed": %s}' % (b"9" * 5000)).param == "seed"
 
 
 @pytest.mark.parametrize("data", [b"", b"{", b"[]", b'"a"', b'{"prompt": "\xff"}', b"[" * 100_000], ids=range(6))
 def test_a_body_that_is_no_json_object(data):
-    assert refusal(order_completion, MODEL, data).code == "invalid_json"
+    assert refusal(completion_spec, MODEL, data).code == "invalid_json"
 
 
 def test_another_models_name_is_a_404():
