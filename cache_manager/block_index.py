@@ -66,6 +66,10 @@ class BlockIndex:
             self._unkey(block)
             self.release(block)
 
+    def report_all(self) -> None:
+        """The next changes have every key."""
+        self.changed_keys.update(self.block_of)
+
     def take_changes(self) -> KeyChanges | None:
         changed, self.changed_keys = self.changed_keys, set()
         gained = {key for key in changed if key in self.block_of}

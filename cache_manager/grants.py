@@ -13,7 +13,9 @@ class Grants:
         self._holders: dict[str, dict[int, int]] = {}
 
     def offer(self, pools: Pools, draft: PoolHandle | None = None) -> None:
-        """Open a replica's pools to new claims. Whoever held them has been reaped."""
+        """Open a replica's pools to new claims, unless it is the same start of the replica that still holds them."""
+        if self._pools.get(pools.replica) == pools:
+            return
         self._pools[pools.replica], self._holders[pools.replica] = pools, {}
         self._drafts[pools.replica] = draft
 

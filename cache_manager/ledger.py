@@ -15,7 +15,7 @@ from cache_manager.records import Allocation, Move, PoolAccount
 from cache_manager.stores.protocol import BlockRun
 from cache_manager.tier_counts import TierCounts
 from cache_manager.transfer import HOST, Location, StoreRun, Transfer
-from ipc.leases import Advance, End, Feed, Filled, Grow, Grown, Open, Preempt, Source, blocks_wanted
+from ipc.leases import Advance, End, Feed, Filled, Grow, Grown, HeldLease, Open, Preempt, Source, blocks_wanted
 
 TRANSFER_DEADLINE_S = 10.0
 _STORE_READ_S_PER_BLOCK = 0.5  # on top of that; the store link gives up on a slow store sooner
@@ -83,6 +83,14 @@ class Ledger:
         for pool in self.pools.values():
             if self._grow_all(pool):
                 self._admit_all(pool)
+
+    def survey(self) -> list[HeldLease]:
+        """For a new controller. Leases that still wait are ended, since nothing will keep their sources any more."""
+        for pool in self.pools.values():
+            for lease in list(pool.waiting):
+                self.handle(End(lease.id, True))
+        filling = {move.lease for move in self.moves.values() if move.fills}
+        return [lease.describe(self.block_size, is_filling=lease in filling) for lease in self.leases.values()]
 
     @property
     def stuck_copies(self) -> int:
@@ -170,7 +178,7 @@ class Ledger:
 
     def _admit(self, lease: Allocation, origins: list[Location], shared: set[int], count: int, total: int) -> None:
         size, index = self.block_size, lease.pool.index
-        move = Move(lease)
+        move = Move(lease, fills=True)
         for place in origins:  # first, so that taking blocks evicts none of these
             self._hold(move, place)
         for i in range(total):
@@ -202,7 +210,7 @@ class Ledger:
         lease.pool.promised.update(lease.promised)
 
     def _feed(self, lease: Allocation, source: Source) -> None:
-        move = Move(lease)
+        move = Move(lease, fills=True)
         wanted = range(lease.filled // self.block_size, -(-source.count // self.block_size))
         if not self._jammed:
             move.transfer.copies = [(Location(source.replica, source.blocks[i]), self._place(move, i)) for i in wanted]
@@ -308,7 +316,7 @@ class Ledger:
         return block
 
     def _hold(self, move: Move, place: Location) -> None:
-        """Hold a block that the move touches. One in another manager's pool is a source's, which the launcher keeps."""
+        """Hold a block that the move touches. One in another manager's pool is a source's, which the router keeps."""
         pool = self.pools.get(place.pool)
         if index := self.host if place.pool == HOST else pool and pool.index:
             index.hold(place.block)

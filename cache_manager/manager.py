@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import zmq
 
@@ -23,7 +23,8 @@ from cache_manager.transfer import HOST, Transfer
 from ipc.channel import Hub
 from ipc.child import IDLE_POLL_MS, Child
 from ipc.kv import KVShape
-from ipc.leases import Advance, End, Feed, Open
+from ipc.leases import Advance, End, Feed, Open, Survey
+from ipc.memory import PoolHandle
 from ipc.messages import (
     DRAFT,
     Claim,
@@ -49,7 +50,7 @@ Rank = TypeVar("Rank")
 
 class _Closing(NamedTuple):
     replica: str
-    ranks: list[Pool]  # kept, so that their memory is freed on this thread, and before the launcher hears of it
+    ranks: list[Pool]  # kept, so that their memory is freed on this thread, and before the controller hears of it
     transfers: list[Transfer]  # that still use them
 
 
@@ -67,6 +68,7 @@ class CacheManager:
         self._copier = Copier(self._store)
         self._grants = Grants()
         self._own: dict[str, list[Pool]] = {}  # by replica, then rank
+        self._mapped: dict[str, list[PoolHandle]] = {}  # other managers' pools, by replica
         self._drafts: dict[str, Pool] = {}  # by replica. Its worker hands out the blocks, and none is ever copied.
         self._server = PeerServer(self._peers, self._own, self._copier.fail) if self._peers else None
         self._devices: dict[str, list[str]] = {}
@@ -80,7 +82,7 @@ class CacheManager:
         poller = zmq.Poller()
         for source in (launcher.socket, self._workers.socket, self._copier.wakeup_fd):
             poller.register(source, zmq.POLLIN)
-        launcher.send(Listening(self._workers.address, self._server.address if self._server else ""))
+        self._obey(self._child.expect(Survey))
         while not self._stopping or ledger.moves:  # The launcher keeps the deadline.
             ready = dict(poller.poll(IDLE_POLL_MS))
             self._child.pulse.note_work()
@@ -103,8 +105,14 @@ class CacheManager:
         if self._store:
             self._store.close(_FLUSH_S)
 
-    def _obey(self, message: Open | Feed | Advance | End | OpenPools | Pools | RemotePools | ClosePools | Stop) -> None:
+    def _obey(self, message: Any) -> None:
         match message:
+            case Survey(epoch):
+                self._answer_survey(epoch)
+            case Manage():
+                pass  # A new controller cannot know that this process has its task.
+            case Pools(replica, _, handles) if self._mapped.get(replica) == handles:
+                pass  # Nor that it has these.
             case OpenPools():
                 answer = self._open(message)
                 self._send_usage()
@@ -113,6 +121,7 @@ class CacheManager:
                 ranks, size = self._with_progress(zip(handles, shapes, strict=True)), self._task.block_size
                 try:
                     self._copier.add_pool(replica, [open_pool(*rank, size, writable=False) for rank in ranks])
+                    self._mapped[replica] = handles
                 except _NO_POOL as error:  # Its owner may have just died. A copy from it will be a miss.
                     log.warning("cannot map the pools of %s: %s", replica, error)
                     self._copier.drop_pool(replica)
@@ -122,6 +131,7 @@ class CacheManager:
             case ClosePools(replica):
                 using = [transfer for transfer in self._ledger.moves if replica in transfer.pools]
                 self._closing.append(_Closing(replica, self._copier.drop_pool(replica), using))
+                self._mapped.pop(replica, None)
                 self._drafts.pop(replica, None)
                 self._ledger.pools.pop(replica, None)
                 self._own.pop(replica, None)
@@ -131,10 +141,18 @@ class CacheManager:
             case _:
                 self._ledger.handle(message)
 
+    def _answer_survey(self, epoch: int) -> None:
+        launcher, peer_address = self._child.launcher, self._server.address if self._server else ""
+        if self._usage:
+            launcher.send(self._usage)  # The new controller counts from these figures on.
+        launcher.send(Listening(epoch, self._workers.address, peer_address, list(self._own), self._ledger.survey()))
+        for pool in self._ledger.pools.values():
+            pool.index.report_all()
+
     def _open(self, asked: OpenPools) -> Pools | NoPools:
         replica, pulse = asked.replica, self._child.pulse
         if replica not in self._own:
-            if not self._devices:  # Pinning a large host pool can take a minute. The launcher keeps the deadline.
+            if not self._devices:  # Pinning a large host pool can take a minute. The controller keeps the deadline.
                 pulse.end_watch()
             try:
                 self._create(replica, asked.devices)

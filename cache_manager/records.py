@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from cache_manager.block_index import BlockIndex
 from cache_manager.transfer import Transfer
-from ipc.leases import Open
+from ipc.leases import HeldLease, Open
 
 
 @dataclass(eq=False)
 class Allocation:
+    """The blocks of one lease."""
+
     opened: Open
     pool: "PoolAccount"
     tokens: list[int]
@@ -24,6 +26,21 @@ class Allocation:
     @property
     def id(self) -> int:
         return self.opened.lease
+
+    def describe(self, block_size: int, *, is_filling: bool) -> HeldLease:
+        opened, key_of = self.opened, self.pool.index.key_of
+        findable = max((i + 1 for i, block in enumerate(self.blocks) if block in key_of), default=0)
+        return HeldLease(
+            lease=self.id,
+            job=opened.job,
+            replica=opened.replica,
+            root=opened.root,
+            private=opened.private,
+            blocks=list(self.blocks),
+            count=self.published * block_size,
+            findable=max(findable, self.published) * block_size,
+            is_filling=is_filling,
+        )
 
 
 @dataclass(eq=False)
@@ -40,6 +57,7 @@ class Move:
     """A transfer, and what the ledger does when it ends."""
 
     lease: Allocation
+    fills: bool = False  # It brings KV into the lease.
     then: Callable[[bool, int], None] | None = None  # gets `finish`'s results, if the lease still exists
     transfer: Transfer = field(default_factory=Transfer)
     held: list[tuple[BlockIndex, int]] = field(default_factory=list)

@@ -14,6 +14,9 @@ import zmq
 
 from ipc.codec import decode, encode
 
+# As plain numbers: arithmetic on pyzmq's enums would take longer than the calls.
+_EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT | zmq.SNDMORE)
+
 
 def open_socket(kind: int) -> zmq.Socket[bytes]:
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
@@ -22,7 +25,7 @@ def open_socket(kind: int) -> zmq.Socket[bytes]:
 
 
 def frames(socket: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
-    while int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+    while int(socket.getsockopt(_EVENTS)) & _POLLIN:
         yield socket.recv_multipart()
 
 
@@ -38,8 +41,12 @@ class Hub:
         self.socket.bind(self.address)
 
     def send(self, incarnation: int, message: object) -> None:
+        self.send_encoded(incarnation, encode(message))
+
+    def send_encoded(self, incarnation: int, data: bytes) -> None:
         try:
-            self.socket.send_multipart([b"%d" % incarnation, encode(message)], zmq.DONTWAIT)
+            self.socket.send(b"%d" % incarnation, _MORE)
+            self.socket.send(data, zmq.DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:  # The peer has died, and the launcher will act on that.
                 raise

@@ -1,9 +1,9 @@
 """Messages that place a request on a replica. A placement and its lease share one id, which is never reused.
 
-    launcher --Open--> manager --Filled--> launcher --Place--> worker --Report--> launcher --Advance, End--> manager
+    controller --Open--> manager --Filled--> controller --Place--> worker --Report--> controller --End--> manager
 
 Each message is caused by the one before it, so none can overtake another: a message about an unknown lease is
-stale, never early. Only `Advance` makes blocks findable, so the cache never knows more than the journal does.
+stale, never early. Only `Advance` makes blocks findable, so the cache never knows more than the controller was told.
 """
 
 from dataclasses import field
@@ -22,7 +22,7 @@ def blocks_wanted(num_tokens: int, max_len: int, block_size: int) -> int:
 
 @message
 class Source:
-    """The first `count` tokens of another lease. The launcher keeps that lease until the copy is answered."""
+    """The first `count` tokens of another lease. The controller keeps that lease until the copy is answered."""
 
     lease: int
     replica: str
@@ -32,7 +32,7 @@ class Source:
 
 @message
 class Open:
-    """Launcher to cache manager. A source on the same replica is taken over whole, and must have no writer."""
+    """Controller to cache manager. A source on the same replica is taken over whole, and must have no writer."""
 
     lease: int
     replica: str
@@ -46,11 +46,12 @@ class Open:
     private: bool = False  # No other request has its root, so the store is not involved.
     lends: bool = False  # It only holds what its pool has of the prefix, as another lease's source. It never waits.
     urgent: bool = False  # If the pool is full, another lease is preempted for it.
+    job: int = 0  # by which a later controller finds the lease again
 
 
 @message
 class Feed:
-    """Launcher to cache manager: copy more into a lease that no worker has yet."""
+    """Controller to cache manager: copy more into a lease that no worker has yet."""
 
     lease: int
     source: Source
@@ -58,7 +59,7 @@ class Feed:
 
 @message
 class Filled:
-    """Cache manager to launcher, in answer to `Open` or `Feed`: the KV of `count` tokens is in these blocks."""
+    """Cache manager to controller, in answer to `Open` or `Feed`: the KV of `count` tokens is in these blocks."""
 
     lease: int
     blocks: list[int]
@@ -68,7 +69,7 @@ class Filled:
 
 @message
 class Place:
-    """Launcher to a replica's rank 0."""
+    """Controller to a replica's rank 0."""
 
     lease: int
     tokens: list[int]
@@ -84,7 +85,7 @@ class Place:
 
 @message
 class Withdraw:
-    """Launcher to a replica's rank 0: let go of a lease."""
+    """Controller to a replica's rank 0: let go of a lease."""
 
     lease: int
 
@@ -104,7 +105,7 @@ class Progress:
 
 @message
 class Report:
-    """Rank 0 to launcher, when every rank has finished a step."""
+    """Rank 0 to controller, when every rank has finished a step."""
 
     progress: list[Progress]
     step_s: float = 0.0  # 0 if it follows no step
@@ -113,11 +114,48 @@ class Report:
     plain: list[int] = field(default_factory=list)
     drafted: int = 0  # tokens that were guessed for this step,
     drafts_kept: int = 0  # and how many of those were right
+    wants_ack: bool = False
 
     def all_progress(self) -> list[Progress]:
         """A lease that got several tokens has an entry for each, in order."""
         columns = zip(self.plain[::3], self.plain[1::3], self.plain[2::3], strict=True)
         return [*self.progress, *(Progress(lease, computed, [], Token(id_), False) for lease, computed, id_ in columns)]
+
+
+@message
+class Ack:
+    """Controller to rank 0, in answer to `wants_ack`: the tokens so far are on their way to their journals."""
+
+
+@message
+class Survey:
+    """A controller's first question to a cache manager or a rank 0. All that they said before is for an earlier one."""
+
+    epoch: int
+
+
+@message
+class Released:
+    """Rank 0's answer to `Survey`: it has let go of every lease. These are how far it got with the latest ones."""
+
+    epoch: int
+    leases: list[int]
+    computed: list[int]
+
+
+@message
+class HeldLease:
+    """In a cache manager's answer to `Survey`: a lease that an earlier controller opened."""
+
+    lease: int
+    job: int
+    replica: str
+    root: bytes
+    private: bool
+    blocks: list[int]
+    count: int  # tokens whose KV that controller had declared final
+    findable: int  # tokens up to the end of its last findable block, which must never be written again
+    is_filling: bool  # A copy into it has yet to end.
 
 
 @message
@@ -138,14 +176,14 @@ class Grown:
 
 @message
 class Preempt:
-    """Cache manager to launcher: this lease must end, so that others can go on."""
+    """Cache manager to controller: this lease must end, so that others can go on."""
 
     lease: int
 
 
 @message
 class Advance:
-    """Launcher to cache manager: the KV of `count` tokens is final."""
+    """Controller to cache manager: the KV of `count` tokens is final."""
 
     lease: int
     count: int
@@ -154,7 +192,7 @@ class Advance:
 
 @message
 class End:
-    """Launcher to cache manager, once no worker can write to the lease."""
+    """Controller to cache manager, once no worker can write to the lease."""
 
     lease: int
     keep: bool  # whether its blocks stay findable
@@ -163,7 +201,7 @@ class End:
 
 @message
 class KeyChanges:
-    """Cache manager to launcher: a hint for routing."""
+    """Cache manager to controller: a hint for routing."""
 
     replica: str
     gained: list[bytes]

@@ -5,6 +5,7 @@ from typing import Any
 
 from ipc.codec import message
 from ipc.kv import KVShape
+from ipc.leases import HeldLease
 from ipc.memory import Handle, PoolHandle
 
 TIERS = ("device", "host", "peer", "store")  # nearest first; a peer is another cache manager
@@ -73,7 +74,7 @@ class Assign:
 
 @message
 class Loaded:
-    """Worker to launcher."""
+    """Worker to controller."""
 
     shape: KVShape
     working_bytes: int
@@ -90,14 +91,14 @@ class PeerSettings:
 
     protocol: str  # zmq or mooncake
     bind: str  # the IP address to listen on
-    host: str  # where they reach it. If that is not known, it is `bind`, a wildcard: see `RemoteHost.send`.
+    host: str  # where they reach it. If that is not known, it is `bind`, a wildcard: see `Sharing`.
     port: int  # It may take this port and the next two; 0 picks free ones.
     secret: bytes  # see `ipc.curve`
 
 
 @message
 class Manage:
-    """Launcher to a cache manager, once the workers' KV shape is known."""
+    """Controller to a cache manager, once the workers' KV shape is known. A later controller's repeats the first."""
 
     role: str
     block_size: int
@@ -114,24 +115,29 @@ class Manage:
 
 @message
 class Listening:
-    """Cache manager to launcher."""
+    """Cache manager to controller, in answer to `Survey`."""
 
+    epoch: int
     address: str
     peer_address: str = ""  # for `RemotePools`; it holds `ipc.curve.tcp_address(host, port)`
+    replicas: list[str] = field(default_factory=list)  # whose pools it has made
+    leases: list[HeldLease] = field(default_factory=list)
 
 
 @message
 class OpenPools:
-    """Launcher to cache manager: create a replica's pools unless they exist. Their last holders have been reaped."""
+    """Controller to cache manager: create a replica's pools unless they exist, and grant them to its workers."""
 
     replica: str
     devices: list[str]
-    attempt: int  # It comes back in the answer, which may arrive after the replica has restarted again.
+    # It names one start of the replica: with a new one, the pools' last holders have been reaped. It comes back in the
+    # answer, which may arrive after the replica has restarted again.
+    attempt: int
 
 
 @message
 class Pools:
-    """Cache manager to launcher, in answer. The launcher passes it to other roles' managers, which map the pools."""
+    """Cache manager to controller, in answer. The controller passes it to other roles' managers, which map the pools."""
 
     replica: str
     shapes: list[KVShape]
@@ -141,7 +147,7 @@ class Pools:
 
 @message
 class NoPools:
-    """Cache manager to launcher, in place of `Pools`: they cannot be made."""
+    """Cache manager to controller, in place of `Pools`: they cannot be made."""
 
     replica: str
     reason: str
@@ -150,7 +156,7 @@ class NoPools:
 
 @message
 class RemotePools:
-    """Launcher to cache manager: a replica on another host, whose blocks a `Source` may name."""
+    """Controller to cache manager: a replica on another host, whose blocks a `Source` may name."""
 
     replica: str
     peer_address: str
@@ -158,21 +164,21 @@ class RemotePools:
 
 @message
 class ClosePools:
-    """Launcher to cache manager: drop a replica's pools, or the mapping of a peer's."""
+    """Controller to cache manager: drop a replica's pools, or the mapping of a peer's."""
 
     replica: str
 
 
 @message
 class PoolsClosed:
-    """Cache manager to launcher, in answer, once it has let go of the memory."""
+    """Cache manager to controller, in answer, once it has let go of the memory."""
 
     replica: str
 
 
 @message
 class Attach:
-    """Launcher to worker: claim your pool there."""
+    """Controller to worker: claim your pool there, unless you have."""
 
     address: str
 
@@ -200,7 +206,7 @@ class ClaimRefused:
 
 @message
 class Ready:
-    """Worker to launcher."""
+    """Worker to controller."""
 
 
 @message
@@ -225,7 +231,7 @@ class TierUsage:
 
 @message
 class Usage:
-    """Cache manager to launcher, whenever it changes."""
+    """Cache manager to controller, whenever it changes."""
 
     pools: list[PoolUsage]
     store_state: str | None  # None without a store, and while it first opens

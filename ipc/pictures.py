@@ -19,7 +19,7 @@ class Picture:
 
 @message
 class WantPixels:
-    """Rank 0 to launcher."""
+    """Rank 0 to controller."""
 
     lease: int
     picture: int  # an index into `Place.pictures`
@@ -27,7 +27,7 @@ class WantPixels:
 
 @message
 class Pixels:
-    """Launcher to rank 0, in answer, unless the lease has been withdrawn."""
+    """Controller to rank 0, in answer, unless the lease has been withdrawn."""
 
     lease: int
     picture: int

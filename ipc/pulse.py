@@ -42,7 +42,9 @@ class Pulse:
 
     @property
     def suspect(self) -> int:
-        """The lease of the suspect request that has the current step to itself, or 0. It is read after a death."""
+        """What is to blame if this process dies now, or 0. In a worker it is the lease of a suspect request that has
+        the step to itself, and in the controller the job that it is working on.
+        """
         return self._words[_SUSPECT]
 
     @suspect.setter

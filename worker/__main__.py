@@ -23,6 +23,7 @@ from worker.scheduler import MAX_HELD_PICTURES, Scheduler
 from worker.speculation import Drafter, Speculation
 from worker.stepping import MOST_SPECULATING_ROWS, HostSampling, Stepper
 from worker.weights import SharedWeights
+from worker.window import Window
 
 _DRAFT_RUNNER = "worker.paddle_runner:PaddleRunner"
 
@@ -140,7 +141,8 @@ def main(child: Child) -> None:
     grammars = Grammars(Path(settings.model_path, "tokenizer.json"), vocab_size)
     limits = settings.block_size, settings.max_num_batched_tokens
     speculation = Speculation(drafter, wanted.most_tokens, *limits) if wanted else None
-    Leader(child, manager, scheduler, grammars, runner, stepper, speculation, group, vocab_size).run()
+    window = Window(settings.block_size, wanted.most_tokens if wanted else 0)
+    Leader(child, manager, scheduler, grammars, runner, stepper, speculation, group, vocab_size, window).run()
 
 
 if __name__ == "__main__":

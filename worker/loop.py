@@ -12,7 +12,8 @@ import zmq
 from ipc.channel import Line
 from ipc.child import IDLE_POLL_MS, Child
 from ipc.group import SharedGroup
-from ipc.leases import Place, Progress, Report
+from ipc.leases import Ack, Place, Progress, Report, Survey
+from ipc.messages import Attach
 from worker.batch import pack, unpack
 from worker.choosing import prepare_draws, read_tokens
 from worker.draws import FAILED, Drawn, Draws
@@ -23,6 +24,7 @@ from worker.scheduler import Scheduler
 from worker.sequence import Chunk, HeldPicture, Sequence
 from worker.speculation import Speculation
 from worker.stepping import Finish, Stepper
+from worker.window import Window
 
 log = logging.getLogger(__name__)
 _GRAMMAR_POLL_MS = 1
@@ -55,10 +57,12 @@ class Leader:
         speculation: Speculation | None,
         group: SharedGroup,
         vocab_size: int,
+        window: Window,
     ) -> None:
         self._launcher, self._pulse, self._manager = child.launcher, child.pulse, manager
         self._scheduler, self._grammars, self._speculation = scheduler, grammars, speculation
         self._runner, self._stepper, self._group, self._vocab_size = runner, stepper, group, vocab_size
+        self._window = window
         self._running: _Step | None = None
 
     def run(self) -> NoReturn:
@@ -79,19 +83,29 @@ class Leader:
                 poller.poll(_GRAMMAR_POLL_MS if self._grammars.building else IDLE_POLL_MS)
 
     def _receive(self) -> None:
-        released = []
+        released: list[Progress] = []
         for message in (*self._launcher.receive(), *self._manager.receive()):
-            released += self._scheduler.handle(message)
+            if isinstance(message, Ack):
+                self._window.acknowledge()
+            elif isinstance(message, Survey):
+                self._replace_running(None)
+                self._launcher.send(self._window.begin_epoch(message.epoch, released + self._scheduler.let_go_of_all()))
+                released = []
+            elif not isinstance(message, Attach):  # A new controller may repeat that.
+                released += self._scheduler.handle(message)
             if isinstance(message, Place) and message.sampling.grammar:
                 self._grammars.begin(message)
         released += [self._scheduler.let_go(*failure) for failure in self._grammars.deliver(self._scheduler.sequences)]
         if released := self._without_held_back(released):
-            self._launcher.send(Report(released))
+            self._report(Report(released))
+
+    def _report(self, report: Report) -> None:
+        self._launcher.send(self._window.stamp(report))
 
     def _encode(self, sequence: Sequence, held: HeldPicture) -> None:
         picture = held.picture
         if not isinstance(self._runner, Encoder):
-            self._launcher.send(Report([self._scheduler.let_go(sequence, "its runner cannot encode images")]))
+            self._report(Report([self._scheduler.let_go(sequence, "its runner cannot encode images")]))
             return
         assert held.pixels is not None
         self._note_suspect(sequence)
@@ -104,7 +118,7 @@ class Leader:
     def _step(self) -> bool:
         """Launch the next step, if it can be planned yet, and finish the one before. Returns whether there was one."""
         earlier = self._running
-        chunks = self._scheduler.plan(earlier.chunks if earlier else [])
+        chunks = self._scheduler.plan(earlier.chunks if earlier else []) if self._window.is_open else []
         self._replace_running(self._launch(chunks) if chunks else None)
         if self._speculation or not self._stepper.overlaps:  # A draft follows from the real tokens.
             self._replace_running(None)
@@ -131,7 +145,7 @@ class Leader:
             later.began = now  # It has waited for this one.
         if self._speculation:
             self._speculation.times.learn(step.rows, now - step.began)
-        self._launcher.send(self._conclude(step, drawn, now - step.began))
+        self._report(self._conclude(step, drawn, now - step.began))
         self._pulse.suspect = 0
 
     def _note_suspect(self, sequence: Sequence) -> None:

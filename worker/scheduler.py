@@ -157,6 +157,9 @@ class Scheduler:
         lease, new_blocks = sequence.placed.lease, sequence.unreported_blocks
         return Progress(lease, sequence.computed, new_blocks, None, True, error, bad_logits=bad_logits)
 
+    def let_go_of_all(self) -> list[Progress]:
+        return [self.let_go(sequence) for sequence in list(self.sequences.values())]
+
     def _forget(self, sequence: Sequence) -> None:
         del self.sequences[sequence.placed.lease]
         sequence.is_gone = True
