@@ -184,7 +184,7 @@ class Attach:
 
 
 @message
-class Claim:
+class PoolClaim:
     """Worker to cache manager."""
 
     replica: str

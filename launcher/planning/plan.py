@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ from ipc.errors import Refused
 from launcher.devices.inventory import Inventory
 from launcher.settings.config import COUNT_SETTINGS, Config
 
-OWN_NODE = ""  # the launcher's host
+OWN_NODE = ""  # the first host
 Place = tuple[str, int]  # a device, and one of its slots
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
@@ -103,9 +103,12 @@ def lay_out(
                 plans.append(ReplicaPlan(name, role, list(places), [], node, list(places.values())))
             elif only_on is None:
                 raise _no_room(config, hosts)
-    plans.sort(key=lambda plan: (list(COUNT_SETTINGS).index(plan.role), int(plan.name.rpartition("-")[2])))
     shares = {node: _share_cores(host.inventory, [p for p in plans if p.node == node]) for node, host in hosts.items()}
-    return [_with_shares(plan, shares[plan.node]) for plan in plans]
+    return [_with_shares(plan, shares[plan.node]) for plan in in_order(plans)]
+
+
+def in_order(plans: Iterable[ReplicaPlan]) -> list[ReplicaPlan]:
+    return sorted(plans, key=lambda plan: (list(COUNT_SETTINGS).index(plan.role), int(plan.name.rpartition("-")[2])))
 
 
 def _by_rank(plan: ReplicaPlan) -> list[Place]:

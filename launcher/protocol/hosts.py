@@ -1,6 +1,6 @@
-"""What an agent and its launcher say to each other.
+"""What a joined host's launcher and the first launcher say to each other.
 
-    agent --Join--> launcher --Welcome--> agent --Offer--> launcher, and from then on the rest
+    host --Join--> first --Welcome--> host --Offer--> first --Admitted--> host, and from then on the rest
 
 A session is one TCP connection, and is never resumed. So no message is lost or repeated within one, and none from an
 earlier one counts. `Join` and `Dismiss` are read by other versions too, and must never change.
@@ -8,14 +8,17 @@ earlier one counts. `Join` and `Dismiss` are read by other versions too, and mus
 
 from typing import Any
 
-import ipc.leases  # noqa: F401  An agent relays these, and only imported messages can be decoded.
 from ipc.codec import message
 from ipc.messages import PeerSettings, WorkerSettings
+from launcher.devices.cards import Card
 from launcher.devices.inventory import Inventory
-from launcher.host.report import HostReport
+from launcher.protocol.control import Record
+from launcher.protocol.events import Counts, Json
+from launcher.protocol.front_ends import ModelTexts
+from launcher.protocol.mail import Envelope
 
-MAX_AGENT_FRAME_BYTES = 8 << 20
-MAX_LAUNCHER_FRAME_BYTES = 128 << 20  # It may hold a picture.
+MAX_FRAME_BYTES = 8 << 20  # from a joined host, which sends a longer message in several frames
+MAX_MESSAGE_BYTES = 128 << 20  # It may hold a picture.
 BEAT_S = 0.4  # A dead peer is noticed at the next send, a silent one after --host-timeout.
 RETRY, STOP, REFUSED = "retry", "stop", "refused"
 
@@ -27,7 +30,7 @@ class Join:
 
 @message
 class Dismiss:
-    """Launcher to agent: the session is over."""
+    """The session is over."""
 
     then: str  # RETRY, STOP or REFUSED
     reason: str
@@ -35,64 +38,94 @@ class Dismiss:
 
 @message
 class Welcome:
-    config: dict[str, Any]
+    launcher: str  # the random id of the first launcher's process
+    cluster: bytes  # a digest of the model and the flags. A host keeps its processes only while it stays the same.
+    config: Json
     settings: WorkerSettings
+    model: ModelTexts
+
+
+@message
+class Backup:
+    """The totals, which the hosts take turns to keep for the next first launcher."""
+
+    version: int
+    totals: Counts
 
 
 @message
 class Offer:
-    agent: str  # the same in each session of one process
+    launcher: str  # the random id of its process
     name: str
     role: str | None
     inventory: Inventory
-    workers: int  # that it would like to run, if it joins late; 0 for one replica
+    workers: int  # see `HostJoined`
     model_config: dict[str, Any]
     content: bytes  # the digest of its weights
     block_size: int
     peers: PeerSettings
-    launcher_address: str  # at which it reached the launcher
+    first_host_address: str  # at which it reached the first host
     draft_content: bytes = b""  # the digest of its draft model
+    serves_clients: bool = False
+    # From an earlier session in this cluster: its name there, and its copies if another first launcher sent them.
+    node: str | None = None
+    record: Record | None = None
+    backup: Backup | None = None
+
+
+@message
+class Admitted:
+    node: str
 
 
 @message
 class Beat:
-    """Launcher to agent."""
+    """To a joined host."""
 
 
 @message
-class Status:
-    """Agent to launcher, as its beat, and after each change."""
+class Vitals:
+    cpu_percent: float | None = None  # 100 is one core
+    memory_bytes: int | None = None  # proportional set size: a shared page is divided among those that map it
 
-    report: HostReport
-    free_bytes: int
+
+@message
+class ProcessReport:
+    """Times are durations, since hosts' clocks differ."""
+
+    name: str | None  # A spare has none.
+    kind: str  # the module that it runs
+    pid: int
+    has_imported: bool
+    uptime_s: float
+    silent_s: float  # since its last progress
+    vitals: Vitals
+
+
+@message
+class ServiceReport:
+    """Of a front end or the controller, which their launcher restarts by itself."""
+
+    name: str
+    state: str  # starting, ready or restarting
+    restarts: int
+    last_exit: str | None = None  # its cause
+
+
+@message
+class HostReport:
+    """A joined host's beat. It is also sent after each change."""
+
+    processes: list[ProcessReport]
+    cards: list[Card]
+    services: list[ServiceReport]
 
 
 @message
 class Leave:
-    """Agent to launcher: move my requests away, then dismiss me."""
+    """To the first launcher: move my requests away, then dismiss me."""
 
 
 @message
-class StartManager:
-    """Launcher to agent. A `ReplicaPlan` starts a replica, and a `Death` comes back."""
-
-    name: str
-
-
-@message
-class Kill:
-    name: str
-
-
-@message
-class Relayed:
-    """To or from the process of this name."""
-
-    name: str
-    message: Any
-
-
-@message
-class Printed:
-    name: str
-    text: str
+class Mail:
+    envelopes: list[Envelope]

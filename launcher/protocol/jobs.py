@@ -1,16 +1,22 @@
-"""What the HTTP API asks of the cluster behind it. Every call is made on the launcher's event loop."""
+"""What a front end and the controller say to each other about jobs.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+A front end keeps the master copy of each job's journal. So when a new controller sends `Recall`, the front end can
+submit all its open jobs again, with their tokens so far.
+"""
 
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Literal
+
+from ipc.codec import message
 from ipc.pictures import Picture
 from ipc.sampling import Sampling, Token
 
 MAX_OPEN_JOBS = 4096  # running and waiting, over the whole cluster
+QUEUE_FULL = f"The queue is full, at {MAX_OPEN_JOBS} open choices: try again later."
 
 
-@dataclass(frozen=True)
+@message
 class Job:
     """One choice of one prompt, already validated: `len(prompt) + max_tokens` fits the context."""
 
@@ -21,10 +27,71 @@ class Job:
     cache_salt: str = ""
     request_id: str = ""  # `X-Request-Id`, for the log
     pictures: Sequence[Picture] = ()
-    pixels: Sequence[bytes] = ()  # of each picture
+    pixels: Sequence[bytes] = ()  # of each picture. They stay in the front end until a worker asks for them.
 
 
-@dataclass(frozen=True)
+@message
+class Notes:
+    """What a later controller must know of a job, beside its tokens."""
+
+    cached_tokens: int = 0
+    strikes: int = 0
+    convictions: int = 0
+
+
+@message
+class Entry:
+    """One job's journal, as its front end has it."""
+
+    job_id: int
+    choice: int
+    output: list[int]
+    notes: Notes
+
+
+@message
+class Choices:
+    """The jobs of one prompt. They differ only in `sampling.choice`, so all else is sent once."""
+
+    job: Job
+    entries: list[Entry]
+
+
+@message
+class Submit:
+    """Front end to controller: start all of a request's jobs, or none."""
+
+    prompts: list[Choices]
+    was_accepted: bool = False  # by an earlier controller, so no limit can turn it away
+
+
+@message
+class Cancel:
+    job_id: int
+
+
+@message
+class Recall:
+    """Launcher to front end: there is a new controller."""
+
+    epoch: int
+    suspect: int = 0  # the job that the last one was working on when it died
+
+
+@message
+class Resubmit:
+    """A front end's answer to `Recall`. All that it said before is for an earlier controller."""
+
+    epoch: int
+    requests: list[Submit]
+
+
+@message
+class Accepted:
+    """It comes for a request's first job, and stands for all."""
+
+
+@message
 class Output:
     """A job's next token. The last has a `finish_reason`; under "stop", its token is the end token."""
 
@@ -35,49 +102,32 @@ class Output:
     prompt_scores: Sequence[Token] = ()  # With the first token, under `score_prompt`: of all but the prompt's first.
 
 
-@dataclass(frozen=True)
+@message
 class Failure:
     """A job's end without an answer."""
 
-    status: int  # 500 if the request itself is at fault, 503 if the cluster could not serve it
+    status: int  # 500 if the request itself is at fault, 503 if the cluster could not serve it, 429 if it is full
     reason: str
+    code: str | None = None
 
 
-class Unavailable(Exception):
-    """The cluster cannot do this now: 503."""
+@message
+class Closed:
+    """The end of a cancelled job that has pictures: no worker will ask for its pixels any more."""
 
 
-class QueueFull(Exception):
-    """`MAX_OPEN_JOBS` would be passed: 429."""
+@message
+class JobEvent:
+    """Controller to front end. `event` may also be a worker's `WantPixels`, which the front end answers."""
+
+    job_id: int
+    event: object
+    position: int = 0  # of an `Output`'s token
 
 
-class Service(Protocol):
-    def submit(self, jobs: Sequence[Job], deliver: Callable[[int, Output | Failure], None]) -> list[int]:
-        """Start all the jobs or none, and return their ids. Raises `Unavailable` or `QueueFull`.
+@message
+class Tokens:
+    """Controller to front end, in place of an `Output` for each token that has nothing else to tell."""
 
-        `deliver` gets a job's index in `jobs` and its next event. It must not block, raise or call the service.
-        """
-
-    def cancel(self, job_id: int) -> None:
-        """Free a job's blocks and deliver no more of it. Harmless once the job has ended."""
-
-    def has_served(self) -> bool:
-        """Whether the cluster has been ready, now or earlier."""
-
-    def unready_reason(self) -> str | None:
-        """Why `/health` and a request that arrives now get a 503, or None."""
-
-    def snapshot(self) -> dict[str, Any]:
-        """The body of `/v1/cluster`."""
-
-    def stop(self) -> None:
-        """Begin to drain, and return at once."""
-
-    def drain_while(self, clients_wait: Callable[[], bool]) -> None:
-        """A drain lasts while this is true, as it does while jobs run. Meanwhile `submit` still takes jobs."""
-
-    async def restart(self, name: str | None) -> None:
-        """Replace one replica, or each in turn, and wait for it. Raises `Refused` or `Unavailable`."""
-
-    async def scale(self, data_parallel_size: int | None, prefill: int | None, decode: int | None) -> None:
-        """Change the numbers of replicas, and wait for it. Raises `Refused` or `Unavailable`."""
+    replica: str
+    plain: list[int] = field(default_factory=list)  # a job's id, a position and the token there, in turn

@@ -1,4 +1,8 @@
-"""What the children are called, in messages, logs and the status."""
+"""What the processes are called, in messages, logs and the status."""
+
+CONTROLLER = "controller"
+LAUNCHER = "launcher"  # of the host that a message is sent on, or sent to
+FIRST_LAUNCHER = "first-launcher"  # which runs the controller, and keeps the log and the totals
 
 
 def worker_name(replica: str, rank: int) -> str:
@@ -6,4 +10,13 @@ def worker_name(replica: str, rank: int) -> str:
 
 
 def manager_name(role: str, node: str = "") -> str:
-    return f"cache-{role}@{node}" if node else f"cache-{role}"
+    return on_node(f"cache-{role}", node)
+
+
+def front_end_name(index: int) -> str:
+    """On its own host. The rest of the cluster adds the host's name."""
+    return f"frontend-{index}"
+
+
+def on_node(name: str, node: str) -> str:
+    return f"{name}@{node}" if node else name

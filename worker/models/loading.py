@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ipc.errors import Refused
+from ipc.sizes import readable
 from worker.models import quantizer
 from worker.models.checkpoint import Checkpoint
 from worker.models.plan import Matrices, Piece, Plan, Vector, lay_out
-from worker.models.published import Indices, Source
+from worker.models.published import Indices, PublishedTensors
 from worker.models.quantizer import Codes
 from worker.models.schemes import Quantization
 from worker.ops.bfloat16 import widen
@@ -56,9 +57,7 @@ class _Progress:
         if (now := time.monotonic()) - self._reported >= REPORT_EVERY_S:
             self._reported, share = now, self._done / self._total
             left_s = (now - self._began) * (1 / share - 1)
-            log.info(
-                "loaded %.0f%% of %.1f GiB of weights; about %.0f s to go", 100 * share, self._total / 2**30, left_s
-            )
+            log.info("loaded %.0f%% of %s of weights; about %.0f s to go", 100 * share, readable(self._total), left_s)
 
 
 class _Writer:
@@ -66,7 +65,7 @@ class _Writer:
 
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization | None, ops: Ops) -> None:
         self.checkpoint, self._ops = checkpoint, ops
-        self._source = partial(Source, checkpoint, quantization=quantization)
+        self._source = partial(PublishedTensors, checkpoint, quantization=quantization)
 
     def tasks(self, entry: Vector | Matrices, memory: Memory) -> Iterable[Callable[[], int]]:
         if isinstance(entry, Vector):

@@ -1,63 +1,18 @@
-"""The router's records: all that is needed to go on with a request anywhere."""
+"""The controller's working copy of each job's journal, and the leases that hold its KV."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ipc.leases import Report, Source
+from ipc.leases import Source
 from ipc.sampling import Token
-from launcher.protocol.jobs import Failure, Job, Output
+from launcher.protocol.jobs import Job, Notes
+from launcher.protocol.mail import Address
+
+if TYPE_CHECKING:
+    from launcher.control.units import Replica
 
 STRIKES_TO_SUSPECT = 2
-
-
-@dataclass
-class Totals:
-    """Of one replica's name, since the cluster started."""
-
-    computed_prompt_tokens: int = 0
-    generated_tokens: int = 0
-    steps: int = 0
-    step_s: float = 0.0
-    hand_offs: int = 0  # requests that came to it from a prefill replica
-    resumed: int = 0  # requests that went on here after losing their worker
-    preemptions: int = 0
-    draft_tokens: int = 0
-    kept_draft_tokens: int = 0
-
-    def count_step(self, report: Report) -> None:
-        self.steps += report.step_s > 0
-        self.step_s += report.step_s
-        self.draft_tokens += report.drafted
-        self.kept_draft_tokens += report.drafts_kept
-
-
-@dataclass(eq=False)
-class ReplicaView:
-    """A replica as the router sees it."""
-
-    name: str
-    role: str
-    node: str
-    manager: str
-    totals: Totals
-    ready: bool = False
-    has_computed: bool = False  # for any request, since it last started
-    doubted: bool = False  # A failure may be its own or a request's, and it has yet to pass a probe.
-    last_lease: int = 0
-    leases: dict[int, "Lease"] = field(default_factory=dict)
-    abandoned: list[int] = field(default_factory=list)  # leases whose worker SIGKILL has not ended
-    keys: set[bytes] = field(default_factory=set)  # a hint of what its pool holds
-
-    @property
-    def running(self) -> int:
-        return sum(lease.has_writer for lease in self.leases.values())
-
-    @property
-    def waiting(self) -> int:
-        """Requests that will finish here, and wait for blocks or for their prompt's KV."""
-        return sum(lease.journal.home is lease and not lease.has_writer for lease in self.leases.values())
 
 
 class LeaseState(Enum):
@@ -72,7 +27,7 @@ class LeaseState(Enum):
 class Lease:
     id: int
     journal: "Journal"
-    replica: ReplicaView
+    replica: "Replica"
     tokens_told: int  # how many of the journal's tokens its manager knows
     lends: bool = False  # see `Open.lends`
     state: LeaseState = LeaseState.FILLING
@@ -89,6 +44,13 @@ class Lease:
         return Source(self.id, self.replica.name, list(self.blocks), count)
 
 
+class Charge(NamedTuple):
+    """A restart that was taken from a replica's budget."""
+
+    replica: str
+    at: float
+
+
 @dataclass(eq=False)
 class Journal:
     """A request has at most two leases. It will finish on `home`, and `donor` holds KV that `home` lacks.
@@ -97,9 +59,10 @@ class Journal:
     or one on another host that lends a cached prefix.
     """
 
-    id: int
+    id: int  # in order of arrival at this controller
+    front_end: Address
+    job_id: int  # by which its front end knows it
     job: Job
-    deliver: Callable[[Output | Failure], None]
     root: bytes
     tokens: list[int]
     keys: list[bytes]  # of the prompt's full blocks
@@ -120,11 +83,15 @@ class Journal:
     has_progress: bool = False
     strikes: int = 0  # deaths of its worker since its last token
     convictions: int = 0  # deaths in a step that it had to itself, since its last progress
-    refunds: list[Callable[[], None]] = field(default_factory=list)  # of the restarts that those deaths spent
+    charges: list[Charge] = field(default_factory=list)  # for those deaths
 
     @property
     def leases(self) -> list[Lease]:
         return [lease for lease in (self.home, self.donor) if lease]
+
+    @property
+    def notes(self) -> Notes:
+        return Notes(self.cached_tokens, self.strikes, self.convictions)
 
     @property
     def max_len(self) -> int:
