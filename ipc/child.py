@@ -13,7 +13,6 @@ from setproctitle import setproctitle
 
 from ipc.channel import Line
 from ipc.errors import Refused
-from ipc.libc import libc
 from ipc.memory import Handle
 from ipc.messages import Hello
 from ipc.pulse import Pulse
@@ -23,14 +22,6 @@ T = TypeVar("T")
 IDLE_POLL_MS = 150  # well within the shortest --hang-timeout
 STACK_SIGNAL = signal.SIGUSR1  # The child prints its Python stack and dies.
 FATAL_PREFIX = "fatal: "  # opens a child's last line, if an exception ended it
-_PR_SET_PDEATHSIG = 1
-
-
-def die_with(parent_pid: int) -> None:
-    """Run between fork and exec, so that no moment is unguarded. The forking *thread* must outlast the child."""
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent_pid:
-        os._exit(1)
 
 
 class Child:

@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,8 +16,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from ipc.child import die_with
-from ipc.command import python_command
+from ipc.command import python_command, running
 from ipc.group import SharedGroup, create_group
 from ipc.memory import Handle
 from worker.backend import Backend, open_backend, use_device
@@ -158,9 +156,9 @@ def _run_ranks(work: Callable[[str, Group], None], devices: list[str]) -> None:
         for rank, device in enumerate(devices):
             log = stack.enter_context(tempfile.TemporaryFile())
             numbers = map(str, (handle.pid, handle.fd, handle.inode, rank, len(devices)))
-            command, guard = python_command(__name__, name, device, *numbers), partial(die_with, os.getpid())
-            process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=guard))
-            stack.callback(process.kill)
+            process = stack.enter_context(
+                running(python_command(__name__, name, device, *numbers), stdout=log, stderr=log)
+            )
             ranks.append((device, process, log))
         while any(process.poll() != 0 for _, process, _ in ranks):
             for device, process, log in ranks:

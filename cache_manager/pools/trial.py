@@ -1,7 +1,6 @@
 """Tries a device's pools for `paddock check`. These make a context on a card, so call them in a process of its own."""
 
 import functools
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from cache_manager.pools import create_host_pool, create_pool, open_pool
 from cache_manager.pools.copies import copy_blocks
 from cache_manager.pools.interface import DeviceError, Pool
 from ipc.codec import decode, encode
-from ipc.command import python_command
+from ipc.command import python_command, run
 from ipc.kv import KVShape
 
 SHAPE, BLOCK_SIZE = KVShape(28, 4, 0, 4, 256, "trial"), 64  # blocks of 3.5 MiB, as a 7B model has
@@ -25,8 +24,7 @@ def share_across_processes(device: str) -> None:
     pool = create_pool(device, "trial", SHAPE, 2, BLOCK_SIZE)
     written = np.random.default_rng().integers(0, 256, SHAPE.pool_shape(1, BLOCK_SIZE), np.uint8)
     copy_blocks([Pool("cpu", written)], [pool], [(0, 1)])
-    command = python_command(__name__)
-    other = subprocess.run(command, input=encode(pool.handle), capture_output=True, timeout=_OPEN_TIMEOUT_S)
+    other = run(python_command(__name__), _OPEN_TIMEOUT_S, encode(pool.handle))
     if other.returncode:
         last_words = other.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise DeviceError(f"a second process cannot use the pool: {last_words or f'status {other.returncode}'}")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from ipc.command import python_command
+from ipc.command import Process, python_command, run, start, stop
 from launcher.devices.found import VISIBLE_DEVICES, Absent, Found, select_visible
 
 DEVICE_FILES = Path("/dev")
@@ -50,8 +50,7 @@ def read_cards(identities: list[str]) -> list[tuple[str, int | None, int | None,
 def stop_meter() -> None:
     meter = _meter()
     _meter.cache_clear()
-    meter.kill()
-    meter.communicate()
+    stop(meter)
 
 
 def show_only(identities: list[str]) -> None:
@@ -67,10 +66,11 @@ def describe_driver() -> str:
 
 
 @cache
-def _meter() -> subprocess.Popen[bytes]:
+def _meter() -> Process:
     """It sees every card, so that a card's number is its identity. It ends when its input closes."""
-    return subprocess.Popen(
+    return start(
         python_command("worker.xpu_meter"),
+        tied=False,  # Each reading has a thread of its own, and the meter serves them all.
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -82,9 +82,9 @@ def _meter() -> subprocess.Popen[bytes]:
 
 def _xpu_smi(*arguments: str) -> str:
     with suppress(OSError, ValueError, subprocess.SubprocessError):
-        return subprocess.check_output(
-            ["xpu-smi", *arguments], text=True, stderr=subprocess.DEVNULL, timeout=_DEADLINE_S
-        )
+        ended = run(["xpu-smi", *arguments], _DEADLINE_S)
+        ended.check_returncode()
+        return ended.stdout.decode()
     return ""
 
 

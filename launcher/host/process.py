@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ipc.child import FATAL_PREFIX, STACK_SIGNAL, die_with
-from ipc.command import python_command
+from ipc.child import FATAL_PREFIX, STACK_SIGNAL
+from ipc.command import die_with, python_command
 from ipc.libc import pidfd_open
 from ipc.memory import Memfd
 from ipc.pulse import Pulse, create_pulse

@@ -11,14 +11,12 @@ import sys
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ipc.child import die_with
-from ipc.command import python_command
+from ipc.command import python_command, start
 from ipc.errors import Refused
 from launcher.devices.discovery import refusal
 from launcher.devices.found import Absent
@@ -44,10 +42,10 @@ class HostActor:
 
     def _run_agent(self, words: list[str], token: str) -> str:
         command = python_command("launcher", "join", *words)
-        environment, guard = os.environ | {TOKEN_VARIABLE: token}, partial(die_with, os.getpid())
         line = ""
-        with subprocess.Popen(command, env=environment, preexec_fn=guard, stderr=subprocess.PIPE, text=True) as agent:
-            for line in agent.stderr or []:
+        with start(command, env=os.environ | {TOKEN_VARIABLE: token}, stderr=subprocess.PIPE) as agent:
+            for data in agent.stderr or []:
+                line = data.decode(errors="backslashreplace")
                 print(line, end="", file=sys.stderr)
         if agent.returncode != _REFUSED:
             os._exit(1)  # Ray starts the actor again.

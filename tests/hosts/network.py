@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from ipc.child import die_with
+from ipc.command import die_with
 from tests.cluster.harness import DEADLINE_S, PADDOCK, ROOT, flags, wait_for
 
 TOKEN = {"PADDOCK_CLUSTER_TOKEN": "a token that only these tests use"}

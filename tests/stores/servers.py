@@ -17,7 +17,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from ipc.child import die_with
+from ipc.command import die_with
 
 PASSWORD = "hunter2-s3cr3t"
 _CLONE_NEWNET = 0x40000000

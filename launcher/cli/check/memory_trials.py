@@ -1,13 +1,14 @@
 """The probes of shared memory. None needs Paddle, but for an XPU's pool."""
 
-import os
+import sys
 import time
 
 import numpy as np
 
 from cache_manager.pools.trial import copy_speeds, share_across_processes
-from ipc.child import die_with
+from ipc.command import python_command, running
 from ipc.group import SharedGroup, create_group
+from ipc.memory import Handle
 
 _FLOATS = 4096
 _ROUNDS = 200
@@ -23,11 +24,16 @@ def copies(device: str, other_device: str | None = None) -> str:
 
 
 def cpu_all_reduce() -> str:
-    memory, parent = create_group(2), os.getpid()
-    rank = 0 if os.fork() else 1
-    if rank:
-        die_with(parent)
-    group = SharedGroup(memory.handle, rank, 2, lambda: None)
+    memory = create_group(2)
+    handle = memory.handle
+    with running(python_command(__name__, *map(str, (handle.pid, handle.fd, handle.inode)))):
+        seconds = _reduce(handle, 0)
+    return f"2 ranks summed {_FLOATS} floats exactly, through shared memory, in {seconds * 1e6:.0f} µs"
+
+
+def _reduce(handle: Handle, rank: int) -> float:
+    """The median of a sum's seconds, which leaves out the first one's wait for the other rank."""
+    group = SharedGroup(handle, rank, 2, lambda: None)
     ramp = np.arange(_FLOATS, dtype=np.float32)
     times = []
     for turn in range(_ROUNDS):
@@ -36,6 +42,8 @@ def cpu_all_reduce() -> str:
         times.append(time.perf_counter() - began)
         if not rank and not np.array_equal(values, 3 * ramp + 2 * turn):
             raise ArithmeticError(f"sum {turn} is wrong")
-    if rank:
-        os._exit(0)
-    return f"2 ranks summed {_FLOATS} floats exactly, through shared memory, in {np.median(times) * 1e6:.0f} µs"
+    return float(np.median(times))
+
+
+if __name__ == "__main__":
+    _reduce(Handle(*map(int, sys.argv[1:])), 1)

@@ -4,18 +4,16 @@ import json
 import os
 import pkgutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import IO, Any, Literal
 
-from ipc.child import FATAL_PREFIX, die_with
-from ipc.command import python_command
+from ipc.child import FATAL_PREFIX
+from ipc.command import Process, exit_status, python_command, running
 from launcher.cli.check.findings import Finding
 
 _RESULT_PREFIX = "result: "
@@ -36,40 +34,21 @@ def run_probes(probes: list[Probe], environment: dict[str, str], deadline_s: flo
     """They run side by side, and whatever they started ends with them."""
     end = time.monotonic() + deadline_s
     with ExitStack() as stack:
-        running = [stack.enter_context(_started(probe, environment)) for probe in probes]
+        started = [stack.enter_context(_started(probe, environment)) for probe in probes]
         return [
-            _judge(probe, _await_status(pid, end), output, deadline_s)
-            for probe, (pid, output) in zip(probes, running, strict=True)
+            _judge(probe, exit_status(process, end - time.monotonic()), output, deadline_s)
+            for probe, (process, output) in zip(probes, started, strict=True)
         ]
 
 
-def _await_status(pid: int, end: float) -> int | None:
-    """It leaves the process unreaped, so that its id still names its group. A signal's number is negated."""
-    while not (ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)):
-        if time.monotonic() > end:
-            return None
-        time.sleep(0.02)
-    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-
-
 @contextmanager
-def _started(probe: Probe, environment: dict[str, str]) -> Iterator[tuple[int, IO[bytes]]]:
-    with tempfile.TemporaryFile("a+b") as output:
-        process = subprocess.Popen(
-            python_command(__name__, probe.function, json.dumps(probe.arguments)),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=os.environ | environment,
-            start_new_session=True,
-            preexec_fn=partial(die_with, os.getpid()),
-        )
-        try:
-            yield process.pid, output
-        finally:
-            os.killpg(process.pid, signal.SIGKILL)
-            with suppress(subprocess.TimeoutExpired):  # A process that is stuck in a driver outlasts SIGKILL.
-                process.wait(1)
+def _started(probe: Probe, environment: dict[str, str]) -> Iterator[tuple[Process, IO[bytes]]]:
+    command = python_command(__name__, probe.function, json.dumps(probe.arguments))
+    with (
+        tempfile.TemporaryFile("a+b") as output,
+        running(command, stdout=output, stderr=output, env=os.environ | environment, start_new_session=True) as process,
+    ):
+        yield process, output
 
 
 def _judge(probe: Probe, status: int | None, output: IO[bytes], deadline_s: float) -> Finding:
@@ -89,8 +68,8 @@ def _judge(probe: Probe, status: int | None, output: IO[bytes], deadline_s: floa
 
 if __name__ == "__main__":
     try:
-        verdict, exit_status = _RESULT_PREFIX + pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2])), 0
+        verdict, code = _RESULT_PREFIX + pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2])), 0
     except Exception as error:
-        verdict, exit_status = f"{FATAL_PREFIX}{type(error).__name__}: {error}", 1
+        verdict, code = f"{FATAL_PREFIX}{type(error).__name__}: {error}", 1
     print("\n" + " ".join(verdict.split()))
-    os._exit(exit_status)  # A runtime's teardown can crash or hang, which says nothing of the probe.
+    os._exit(code)  # A runtime's teardown can crash or hang, which says nothing of the probe.

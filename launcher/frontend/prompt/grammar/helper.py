@@ -6,12 +6,10 @@ import os
 import signal
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from contextlib import suppress
-from functools import partial
 
 import psutil
 
-from ipc.child import die_with
-from ipc.command import python_command
+from ipc.command import python_command, start_async
 from launcher.frontend.prompt.grammar import trial
 from launcher.frontend.prompt.grammar.build import Grammar
 
@@ -55,14 +53,13 @@ class Helper:
 
     async def _start(self, grammar: Grammar) -> Process:
         tokenizer = await asyncio.to_thread(json.dumps, grammar.vocabulary.tokenizer_json)
-        self._process = await asyncio.create_subprocess_exec(
-            *python_command(trial.__name__),
+        self._process = await start_async(
+            python_command(trial.__name__),
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Its threads' buffers would count against the limit.
             start_new_session=True,
-            preexec_fn=partial(die_with, os.getpid()),
             limit=_MAX_ANSWER_BYTES,
         )
         assert self._process.stdin
