@@ -7,6 +7,8 @@ from functools import cache
 import zmq
 from zmq.utils import z85
 
+from ipc.addresses import bracketed
+
 
 def stretch(token: str) -> bytes:
     """The secret of a cluster. It is slow on purpose: a recorded handshake can test guesses of the token."""
@@ -14,7 +16,7 @@ def stretch(token: str) -> bytes:
 
 
 def tcp_address(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    return f"tcp://{bracketed(host)}:{port}"
 
 
 def secure_server(socket: zmq.Socket[bytes], secret: bytes) -> None:

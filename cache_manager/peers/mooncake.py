@@ -26,6 +26,7 @@ import xxhash
 from cache_manager.peers.frames import WINDOW, Pieces
 from cache_manager.stores.calls import CallThreads
 from cache_manager.stores.protocol import Bytes
+from ipc.addresses import bracketed
 from ipc.messages import PeerSettings
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _NOTE = struct.Struct("<HQQ16s")  # the engine's port, the piece's address, its 
 class Mooncake:
     def __init__(self, settings: PeerSettings, pieces: Pieces) -> None:
         host = _guess_address(settings.host) if settings.host in ("0.0.0.0", "::") else settings.host
-        self._host = f"[{host}]" if ":" in host else host
+        self._host = bracketed(host)
         with _environment(settings):
             self._engine_class = importlib.import_module("mooncake.engine").TransferEngine
         self._engine: Any = None

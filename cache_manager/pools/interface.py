@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, cast
 
 from ipc.memory import PoolHandle
+from ipc.sizes import readable
 
 PoolArray = Any  # bytes, laid out as `KVShape` says: a numpy array, a `CardArray` on GPU, a Paddle tensor on XPU
 
@@ -70,7 +71,7 @@ def backend_of(device: str) -> PoolBackend:
 
 
 def no_room(place: str, size: int) -> MemoryError:
-    return MemoryError(f"{place} has no room for a pool of {size / (1 << 20):,.0f} MiB")
+    return MemoryError(f"{place} has no room for a pool of {readable(size)}")
 
 
 def card_index(device: str) -> int:

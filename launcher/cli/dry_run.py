@@ -11,8 +11,8 @@ from pydantic_core import to_jsonable_python
 from cache_manager.stores.registry import redact
 from ipc.errors import Refused
 from ipc.messages import DRAFT
+from launcher.cli.layout import plain_table
 from launcher.cli.memory_report import describe_memory, describe_unknown_memory, memory_tables
-from launcher.cli.reports import table
 from launcher.devices.cards import card_sizes
 from launcher.devices.discovery import require
 from launcher.devices.inventory import Inventory, assume_inventory, take_inventory
@@ -102,10 +102,10 @@ def format_plan(plan: dict[str, Any]) -> str:
     pools = [[each["tier"], each["place"], each["owner"], " ".join(each["mapped_by"])] for each in plan["pools"]]
     rules = [[flag(each["setting"]), _shown(each["value"]), each["reason"]] for each in plan["rules"]]
     parts = [
-        table(["SETTING", "VALUE"], [[name, _shown(value)] for name, value in plan["config"].items()]),
-        table(["PROCESS", "ROLE", "DEVICES", "CORES", "THREADS", "ENVIRONMENT"], processes),
-        table(["POOL", "PLACE", "OWNER", "MAPPED BY"], pools),
-        table(["SET BY A RULE", "VALUE", "REASON"], rules),
+        plain_table(["SETTING", "VALUE"], [[name, _shown(value)] for name, value in plan["config"].items()]),
+        plain_table(["PROCESS", "ROLE", "DEVICES", "CORES", "THREADS", "ENVIRONMENT"], processes),
+        plain_table(["POOL", "PLACE", "OWNER", "MAPPED BY"], pools),
+        plain_table(["SET BY A RULE", "VALUE", "REASON"], rules),
         *memory_tables(plan["memory"]),
         printable("\n".join(plan["notes"])),
         "\n".join(plan["memory"]["verdict"]),

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from launcher.log.console import printable
@@ -47,20 +47,28 @@ def cut(line: str, width: int) -> str:
     return "".join(parts)
 
 
-def table(rows: Iterable[Row]) -> list[str]:
+def table(rows: Iterable[Row], word_columns: Container[str] = _WORD_COLUMNS) -> list[str]:
     """Words go to the left of their columns, and figures to the right."""
     rows = list(rows)
     headers = next((list(row) for row in rows if isinstance(row, dict)), [])
     rows = [{header: styled(header, "dim") for header in headers}, *rows] if headers else []
-    columns = [_column([row[header] for row in rows if isinstance(row, dict)], header) for header in headers]
+    records = [row for row in rows if isinstance(row, dict)]
+    columns = [_column([row[header] for row in records], header in word_columns) for header in headers]
     lines = map("  ".join, zip(*columns, strict=True))
     return [next(lines) if isinstance(row, dict) else row for row in rows]
 
 
-def _column(values: list[Any], header: str) -> list[str]:
+def plain_table(headers: list[str], rows: list[list[Any]]) -> str:
+    """For a report: it has no styles, all goes to the left, and an empty cell is a dash."""
+    cells = (["-" if value in (None, "") else value for value in row] for row in rows)
+    lines = table((dict(zip(headers, row, strict=True)) for row in cells), headers)
+    return "\n".join(unstyled(line).rstrip() for line in lines)
+
+
+def _column(values: list[Any], is_words: bool) -> list[str]:
     cells = [value if isinstance(value, Styled) else styled(value) for value in values]
     lengths = [len(unstyled(cell)) for cell in cells]
-    width, pad = max(lengths), str.ljust if header in _WORD_COLUMNS else str.rjust
+    width, pad = max(lengths), str.ljust if is_words else str.rjust
     return [pad(cell, width + len(cell) - length) for cell, length in zip(cells, lengths, strict=True)]
 
 

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from typing import Any
 
-from launcher.cli.reports import table
+from ipc.sizes import readable
+from launcher.cli.layout import plain_table
 from launcher.devices.inventory import Inventory
 from launcher.planning.footprint import Footprint, card_reserves
 from launcher.planning.plan import ReplicaPlan
 from launcher.planning.room import describe_lacks, either, ways_to_shrink
-from launcher.planning.sizing import GIB, readable
+from launcher.planning.sizing import GIB
 from launcher.protocol.names import worker_name
 from launcher.settings.rules import Resolved
 
@@ -86,7 +87,7 @@ def describe_unknown_memory(
 
 def memory_tables(memory: Json) -> list[str]:
     return [
-        table(list(columns.values()), [[_cell(key, row[key]) for key in columns] for row in rows])
+        plain_table(list(columns.values()), [[_cell(key, row[key]) for key in columns] for row in rows])
         for columns, rows in ((_DEVICE, memory["devices"]), (_HOST, [memory["host"]]))
     ]
 

@@ -9,11 +9,12 @@ from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.kv import KVShape
 from ipc.messages import Loaded, Manage
+from ipc.sizes import readable
 from launcher.control.capacity import Capacity
 from launcher.host.links.roster import Hosts
 from launcher.log.console import stage
 from launcher.planning.plan import ReplicaPlan, runs_draft_model, with_counts
-from launcher.planning.sizing import PoolSizes, draft_blocks, pool_room, readable, size_pools, weight_bytes
+from launcher.planning.sizing import PoolSizes, draft_blocks, pool_room, size_pools, weight_bytes
 from launcher.settings.rules import Resolved
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 import psutil
 from typing_extensions import Self
 
+from ipc.sizes import readable
 from launcher.devices.machine import free_memory
 from launcher.frontend.errors import ApiError
 from launcher.frontend.heap import allocate_objects_with_malloc, return_free_pages
@@ -23,10 +24,6 @@ _SMALL_BYTES = 1 << 20
 _MEASURE_EVERY_S = 1.0
 _LARGE_BYTES = 16 << 20  # From this much on, it is worth giving back.
 _TRIM_DELAY_S = 1.0  # What a claim stood for is freed a little after it.
-
-
-def in_mib(size: int) -> str:
-    return f"{size >> 20:,} MiB"
 
 
 class Budget:
@@ -74,7 +71,7 @@ class Budget:
     def refusal(self, whole: int) -> ApiError:
         if self.could_fit(whole):
             return ApiError(429, "Open requests hold too much memory; try again soon.", code="queue_full")
-        message = f"This request takes over {in_mib(whole)} of memory, more than this server has for it: split it up."
+        message = f"This request takes over {readable(whole)} of memory, more than this server has for it: split it up."
         return ApiError(413, message, code="request_too_large")
 
     async def borrow(self, until: ExitStack, size: int) -> None:

@@ -2,6 +2,8 @@
 
 import sys
 
+from ipc.sizes import readable
+
 _LEVELS, _ASCII_LEVELS = "·▁▂▃▄▅▆▇█", "._-~=+*%#"
 
 
@@ -15,13 +17,7 @@ def count(value: float | None) -> str:
 
 
 def size(value: float | None) -> str:
-    if not value:
-        return count(value)
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):  # noqa: B007
-        if value < 999.5:
-            break
-        value /= 1024
-    return f"{value:.{int(value < 9.95 and unit != 'B')}f} {unit}"
+    return readable(value, short=True) if value else count(value)
 
 
 def duration(seconds: float | None) -> str:

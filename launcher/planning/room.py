@@ -4,11 +4,11 @@ import logging
 from typing import Any
 
 from ipc.errors import Refused
+from ipc.sizes import readable
 from launcher.devices.cards import card_sizes
 from launcher.devices.inventory import Inventory
 from launcher.planning.footprint import Footprint, Memory, host_room
 from launcher.planning.plan import OWN_NODE, HostSpec, lay_out, roles, with_counts
-from launcher.planning.sizing import readable
 from launcher.settings.rules import Resolved
 
 log = logging.getLogger(__name__)

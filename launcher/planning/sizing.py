@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ipc.errors import Refused
 from ipc.kv import KVShape
 from ipc.messages import Loaded
+from ipc.sizes import readable
 from launcher.planning.plan import roles, runs_draft_model
 from launcher.settings.config import Config
 from launcher.settings.rules import CONTEXT_BYTES, Default, Resolved, reserved_bytes
@@ -137,7 +138,3 @@ def pool_room(config: Config, workers: Sequence[Loaded], slots: int, pools: int)
     free -= (shares - len(workers)) * (CONTEXT_BYTES + weight_bytes(workers))
     free -= slots * max(each.working_bytes for each in workers) + reserved_bytes(config, slots)
     return free // shares
-
-
-def readable(size_bytes: int) -> str:
-    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / (1 << 20):.1f} MiB"

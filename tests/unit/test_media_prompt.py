@@ -130,7 +130,7 @@ def limit_memory(monkeypatch, size):
 
 def test_an_image_that_could_never_be_decoded_in_the_memory_that_there_is_gets_a_400(preprocessor, expand, monkeypatch):
     limit_memory(monkeypatch, 4 << 20)
-    with pytest.raises(ApiError, match=r"'image 0': decoding it takes \d+ MiB, and this server has about 4 MiB"):
+    with pytest.raises(ApiError, match=r"'image 0': decoding it takes [\d.]+ MiB, and this server has about 4.0 MiB"):
         expand(Media(preprocessor, []), data_url(saved(noise(1, 1).resize((1000, 1000)))))
     assert not preprocessor.decoded and not memory.MEMORY.taken
 

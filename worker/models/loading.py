@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ipc.errors import Refused
+from ipc.sizes import readable
 from worker.models import quantizer
 from worker.models.checkpoint import Checkpoint
 from worker.models.plan import Matrices, Piece, Plan, Vector, lay_out
@@ -56,9 +57,7 @@ class _Progress:
         if (now := time.monotonic()) - self._reported >= REPORT_EVERY_S:
             self._reported, share = now, self._done / self._total
             left_s = (now - self._began) * (1 / share - 1)
-            log.info(
-                "loaded %.0f%% of %.1f GiB of weights; about %.0f s to go", 100 * share, self._total / 2**30, left_s
-            )
+            log.info("loaded %.0f%% of %s of weights; about %.0f s to go", 100 * share, readable(self._total), left_s)
 
 
 class _Writer:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 
+from ipc.sizes import readable
 from ipc.version import VERSION
 from launcher.cli.check.findings import Finding
 from launcher.devices.cards import read_cards
@@ -14,7 +15,6 @@ from launcher.devices.found import Absent
 from launcher.devices.inventory import Inventory
 from launcher.devices.machine import allowed_cores, free_memory
 from launcher.devices.paddle_build import find_paddle, paddle_fault
-from launcher.planning.sizing import readable
 
 _SHM_BYTES = 1 << 30  # what NCCL's manual asks of a container
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from launcher.cli.reports import table
+from launcher.cli.layout import plain_table
 from launcher.log.console import printable
 
 
@@ -23,4 +23,4 @@ def format_findings(findings: list[Finding]) -> str:
     lines = [f"{name}: {text}" for text, name in reversed(advice.items())]
     failed = sum(each.result == "failed" for each in findings)
     lines.append(f"{failed} check(s) failed." if failed else "No check failed.")
-    return table(["CHECK", "RESULT", "DETAIL"], rows) + "\n\n" + printable("\n".join(lines))
+    return plain_table(["CHECK", "RESULT", "DETAIL"], rows) + "\n\n" + printable("\n".join(lines))

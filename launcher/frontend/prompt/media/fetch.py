@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 import httpx
 
+from ipc.addresses import bracketed
 from ipc.errors import Refused
 from launcher.frontend.deadlines import fail_after
 from launcher.frontend.errors import printable
@@ -74,7 +75,7 @@ async def _read(response: httpx.Response, reserve: Callable[[int], None]) -> byt
 
 def _host_and_port(domain: str) -> tuple[bytes, int | None]:
     try:
-        url = httpx.URL(f"any://[{domain}]" if domain.count(":") > 1 and "[" not in domain else f"any://{domain}")
+        url = httpx.URL(f"any://{bracketed(domain)}")
         if url.host and not set(domain) & set("/*@?# "):
             return url.raw_host, url.port
     except (httpx.InvalidURL, UnicodeError):

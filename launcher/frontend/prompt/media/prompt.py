@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 from ipc.errors import Refused
 from ipc.pictures import Picture
+from ipc.sizes import readable
 from launcher.devices.machine import usable_cores
 from launcher.frontend.errors import ApiError, invalid, printable
 from launcher.frontend.fields import Json
-from launcher.frontend.memory import MEMORY, Claim, in_mib
+from launcher.frontend.memory import MEMORY, Claim
 from launcher.frontend.prompt.media.data_urls import Lifted, is_data_url, read_data_url
 from launcher.frontend.prompt.media.pixel_cache import PixelCache
 from launcher.frontend.turns import Turns
@@ -170,7 +171,9 @@ class Media:
 
 def _check_memory(image: _Image, file_bytes: int) -> None:
     if not MEMORY.could_fit(needed := image.peak_bytes + file_bytes):
-        problem = f"decoding it takes {in_mib(needed)}, and this server has about {in_mib(MEMORY.limit)} for requests"
+        problem = (
+            f"decoding it takes {readable(needed)}, and this server has about {readable(MEMORY.limit)} for requests"
+        )
         raise invalid(image.param, f"{problem}: scale it down", "invalid_image")
 
 
