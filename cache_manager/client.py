@@ -5,7 +5,7 @@ from cache_manager.pools.interface import PoolArray, backend_of
 from ipc.channel import Line
 from ipc.child import Child
 from ipc.kv import KVShape
-from ipc.messages import Assign, Claim, Grant
+from ipc.messages import Assign, Grant, PoolClaim
 
 
 def free_bytes(device: str, *, in_one_piece: bool = False) -> int | None:
@@ -16,7 +16,7 @@ def free_bytes(device: str, *, in_one_piece: bool = False) -> int | None:
 
 def claim_pools(child: Child, manager: Line, task: Assign, shape: KVShape) -> tuple[PoolArray, PoolArray | None]:
     """The worker's pool, and the draft model's if it runs one."""
-    manager.send(Claim(task.replica, task.rank))
+    manager.send(PoolClaim(task.replica, task.rank))
     grant, size, speculation = child.expect(Grant, manager), task.settings.block_size, task.settings.speculation
     pool = open_pool(grant.handle, shape, size).array
     if not (grant.draft and speculation and speculation.draft):

@@ -1,7 +1,7 @@
 """Who may map each device pool."""
 
 from ipc.memory import PoolHandle
-from ipc.messages import Claim, ClaimRefused, Grant, Pools
+from ipc.messages import ClaimRefused, Grant, PoolClaim, Pools
 
 
 class Grants:
@@ -17,7 +17,7 @@ class Grants:
         self._pools[pools.replica], self._holders[pools.replica] = pools, {}
         self._drafts[pools.replica] = draft
 
-    def claim(self, incarnation: int, claim: Claim) -> Grant | ClaimRefused:
+    def claim(self, incarnation: int, claim: PoolClaim) -> Grant | ClaimRefused:
         pools = self._pools.get(claim.replica)
         if pools is None or not 0 <= claim.rank < len(pools.handles):
             return ClaimRefused(f"there is no pool for rank {claim.rank} of {claim.replica}")

@@ -26,12 +26,12 @@ from ipc.kv import KVShape
 from ipc.leases import Advance, End, Feed, Open
 from ipc.messages import (
     DRAFT,
-    Claim,
     ClosePools,
     Listening,
     Manage,
     NoPools,
     OpenPools,
+    PoolClaim,
     Pools,
     PoolsClosed,
     PoolUsage,
@@ -93,7 +93,7 @@ class CacheManager:
             for message in launcher.receive():
                 self._obey(message)
             for incarnation, message in self._workers.receive():
-                if isinstance(message, Claim):
+                if isinstance(message, PoolClaim):
                     self._workers.send(incarnation, self._grants.claim(incarnation, message))
                 else:
                     ledger.handle(message)

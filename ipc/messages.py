@@ -178,7 +178,7 @@ class Attach:
 
 
 @message
-class Claim:
+class PoolClaim:
     """Worker to cache manager."""
 
     replica: str

@@ -30,7 +30,7 @@ _FINISH_OLDEST = np.empty(0, np.int32)  # what rank 0 tells the others in place 
 
 
 @dataclass
-class _Step:
+class _LaunchedStep:
     """One that has been launched."""
 
     chunks: list[Chunk]
@@ -59,7 +59,7 @@ class Leader:
         self._launcher, self._pulse, self._manager = child.launcher, child.pulse, manager
         self._scheduler, self._grammars, self._speculation = scheduler, grammars, speculation
         self._runner, self._stepper, self._group, self._vocab_size = runner, stepper, group, vocab_size
-        self._running: _Step | None = None
+        self._running: _LaunchedStep | None = None
 
     def run(self) -> NoReturn:
         poller = zmq.Poller()
@@ -110,15 +110,15 @@ class Leader:
             self._replace_running(None)
         return bool(chunks or earlier)
 
-    def _launch(self, chunks: list[Chunk]) -> _Step:
+    def _launch(self, chunks: list[Chunk]) -> _LaunchedStep:
         self._note_suspect(chunks[0].sequence)
         if self._speculation:
             self._speculation.add_drafts(chunks)
         began, draws = time.perf_counter(), prepare_draws(chunks)
         batch = unpack(self._group.broadcast(pack(chunks)))
-        return _Step(chunks, draws, self._stepper.launch(batch, draws), len(batch.tokens), began)
+        return _LaunchedStep(chunks, draws, self._stepper.launch(batch, draws), len(batch.tokens), began)
 
-    def _replace_running(self, later: _Step | None) -> None:
+    def _replace_running(self, later: _LaunchedStep | None) -> None:
         """Finish and report the running step, if there is one."""
         step, self._running = self._running, later
         if not step:
@@ -137,7 +137,7 @@ class Leader:
     def _note_suspect(self, sequence: Sequence) -> None:
         self._pulse.suspect = sequence.placed.lease if sequence.suspect else 0
 
-    def _conclude(self, step: _Step, drawn: Drawn | None, step_s: float) -> Report:
+    def _conclude(self, step: _LaunchedStep, drawn: Drawn | None, step_s: float) -> Report:
         ids = drawn.ids.tolist() if drawn else []
         progress, plain, row, drafted, kept = [], list[int](), 0, 0, 0
         for chunk in step.chunks:

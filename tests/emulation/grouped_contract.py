@@ -7,7 +7,7 @@ import pytest
 
 from worker.ops.bfloat16 import NAN, narrow, widen
 from worker.ops.cuda import grouped
-from worker.ops.cuda.grouped import Form, Result, Weights
+from worker.ops.cuda.grouped import Form, MatrixAddresses, Result
 from worker.ops.cuda.mixture import Mixture
 from worker.ops.interface import Geometry
 from worker.ops.quantized import Quantized
@@ -52,7 +52,7 @@ def put_scratch(card, size):
 
 def put_matrices(card, case, bias=None):
     form = Form(case.outputs, case.inputs, case.form)
-    return Weights(form, card.put(case.memory), put_optional(card, bias), put_optional(card, case.order))
+    return MatrixAddresses(form, card.put(case.memory), put_optional(card, bias), put_optional(card, case.order))
 
 
 class LoadedMixture:

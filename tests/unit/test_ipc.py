@@ -9,7 +9,7 @@ from ipc.codec import decode, encode
 from ipc.group import SharedGroup, create_group
 from ipc.leases import Progress, Report
 from ipc.memory import Handle, Memfd, map_handle
-from ipc.messages import Claim, ClaimRefused, Grant, Pools
+from ipc.messages import ClaimRefused, Grant, PoolClaim, Pools
 from ipc.sampling import Token
 
 
@@ -44,7 +44,7 @@ def test_ranks_exchange_arrays_of_any_length(length):
 
 
 def test_a_pool_is_granted_to_one_live_worker():
-    grants, pools, claim = Grants(), Pools("mixed-0", [], [Handle(1, 2, 3)]), Claim("mixed-0", 0)
+    grants, pools, claim = Grants(), Pools("mixed-0", [], [Handle(1, 2, 3)]), PoolClaim("mixed-0", 0)
     grants.offer(pools)
     assert grants.claim(7, claim) == grants.claim(7, claim) == Grant(Handle(1, 2, 3))
     assert isinstance(grants.claim(8, claim), ClaimRefused)

@@ -19,7 +19,7 @@ from ipc.sizes import readable
 from worker.models import quantizer
 from worker.models.checkpoint import Checkpoint
 from worker.models.plan import Matrices, Piece, Plan, Vector, lay_out
-from worker.models.published import Indices, Source
+from worker.models.published import Indices, PublishedTensors
 from worker.models.quantizer import Codes
 from worker.models.schemes import Quantization
 from worker.ops.bfloat16 import widen
@@ -65,7 +65,7 @@ class _Writer:
 
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization | None, ops: Ops) -> None:
         self.checkpoint, self._ops = checkpoint, ops
-        self._source = partial(Source, checkpoint, quantization=quantization)
+        self._source = partial(PublishedTensors, checkpoint, quantization=quantization)
 
     def tasks(self, entry: Vector | Matrices, memory: Memory) -> Iterable[Callable[[], int]]:
         if isinstance(entry, Vector):

@@ -26,7 +26,7 @@ def _e4m3_values() -> Floats:
 _E4M3 = _e4m3_values()
 
 
-class Source:
+class PublishedTensors:
     """One piece's tensors. It maps them anew for each read, so that no page stays in this process's memory."""
 
     def __init__(self, checkpoint: Checkpoint, piece: Piece, quantization: Quantization | None) -> None:

@@ -34,7 +34,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Plan(Places):
+class FusedPlan(Places):
     calls: list[Call]
 
 
@@ -45,7 +45,7 @@ class FusedAttention(PagedWriter):
         contexts = 5 * 2 * tokens * geometry.kv_heads * geometry.head_dim  # the keys, and four stages of the values
         return contexts + 4 * geometry.query_heads * max(CALL_TOKENS, rows)
 
-    def plan(self, rows: Rows, upload: Upload) -> Plan:
+    def plan(self, rows: Rows, upload: Upload) -> FusedPlan:
         size, sequences = self._geometry.block_size, owners(rows)
         breaks = np.flatnonzero((np.diff(sequences) != 0) | (np.diff(rows.positions) != 1)) + 1
         edges = np.concatenate([[0], breaks, [len(sequences)]])
@@ -66,9 +66,9 @@ class FusedAttention(PagedWriter):
                     int(lengths[runs].max()),
                 )
             )
-        return Plan(*self._places(rows, upload), calls)
+        return FusedPlan(*self._places(rows, upload), calls)
 
-    def attend(self, queries: Tensor, plan: Plan, cache: LayerCache, slides: bool) -> Tensor:
+    def attend(self, queries: Tensor, plan: FusedPlan, cache: LayerCache, slides: bool) -> Tensor:
         assert not slides, "the kernel knows no windows"
         heads = queries.astype("bfloat16").reshape([queries.shape[0], -1, self._geometry.head_dim])
         return paddle.concat([self._call(heads[call.rows], call, cache) for call in plan.calls]).reshape(queries.shape)

@@ -41,7 +41,7 @@ class Places:
 
 
 @dataclass(frozen=True)
-class Plan(Places):
+class PagedPlan(Places):
     slabs: list[Slab]
     order: Tensor  # where each query is among the slabs' results
 
@@ -74,7 +74,7 @@ class PagedAttention(PagedWriter):
         slab = max(SLAB_ELEMENTS, self._elements(min(rows, RUN_ROWS), context + self._geometry.block_size))
         return 4 * 4 * slab  # An expression keeps up to four float32 temporaries alive.
 
-    def plan(self, rows: Rows, upload: Upload) -> Plan:
+    def plan(self, rows: Rows, upload: Upload) -> PagedPlan:
         geometry, heads, sequences = self._geometry, np.arange(self._geometry.kv_heads), owners(rows)
         query_ids = np.arange(len(sequences) * geometry.query_heads).reshape(len(sequences), len(heads), -1)
         slabs, order, done = [], np.empty(query_ids.size, np.int64), 0
@@ -87,9 +87,9 @@ class PagedAttention(PagedWriter):
             slabs.append(Slab(*map(upload, (queries, tiles.ravel(), context, each, each[:, :, -1:].copy()))))
             order[queries] = done + np.arange(len(queries))
             done += len(queries)
-        return Plan(*self._places(rows, upload), slabs, upload(order))
+        return PagedPlan(*self._places(rows, upload), slabs, upload(order))
 
-    def attend(self, queries: Tensor, plan: Plan, cache: LayerCache, slides: bool) -> Tensor:
+    def attend(self, queries: Tensor, plan: PagedPlan, cache: LayerCache, slides: bool) -> Tensor:
         head_dim = self._geometry.head_dim
         scaled = queries.reshape([-1, head_dim]) * head_dim**-0.5
         results = [self._attend_slab(scaled, slab, cache, slides) for slab in plan.slabs]

@@ -35,7 +35,7 @@ IMAGE_DEFAULTS = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class PaddleOcrSettings:
     encoder: EncoderSpec
     rules: PixelRules
     merge: int  # A token stands for a square of this many patches a side.
@@ -61,7 +61,7 @@ class Settings:
         return max(self.most_tokens, ASKABLE_TOKENS)
 
 
-def read_settings(config: Config) -> Settings:
+def read_settings(config: Config) -> PaddleOcrSettings:
     encoder, images = describe_encoder(config, ENCODER_DEFAULTS), IMAGE_DEFAULTS | config[IMAGE_SETTINGS]
     vision = {"spatial_merge_size": 2} | section(config, "vision_config")
     merge = count(vision, "spatial_merge_size")
@@ -70,7 +70,7 @@ def read_settings(config: Config) -> Settings:
     size = section(images, "size", SOURCE)  # Its "edges" are areas.
     areas = {"min_pixels": size.get("shortest_edge", 384**2), "max_pixels": size.get("longest_edge", 1536**2)} | images
     rope = {"rope_theta": 10000} | section(vision, "rope_parameters")
-    return Settings(
+    return PaddleOcrSettings(
         encoder,
         pixel_rules(images),
         merge,

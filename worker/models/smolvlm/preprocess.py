@@ -42,7 +42,7 @@ Size = tuple[int, int]  # width, height
 
 
 @dataclass(frozen=True)
-class Settings:
+class SmolVlmSettings:
     encoder: EncoderSpec
     rules: PixelRules
     merge: int  # A token stands for a square of this many patches a side.
@@ -55,7 +55,7 @@ class Settings:
         return (self.encoder.trained_side // self.merge) ** 2
 
 
-def read_settings(config: Config) -> Settings:
+def read_settings(config: Config) -> SmolVlmSettings:
     encoder, images = describe_encoder(config, ENCODER_DEFAULTS), IMAGE_DEFAULTS | config[IMAGE_SETTINGS]
     longest_edge, tile = (
         count(section(images, key, SOURCE), "longest_edge", key) for key in ("size", "max_image_size")
@@ -66,7 +66,9 @@ def read_settings(config: Config) -> Settings:
             f"Tiles of {tile} pixels are not implemented for this model: {SOURCE.lower()}'s max_image_size must be "
             "vision_config's image_size, and scale_factor must divide its patches."
         )
-    return Settings(encoder, pixel_rules(images), merge, longest_edge, tile, bool(images.get("do_image_splitting", 1)))
+    return SmolVlmSettings(
+        encoder, pixel_rules(images), merge, longest_edge, tile, bool(images.get("do_image_splitting", 1))
+    )
 
 
 class Preprocessor:

@@ -51,7 +51,7 @@ class Form(NamedTuple):
         return self.quantized.matrix_bytes(self.outputs) if self.quantized else 2 * self.outputs * self.inputs
 
 
-class Weights(NamedTuple):
+class MatrixAddresses(NamedTuple):
     """The addresses of a `Linear`'s tensors, or 0 for those that it lacks."""
 
     form: Form
@@ -64,7 +64,7 @@ class Weights(NamedTuple):
         return 2 * slots * self.form.columns if self.order or self.form.columns != self.form.inputs else 0
 
 
-class Routes(NamedTuple):
+class SlotRoutes(NamedTuple):
     """Where experts.cu has put the slots. Slot `s` reads the row `s // per_row`, and writes the row `s`."""
 
     experts: int  # each slot's
@@ -94,18 +94,18 @@ class GroupedKernels:
 
     def multiply(
         self,
-        matrices: Sequence[Weights],
+        matrices: Sequence[MatrixAddresses],
         x: int,
         slots: int,
         scratch: int,
         out: int,
         result: Result = Result.BFLOAT16,
-        routes: Routes | None = None,
+        routes: SlotRoutes | None = None,
     ) -> None:
         """The product of bfloat16 rows with one matrix, or `activation(gate(x)) * up(x)` with two."""
         first, last, form = matrices[0], matrices[-1], matrices[0].form
         launch, height = self._launch(form), routes.height if routes else tile_height(slots)
-        routes = routes or Routes(0, 0, 0, -(-slots // height), height, 1)
+        routes = routes or SlotRoutes(0, 0, 0, -(-slots // height), height, 1)
         if first.scratch_bytes(slots):
             arguments = (form.inputs, form.columns, x, routes.per_row, routes.experts, first.order, scratch)
             launch("arrange", rows_grid(slots, form.columns), arguments)
@@ -119,7 +119,7 @@ class GroupedKernels:
         weights = (first.matrix, first.bias, last.matrix, last.bias)
         launch(name, (routes.tile_count * blocks, 1, 1), (*shape, split, *rows, *weights, out, result))
 
-    def widen(self, weights: Weights, outputs: range, out: int) -> None:
+    def widen(self, weights: MatrixAddresses, outputs: range, out: int) -> None:
         """Some rows of a quantized matrix, as bfloat16 `[outputs, inputs]`."""
         form = weights.form
         assert form.quantized and outputs.start % PANEL == 0
@@ -127,7 +127,7 @@ class GroupedKernels:
         arguments = (outputs.start, outputs.stop, form.inputs, form.columns, weights.matrix, weights.order, out)
         self._launch(form)("widen_band", warps_grid(warps), arguments)
 
-    def embed(self, table: Weights, ids: int, rows: int, scale: float, out: int) -> None:
+    def embed(self, table: MatrixAddresses, ids: int, rows: int, scale: float, out: int) -> None:
         """As `Ops.embed`, from a quantized table with no order."""
         form = table.form
         arguments = (form.outputs, form.inputs, form.columns, table.matrix, ids, float_argument(scale), out)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
-from worker.ops.cuda.grouped import GroupedKernels, Routes, Weights, tile_height
+from worker.ops.cuda.grouped import GroupedKernels, MatrixAddresses, SlotRoutes, tile_height
 from worker.ops.cuda.programs import Load, Program, float_argument, float_constant, rows_grid, warps_grid
 from worker.ops.interface import Geometry
 
@@ -37,9 +37,9 @@ class Mixture(NamedTuple):
     router: int
     choice_bias: int
     least_sum: float | None
-    gate: Weights
-    up: Weights
-    down: Weights
+    gate: MatrixAddresses
+    up: MatrixAddresses
+    down: MatrixAddresses
 
     def workspace_bytes(self, rows: int) -> int:
         """It is no less for more rows."""
@@ -68,7 +68,7 @@ class MixtureKernels:
         arguments = (width, mixture.chosen, at.products, at.shares, x, add)
         self._load(self._program)("sum_experts", rows_grid(rows, width), arguments)
 
-    def _route(self, mixture: Mixture, x: int, rows: int, norm: int, at: _Workspace) -> Routes:
+    def _route(self, mixture: Mixture, x: int, rows: int, norm: int, at: _Workspace) -> SlotRoutes:
         launch, count, chosen = self._load(self._program), mixture.expert_count, mixture.chosen
         grid = -(-rows // ROUTER_TILE), -(-count // ROUTER_TILE), 1
         launch("router_logits", grid, (rows, count, mixture.up.form.inputs, x, norm, mixture.router, at.logits))
@@ -78,7 +78,7 @@ class MixtureKernels:
         slots, height = rows * chosen, tile_height(rows)
         tiles = (slots + (height - 1) * min(count, slots)) // height  # if each expert's last tile has a single slot
         launch("sort_slots", (1, 1, 1), (slots, count, height, tiles, at.experts, at.sorted_slots, at.tiles))
-        return Routes(at.experts, at.sorted_slots, at.tiles, tiles, height, chosen)
+        return SlotRoutes(at.experts, at.sorted_slots, at.tiles, tiles, height, chosen)
 
 
 def _offsets(mixture: Mixture, rows: int) -> list[int]:

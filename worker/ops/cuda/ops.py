@@ -11,7 +11,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from worker.ops.cuda.grouped import Form, Result, Weights
+from worker.ops.cuda.grouped import Form, MatrixAddresses, Result
 from worker.ops.cuda.kernels import Kernels, Matrix, Paging, Product, most_parts_floats, parts_floats
 from worker.ops.cuda.mixture import Mixture
 from worker.ops.interface import Experts, Geometry, LayerCache, Linear, Rows, Upload
@@ -164,9 +164,9 @@ def _is_grouped(x: Tensor, linear: Linear) -> bool:
     return linear.quantized is not None and x.shape[0] <= GROUPED_ROWS
 
 
-def _weights(linear: Linear) -> Weights:
+def _weights(linear: Linear) -> MatrixAddresses:
     form = Form(linear.outputs, linear.inputs, linear.quantized)
-    return Weights(form, linear.weight.data_ptr(), _address(linear.bias), _address(linear.order))
+    return MatrixAddresses(form, linear.weight.data_ptr(), _address(linear.bias), _address(linear.order))
 
 
 def _mixture(experts: Experts) -> Mixture:

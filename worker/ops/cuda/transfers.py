@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 Bytes = NDArray[np.uint8]
 
 
-class Stream(Protocol):
+class CopyStream(Protocol):
     def pin(self, size: int) -> Bytes:
         """Memory that lasts as long as the process."""
 
@@ -29,7 +29,7 @@ class Stream(Protocol):
 
 
 class Transfers:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: CopyStream) -> None:
         self._stream = stream
         self._free = [stream.pin(CHUNK_BYTES) for _ in range(2)]  # for a step that runs, and for the next
         self._taken: list[Bytes] = []

@@ -30,7 +30,7 @@ SPLIT_ATTENTION_BYTES = 8 << 20  # the most that attention.h keeps while threads
 TOWER_SLAB = 1024  # queries between two reports of progress
 
 
-class Result:
+class ResultBuffer:
     """The memory of one op's results. Allocating it for each call would cost more than a small step's kernel."""
 
     def __init__(self) -> None:
@@ -60,9 +60,9 @@ class NativeOps:
     def __init__(self, geometry: Geometry, threads: int, version: str) -> None:
         self._kernels = Kernels(version, threads)
         self._geometry = geometry
-        self._embedded, self._projected, self._gated, self._queries, self._attended = (Result() for _ in range(5))
-        self._branch, self._workspace = Result(), Result()
-        self._normalised, self._dense, self._tower_queries, self._tower_kv = (Result() for _ in range(4))
+        self._embedded, self._projected, self._gated, self._queries, self._attended = (ResultBuffer() for _ in range(5))
+        self._branch, self._workspace = ResultBuffer(), ResultBuffer()
+        self._normalised, self._dense, self._tower_queries, self._tower_kv = (ResultBuffer() for _ in range(4))
         self._queued_arguments: list[object] = []  # kept alive, since the queue holds only addresses
         self._recording: list[_Queue] | None = None
 
