@@ -20,11 +20,11 @@ import psutil
 from huggingface_hub import snapshot_download
 
 from ipc.command import python_command
-from launcher.cli.bench.endpoint import Endpoint
 from launcher.cli.bench.load import run_load
 from launcher.cli.bench.report import summarize
 from launcher.cli.bench.stream import Stream
 from launcher.cli.bench.workloads import WORKLOADS
+from launcher.cli.endpoint import Endpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PADDOCK = shlex.join(python_command("launcher"))

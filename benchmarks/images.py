@@ -11,8 +11,8 @@ from pathlib import Path
 from common import TIMEOUT_S, Paddock, print_machine
 from PIL import Image
 
-from launcher.cli.bench.endpoint import Endpoint
 from launcher.cli.bench.stream import Stream
+from launcher.cli.endpoint import Endpoint
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FEW, MANY = 4, 32

@@ -14,7 +14,7 @@ from typer.core import TyperCommand
 from ipc.version import VERSION
 from launcher.cli.commands.common import leave
 from launcher.cli.commands.hints import describe_second_value, describe_unknown
-from launcher.client.calls import ClusterError
+from launcher.client.calls import ClusterError, StartFailed
 
 # Each command is the function of its name in a module of launcher/cli/commands. The help lists them in this order.
 _MODULES = {
@@ -24,6 +24,7 @@ _MODULES = {
     "top": "watch",
     "logs": "watch",
     "bench": "bench",
+    "run-batch": "batch",
     "scale": "control",
     "restart": "control",
     "stop": "control",
@@ -86,9 +87,12 @@ def main() -> None:
 
         hold_hangups()
     for name in words[:1] if words[0] in _MODULES else _MODULES:  # One command does not wait for another's imports.
-        app.command(cls=_Command)(getattr(import_module(f"launcher.cli.commands.{_MODULES[name]}"), name))
+        module = import_module(f"launcher.cli.commands.{_MODULES[name]}")
+        app.command(name, cls=_Command)(getattr(module, name.replace("-", "_")))
     try:
         leave(app(words, prog_name="paddock", standalone_mode=False) or 0)
+    except StartFailed as error:
+        leave(2 if error.exit_status == 2 else 1, "The cluster did not start.")  # It has said why.
     except ClusterError as error:
         leave(2 if error.http_status == 400 else 1, str(error))
     except typer.TyperException as error:

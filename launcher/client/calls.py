@@ -15,6 +15,12 @@ class ClusterError(RuntimeError):
         self.http_status = http_status
 
 
+class StartFailed(ClusterError):
+    def __init__(self, message: str, exit_status: int) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
 def call(url: str, path: str, body: dict[str, Any] | None, *, key: str | None, timeout_s: float) -> dict[str, Any]:
     """GET, or POST if there is a body. It goes straight to the cluster, whatever proxy the environment names."""
     try:

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from typing_extensions import Self
 
-from launcher.client.calls import ClusterError, call
+from launcher.client.calls import ClusterError, StartFailed, call
 
 # Without the working folder on the path, as in ipc/command.py, which this module may not import: see __init__.py.
 _RUN_PADDOCK = "import sys; sys.path[:] = filter(None, sys.path); import launcher.__main__"
@@ -47,11 +47,13 @@ class Cluster:
             self._line.sendall(settings)
             with self._line.makefile("rb") as replies:  # The launcher keeps the start-up's deadline.
                 reply = json.loads(replies.readline() or b"{}")
-            if "url" not in reply:
-                raise ClusterError(reply.get("error", "The launcher ended before the cluster was ready."))
         except BaseException:
             self.__exit__()
             raise
+        if "url" not in reply:
+            self.__exit__()
+            cause = reply.get("error", "The launcher ended before the cluster was ready.")
+            raise StartFailed(cause, self._process.returncode)
         self._url = reply["url"]
         return self
 

@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from launcher.cli.bench.endpoint import Endpoint
 from launcher.cli.bench.load import run_load
 from launcher.cli.bench.report import format_summary, summarize
 from launcher.cli.bench.stream import Stream
 from launcher.cli.bench.workloads import WORKLOADS, Workload
+from launcher.cli.endpoint import Endpoint
 
 OK = b"HTTP/1.1 200 OK\r\n\r\n"
 DONE = b"data: [DONE]\n\n"

@@ -8,9 +8,9 @@ from typing import Any
 
 import anyio
 
-from launcher.cli.bench.endpoint import Endpoint
 from launcher.cli.bench.stream import Stream
 from launcher.cli.bench.workloads import Workload
+from launcher.cli.endpoint import Endpoint
 
 
 async def run_load(

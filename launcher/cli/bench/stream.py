@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from launcher.cli.bench.endpoint import Endpoint, RequestFailed, error_text
+from launcher.cli.endpoint import Endpoint, RequestFailed, error_text
 
 _DEFAULTS = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from launcher.cli.bench.endpoint import Endpoint
 from launcher.cli.bench.stream import Stream
+from launcher.cli.endpoint import Endpoint
 from launcher.client.cluster import Cluster
 
 _PROMPT = "The harbour at dawn"

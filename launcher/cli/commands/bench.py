@@ -1,7 +1,6 @@
 """`paddock bench`."""
 
 import json
-import math
 import os
 from dataclasses import replace
 from typing import Annotated, Any
@@ -10,7 +9,7 @@ import typer
 
 from ipc.errors import Refused
 from launcher.cli.bench.workloads import WORKLOADS, Workload
-from launcher.cli.commands.common import DEFAULT_URL, Json, leave
+from launcher.cli.commands.common import DEFAULT_URL, Json, check_positive, leave
 from launcher.log.console import printable
 
 _MOST_OPEN = 10_000
@@ -40,12 +39,12 @@ def bench(
     """Measure a cluster, or any OpenAI-compatible server. PADDOCK_API_KEY holds its key, if it needs one."""
     import asyncio
 
-    from launcher.cli.bench.endpoint import Endpoint
     from launcher.cli.bench.report import format_summary
     from launcher.cli.bench.session import measure
+    from launcher.cli.endpoint import Endpoint
 
     try:
-        _check_positive(rate=rate, timeout=timeout)
+        check_positive(rate=rate, timeout=timeout)
         load = _change_workload(
             workload,
             concurrency=concurrency or (_MOST_OPEN if rate else None),
@@ -62,12 +61,6 @@ def bench(
     summary = asyncio.run(measure(endpoint, load, fields, chat, seed))
     print(json.dumps(summary, indent=2) if as_json else printable(format_summary(summary)))
     leave(1 if summary["failed"] else 0)
-
-
-def _check_positive(**numbers: float | None) -> None:
-    for name, number in numbers.items():
-        if number is not None and not 0 < number < math.inf:
-            raise Refused(f"--{name} cannot be {number:g}: it must be a number above 0.")
 
 
 def _change_workload(name: str, **changes: Any) -> Workload:

@@ -3,7 +3,10 @@
 import asyncio
 import json
 import os
+import resource
+import socket
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -11,15 +14,29 @@ import anyio
 import httptools
 
 from ipc.errors import Refused
+from launcher.client.calls import ClusterError
+from launcher.client.owner import token_for
 
 _MAX_LINE_BYTES = 16 << 20
 _MAX_REFUSAL_BYTES = 4096
+_CONNECT_TIMEOUT_S = 10
 
 
 class RequestFailed(Exception):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class RequestTimedOut(RequestFailed):
+    pass
+
+
+@dataclass(frozen=True)
+class WholeReply:
+    status: int
+    headers: dict[str, str]  # by their names in lower case
+    body: bytes
 
 
 def error_text(error: object) -> str:
@@ -44,11 +61,32 @@ class Endpoint:
         self._authority, self._prefix = parts.netloc, quote(parts.path.rstrip("/").removesuffix("/v1"), "/%")
         self._is_secure = parts.scheme == "https"
 
+    def prepare(self) -> None:
+        """Call it before a run of many requests. On a cluster's own host, its owner then needs no key."""
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each open request is a socket.
+        try:
+            with socket.create_connection((self.host, self.port), _CONNECT_TIMEOUT_S) as connection:
+                self.key = token_for(connection) or self.key
+        except (OSError, UnicodeError) as error:
+            raise self.no_answer(getattr(error, "strerror", None) or error) from None
+
+    def no_answer(self, cause: object) -> ClusterError:
+        return ClusterError(f"No server answers at {self.url} ({cause}): check the URL.")
+
     async def request(self, path: str, body: dict[str, Any] | None, on_line: Callable[[bytes], None]) -> None:
         """GET, or POST if there is a body. `on_line` gets each line of the reply, and may raise `RequestFailed`."""
-        reply, loop = _Reply(on_line), asyncio.get_running_loop()
+        await self._exchange(path, body, _LineReader(on_line), self._timeout_s)
+
+    async def fetch(self, path: str, body: dict[str, Any] | None, timeout_s: float) -> WholeReply:
+        """As `request`, but it gives the whole reply, whatever its status."""
+        await self._exchange(path, body, reader := _WholeReader(), timeout_s)
+        return WholeReply(reader.status, reader.headers, bytes(reader.body))
+
+    async def _exchange(self, path: str, body: dict[str, Any] | None, reply: "_Reader", timeout_s: float) -> None:
+        loop = asyncio.get_running_loop()
         try:
-            with anyio.fail_after(self._timeout_s):
+            with anyio.fail_after(timeout_s):
                 transport, _ = await loop.create_connection(lambda: reply, self.host, self.port, ssl=self._is_secure)
                 try:
                     transport.write(self._encode(path, body))
@@ -56,7 +94,7 @@ class Endpoint:
                 finally:
                     transport.abort()
         except TimeoutError:
-            raise RequestFailed(f"no complete answer within {self._timeout_s:g} s") from None
+            raise RequestTimedOut(f"no complete answer within {timeout_s:g} s") from None
         except (OSError, UnicodeError) as error:
             cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
             raise RequestFailed(cause) from None
@@ -74,13 +112,13 @@ class Endpoint:
         return "\r\n".join([*head, "", ""]).encode(errors="surrogateescape") + content
 
 
-class _Reply(asyncio.Protocol):
+class _Reader(asyncio.Protocol):
     """asyncio and the parser call these methods."""
 
-    def __init__(self, on_line: Callable[[bytes], None]) -> None:
+    def __init__(self) -> None:
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.status = 0
         self._parser = httptools.HttpResponseParser(self)
-        self._on_line, self._unread, self._status = on_line, b"", 0
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -91,14 +129,40 @@ class _Reply(asyncio.Protocol):
             self._finish(RequestFailed("the reply is not HTTP"))
 
     def connection_lost(self, error: Exception | None) -> None:
-        """This is how a reply with no stated length ends. Its reader can tell whether it is whole."""
-        self._finish(self._refusal() if self._status else RequestFailed("the connection was closed with no reply"))
+        """This is how a reply with no stated length ends."""
+        self._finish(None if self.status else RequestFailed("the connection was closed with no reply"))
+        del self._parser  # It refers back to this, which would keep the reply's bytes until a collection.
 
     def on_headers_complete(self) -> None:
-        self._status = self._parser.get_status_code()
+        self.status = self._parser.get_status_code()
+
+    def on_message_complete(self) -> None:
+        self._finish(None)
+
+    def _conclude(self) -> None:
+        """Called at the reply's end. It may raise `RequestFailed`."""
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self.finished.done():
+            return
+        try:
+            if error:
+                raise error
+            self._conclude()
+            self.finished.set_result(None)
+        except Exception as failure:
+            self.finished.set_exception(failure)
+
+
+class _LineReader(_Reader):
+    """Whoever gets the lines can tell whether they are all."""
+
+    def __init__(self, on_line: Callable[[bytes], None]) -> None:
+        super().__init__()
+        self._on_line, self._unread = on_line, b""
 
     def on_body(self, data: bytes) -> None:
-        if self._status != 200:
+        if self.status != 200:
             self._unread = (self._unread + data)[:_MAX_REFUSAL_BYTES]
             return
         *lines, self._unread = (self._unread + data).split(b"\n")
@@ -107,25 +171,30 @@ class _Reply(asyncio.Protocol):
         if len(self._unread) > _MAX_LINE_BYTES:
             raise RequestFailed(f"a line of the reply is longer than {_MAX_LINE_BYTES >> 20} MiB")
 
-    def on_message_complete(self) -> None:
-        self._finish(self._refusal())
-
-    def _refusal(self) -> RequestFailed | None:
-        if self._status == 200:
-            return None
+    def _conclude(self) -> None:
+        if self.status == 200:
+            self._on_line(self._unread)
+            return
         try:
             reason = json.loads(self._unread)
         except ValueError:
             reason = self._unread.decode(errors="replace")
-        return RequestFailed(f"HTTP {self._status}: {error_text(reason)}", self._status)
+        raise RequestFailed(f"HTTP {self.status}: {error_text(reason)}", self.status)
 
-    def _finish(self, error: BaseException | None) -> None:
-        if self.finished.done():
-            return
-        try:
-            if error:
-                raise error
-            self._on_line(self._unread)
-            self.finished.set_result(None)
-        except Exception as failure:
-            self.finished.set_exception(failure)
+
+class _WholeReader(_Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self.headers: dict[str, str] = {}
+        self.body = bytearray()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_body(self, data: bytes) -> None:
+        self.body += data
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if error or self.headers.keys() & {"content-length", "transfer-encoding"}:
+            self._finish(RequestFailed("the connection was closed before the reply's end"))
+        super().connection_lost(error)

@@ -1,0 +1,1 @@
+"""`paddock run-batch`: a file of requests in, and a file of results out."""
