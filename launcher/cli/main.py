@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from ipc.errors import Refused
 from ipc.version import VERSION
 from launcher.cli.commands.common import leave
 from launcher.cli.commands.hints import describe_second_value, describe_unknown
@@ -30,6 +31,7 @@ _MODULES = {
     "stop": "control",
     "check": "check",
 }
+_TAKE_SETTINGS = ("serve", "run-batch")
 _ALLOCATIONS_PER_COLLECTION = 20_000  # At Python's 700, a tenth of the start-up goes to collecting nothing.
 
 app = typer.Typer(
@@ -44,6 +46,8 @@ app = typer.Typer(
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """A flag's last value wins, so that a script's defaults can be overridden. The others may be secrets."""
+        if self.name in _TAKE_SETTINGS and not {"-h", "--help"} & set(args):
+            self._refuse_other_servers_settings(ctx, args)
         _, surplus, given = self.make_parser(ctx).parse_args(list(args))
         repeatable = [name for option in given if option.multiple for name in option.opts]
         if problem := describe_second_value(args, repeatable, has_surplus=bool(surplus)):
@@ -53,6 +57,15 @@ class _Command(TyperCommand):
                 names = "/".join([*option.opts, *option.secondary_opts])
                 print(f"paddock: {names} was given {count} times, and only the last counts.", file=sys.stderr)
         return super().parse_args(ctx, args)
+
+    def _refuse_other_servers_settings(self, ctx: Any, args: list[str]) -> None:
+        from launcher.cli.migration.report import migration_report
+        from launcher.settings.config import Config
+
+        own = [option for option in self.get_params(ctx) if option.name not in Config.model_fields]
+        takes_value = {name: not getattr(option, "is_flag", False) for option in own for name in option.opts}
+        if report := migration_report(str(self.name), args, takes_value):
+            raise Refused(report)
 
 
 def _print_version(asked: bool) -> None:
@@ -91,6 +104,8 @@ def main() -> None:
         app.command(name, cls=_Command)(getattr(module, name.replace("-", "_")))
     try:
         leave(app(words, prog_name="paddock", standalone_mode=False) or 0)
+    except Refused as error:
+        leave(2, str(error))
     except StartFailed as error:
         leave(2 if error.exit_status == 2 else 1, "The cluster did not start.")  # It has said why.
     except ClusterError as error:

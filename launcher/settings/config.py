@@ -18,6 +18,7 @@ CONFIG_VERSION = 1
 COUNT_SETTINGS = {"mixed": "data_parallel_size", "prefill": "prefill", "decode": "decode"}  # by role
 REPEATABLE = ("api_key", "served_model_name")  # They take one text, or several.
 BUILT_IN_RUNNER = "worker.paddle_runner:PaddleRunner"
+SECRETS = ("api_key", "kvcache_storage_url")  # No message may show their values.
 
 
 def _comma_list(value: object) -> object:
@@ -156,6 +157,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def is_switch(name: str) -> bool:
+    return name in Config.model_fields and Config.model_fields[name].annotation in (bool, bool | None)
+
+
 def make_config(settings: dict[str, Any]) -> Config:
     for name in settings:
         if name not in Config.model_fields:
@@ -173,11 +178,20 @@ def make_config(settings: dict[str, Any]) -> Config:
             rule = "it is not text in this locale's encoding, so set PYTHONUTF8=1 or a UTF-8 locale"
         if name == "quantization":  # vLLM's flag names the checkpoint's format.
             rule += ". A checkpoint in AWQ, GPTQ, FP8 or compressed-tensors needs no flag, as its config.json says so"
-        shown = "that" if name in ("api_key", "kvcache_storage_url") else repr(first["input"])
+        shown = "that" if name in SECRETS else repr(first["input"])
         raise Refused(f"{'MODEL' if name == 'model' else flag(name)} cannot be {shown}: {rule}.") from None
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    settings = parse_config_file(path)
+    try:
+        make_config({"model": "given elsewhere"} | settings)
+    except Refused as error:
+        raise Refused(f"In the config file {path}: {error}") from None
+    return settings
+
+
+def parse_config_file(path: Path) -> dict[str, Any]:
     """Keys may have hyphens or underscores, in either case. A null leaves the default."""
     try:
         data = path.read_bytes()
@@ -210,10 +224,6 @@ def read_config_file(path: Path) -> dict[str, Any]:
     version = settings.pop("version", CONFIG_VERSION)
     if str(version).strip().removesuffix(".0") != str(CONFIG_VERSION):
         raise Refused(f"The config file {path} has version {version!r}, but this Paddock reads {CONFIG_VERSION}.")
-    try:
-        make_config({"model": "given elsewhere"} | settings)
-    except Refused as error:
-        raise Refused(f"In the config file {path}: {error}") from None
     return settings
 
 

@@ -1,4 +1,5 @@
 import json
+import shlex
 import socket
 
 import pytest
@@ -31,6 +32,13 @@ def assert_refused(result, *words):
 )
 def test_a_bad_configuration_is_refused_before_any_weights_load(flags, words):
     assert_refused(paddock("serve", TINY, "--port=0", *flags), *words)
+
+
+def test_another_servers_flags_get_one_report_and_a_command_that_works():
+    result = paddock("serve", "--model", TINY, "--trust-remote-code", "--max_model_len=1k", "--dry-run", "--json")
+    assert result.returncode == 2 and "--trust-remote-code  safe to drop" in result.stderr
+    plan = json.loads(paddock(*shlex.split(result.stderr.splitlines()[-1])[1:]).stdout)
+    assert plan["config"]["max_model_len"] == 1000
 
 
 def test_a_busy_port_is_refused():

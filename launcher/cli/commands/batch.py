@@ -25,7 +25,7 @@ _INTERRUPTED = 130  # the exit status, as a shell gives for Ctrl-C
 def run_batch(
     input_file: Annotated[Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch JSONL.")],
     output_file: Annotated[Path, typer.Option("--output-file", "-o", help="Results. Those that it has are kept.")],
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Start a cluster for this batch.")] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="Start a cluster for this batch.")] = None,
     url: Annotated[str | None, typer.Option(help=f"A running cluster. Default: {DEFAULT_URL}.")] = None,
     concurrency: Annotated[
         int | None,
@@ -36,7 +36,7 @@ def run_batch(
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
-    """Run a file of requests, on a running cluster or, with MODEL and the flags of serve, on one of its own."""
+    """Run a file of requests. It uses a running cluster, or starts one from MODEL and the flags of serve."""
     setproctitle("paddock: run-batch")  # At once, to take any key or password out of `ps`.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     import asyncio

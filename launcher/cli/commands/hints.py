@@ -1,36 +1,15 @@
-"""What to say of flags that a command does not take so. Most come from other servers: see docs/migrating.md."""
+"""What to say of flags that a command does not take so. Other servers' settings get more: see cli/migration."""
 
 import difflib
 import os
 import re
 
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
-_INSTEAD = {
-    "--model": "give MODEL with no flag",
-    "-tp": "use --tensor-parallel-size",
-    "--tp": "use --tensor-parallel-size",
-    "-dp": "use --data-parallel-size",
-    "--dp": "use --data-parallel-size",
-    "--enforce-eager": "use --no-use-cudagraph",
-    "--splitwise-role": "use --prefill and --decode",
-    "--kv-transfer-config": "use --prefill and --decode",
-    "--kv-offloading-size": "use --swap-space",
-    "--distributed-executor-backend": "for Ray, use --ray-address",
-    "--enable-log-requests": "use --log-prompts",
-    "--dtype": "drop it, as weights are kept in bfloat16 unless they are quantized",
-    "-q": "a quantized checkpoint needs no flag; for any other, use --quantization wint8 or wint4",
-    "--kv-cache-dtype": "drop it, as KV is kept in bfloat16",
-    "--trust-remote-code": "drop it, as no code of a model's is run",
-    "--reasoning-parser": "drop it, as that is always on",
-    "--enable-auto-tool-choice": "drop it, as that is always on",
-    "--engine-worker-queue-port": "drop it, as one host's processes use no port",
-    "--cache-queue-port": "drop it, as one host's processes use no port",
-}
 
 
 def describe_unknown(words: list[str], known: list[str]) -> str:
     """All the unknown flags at once, each with the way out if there is one."""
-    instead = {"--port": "use --url", "--host": "use --url"} if "--url" in known else _INSTEAD
+    instead = {"--port": "use --url", "--host": "use --url"} if "--url" in known else {}
     flags = [word.partition("=")[0] for word in words if word.startswith("-") and word.lstrip("-")[:1].isalpha()]
     described = []
     for flag in dict.fromkeys(flag for flag in flags if flag not in known):
@@ -53,7 +32,7 @@ def describe_second_value(words: list[str], repeatable: list[str], *, has_surplu
             followers.append((flag, words[after]))
     if not has_surplus and not any(word.partition("=")[0] == "--config" for word in words):
         return None  # Nothing else can name the model.
-    suspects = [flag for flag, follower in followers if not _looks_like_model(follower)]
+    suspects = [flag for flag, follower in followers if not looks_like_model(follower)]
     if not suspects and has_surplus:
         suspects = [flag for flag, _ in followers]
     if not suspects:
@@ -65,5 +44,5 @@ def describe_second_value(words: list[str], repeatable: list[str], *, has_surplu
     )
 
 
-def _looks_like_model(word: str) -> bool:
+def looks_like_model(word: str) -> bool:
     return os.path.isdir(os.path.expanduser(word)) or bool(_HUB_NAME.fullmatch(word))

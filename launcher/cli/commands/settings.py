@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.settings.config import REPEATABLE, Config, flag, make_config, read_config_file
+from launcher.settings.config import REPEATABLE, Config, flag, is_switch, make_config, read_config_file
 
 ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file of these settings. Flags win over it.")]
 
@@ -22,12 +22,11 @@ def with_settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
     for name, field in Config.model_fields.items():
         if name == "model":
             continue
-        is_switch = field.annotation in (bool, bool | None)
-        names = f"{flag(name)}/{flag('no_' + name)}" if is_switch else flag(name)
-        shown = ("on" if field.default else "off") if is_switch else field.default
+        names = f"{flag(name)}/{flag('no_' + name)}" if is_switch(name) else flag(name)
+        shown = ("on" if field.default else "off") if is_switch(name) else field.default
         default = "" if field.default in (None, "", []) else f" Default: {shown}."
         option = typer.Option(None, names, help=f"{field.description}{default}", metavar="VALUE", show_default=False)
-        kind = bool | None if is_switch else list[str] | None if name in REPEATABLE else str | None
+        kind = bool | None if is_switch(name) else list[str] | None if name in REPEATABLE else str | None
         own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind))
         command.__annotations__[name] = kind
     command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]

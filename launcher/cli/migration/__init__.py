@@ -1,0 +1,1 @@
+"""One report on all the settings of a vLLM or FastDeploy command line or config file."""
