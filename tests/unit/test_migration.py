@@ -60,7 +60,23 @@ def test_a_file_of_fastdeploy_is_judged_with_the_flags_which_win(tmp_path):
         "enable_expert_parallel": "safe to drop",
         "max_num_seqs": "not supported",
     }
-    assert words == "org/name --max-model-len 200 --no-use-cudagraph"
+    assert words == "org/name --no-use-cudagraph --max-model-len 200"
+
+
+def test_a_flag_turns_off_what_the_file_turns_on(tmp_path):
+    (tmp_path / "c.yaml").write_text("enforce-eager: true\n")
+    verdicts, words = read(f"m --config {tmp_path}/c.yaml --no-enforce-eager")
+    assert (verdicts["enforce_eager"], words) == ("safe to drop", "m")
+
+
+def test_no_word_is_left_out_in_silence():
+    verdicts, words = read("first stray --model second --dry-run astray")
+    assert verdicts == {"MODEL": "the same", "--model": "renamed", "stray": "not supported", "astray": "not supported"}
+    assert words == "second --dry-run"
+
+
+def test_a_batch_for_a_running_cluster_is_given_no_model():
+    assert migration_report("run-batch", ["-i", "in", "--dtype", "auto"], OWN).endswith("paddock run-batch -i in")
 
 
 @pytest.mark.parametrize(
@@ -78,6 +94,14 @@ def test_a_file_of_fastdeploy_is_judged_with_the_flags_which_win(tmp_path):
         ("--tool-call-parser absent", "not supported"),
         ("--distributed-executor-backend ray", "renamed"),
         ("--max-model-len -1", "safe to drop"),
+        ("--limit-mm-per-prompt image=4,video=0", "safe to drop"),
+        ("--limit-mm-per-prompt image=100", "not supported"),
+        ("""--limit-mm-per-prompt '{"image": 1, "video": 1}'""", "not supported"),
+        ("--reasoning-parser qwen3", "safe to drop"),
+        ("--reasoning-parser mistral", "not supported"),
+        ("""--speculative-config '{"method": "ngram", "prompt_lookup_max": 4}'""", "renamed"),
+        ("""--speculative-config '{"method": "mtp"}'""", "not supported"),
+        ("--chat-template", "not supported"),
     ],
 )
 def test_a_verdict_follows_the_value(setting, verdict):

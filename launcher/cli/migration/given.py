@@ -17,7 +17,7 @@ _FLAG = re.compile(r"(--?)(O(?=\d)|[A-Za-z][\w-]*)(?:\.([\w.-]+))?(.*)", re.DOTA
 @dataclass(frozen=True)
 class Given:
     written: str  # the flag, or the key of a file
-    name: str
+    name: str  # empty for a word that belongs to no flag
     value: Any
     is_flag: bool
 
@@ -39,12 +39,14 @@ def read_words(words: list[str], own_flags: dict[str, bool]) -> tuple[list[Given
     """The settings, and the words of `own_flags`: the command's other flags, each with whether it takes a value."""
     first_words, flags = _split(words, own_flags)
     model = first_words[0] if first_words else _take_model(flags)
-    given = {"model": Given("MODEL", "model", model, True)} if model else {}
+    given = {"MODEL": Given("MODEL", "model", model, True)} if model else {}
+    strays = first_words[1:]
     own_words = []
     for each in flags:
         name, values = each.name, each.words
         if each.written in own_flags:
             own_words += [each.written, *values[: each.takes_value]]
+            strays += values[each.takes_value :]
             continue
         value: Any = values if len(values) > 1 or name in REPEATABLE else values[0] if values else True
         if name.startswith("no_"):
@@ -55,7 +57,7 @@ def read_words(words: list[str], own_flags: dict[str, bool]) -> tuple[list[Given
         elif name in REPEATABLE and isinstance(earlier, list):
             value = earlier + values
         given[name] = Given(each.written, name, value, True)
-    return list(given.values()), own_words
+    return [*given.values(), *(Given(word, "", word, True) for word in strays)], own_words
 
 
 def _split(words: list[str], own_flags: dict[str, bool]) -> tuple[list[str], list[_Flag]]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ipc.errors import Refused
-from launcher.frontend.reply.formats import choose_format
 
 Verdict = Literal["the same", "renamed", "safe to drop", "not supported"]
 
@@ -61,6 +60,24 @@ def _executor(value: Any) -> Advice:
     return _becomes(ray_address="auto") if value == "ray" else _drop("Paddock starts its own processes")
 
 
+def _media_limits(value: Any) -> Advice:
+    from launcher.frontend.prompt.media.prompt import MAX_IMAGES  # Every start reads this module, and few get here.
+
+    counts = _as_object(value) or dict(re.findall(r"(\w+)=(\d+)", str(value)))  # as older releases of vLLM have it
+    fits = all(
+        str(count).isdecimal() and float(count) <= (MAX_IMAGES if kind == "image" else 0)
+        for kind, count in counts.items()
+    )
+    return (_drop if fits else _lacks)(f"a request may have up to {MAX_IMAGES} images, and no video or audio")
+
+
+def _reasoning(value: Any) -> Advice:
+    if value in ("granite", "mistral", "openai_gptoss"):
+        return _lacks("only reasoning in <think> tags is parsed")
+    return _drop("reasoning in <think> tags is always parsed")
+
+
+_NGRAM_SIZES = {"prompt_lookup_min", "prompt_lookup_max", "min_ngram_size", "max_ngram_size"}
 _ROLES = "one command starts both roles: use --prefill N --decode N"
 _HOSTS = "a replica stays on one host; others add replicas with --listen and `paddock join`"
 _ROWS: dict[str, Rule] = {
@@ -95,7 +112,7 @@ _ROWS: dict[str, Rule] = {
     "logits_processors tool_parser_plugin reasoning_parser_plugin tool_server middleware worker_cls": _lacks(
         "there are no such plugins"
     ),
-    "reasoning_parser enable_reasoning": _drop("reasoning in <think> tags is always parsed"),
+    "reasoning_parser enable_reasoning": _reasoning,
     "enable_auto_tool_choice enable_logprob enable_mm enable_prompt_tokens_details enable_request_id_headers": _drop(
         "it is always on"
     ),
@@ -104,7 +121,7 @@ _ROWS: dict[str, Rule] = {
     ),
     "speculative_model num_speculative_tokens spec_method spec_model spec_tokens": _lacks("use --speculative-config"),
     # Images
-    "limit_mm_per_prompt": _drop("a request may have up to 32 images"),
+    "limit_mm_per_prompt": _media_limits,
     "mm_processor_kwargs": _lacks("send mm_processor_kwargs in each request"),
     "allowed_local_media_path": _lacks("send a file as a data: URL"),
     "mm_processor_cache_gb disable_mm_preprocessor_cache max_encoder_cache max_processor_cache": _drop(
@@ -114,6 +131,7 @@ _ROWS: dict[str, Rule] = {
     "enable_chunked_prefill max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold": _drop(
         "prompts are always computed in chunks of --max-num-batched-tokens"
     ),
+    "enable_output_caching": _drop("answers are cached as prompts are, with --enable-prefix-caching"),
     "kv_cache_ratio static_decode_blocks": _drop("prompts and answers share one pool"),
     "device_memory_utilization": _renamed("gpu_memory_utilization"),
     "kv_offloading_size": _renamed("swap_space"),
@@ -199,7 +217,12 @@ def advise_on_value(name: str, value: Any) -> Advice | None:
     if short and name in ("max_model_len", "max_num_batched_tokens"):
         unit = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]]
         return _becomes(**{name: round(float(short[1]) * unit)})
+    if name == "speculative_config" and _NGRAM_SIZES & (options := _as_object(value)).keys():
+        kept = {key: each for key, each in options.items() if key not in _NGRAM_SIZES}
+        return _becomes("the sizes of n-grams cannot be set", speculative_config=kept)
     if name == "tool_call_parser":
+        from launcher.frontend.reply.formats import choose_format
+
         try:
             choose_format(text, "")
         except Refused as error:

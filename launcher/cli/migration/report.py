@@ -24,11 +24,11 @@ def migration_report(command: str, words: list[str], own_flags: dict[str, bool])
         at = own_words.index("--config")
         if (path := Path(own_words[at + 1])).is_file():  # A pipe can be read only once.
             given, own_words[at : at + 2] = read_file(path) + given, []
-    judged = [(each, _judge(each)) for each in given]
-    changed = [each for each, advice in judged if advice.verdict != "the same"]
+    winners = {each.name: each for each in given if each.name}  # The flags come last, and so win over the file.
+    judged = [(each, _judge(each, winners.get(each.name, each))) for each in given]
+    changed = [each for each, advice in judged if each.name and advice.verdict != "the same"]
     if len(changed) < 2 and not any(map(_is_foreign, changed)):
         return None
-    # The flags come last, and so win over the file.
     settings = {name: value for _, advice in judged for name, value in advice.settings.items()}
     rows = [
         [each.written, verdict, _describe(advice)]
@@ -38,13 +38,15 @@ def migration_report(command: str, words: list[str], own_flags: dict[str, bool])
     ]
     lacks = any(advice.verdict == "not supported" for _, advice in judged)
     notes = [_HOST_NOTE] if command == "serve" and "host" not in settings else []
+    if settings or command == "serve":  # A batch for a running cluster has no MODEL.
+        settings = {"model": "MODEL"} | settings
     return "\n\n".join(
         [
             f"Nothing was started, since {len(changed)} setting(s) must change.",
             plain_table(["SETTING", "IN PADDOCK", "NOTE"], rows),
             *notes,
             "Without what is not supported, the command is:" if lacks else "The command is:",
-            "  " + shlex.join(["paddock", command, *_as_words({"model": "MODEL"} | settings), *own_words]),
+            "  " + shlex.join(["paddock", command, *_as_words(settings), *own_words]),
         ]
     )
 
@@ -62,7 +64,16 @@ def _is_spelled_otherwise(given: Given) -> bool:
     return given.is_flag and (given.written not in spellings or isinstance(given.value, dict))
 
 
-def _judge(given: Given) -> Advice:
+def _judge(given: Given, winner: Given) -> Advice:
+    if not given.name:
+        return Advice("not supported", "it belongs to no flag, and there is one MODEL")
+    advice = _judge_alone(given)
+    if winner is given:
+        return advice
+    return Advice("the same" if advice.verdict == "the same" else "safe to drop", f"{winner.written} overrides it")
+
+
+def _judge_alone(given: Given) -> Advice:
     name, value = given.name, given.value
     if name in Config.model_fields:
         advice = advise_on_value(name, value) or _keep(given)
@@ -83,6 +94,8 @@ def _judge(given: Given) -> Advice:
 
 
 def _keep(given: Given) -> Advice:
+    if given.is_flag and given.value is True and not is_switch(given.name):
+        return Advice("not supported", "it needs a value")
     same = Advice("the same", NOTES.get(given.name, ""), {given.name: given.value})
     has_several = given.is_flag and isinstance(given.value, list) and given.name not in REPEATABLE
     return replace(same, verdict="renamed") if has_several or _is_spelled_otherwise(given) else same
