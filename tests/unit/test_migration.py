@@ -69,6 +69,12 @@ def test_a_flag_turns_off_what_the_file_turns_on(tmp_path):
     assert (verdicts["enforce_eager"], words) == ("safe to drop", "m")
 
 
+def test_only_the_last_config_file_counts(tmp_path):
+    (tmp_path / "old.yaml").write_text("enforce-eager: true\n")
+    (tmp_path / "new.yaml").write_text("port: 1\n")
+    assert report(f"m --config {tmp_path}/old.yaml --config {tmp_path}/new.yaml") is None
+
+
 def test_no_word_is_left_out_in_silence():
     verdicts, words = read("first stray --model second --dry-run astray")
     assert verdicts == {"MODEL": "the same", "--model": "renamed", "stray": "not supported", "astray": "not supported"}

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,11 @@ def read_words(words: list[str], own_flags: dict[str, bool]) -> tuple[list[Given
     model = first_words[0] if first_words else _take_model(flags)
     given = {"MODEL": Given("MODEL", "model", model, True)} if model else {}
     strays = first_words[1:]
-    own_words = []
+    own_words = {}  # A flag's last value wins.
     for each in flags:
         name, values = each.name, each.words
         if each.written in own_flags:
-            own_words += [each.written, *values[: each.takes_value]]
+            own_words[each.written] = [each.written, *values[: each.takes_value]]
             strays += values[each.takes_value :]
             continue
         value: Any = values if len(values) > 1 or name in REPEATABLE else values[0] if values else True
@@ -57,7 +57,8 @@ def read_words(words: list[str], own_flags: dict[str, bool]) -> tuple[list[Given
         elif name in REPEATABLE and isinstance(earlier, list):
             value = earlier + values
         given[name] = Given(each.written, name, value, True)
-    return [*given.values(), *(Given(word, "", word, True) for word in strays)], own_words
+    settings = [*given.values(), *(Given(word, "", word, True) for word in strays)]
+    return settings, list(chain(*own_words.values()))
 
 
 def _split(words: list[str], own_flags: dict[str, bool]) -> tuple[list[str], list[_Flag]]:
