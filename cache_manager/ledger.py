@@ -89,6 +89,8 @@ class Ledger:
         for pool in self.pools.values():
             for lease in list(pool.waiting):
                 self.handle(End(lease.id, True))
+        for lease in self.leases.values():
+            lease.preempted = False  # The last controller may not have acted on it.
         filling = {move.lease for move in self.moves.values() if move.fills}
         return [lease.describe(self.block_size, is_filling=lease in filling) for lease in self.leases.values()]
 

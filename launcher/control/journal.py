@@ -63,15 +63,16 @@ class Journal:
     front_end: Address
     job_id: int  # by which its front end knows it
     job: Job
-    root: bytes
     tokens: list[int]
-    keys: list[bytes]  # of the prompt's full blocks
+    root: bytes = b""
+    keys: list[bytes] = field(default_factory=list)  # of the prompt's full blocks
     scores: list[Token] = field(default_factory=list)  # of the prompt's tokens, from the second
     home: Lease | None = None
     donor: Lease | None = None
     queued: bool = False
     ended: bool = False  # Its client has had all that it will get.
     deserted: bool = False  # Its client has left.
+    lacks_pixels: bool = False  # They have gone with its front end.
     releasing: bool = False  # Its leases are to end: it has ended, or starts again from its tokens.
     private: bool = False  # It finds only its own blocks, and leaves none behind.
     keep_blocks: bool = True  # those that it computed
@@ -84,6 +85,10 @@ class Journal:
     strikes: int = 0  # deaths of its worker since its last token
     convictions: int = 0  # deaths in a step that it had to itself, since its last progress
     charges: list[Charge] = field(default_factory=list)  # for those deaths
+
+    def note_earlier_progress(self) -> None:
+        """An earlier controller has placed it, and has counted what it found in the cache."""
+        self.has_progress, self.may_borrow, self.first_computed = True, False, self.cached_tokens
 
     @property
     def leases(self) -> list[Lease]:
@@ -107,7 +112,7 @@ class Journal:
     @property
     def may_be_poison(self) -> bool:
         """Then it goes on even if it is deserted: only its conviction refunds the restarts that it caused."""
-        return self.strikes > 0 and not self.has_output
+        return self.strikes > 0 and not (self.has_output or self.lacks_pixels)
 
     @property
     def has_output(self) -> bool:

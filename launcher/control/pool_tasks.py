@@ -1,69 +1,63 @@
 """Gives each cache manager its task, once the workers on its host have reported their KV shape and free memory."""
 
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 
 from cache_manager.keys import digest
 from ipc.errors import Refused
-from ipc.kv import KVShape
-from ipc.messages import Loaded, Manage
+from ipc.messages import Loaded, Manage, PeerSettings
 from ipc.sizes import readable
-from launcher.control.capacity import Capacity
-from launcher.host.links.roster import Hosts
-from launcher.log.console import stage
-from launcher.planning.plan import ReplicaPlan, runs_draft_model, with_counts
+from launcher.control.effects import Effects
+from launcher.control.state import State
+from launcher.planning.plan import Place, ReplicaPlan, runs_draft_model, with_counts
 from launcher.planning.sizing import PoolSizes, draft_blocks, pool_room, size_pools, weight_bytes
-from launcher.settings.rules import Resolved
+from launcher.protocol.control import HostJoined
+from launcher.protocol.events import Stage
+from launcher.protocol.names import manager_name
 
-log = logging.getLogger(__name__)
+_READING_LAG_S = 10.0  # A card's reading can be a few seconds old, and another host's comes later still.
+
+
+def peers_of(host: HostJoined, role: str) -> PeerSettings | None:
+    """A host has up to two cache managers, and each takes three ports."""
+    peers = host.peers
+    return replace(peers, port=peers.port + 3) if peers and peers.port and role == "decode" else peers
 
 
 class PoolTasks:
-    def __init__(
-        self, config: Resolved, content: bytes, hosts: Hosts, capacity: Capacity, on_shorter: Callable[[int], None]
-    ) -> None:
-        self._config, self._content, self._hosts, self._capacity = config, content, hosts, capacity
-        self._on_shorter = on_shorter
-        self.model_identity = b""
-        self._whole: KVShape | None = None
-        self._host_bytes: dict[tuple[str, str], int] = {}  # that one more replica takes, by host and role
-        self._card_bytes: dict[tuple[str, str], int] = {}  # likewise, on each of its cards
+    def __init__(self, state: State, effects: Effects, content: bytes) -> None:
+        self._state, self._effects, self._content = state, effects, content
+        self._last_seen: dict[tuple[str, frozenset[Place]], tuple[ReplicaPlan, float]] = {}
 
     def make(self, node: str, replicas: list[tuple[str, list[Loaded]]]) -> dict[str, Manage]:
         """`replicas` has each one's role, and its ranks' reports. The tasks are by role."""
-        config, host, first = self._config, self._hosts.by_node[node], replicas[0][1][0]
-        if self._whole is None:
-            stage("profile", f"{first.description}; steps need up to {readable(first.working_bytes)} on each device")
-        elif first.shape.whole() != self._whole:
-            raise Refused(f"Its workers keep KV as {first.shape.whole()}, and the cluster's as {self._whole}.")
+        state, effects, config, first = self._state, self._effects, self._state.config, replicas[0][1][0]
+        if state.sizing.whole is None:
+            text = f"{first.description}; steps need up to {readable(first.working_bytes)} on each device"
+            effects.report(Stage("profile", text))
+        elif first.shape.whole() != state.sizing.whole:
+            raise Refused(f"Its workers keep KV as {first.shape.whole()}, and the cluster's as {state.sizing.whole}.")
         for words in dict.fromkeys(filter(None, (ranks[0].speculation for _, ranks in replicas))):
-            log.info("speculation%s: %s", f" on host {node}" if node else "", words)
+            effects.log(f"speculation{node and f' on host {node}'}: {words}")
         try:
             sizes = self._size(node, replicas)
         except Refused as error:
             raise Refused(f"On host {node}: {error}" if node else str(error)) from None
         shapes, blocks, size = sizes.shapes, sizes.device_blocks, config.block_size
         if choice := sizes.shortened:
-            log.log(choice.level, "chose %s%s", f"for host {node} " if node else "", choice)
-            self._config = config.model_copy(update={"max_model_len": choice.value})
-            self._on_shorter(choice.value)
-        if self._whole is None:
+            effects.log(f"chose {node and f'for host {node} '}{choice}", choice.level)
+            state.sizing = replace(state.sizing, max_model_len=choice.value)
+        if state.sizing.whole is None:
             total = sum(sizes.replica_bytes(role, config) for role, _ in replicas)
             tier = f"; {sizes.host_blocks} blocks in each host pool" if sizes.host_blocks else ""
             tier += f"; {draft_blocks(blocks, size)} blocks in each draft pool" if config.draft else ""
-            stage("pool", f"{blocks} blocks of {size} tokens on each device, up to {readable(total)} in all{tier}")
-            whole = self._whole = first.shape.whole()
+            text = f"{blocks} blocks of {size} tokens on each device, up to {readable(total)} in all{tier}"
+            effects.report(Stage("pool", text))
+            whole = first.shape.whole()
             kv = f"{config.runner} {whole.layout} {whole.layers} {whole.heads} {whole.head_bytes} {size}"
-            self.model_identity = digest(self._content, kv.encode())
-        store = config.kvcache_storage_backend, config.kvcache_storage_url
-        tasks = {
-            role: Manage(
-                role, size, shapes[role], blocks, sizes.host_blocks, *store, self.model_identity, host.peers(role)
-            )
-            for role in shapes
-        }
+            state.sizing = replace(state.sizing, whole=whole, model_identity=digest(self._content, kv.encode()))
+        identity = state.sizing.model_identity
+        tasks = {role: Manage(role, size, shapes[role], blocks, sizes.host_blocks, None, "", identity) for role in shapes}
         for role in shapes:
             if config.draft and runs_draft_model(role, 0):
                 tasks[role] = replace(
@@ -71,19 +65,30 @@ class PoolTasks:
                 )
         return tasks
 
+    def with_secrets(self, task: Manage, node: str) -> Manage:
+        """The record has each task without the store's URL and the secret of the hosts' links."""
+        config, peers = self._state.config, peers_of(self._state.hosts[node].offer, task.role)
+        return replace(
+            task, store_backend=config.kvcache_storage_backend, store_url=config.kvcache_storage_url, peers=peers
+        )
+
     def _size(self, node: str, replicas: list[tuple[str, list[Loaded]]]) -> PoolSizes:
-        config = with_counts(self._config, Counter(role for role, _ in replicas))
-        if self._capacity.has_served:  # Clients rely on the limit by now, and any request may move to these pools.
-            config = config.model_copy(update={"may_shorten": False})
-        free, by_card = self._hosts.by_node[node].free_bytes(), defaultdict(list)
+        state, host = self._state, self._state.hosts[node]
+        # Once it has served, clients rely on the limit, and any request may move to these pools.
+        may_shorten = state.config.may_shorten and not state.has_served
+        config = with_counts(state.config, Counter(role for role, _ in replicas)).model_copy(
+            update={"max_model_len": state.sizing.max_model_len, "may_shorten": may_shorten}
+        )
+        free, by_card = host.memory.host_bytes, defaultdict(list)
         for rank in (rank for _, ranks in replicas for rank in ranks):
             if rank.free_bytes is None:
                 free -= rank.working_bytes
             else:
                 by_card[rank.device].append(rank)
-        site, pools = self._capacity.sites.get(node), self._capacity.count_pools(node)  # A leaving host has no site.
+        with_pools = (each for each in state.replicas.values() if each.node == node and each.name in each.manager.pools)
+        pools = Counter(device for each in with_pools for device in each.plan.devices)
         cards = [
-            (rank.shape, pool_room(config, ranks, site.inventory.slots(card) if site else len(ranks), pools[card]))
+            (rank.shape, pool_room(config, ranks, host.offer.inventory.slots(card), pools[card]))
             for card, ranks in by_card.items()
             for rank in ranks
         ]
@@ -92,34 +97,46 @@ class PoolTasks:
         for role, ranks in replicas:
             taken = sizes.replica_bytes(role, config) + sum(rank.working_bytes for rank in ranks)
             if by_card:
-                self._card_bytes[node, role] = taken // len(ranks) + weight_bytes(by_card[ranks[0].device])
+                weights = weight_bytes(by_card[ranks[0].device])
+                state.sizing.card_bytes[manager_name(role, node)] = taken // len(ranks) + weights
             else:
-                self._host_bytes[node, role] = taken  # Its workers map the weights that are there.
+                state.sizing.host_bytes[manager_name(role, node)] = taken  # Its workers map the weights that are there.
         return sizes
 
-    def check_memory(self, old: list[ReplicaPlan], new: list[ReplicaPlan]) -> None:
+    def note_replicas(self) -> None:
+        """The cards' readings may still count the memory of a replica that has only just left."""
+        now, replicas = self._state.now, self._state.replicas.values()
+        self._last_seen = {key: seen for key, seen in self._last_seen.items() if now - seen[1] < _READING_LAG_S}
+        self._last_seen |= {(each.node, each.plan.places): (each.plan, now) for each in replicas}
+
+    def check_memory(self, plans: list[ReplicaPlan]) -> None:
         """Refuse new replicas that their host's or their cards' memory cannot hold."""
-        on_hosts: Counter[str] = Counter()
-        for plans, sign in ((new, 1), (old, -1)):
-            for plan in plans:
-                on_hosts[plan.node] += sign * self._host_bytes.get((plan.node, plan.role), 0)
-        for node, needed in on_hosts.items():
-            if needed > (free := self._hosts.by_node[node].free_bytes()):
+        state = self._state
+        self.note_replicas()
+        for node, needed in (self._on_hosts(plans) - self._on_hosts(state.plans)).items():
+            if needed > (free := state.hosts[node].memory.host_bytes):
                 raise _too_little(needed, free, node)
-        on_cards = self._on_cards(new) - self._on_cards(self._capacity.lately_placed)
-        for node, host in self._hosts.by_node.items():
-            for card in host.report().cards:
+        on_cards = self._on_cards(plans) - self._on_cards([plan for plan, _ in self._last_seen.values()])
+        for node, host in state.hosts.items():
+            for card in host.memory.cards:
                 if card.total_bytes is None or card.used_bytes is None:
                     continue  # Then a pool that does not fit fails its own replica.
                 if (needed := on_cards[node, card.device]) > (free := card.total_bytes - card.used_bytes):
                     raise _too_little(needed, free, f"{card.device} of {node}" if node else card.device)
+
+    def _on_hosts(self, plans: list[ReplicaPlan]) -> Counter[str]:
+        """The bytes that they take, by host."""
+        taken: Counter[str] = Counter()
+        for plan in plans:
+            taken[plan.node] += self._state.sizing.host_bytes.get(manager_name(plan.role, plan.node), 0)
+        return taken
 
     def _on_cards(self, plans: list[ReplicaPlan]) -> Counter[tuple[str, str]]:
         """The bytes that they take, by host and card."""
         taken: Counter[tuple[str, str]] = Counter()
         for plan in plans:
             for card in plan.devices:
-                taken[plan.node, card] += self._card_bytes.get((plan.node, plan.role), 0)
+                taken[plan.node, card] += self._state.sizing.card_bytes.get(manager_name(plan.role, plan.node), 0)
         return taken
 
 

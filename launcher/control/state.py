@@ -8,19 +8,21 @@ from ipc.kv import KVShape
 from launcher.control.journal import Journal, Lease
 from launcher.control.units import Exit, Manager, Phase, Replica
 from launcher.planning.plan import HostSpec, ReplicaPlan, in_order
-from launcher.protocol.control import FreeMemory, HostJoined
+from launcher.protocol.control import FreeMemory, HostJoined, Restart, Scale
 from launcher.protocol.mail import Address
 from launcher.settings.rules import Resolved
 
 
 @dataclass(eq=False)
-class Host:
+class HostState:
     offer: HostJoined
     memory: FreeMemory = field(default_factory=lambda: FreeMemory(0))
     is_surveyed: bool = False  # Its processes are known, and all of them are wanted.
     is_member: bool = False  # Replicas may be placed on it.
     is_leaving: bool = False
-    strays_since: float | None = None  # since when it has had processes that are not wanted
+    has_left: bool = False  # Only its front ends are still in the cluster, until their last requests end.
+    has_strays: bool = False  # processes that the record does not name, by its last census
+    strays_since: float | None = None
 
     @property
     def spec(self) -> HostSpec:
@@ -58,26 +60,33 @@ class State:
     # What is wanted
     counts: dict[str, int]  # of replicas, by role
     changes: dict[int, Change] = field(default_factory=dict)
+    requests: list[Restart | Scale] = field(default_factory=list)  # for changes that have yet to begin
+    askers: dict[int, Address] = field(default_factory=dict)  # of each change
     sizing: Sizing
 
     # What runs
-    hosts: dict[str, Host] = field(default_factory=dict)
+    hosts: dict[str, HostState] = field(default_factory=dict)
     managers: dict[str, Manager] = field(default_factory=dict)
     replicas: dict[str, Replica] = field(default_factory=dict)
     exits: dict[str, Exit] = field(default_factory=dict)  # the last, by process name
     is_assembled: bool = False  # Every host that this controller began with has been surveyed.
+    assembled_at: float = 0.0
     is_recovering: bool = True  # An earlier controller's leases are still being gathered, so nothing is placed.
     has_started: bool = False
     has_served: bool = False
     first_cause: str | None = None  # of a failure, since the cluster was last whole
     fatal: str | None = None  # why the cluster cannot go on
+    is_refusal: bool = False  # That is the fault of its settings.
 
     # The requests
     front_ends: dict[Address, dict[int, Journal]] = field(default_factory=dict)  # each one's journals, by job id
     journals: dict[int, Journal] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
+    queue: list[Journal] = field(default_factory=list)  # those with no home, oldest first
+    parked: dict[int, Journal] = field(default_factory=dict)  # those that wait to learn of their old leases
+    awaited: set[Address] = field(default_factory=set)  # front ends that have yet to submit their jobs again
 
-    # Since they were last reported: by subject and label. A replica keeps its own.
+    # Since they were last reported, by subject and label
     tallies: dict[tuple[str, str], Counter[str]] = field(default_factory=dict)
 
     def new_id(self) -> int:
@@ -86,7 +95,9 @@ class State:
         return (self.epoch << 32) + self.last_id
 
     def tally(self, subject: str, label: str) -> Counter[str]:
-        return self.tallies.setdefault((subject, label), Counter())
+        if (subject, label) not in self.tallies:
+            self.tallies[subject, label] = Counter()
+        return self.tallies[subject, label]
 
     def unit_of(self, process: str) -> Manager | Replica | None:
         return self.managers.get(process) or self.replicas.get(process.rpartition(".")[0])

@@ -1,6 +1,5 @@
 """All that the controller knows of each replica and cache manager. A unit is what starts and stops as one."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -19,6 +18,7 @@ class Phase(Enum):
     LOADING = auto()
     OPENING = auto()  # Its pools have been asked for.
     ATTACHING = auto()
+    SURVEYING = auto()  # It is letting go of whatever an earlier controller placed on it.
     PROBING = auto()  # It must finish a probe before it gets requests.
     READY = auto()
     DRAINING = auto()  # Its requests are moving away.
@@ -26,7 +26,7 @@ class Phase(Enum):
     GIVEN_UP = auto()
 
 
-STARTING = (Phase.LOADING, Phase.OPENING, Phase.ATTACHING, Phase.PROBING)
+STARTING = (Phase.LOADING, Phase.OPENING, Phase.ATTACHING, Phase.SURVEYING, Phase.PROBING)
 AT_REST = (Phase.DOWN, Phase.GIVEN_UP)
 
 
@@ -44,6 +44,15 @@ class Closing:
     due: float
 
 
+@dataclass(eq=False)
+class Orphan:
+    """A lease that an earlier controller opened."""
+
+    held: HeldLease
+    computed: int = 0  # by its worker's account
+    is_preempted: bool = False
+
+
 @dataclass(eq=False, kw_only=True)
 class Unit:
     name: str
@@ -55,7 +64,7 @@ class Unit:
     alive: set[str] = field(default_factory=set)  # its processes that have not been reaped
     start: int = 0  # see `StartReplica`
     starts: int = 0
-    is_surveyed: bool = False  # This start has answered this controller's `Survey`.
+    is_surveyed: bool = False  # This start has answered this controller's `Survey`. What it said before is stale.
     serving_since: float | None = None  # of this start
     failure: str | None = None  # why this start is stopping, if it was not asked to
 
@@ -67,6 +76,7 @@ class Manager(Unit):
     listening: Listening = field(default_factory=lambda: Listening(0, ""))
     usage: Usage = field(default_factory=lambda: Usage([], None))
     pools: dict[str, Pools] = field(default_factory=dict)
+    kept_pools: set[str] = field(default_factory=set)  # the replicas whose pools it had when it was surveyed
     asked_at: list[float] = field(default_factory=list)  # of each `OpenPools` that it has not answered
     closing: list[Closing] = field(default_factory=list)
     stuck_since: float = 0.0  # if its usage has stuck copies
@@ -74,6 +84,11 @@ class Manager(Unit):
     @property
     def address(self) -> Address:
         return Address(self.node, self.name)
+
+    @property
+    def owes_survey(self) -> bool:
+        """Whether it may have leases that this controller does not know of."""
+        return self.is_listening and not self.is_surveyed
 
     @property
     def processes(self) -> list[str]:
@@ -101,10 +116,9 @@ class Replica(Unit):
     last_lease: int = 0
     leases: dict[int, Lease] = field(default_factory=dict)
     abandoned: list[int] = field(default_factory=list)  # leases whose worker SIGKILL has not ended
-    orphans: dict[int, HeldLease] = field(default_factory=dict)  # an earlier controller's leases
+    orphans: dict[int, Orphan] = field(default_factory=dict)
     writes_orphans: bool = False  # Its workers served an earlier controller, and have not let go since.
     keys: set[bytes] = field(default_factory=set)  # a hint of what its pool holds
-    counts: Counter[str] = field(default_factory=Counter)  # since they were last reported
 
     @property
     def processes(self) -> list[str]:

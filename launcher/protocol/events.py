@@ -10,6 +10,10 @@ Json = dict[str, Any]
 Counts = dict[str, dict[str, dict[str, float]]]  # by subject, such as "replica"; then by label; then by name
 
 
+def tier_label(role: str, tier: str) -> str:
+    return f"{role} {tier}"
+
+
 @message
 class Event:
     """Something that happened to the cluster, and why."""

@@ -6,6 +6,7 @@ from dataclasses import field
 from ipc.codec import message
 
 STARTING = "The cluster is starting."
+AWAITS_HOST = "The cluster is waiting for a host to join."
 DRAINING = "The cluster is draining, and takes no new request."
 
 

@@ -5,7 +5,7 @@ submit all its open jobs again, with their tokens so far.
 """
 
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Literal
 
 from ipc.codec import message
@@ -28,6 +28,9 @@ class Job:
     request_id: str = ""  # `X-Request-Id`, for the log
     pictures: Sequence[Picture] = ()
     pixels: Sequence[bytes] = ()  # of each picture. They stay in the front end until a worker asks for them.
+
+    def for_choice(self, choice: int) -> "Job":
+        return self if choice == self.sampling.choice else replace(self, sampling=replace(self.sampling, choice=choice))
 
 
 @message
@@ -80,10 +83,17 @@ class Recall:
 
 @message
 class Resubmit:
-    """A front end's answer to `Recall`. All that it said before is for an earlier controller."""
+    """A front end's answer to `Recall`. All that it said before is for an earlier controller.
+
+    A `Submit` follows for each open request, and then `Resubmitted`.
+    """
 
     epoch: int
-    requests: list[Submit]
+
+
+@message
+class Resubmitted:
+    """A lease that none of this front end's jobs has claimed by now is no longer of use to it."""
 
 
 @message

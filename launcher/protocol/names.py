@@ -18,5 +18,9 @@ def front_end_name(index: int) -> str:
     return f"frontend-{index}"
 
 
+def is_front_end(name: str) -> bool:
+    return name.startswith("frontend-")
+
+
 def on_node(name: str, node: str) -> str:
     return f"{name}@{node}" if node else name

@@ -1,36 +1,27 @@
 """The open leases, and what the children are told of each. The router decides when."""
 
-import itertools
 import logging
-from typing import Protocol
 
 from ipc.leases import Advance, End, Filled, Open, Place, Source
+from launcher.control.effects import Effects
+from launcher.control.journal import STRIKES_TO_SUSPECT, Journal, Lease, LeaseState
 from launcher.control.routing.fleet import Fleet
-from launcher.control.routing.hits import Hits
-from launcher.control.routing.journal import STRIKES_TO_SUSPECT, Journal, Lease, LeaseState, ReplicaView
-from launcher.protocol.names import worker_name
-
-log = logging.getLogger(__name__)
-
-
-class Outbox(Protocol):
-    def send(self, name: str, message: object) -> None: ...
+from launcher.control.routing.hits import count_hits
+from launcher.control.state import State
+from launcher.control.units import Replica
+from launcher.protocol.events import LogLine
 
 
 class Leases:
-    def __init__(self, block_size: int, outbox: Outbox, fleet: Fleet) -> None:
-        self._block_size, self._outbox, self._fleet = block_size, outbox, fleet
-        self.by_id: dict[int, Lease] = {}
-        self.hits = Hits()
-        self._ids = itertools.count(1)
+    def __init__(self, state: State, effects: Effects, fleet: Fleet) -> None:
+        self._state, self._effects, self._fleet = state, effects, fleet
+        self._block_size = state.config.block_size
 
     def open(
-        self, journal: Journal, replica: ReplicaView, max_len: int, source: Source | None, *, lends: bool = False
+        self, journal: Journal, replica: Replica, max_len: int, source: Source | None, *, lends: bool = False
     ) -> Lease:
-        lease = Lease(next(self._ids), journal, replica, len(journal.tokens), lends)
-        self.by_id[lease.id] = replica.leases[lease.id] = lease
+        lease = self.add(Lease(self._state.new_id(), journal, replica, len(journal.tokens), lends))
         replica.last_lease = lease.id
-        self._fleet.refile(replica)
         if not (source or lends):
             journal.found = {}
         message = Open(
@@ -45,8 +36,14 @@ class Leases:
             pictures=list(journal.job.pictures),
             private=journal.private,
             lends=lends,
+            job=0 if lends else journal.job_id,
         )
         self.tell_manager(lease, message)
+        return lease
+
+    def add(self, lease: Lease) -> Lease:
+        self._state.leases[lease.id] = lease.replica.leases[lease.id] = lease
+        self._fleet.refile(lease.replica)
         return lease
 
     def fill(self, lease: Lease, filled: Filled) -> None:
@@ -62,11 +59,12 @@ class Leases:
         journal, job = lease.journal, lease.journal.job
         lease.state = LeaseState.RUNNING
         if journal.first_computed is None:
-            self.hits.count((journal.home or lease).replica.role, len(job.prompt), lease.count, journal.found)
+            count_hits(self._state, (journal.home or lease).replica.role, len(job.prompt), lease.count, journal.found)
             journal.first_computed = lease.count
         journal.first_computed = min(journal.first_computed, lease.count)
-        if not journal.has_progress:
+        if not journal.has_progress and journal.cached_tokens != lease.count:
             journal.cached_tokens = lease.count
+            self._effects.tell_job(journal, journal.notes)
         place = Place(
             lease=lease.id,
             tokens=list(journal.tokens),
@@ -80,8 +78,9 @@ class Leases:
             pictures=list(job.pictures),
         )
         self.tell_worker(lease, place)
-        trace(lease, "resumed" if journal.interrupted else "placed")
-        lease.replica.totals.resumed += journal.interrupted
+        self.trace(lease, "resumed" if journal.interrupted else "placed")
+        if journal.interrupted:
+            self._state.tally("replica", lease.replica.name)["resumed"] += 1
         journal.interrupted = False
 
     def publish(self, lease: Lease) -> None:
@@ -98,7 +97,7 @@ class Leases:
         self.forget(lease)
 
     def forget(self, lease: Lease) -> None:
-        del self.by_id[lease.id], lease.replica.leases[lease.id]
+        del self._state.leases[lease.id], lease.replica.leases[lease.id]
         self._fleet.refile(lease.replica)
         if lease.journal.home is lease:
             lease.journal.home = None
@@ -106,14 +105,13 @@ class Leases:
             lease.journal.donor = None
 
     def tell_manager(self, lease: Lease, message: object) -> None:
-        self._outbox.send(lease.replica.manager, message)
+        self._effects.send(lease.replica.manager.address, message)
 
     def tell_worker(self, lease: Lease, message: object) -> None:
-        self._outbox.send(worker_name(lease.replica.name, 0), message)
+        self._effects.send(lease.replica.leader, message)
 
-
-def trace(lease: Lease, what: str) -> None:
-    """A line of a request's path."""
-    journal, worker = lease.journal, worker_name(lease.replica.name, 0)
-    extra = {"request": journal.job.request_id, "source": worker}
-    log.debug("%s, with the KV of %d of %d tokens", what, lease.count, len(journal.tokens), extra=extra)
+    def trace(self, lease: Lease, what: str) -> None:
+        """A line of a request's path."""
+        journal = lease.journal
+        text = f"{what}, with the KV of {lease.count} of {len(journal.tokens)} tokens"
+        self._effects.report(LogLine(text, logging.DEBUG, lease.replica.leader.name, journal.job.request_id))

@@ -1,6 +1,6 @@
 """Hangs that the watchdog cannot see: a process is excused while it loads, and only its main thread has a pulse."""
 
-from launcher.control.supervision.units import STARTING, Manager, Phase, Unit
+from launcher.control.units import STARTING, Manager, Phase, Unit
 from launcher.settings.config import Config
 
 

@@ -3,19 +3,26 @@
 A pool's memory lasts until its owner and all that map it have let go, so this also knows which places are busy.
 """
 
+from ipc.curve import tcp_address
 from ipc.messages import ClosePools, Pools, RemotePools
-from launcher.control.routing.leases import Outbox
-from launcher.control.supervision.units import Closing, Manager, Phase, Replica
+from launcher.control.effects import Effects
+from launcher.control.state import State
+from launcher.control.units import Closing, Manager, Phase, Replica
 from launcher.planning.plan import Place
 
 _CLOSE_DEADLINE_S = 30.0  # Then the place is tried all the same, which at worst fails the replica that tries it.
 
 
 class Sharing:
-    def __init__(self, managers: dict[str, Manager], outbox: Outbox) -> None:
-        self._managers, self._outbox = managers, outbox
+    def __init__(self, state: State, effects: Effects) -> None:
+        self._state, self._effects = state, effects
 
     def welcome(self, reader: Manager) -> None:
+        """It has just been surveyed, so it may have missed what an earlier controller meant to close."""
+        closed = set(reader.listening.replicas) - reader.kept_pools
+        reader.closing = [each for each in reader.closing if each.plan.name not in reader.kept_pools]
+        for name in [*(each.plan.name for each in reader.closing), *sorted(closed)]:
+            self._effects.send(reader.address, ClosePools(name))
         for owner in self._ready():
             for pools in owner.pools.values():
                 self._introduce(pools, owner, reader)
@@ -25,27 +32,35 @@ class Sharing:
             for reader in self._ready():
                 self._introduce(pools, owner, reader)
 
-    def close(self, replica: Replica, now: float) -> None:
+    def close(self, replica: Replica) -> None:
         replica.manager.pools.pop(replica.name, None)
         for manager in self._ready():
-            self._outbox.send(manager.name, ClosePools(replica.name))
-        for manager in self._managers.values():
-            if manager.node == replica.node and manager.phase in (Phase.READY, Phase.STOPPING):
-                manager.closing.append(Closing(replica.name, replica.plan.places, now + _CLOSE_DEADLINE_S))
+            self._effects.send(manager.address, ClosePools(replica.name))
+        for manager in self._state.managers.values():
+            if manager.node == replica.node and (manager.is_listening or manager.phase is Phase.STOPPING):
+                manager.closing.append(Closing(replica.plan, self._state.now + _CLOSE_DEADLINE_S))
 
     def closed(self, manager: Manager, replica: str) -> None:
-        if closing := next((each for each in manager.closing if each.replica == replica), None):
+        if closing := next((each for each in manager.closing if each.plan.name == replica), None):
             manager.closing.remove(closing)
 
-    def closing_places(self, node: str, now: float) -> set[Place]:
-        closing = (each for manager in self._managers.values() if manager.node == node for each in manager.closing)
-        return {place for each in closing if now < each.due for place in each.places}
+    def closing_places(self, node: str) -> set[Place]:
+        managers = (manager for manager in self._state.managers.values() if manager.node == node)
+        closing = (each for manager in managers for each in manager.closing)
+        return {place for each in closing if self._state.now < each.due for place in each.plan.places}
 
     def _introduce(self, pools: Pools, owner: Manager, reader: Manager) -> None:
         if reader.node != owner.node:
-            self._outbox.send(reader.name, RemotePools(pools.replica, owner.listening.peer_address))
+            self._effects.send(reader.address, RemotePools(pools.replica, self._address_of(owner, reader)))
         elif reader is not owner:
-            self._outbox.send(reader.name, pools)
+            self._effects.send(reader.address, pools)
+
+    def _address_of(self, owner: Manager, reader: Manager) -> str:
+        """Only the first host gives a wildcard as its address, and every other host knows where it reached that."""
+        address, reached_at = owner.listening.peer_address, self._state.hosts[reader.node].offer.first_host_address
+        for wildcard in ("0.0.0.0", "::"):
+            address = address.replace(tcp_address(wildcard, 0)[:-1], tcp_address(reached_at, 0)[:-1])
+        return address
 
     def _ready(self) -> list[Manager]:
-        return [manager for manager in self._managers.values() if manager.phase is Phase.READY]
+        return [manager for manager in self._state.managers.values() if manager.phase is Phase.READY]

@@ -1,0 +1,60 @@
+"""The controller's part of the cluster's status. The first launcher adds what the hosts report of each process."""
+
+from launcher.control.state import State
+from launcher.control.units import Manager, Phase, Replica, Unit
+from launcher.protocol.events import Json
+
+
+def describe(state: State) -> Json:
+    replicas = sorted(state.replicas.values(), key=lambda each: (each.role == "decode", len(each.name), each.name))
+    # A request in a hand-off is on two replicas, and counts once here.
+    journals = [journal for journal in state.journals.values() if not (journal.ended or journal.deserted)]
+    running = sum(any(lease.has_writer for lease in journal.leases) for journal in journals)
+    return {
+        "is_whole": state.all_ready and not state.missing,
+        "missing_replicas": state.missing,
+        "load": {"running": running, "waiting": len(journals) - running},
+        "cache_managers": [_manager(state, manager) for manager in state.managers.values()],
+        "workers": [worker for replica in replicas for worker in _workers(state, replica)],
+        "replicas": [
+            _unit(replica) | {"name": replica.name, "running": replica.running, "waiting": replica.waiting}
+            for replica in replicas
+        ],
+    }
+
+
+def _manager(state: State, manager: Manager) -> Json:
+    backend, usage = state.config.kvcache_storage_backend, manager.usage
+    return _process(state, manager.name, manager) | {
+        "pools": [vars(pool) for pool in usage.pools],
+        "store": {"backend": backend, "state": usage.store_state or "down"} if backend else None,
+        "blocked_links": usage.blocked_links,
+        "stuck_copies": usage.stuck_copies,
+    }
+
+
+def _workers(state: State, replica: Replica) -> list[Json]:
+    shared = {"replica": replica.name, "running": replica.running}
+    return [
+        _process(state, name, replica) | shared | {"rank": rank, "device": replica.plan.devices[rank]}
+        for rank, name in enumerate(replica.processes)
+    ]
+
+
+def _process(state: State, name: str, unit: Unit) -> Json:
+    ended = state.exits.get(name)
+    return {"name": name, **_unit(unit), "failure": unit.failure, "last_exit": ended and vars(ended)}
+
+
+def _unit(unit: Unit) -> Json:
+    return {"role": unit.role, "node": unit.node, "state": _state_of(unit), "restarts": max(unit.starts - 1, 0)}
+
+
+def _state_of(unit: Unit) -> str:
+    if unit.phase is Phase.DRAINING:
+        return "draining"
+    if unit.phase is Phase.GIVEN_UP:
+        return "failed"
+    if unit.phase is Phase.READY or unit.serving_since is not None:  # It may be on its way to a new controller.
+        return "ready"
+    return "restarting" if unit.starts > 1 or unit.failure else "starting"
