@@ -2,7 +2,8 @@
 
 import json
 
-from launcher.frontend.dialects import chat
+from launcher.frontend import chat
+from launcher.frontend.dialects.completions.exchanges import ChatCompletion, TextCompletion
 from launcher.frontend.prompt.media.prompt import Prompt
 
 TAGGED_TEMPLATE = """\
@@ -23,10 +24,15 @@ BARE_TEMPLATE = """\
 """
 
 
-def chat_spec(model, data):
-    """The order of a chat without images."""
-    read = chat.read_chat(model, data)
-    return chat.chat_spec(model, read, Prompt(read.tokens))
+def chat_spec(model, data, dialect=ChatCompletion):
+    """The spec of a chat without images."""
+    exchange, written = dialect.read(model, data)
+    with exchange.in_own_terms():
+        return chat.chat_spec(model, written, Prompt(written.tokens))
+
+
+def completion_spec(model, data):
+    return TextCompletion.read(model, data)[1]
 
 
 def prompt_of(model, **fields):

@@ -1,9 +1,10 @@
-"""Errors in OpenAI's shape."""
+"""Why a request is refused or fails. Each dialect writes these in a form of its own."""
 
-from typing import Any
+import re
+from collections.abc import Mapping
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _QUOTED_CHARACTERS = 100
+_QUOTED_NAME = re.compile(r"(?<=')[\w\[\]]+(?=')")
 
 
 class ApiError(Exception):
@@ -13,20 +14,25 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Give other names to the field that it blames, and to those that its message quotes."""
+        self.args = (_QUOTED_NAME.sub(lambda found: names.get(found[0], found[0]), str(self)),)
+        self.param = self.param and names.get(self.param, self.param)
+
+
+class ContextOverflow(ApiError):
+    """Clients know this error by its words: LiteLLM by the first ones, and LangChain by the last."""
+
+    def __init__(self, max_model_len: int, param: str, prompt_tokens: int, demand: str) -> None:
+        code = "context_length_exceeded"
+        message = f"This model's maximum context length is {max_model_len} tokens. However, {demand} ({code})."
+        super().__init__(400, message, param=param, code=code)
+        self.max_model_len = max_model_len
+        self.prompt_tokens = prompt_tokens  # or a lower bound, for a prompt that is far too long
 
 
 def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, f"Invalid '{param}': {problem}.", param=param, code=code)
-
-
-def too_long(max_model_len: int, param: str, demand: str) -> ApiError:
-    """Clients know this error by its words: LiteLLM by the first ones, and LangChain by the last."""
-    code = "context_length_exceeded"
-    message = f"This model's maximum context length is {max_model_len} tokens. However, {demand} ({code})."
-    return ApiError(400, message, param=param, code=code)
 
 
 def printable(text: str, limit: int = _QUOTED_CHARACTERS) -> str:

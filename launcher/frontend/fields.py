@@ -1,11 +1,14 @@
 """What the bodies of requests are built from."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+
+from launcher.frontend.errors import invalid, printable
 
 Json = dict[str, Any]
+INT32_END = 2**31
 
 
 def well_formed(text: str) -> str:
@@ -40,3 +43,16 @@ class JsonObject(BaseModel):
             raise ValueError("it must be an object")
         names = (field.alias or name for name, field in cls.model_fields.items())
         return {name: value[name] for name in names if value.get(name) is not None}
+
+
+Body = TypeVar("Body", bound=JsonObject)
+
+
+def validate(kind: type[Body], fields: dict[str, Any]) -> Body:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as failure:
+        error = failure.errors(include_input=False, include_url=False, include_context=False)[0]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
+    problem = error["msg"].removeprefix("Value error, ")
+    raise invalid(printable(path.removeprefix(".")), problem[0].lower() + problem[1:])

@@ -1,15 +1,14 @@
-"""A spec's jobs while they run: the cluster's tokens go in, and deltas of each choice come out."""
+"""A request's jobs while they run: the cluster's tokens go in, and deltas of each choice come out."""
 
 import asyncio
 import logging
 from collections import deque
 from dataclasses import replace
-from typing import Any
 
 from launcher.frontend.errors import ApiError, drop_frames
 from launcher.frontend.memory import Claim
 from launcher.frontend.replies import Reply
-from launcher.frontend.reply.choice import Choice, Delta
+from launcher.frontend.reply.choice import Choice, Delta, Usage
 from launcher.frontend.spec import RequestSpec
 from launcher.frontend.traffic import Meter
 from launcher.frontend.vocabulary import Vocabulary
@@ -27,7 +26,7 @@ _DELTA_BYTES = 448  # what a token of the answer takes beside that, until it is 
 
 
 def held_bytes(spec: RequestSpec) -> int:
-    """What a spec takes in the launcher before its first token."""
+    """What a request takes in the launcher before its first token."""
     sampling, tokens = spec.jobs[0].sampling, sum(len(job.prompt) for job in spec.jobs)
     prompts = tokens // spec.n * _ID_BYTES * (2 if spec.echoes else 1) + sum(len(each.text) for each in spec.echoes)
     scores = tokens * _score_bytes(spec) if sampling.score_prompt else 0
@@ -82,19 +81,13 @@ class Generation:
         self.deltas.clear()
         self._claim.close()
 
-    def usage(self) -> dict[str, Any]:
+    def usage(self) -> Usage:
         """A prompt counts once, however many choices it has, and as cached only if none of them computed it."""
         n = self.spec.n
         firsts = range(0, len(self._choices), n)
         prompt_tokens = sum(len(self.spec.jobs[first].prompt) for first in firsts)
         cached_tokens = sum(min(each.cached_tokens for each in self._choices[first : first + n]) for first in firsts)
-        completion_tokens = sum(choice.num_tokens for choice in self._choices)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
-        }
+        return Usage(prompt_tokens, cached_tokens, sum(choice.num_tokens for choice in self._choices))
 
     def _deliver(self, index: int, event: Output | Failure) -> None:
         if index not in self._running:
@@ -128,7 +121,10 @@ class Generation:
     def _end(self, index: int) -> None:
         self._running.remove(index)
         if not self._running:
-            self._meter.end(self.usage(), self.error.status if self.error else None)
+            usage = self.usage()
+            counts = {"prompt_tokens": usage.prompt, "completion_tokens": usage.generated}
+            cached = {"prompt_tokens_details": {"cached_tokens": usage.cached}}
+            self._meter.end(counts | cached, self.error.status if self.error else None)
 
     def _cancel(self, index: int) -> None:
         self._end(index)

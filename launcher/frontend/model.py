@@ -10,11 +10,12 @@ from jinja2 import TemplateSyntaxError
 from typing_extensions import Self
 
 from ipc.errors import Refused
-from launcher.frontend.dialects.schema import SamplingFields, validate
 from launcher.frontend.errors import ApiError
+from launcher.frontend.fields import validate
 from launcher.frontend.prompt.media.prompt import Media
 from launcher.frontend.prompt.template import ChatTemplate
 from launcher.frontend.reply.formats import CallFormat, choose_format
+from launcher.frontend.request import SamplingFields
 from launcher.frontend.vocabulary import Vocabulary
 from launcher.model.files import ModelFiles
 from launcher.settings.config import Config

@@ -1,21 +1,22 @@
-"""From a request's body to the jobs that answer it. Nothing that a worker could choke on gets past this file."""
+"""From a neutral request to the jobs that answer it. Nothing that a worker could choke on gets past this file."""
 
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ipc.sampling import Sampling
-from launcher.frontend.dialects.schema import MAX_CHOICES, CompletionBody, GenerationBody, parse
-from launcher.frontend.errors import ApiError, invalid, printable, too_long
+from launcher.frontend.errors import ApiError, ContextOverflow, invalid, printable
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.grammar.build import Grammar, build_grammar
 from launcher.frontend.reply.parser import ReplyRules
 from launcher.frontend.reply.text import Echo, echo_of
+from launcher.frontend.request import Continuation, Options
 from launcher.frontend.turns import stop_if_abandoned
 from launcher.protocol.jobs import Job
 
+MAX_CHOICES = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 25  # Each choice has its own copy of its prompt.
 MAX_LOGPROBS = 1 << 20  # in a reply: one for each token and for each of its alternatives
 _STRETCH_CHARACTERS = 64 << 10
@@ -28,7 +29,7 @@ _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 class RequestSpec:
     jobs: list[Job]  # by choice index: the `n` choices of the first prompt, then those of the next
     n: int
-    stops: list[str]
+    stops: Sequence[str]
     stream: bool
     include_usage: bool
     return_token_ids: bool
@@ -40,32 +41,31 @@ class RequestSpec:
     drops_first_space: bool = False  # The answer starts a text, and the tokenizer puts a space before each text.
 
 
-def completion_spec(model: ServedModel, data: bytes) -> RequestSpec:
-    body = parse(CompletionBody, data)
-    check_model_name(model, body.model)
-    if len(body.prompt) * body.n > MAX_CHOICES:
+def completion_spec(model: ServedModel, request: Continuation) -> RequestSpec:
+    options = request.options
+    check_model_name(model, options.model)
+    if len(request.prompt) * options.n > MAX_CHOICES:
         raise invalid("n", f"the number of prompts times n must not pass {MAX_CHOICES}")
     prompts = [
         tokenize(model, prompt, "prompt", add_special_tokens=True)
         if isinstance(prompt, str)
         else _checked_ids(model, prompt, "prompt")
-        for prompt in body.prompt
+        for prompt in request.prompt
     ]
-    prompt_only = body.max_tokens == 0 and not body.max_completion_tokens
-    if prompt_only and not body.echo:
+    prompt_only = options.max_tokens == 0
+    if prompt_only and not request.echo:
         raise invalid("max_tokens", "it may be 0 only with 'echo'")
-    schema = body.answer_schema()
-    grammar, strict = None, bool(body.response_format and body.response_format.strict)
-    if schema is not None:
-        grammar = build_grammar(model.vocabulary, schema, {}, ReplyRules(), may_think=False, strict=strict)
-    spec = make_spec(model, body, prompts, "prompt", body.logprobs, 1 if prompt_only else _DEFAULT_TOKENS, grammar)
-    if not body.echo:
+    grammar = None
+    if form := options.response_format:
+        grammar = build_grammar(model.vocabulary, form.schema, {}, ReplyRules(), may_think=False, strict=form.strict)
+    spec = make_spec(model, options, prompts, "prompt", 1 if prompt_only else _DEFAULT_TOKENS, grammar, request.echo)
+    if not request.echo:
         return spec
-    scored = body.logprobs is not None
+    scored = options.logprobs is not None
     jobs = [replace(job, sampling=replace(job.sampling, score_prompt=scored)) for job in spec.jobs]
     echoes = [
         echo_of(model.vocabulary, token_ids, given if isinstance(given, str) else None)
-        for token_ids, given in zip(prompts, body.prompt, strict=True)
+        for token_ids, given in zip(prompts, request.prompt, strict=True)
     ]
     return replace(spec, jobs=jobs, echoes=echoes, prompt_only=prompt_only)
 
@@ -78,9 +78,8 @@ def check_model_name(model: ServedModel, name: str | None) -> None:
 
 def _check_length(model: ServedModel, length: int, param: str, qualifier: str = "") -> None:
     if length >= model.max_model_len:
-        raise too_long(
-            model.max_model_len, param, f"'{param}' takes {qualifier}{length} tokens, which leaves none for an answer"
-        )
+        demand = f"'{param}' takes {qualifier}{length} tokens, which leaves none for an answer"
+        raise ContextOverflow(model.max_model_len, param, length, demand)
 
 
 def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
@@ -113,69 +112,74 @@ def _checked_ids(model: ServedModel, token_ids: list[Any], param: str) -> list[i
 
 def make_spec(
     model: ServedModel,
-    body: GenerationBody,
+    options: Options,
     prompts: list[list[int]],
     param: str,
-    logprobs: int | None,
     default_max_tokens: int,
     grammar: Grammar | None,
+    echo: bool = False,
 ) -> RequestSpec:
     if grammar and not model.end_tokens:
         raise invalid(grammar.schemas[0][0], "this model names no end token, so a grammar could not end its answer")
-    if sum(map(len, prompts)) * body.n > MAX_PROMPT_TOKENS:
+    if sum(map(len, prompts)) * options.n > MAX_PROMPT_TOKENS:
         raise invalid("n", f"the prompts' tokens times n must not pass {MAX_PROMPT_TOKENS:,}")
-    sampling = replace(_sampling(model, body, logprobs), grammar=grammar.serialized if grammar else "")
-    end_tokens = [] if body.ignore_eos and not grammar else model.end_tokens  # Nothing may follow a grammar's end.
-    asked = body.max_completion_tokens or body.max_tokens
-    most_tokens = _most_tokens_with_logprobs(body, prompts, logprobs)
+    sampling = replace(_sampling(model, options), grammar=grammar.serialized if grammar else "")
+    end_tokens = [] if options.ignore_eos and not grammar else model.end_tokens  # Nothing may follow a grammar's end.
+    most_tokens = _most_tokens_with_logprobs(options, prompts, echo)
     jobs = []
     for prompt in prompts:
         _check_length(model, len(prompt), param)
         room = model.max_model_len - len(prompt)
-        if asked and asked > room:
-            limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-            demand = f"you requested {len(prompt) + asked} tokens, {len(prompt)} in '{param}' and {asked} in '{limit}'"
-            raise too_long(model.max_model_len, param, demand)
+        asked = min(options.max_tokens or 0, room if options.clamps_max_tokens else sys.maxsize)
+        if asked > room:
+            demand = (
+                f"you requested {len(prompt) + asked} tokens, {len(prompt)} in '{param}' and {asked} in 'max_tokens'"
+            )
+            raise ContextOverflow(model.max_model_len, param, len(prompt), demand)
         if most_tokens < (asked or 1):
             raise invalid(
-                "logprobs" if isinstance(body, CompletionBody) else "top_logprobs",
+                "logprobs",
                 f"a reply may hold at most {MAX_LOGPROBS:,} log-probabilities, counting each alternative of each "
                 "token of each choice: ask for fewer of any of them",
                 "reply_too_large",
             )
         max_tokens = asked or min(default_max_tokens, room, most_tokens)
-        seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
-        for choice in range(body.n):
+        seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        for choice in range(options.n):
             jobs.append(
-                Job(prompt, replace(sampling, seed=seed, choice=choice), max_tokens, end_tokens, body.cache_salt)
+                Job(prompt, replace(sampling, seed=seed, choice=choice), max_tokens, end_tokens, options.cache_salt)
             )
-    include_usage = body.stream_options is not None and body.stream_options.include_usage
-    spec = RequestSpec(jobs, body.n, body.stop, body.stream, include_usage, body.return_token_ids, grammar)
-    return replace(spec, skip_special_tokens=body.skip_special_tokens)
+    return RequestSpec(
+        jobs,
+        options.n,
+        options.stops,
+        options.stream,
+        options.include_usage,
+        options.return_token_ids,
+        grammar,
+        skip_special_tokens=options.skip_special_tokens,
+    )
 
 
-def _most_tokens_with_logprobs(body: GenerationBody, prompts: list[list[int]], logprobs: int | None) -> int:
+def _most_tokens_with_logprobs(options: Options, prompts: list[list[int]], echo: bool) -> int:
     """How long each answer may be within `MAX_LOGPROBS`."""
-    if logprobs is None:
+    if options.logprobs is None:
         return sys.maxsize
-    echoed = sum(map(len, prompts)) if isinstance(body, CompletionBody) and body.echo else 0
-    return (MAX_LOGPROBS // (body.n * (logprobs + 1)) - echoed) // len(prompts)
+    echoed = sum(map(len, prompts)) if echo else 0
+    return (MAX_LOGPROBS // (options.n * (options.logprobs + 1)) - echoed) // len(prompts)
 
 
-def _sampling(model: ServedModel, body: GenerationBody, logprobs: int | None) -> Sampling:
-    fields = {
-        name: getattr(body, name) if name in body.model_fields_set else default
-        for name, default in model.sampling_defaults.items()
-    }
+def _sampling(model: ServedModel, options: Options) -> Sampling:
+    fields = {**model.sampling_defaults, **options.sampling}
     if fields["temperature"] < _GREEDY_BELOW or fields["top_p"] == 0:
         fields |= {"temperature": 0.0, "top_p": 1.0}
     if not 0 < fields["top_k"] < model.vocab_size:
         fields["top_k"] = 0
-    bias = _logit_bias(model, body.logit_bias)
-    return Sampling(**fields, bias_tokens=list(bias), bias_values=list(bias.values()), logprobs=logprobs)
+    bias = _logit_bias(model, options.logit_bias)
+    return Sampling(**fields, bias_tokens=list(bias), bias_values=list(bias.values()), logprobs=options.logprobs)
 
 
-def _logit_bias(model: ServedModel, given: dict[str, Any]) -> dict[int, float]:
+def _logit_bias(model: ServedModel, given: Mapping[str, Any]) -> dict[int, float]:
     bias = {}
     for key, value in given.items():
         if not (key.isascii() and key.isdigit() and len(key) <= 10 and int(key) < model.vocab_size):

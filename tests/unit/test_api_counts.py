@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from launcher.frontend import replies
-from launcher.frontend.dialects import formatters
+from launcher.frontend.dialects.completions.formatters import CompletionFormatter
 from launcher.frontend.http import connection
 from launcher.frontend.replies import REPLIES, Replies, Reply
 from launcher.protocol.jobs import Failure, QueueFull
@@ -86,7 +86,7 @@ def test_a_client_that_leaves_is_no_failure_of_the_server():
 
 
 def test_a_stream_that_the_server_breaks_is_a_500(monkeypatch):
-    monkeypatch.delattr(formatters.Formatter, "events")
+    monkeypatch.setattr(CompletionFormatter, "events", None)
     head, counted = exchange(STREAM)
     assert head.startswith("HTTP/1.1 200 ") and counted == {(COMPLETIONS, 500): 1}
 

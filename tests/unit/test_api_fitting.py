@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from launcher.frontend.dialects.messages import Message
+from launcher.frontend.dialects.completions.messages import Message
 from launcher.frontend.errors import ApiError
 from launcher.frontend.prompt.fitting import write_prompt
 from launcher.frontend.prompt.template import ChatTemplate
@@ -50,7 +50,7 @@ def result(city, content):
 
 def prompt(source, messages, tools=(), takes_images=False):
     template = source if isinstance(source, ChatTemplate) else ChatTemplate(source, {})
-    messages = [Message.model_validate(each).for_template() for each in messages]
+    messages = [Message.model_validate(each).neutral("messages").for_template() for each in messages]
     return write_prompt(template, messages, list(tools), {}, takes_images=takes_images)
 
 

@@ -11,8 +11,7 @@ from ipc.errors import Refused
 from launcher.frontend.errors import ApiError
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.template import ChatTemplate
-from launcher.frontend.spec import completion_spec
-from tests.chats import TOOLS, chat_spec, prompt_of
+from tests.chats import TOOLS, chat_spec, completion_spec, prompt_of
 
 DATA = Path(__file__).parents[1] / "data"
 HELLO = [{"role": "user", "content": "hello"}]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ipc.sampling import Token
-from launcher.frontend.dialects.formatters import ChatFormatter
+from launcher.frontend.dialects.completions.formatters import ChatFormatter
 from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Choice
 from launcher.protocol.jobs import Output
@@ -54,25 +54,25 @@ def spec(model, **fields):
     return chat_spec(model, json.dumps(body).encode())
 
 
-def pieces_of(spec, tokens, reason):
+def deltas_of(spec, tokens, reason):
     choice = Choice(0, AnyTokens([*tokens, b""]), spec)
     for token_id in range(len(tokens) + 1):
-        if piece := choice.add(Output(Token(token_id), reason if token_id == len(tokens) else None, 0)):
-            yield piece
-            if piece.finish_reason:
+        if delta := choice.add(Output(Token(token_id), reason if token_id == len(tokens) else None, 0)):
+            yield delta
+            if delta.finish_reason:
                 return
 
 
 def whole(model, spec, text, reason="stop"):
-    [piece] = pieces_of(spec, [text.encode()], reason)
-    choice = json.loads(ChatFormatter(model, spec).choice(piece))
+    [delta] = deltas_of(spec, [text.encode()], reason)
+    choice = json.loads(ChatFormatter(model, spec).choice(delta))
     return choice["message"], choice["finish_reason"]
 
 
 def streamed(model, spec, tokens, reason="stop"):
     spec = replace(spec, stream=True)
-    shape = ChatFormatter(model, spec)
-    return [json.loads(chunk) for piece in pieces_of(spec, tokens, reason) for chunk in shape.chunks(piece)]
+    formatter = ChatFormatter(model, spec)
+    return [json.loads(chunk) for delta in deltas_of(spec, tokens, reason) for chunk in formatter.chunks(delta)]
 
 
 @pytest.mark.parametrize(
@@ -178,11 +178,11 @@ FRAGMENTS += [" ", "\n", ";", "a", "马", "🐎", OSLO, BARE_TIME, tagged(OSLO),
 def test_however_the_output_is_cut_the_deltas_add_up_to_the_whole_reply():
     variants = [{}, {"tools": None}, {"parallel_tool_calls": False}, {"stop": ["a马", "e}"]}]
     variants += [{"chat_template_kwargs": {"lead": "<think>"}}, {"tool_choice": "required"}]
-    orders = [(model, spec(model, **fields)) for model in (TAGGED, BARE) for fields in variants]
+    specs = [(model, spec(model, **fields)) for model in (TAGGED, BARE) for fields in variants]
     with_calls = with_reasoning = 0
     for seed in range(1500):
         rng = random.Random(seed)
-        model, asked = orders[seed % len(orders)]
+        model, asked = specs[seed % len(specs)]
         text = rng.choice(["", "<think>a b</think>\n"])
         if asked.reply.forced:
             text += f"{tagged(OSLO)}\n{tagged(TIME)}" if model is TAGGED else BARE_OSLO

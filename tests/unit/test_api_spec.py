@@ -10,11 +10,10 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase
 
 from ipc.codec import decode, encode
-from launcher.frontend.dialects.schema import ChatBody, CompletionBody
+from launcher.frontend.dialects.completions.schema import ChatBody, CompletionBody
 from launcher.frontend.errors import ApiError
 from launcher.frontend.model import ServedModel
-from launcher.frontend.spec import completion_spec
-from tests.chats import chat_spec
+from tests.chats import chat_spec, completion_spec
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 MODEL = ServedModel.load(TINY, name="tiny", vocab_size=384, max_model_len=64, config={}, chat_template=None)

@@ -113,15 +113,15 @@ def test_stop_strings_however_the_text_is_cut():
 
 
 def answer(vocabulary, token_ids, stops, last_reason, *, streamed):
-    choice, pieces = Choice(0, vocabulary, RequestSpec([], 1, stops, streamed, False, False, None)), []
+    choice, deltas = Choice(0, vocabulary, RequestSpec([], 1, stops, streamed, False, False, None)), []
     for count, token_id in enumerate(token_ids, 1):
-        if piece := choice.add(Output(Token(token_id), last_reason if count == len(token_ids) else None, 0)):
-            pieces.append(piece)
-            if piece.finish_reason:
-                return pieces
+        if delta := choice.add(Output(Token(token_id), last_reason if count == len(token_ids) else None, 0)):
+            deltas.append(delta)
+            if delta.finish_reason:
+                return deltas
 
 
-def test_a_streams_pieces_add_up_to_the_whole_answer(vocabulary):
+def test_a_streams_deltas_add_up_to_the_whole_answer(vocabulary):
     for seed in range(300):
         rng = random.Random(seed)
         token_ids = rng.choices(range(384), k=30)
@@ -131,13 +131,13 @@ def test_a_streams_pieces_add_up_to_the_whole_answer(vocabulary):
         reason = rng.choice(["stop", "length"])
 
         [whole] = answer(vocabulary, token_ids, stops, reason, streamed=False)
-        pieces = answer(vocabulary, token_ids, stops, reason, streamed=True)
-        assert "".join(piece.text for piece in pieces) == whole.text, seed
-        assert [token for piece in pieces for token in piece.tokens] == whole.tokens, seed
-        assert [offset for piece in pieces for offset in piece.offsets] == whole.offsets, seed
-        assert all(piece.text and not piece.finish_reason for piece in pieces[:-1]), seed
-        assert [piece.is_first for piece in pieces] == [True] + [False] * (len(pieces) - 1), seed
-        assert pieces[-1].finish_reason == whole.finish_reason, seed
+        deltas = answer(vocabulary, token_ids, stops, reason, streamed=True)
+        assert "".join(delta.text for delta in deltas) == whole.text, seed
+        assert [token for delta in deltas for token in delta.tokens] == whole.tokens, seed
+        assert [offset for delta in deltas for offset in delta.offsets] == whole.offsets, seed
+        assert all(delta.text and not delta.finish_reason for delta in deltas[:-1]), seed
+        assert [delta.is_first for delta in deltas] == [True] + [False] * (len(deltas) - 1), seed
+        assert deltas[-1].finish_reason == whole.finish_reason, seed
 
 
 def test_an_end_token_is_counted_but_has_no_text_even_if_ordinary(vocabulary):
@@ -147,5 +147,5 @@ def test_an_end_token_is_counted_but_has_no_text_even_if_ordinary(vocabulary):
 
 
 def test_a_held_prefix_is_released_when_the_answer_ends(vocabulary):
-    pieces = answer(vocabulary, ids_of(vocabulary, "x") + ids_of(vocabulary, "y"), ["xyz"], "length", streamed=True)
-    assert [(piece.text, piece.finish_reason) for piece in pieces] == [("xy", "length")]
+    deltas = answer(vocabulary, ids_of(vocabulary, "x") + ids_of(vocabulary, "y"), ["xyz"], "length", streamed=True)
+    assert [(delta.text, delta.finish_reason) for delta in deltas] == [("xy", "length")]

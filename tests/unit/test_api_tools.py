@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ipc.errors import Refused
 from ipc.sampling import Token
-from launcher.frontend.dialects.formatters import ChatFormatter
+from launcher.frontend.dialects.completions.formatters import ChatFormatter
 from launcher.frontend.errors import ApiError
 from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Choice
@@ -264,8 +264,8 @@ def test_tags_are_seen_even_if_they_are_special_tokens(tagged):
     choice = Choice(0, model.vocabulary, chat(model, tools=TOOLS))
     for token_id in model.vocabulary.encode(THOUGHT + TIME, add_special_tokens=False).ids:
         choice.add(Output(Token(token_id), None, 0))
-    piece = choice.add(Output(Token(2), "stop", 0))
-    assert piece.parts == [Part("reasoning_content", "Hm <b>."), Part("name", "time"), Part("arguments", "{}")]
+    delta = choice.add(Output(Token(2), "stop", 0))
+    assert delta.parts == [Part("reasoning_content", "Hm <b>."), Part("name", "time"), Part("arguments", "{}")]
 
 
 def test_a_grammars_end_is_the_answers_even_under_ignore_eos():

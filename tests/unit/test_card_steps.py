@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 from ipc.sampling import Sampling
-from launcher.frontend.dialects.schema import MAX_TOP_LOGPROBS
+from launcher.frontend.dialects.completions.schema import MAX_TOP_LOGPROBS
 from tests.emulation import backends
 from tests.emulation.kernel_contract import GROUPED
 from tests.emulation.sampling_contract import plain_draws

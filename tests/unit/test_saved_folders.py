@@ -13,12 +13,11 @@ from ipc.errors import Refused
 from ipc.sampling import Token
 from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Choice
-from launcher.frontend.spec import completion_spec
 from launcher.model.files import content_digest, prepare_model
 from launcher.protocol.jobs import Output
 from launcher.settings.config import Config
 from launcher.settings.rules import resolve
-from tests.chats import chat_spec
+from tests.chats import chat_spec, completion_spec
 from tests.unit.runner_harness import Replica, Sequence
 from tests.unit.test_api_text import sentencepiece_json
 from worker.models.checkpoint import Checkpoint

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from launcher.frontend.deadlines import move_on_after
-from launcher.frontend.dialects.formatters import Formatter, to_json
+from launcher.frontend.dialects.exchange import Formatter, openai_error, to_json
 from launcher.frontend.errors import ApiError
 from launcher.frontend.fields import Json
 from launcher.frontend.generation import Generation
@@ -17,7 +17,7 @@ from launcher.frontend.http.preparation import BODY_DEADLINE_S, body_was_read, c
 from launcher.frontend.http.request_id import end_with_error, reply_of
 from launcher.frontend.reply.choice import Delta
 
-COMMENT_INTERVAL_S = 2.0  # a stream is never silent for twice this long
+KEEP_ALIVE_INTERVAL_S = 2.0  # a stream is never silent for twice this long
 _WRITE_BYTES = 32 << 10  # A long reply or a backlog is sent a little at a time, between other clients' turns.
 _MEASURED_BYTES = 1 << 20  # A longer reply is sent as it is written, and so has no Content-Length.
 _STREAM_HEADERS = [
@@ -38,7 +38,9 @@ def json_response(body: Json) -> Response:
 
 class ErrorResponse(Response):
     def __init__(self, error: ApiError) -> None:
-        super().__init__(to_json(error.body()), error.status, _ERROR_HEADERS.get(error.status), "application/json")
+        super().__init__(
+            to_json(openai_error(error)), error.status, _ERROR_HEADERS.get(error.status), "application/json"
+        )
         self._error = error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -136,17 +138,17 @@ class _Stream:
     def __init__(self, generation: Generation, formatter: Formatter) -> None:
         self._generation = generation
         self._formatter = formatter
-        self._opening_chunks = formatter.opening_chunks()  # sent with the first token: clients time the first chunk
+        self._has_opened = False  # The opening waits for the first token, since clients time the first chunk.
         self._wrote_since_tick = False
-        self._comment_due = False
-        self._timer = asyncio.get_running_loop().call_later(COMMENT_INTERVAL_S, self._tick)
+        self._keep_alive_due = False
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_INTERVAL_S, self._tick)
 
     async def send_to(self, scope: Scope, send: Send) -> None:
         generation = self._generation
         try:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             while generation.deltas or not generation.ended:
-                if generation.deltas or self._comment_due:
+                if generation.deltas or self._keep_alive_due:
                     await _send_each(send, _writes(self._next_events()))
                 else:
                     await _next_change(generation)
@@ -158,28 +160,26 @@ class _Stream:
 
     def _tick(self) -> None:
         if not self._wrote_since_tick:
-            self._comment_due = True
+            self._keep_alive_due = True
             self._generation.changed.set()
         self._wrote_since_tick = False
-        self._timer = asyncio.get_running_loop().call_later(COMMENT_INTERVAL_S, self._tick)
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_INTERVAL_S, self._tick)
 
     def _next_events(self) -> Iterator[str]:
-        if self._comment_due:
-            self._comment_due = False
-            yield ": keep-alive\n\n"
+        if self._keep_alive_due:
+            self._keep_alive_due = False
+            yield self._formatter.keep_alive()
         while self._generation.deltas:
-            chunks, self._opening_chunks, self._wrote_since_tick = self._opening_chunks, [], True
-            yield from (f"data: {chunk}\n\n" for chunk in chunks)
+            self._wrote_since_tick = True
+            if not self._has_opened:
+                self._has_opened = True
+                yield self._formatter.opening(self._generation.usage())
             yield from self._formatter.events(delta := self._generation.deltas.popleft())
             self._generation.sent(delta)
 
     def _last_events(self) -> str:
-        generation = self._generation
-        if generation.error:
-            return f"data: {to_json(generation.error.body())}\n\n"
-        if generation.spec.include_usage:
-            return f"data: {self._formatter.usage_chunk(generation.usage())}\n\ndata: [DONE]\n\n"
-        return "data: [DONE]\n\n"
+        error = self._generation.error
+        return self._formatter.failure(error) if error else self._formatter.ending(self._generation.usage())
 
 
 async def _next_change(generation: Generation) -> None:

@@ -12,8 +12,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ipc.errors import Refused
-from launcher.frontend.dialects.chat import chat_spec, read_chat
-from launcher.frontend.dialects.formatters import ChatFormatter, CompletionFormatter, Formatter, FunctionCallFormatter
+from launcher.frontend.chat import chat_spec, with_images
+from launcher.frontend.dialects.completions.exchanges import ChatCompletion, TextCompletion
+from launcher.frontend.dialects.exchange import ChatExchange, Formatter
 from launcher.frontend.dialects.schema import RestartBody, ScaleBody, parse
 from launcher.frontend.errors import ApiError, drop_frames, printable
 from launcher.frontend.fields import Json
@@ -26,7 +27,7 @@ from launcher.frontend.http.responses import AnswerResponse, ErrorResponse, json
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.grammar.checker import GrammarChecker
 from launcher.frontend.prompt.media.prompt import Prompt
-from launcher.frontend.spec import RequestSpec, check_model_name, completion_spec
+from launcher.frontend.spec import RequestSpec, check_model_name
 from launcher.protocol.jobs import QueueFull, Service, Unavailable
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -44,7 +45,7 @@ class Routes:
         self._open_generations: set[Generation] = set()
 
         table: list[tuple[str, str, Check | None, Handler]] = [
-            ("POST", "/v1/chat/completions", access.check_use, self._chat),
+            ("POST", "/v1/chat/completions", access.check_use, partial(self._chat, ChatCompletion)),
             ("POST", "/v1/completions", access.check_use, self._complete),
             ("GET", "/ping", None, self._ping),
             ("GET", "/health", None, self._health),
@@ -98,36 +99,35 @@ class Routes:
         finally:
             self._preparations.remove(preparation)
 
-    async def _chat(self, request: Request) -> Response:
+    async def _chat(self, dialect: type[ChatExchange], request: Request) -> Response:
         model = self._admit(request)
         with self._preparing(request) as preparation:
-            chat, lifted = await self._intake.take_chat(preparation, partial(read_chat, model))
+            (exchange, chat), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
 
             async def check(prompt: Prompt) -> None:
                 await self._check(preparation, chat_spec(model, chat, prompt))
 
-            salt, options = chat.body.cache_salt, chat.body.mm_processor_kwargs
-            spec = chat_spec(
-                model, chat, await model.media.expand(chat.tokens, chat.images, lifted, salt, options, check)
-            )
-            if not chat.images:
-                await self._check(preparation, spec)
-        formatter = FunctionCallFormatter if chat.body.functions else ChatFormatter
-        return self._answer(request, model, spec, formatter(model, spec))
+            with exchange.in_own_terms():
+                spec = chat_spec(model, chat, await with_images(model, chat, lifted, check))
+                if not chat.images:
+                    await self._check(preparation, spec)
+        return await self._answer(request, model, spec, exchange.formatter(model, spec))
 
     async def _complete(self, request: Request) -> Response:
         model = self._admit(request)
         with self._preparing(request) as preparation:
-            spec = await self._intake.take(preparation, partial(completion_spec, model))
-            await self._check(preparation, spec)
-        return self._answer(request, model, spec, CompletionFormatter(model, spec))
+            exchange, spec = await self._intake.take(preparation, partial(TextCompletion.read, model))
+            with exchange.in_own_terms():
+                await self._check(preparation, spec)
+        return await self._answer(request, model, spec, exchange.formatter(model, spec))
 
     async def _check(self, preparation: Preparation, spec: RequestSpec) -> None:
         preparation.claim.grow(held_bytes(spec))
         if spec.grammar:
             await self._grammars.check(spec.grammar)
 
-    def _answer(self, request: Request, model: ServedModel, spec: RequestSpec, formatter: Formatter) -> Response:
+    async def _answer(self, request: Request, model: ServedModel, spec: RequestSpec, formatter: Formatter) -> Response:
+        """The one place where a request's jobs are submitted, whatever its dialect."""
         reply = reply_of(request.scope)
         reply.reply_id = formatter.id
         generation = Generation(self._service, spec, model.vocabulary, reply)

@@ -29,6 +29,15 @@ class Delta:
         return "".join([part.text for part in self.parts if part.kind == "content"])
 
 
+@dataclass(frozen=True)
+class Usage:
+    """A request's tokens."""
+
+    prompt: int
+    cached: int  # those of the prompt that no worker had to compute
+    generated: int
+
+
 class Choice:
     def __init__(self, index: int, vocabulary: Vocabulary, spec: RequestSpec) -> None:
         self._spec = spec

@@ -6,7 +6,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ipc.version import VERSION
-from launcher.frontend.dialects.schema import IGNORED, NEUTRAL, ChatBody, CompletionBody, RestartBody, ScaleBody
+from launcher.frontend.dialects.completions.schema import ChatBody, CompletionBody
+from launcher.frontend.dialects.schema import IGNORED, NEUTRAL, RestartBody, ScaleBody
 from launcher.frontend.fields import Json
 from launcher.frontend.http.openapi.replies import REPLIES, TEXT, or_null, record, ref
 from launcher.frontend.http.views import HistoryQuery, LogsQuery

@@ -1,28 +1,24 @@
-"""Answers as OpenAI's JSON."""
+"""Answers as the JSON of chat and text completions."""
 
-import hashlib
-import json
 import math
 import secrets
 import time
-from abc import ABC, abstractmethod
-from array import array
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
 from ipc.sampling import Token
+from launcher.frontend.dialects.exchange import Formatter, call_digest, openai_error, to_json
+from launcher.frontend.errors import ApiError
 from launcher.frontend.fields import Json
 from launcher.frontend.model import ServedModel
-from launcher.frontend.reply.choice import Delta
+from launcher.frontend.reply.choice import Delta, Usage
 from launcher.frontend.reply.parts import Part
 from launcher.frontend.spec import RequestSpec
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the logarithm of zero, which JSON cannot hold
 _LONG_TOKENS = 64  # A delta with more is written out this many at a time.
-
-# ASCII only: some clients split a stream into lines at U+2028 and U+0085 too.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=list).encode
 
 
 def _in_fragments(value: object) -> Iterator[str]:
@@ -65,8 +61,17 @@ def _tail(fields: Json) -> str:
     return "," + to_json(fields)[1:-1] if fields else ""
 
 
-class Formatter(ABC):
-    """One reply's JSON. A chunk and a whole reply are both an envelope around choices, each made from a delta."""
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.generated,
+        "total_tokens": usage.prompt + usage.generated,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+    }
+
+
+class _ChoicesFormatter(Formatter):
+    """A chunk and a whole reply are both an envelope around choices, each made from a delta."""
 
     def __init__(self, model: ServedModel, spec: RequestSpec, id_prefix: str, kind: str) -> None:
         self._vocabulary = model.vocabulary
@@ -75,10 +80,14 @@ class Formatter(ABC):
         head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model.name}
         self._head = to_json({**head, "system_fingerprint": model.system_fingerprint}).removesuffix("}")
         self._chunk_tail = ',"usage":null' if spec.include_usage else ""
+        self._is_plain = spec.jobs[0].sampling.logprobs is None and not spec.return_token_ids
+        self._frames: dict[int, tuple[str, str]] = {}  # by choice
 
-    def whole(self, deltas: Iterable[Delta], usage: Json) -> Iterator[str]:
-        """A reply that is not streamed, in fragments. Each delta is a whole choice."""
-        return self._fragments(deltas, _tail({"usage": usage, **self._once()}))
+    def whole(self, deltas: Iterable[Delta], usage: Usage) -> Iterator[str]:
+        return self._fragments(deltas, _tail({"usage": _usage(usage), **self._once()}))
+
+    def opening(self, usage: Usage) -> str:
+        return "".join(f"data: {chunk}\n\n" for chunk in self.opening_chunks())
 
     def opening_chunks(self) -> list[str]:
         return []
@@ -86,16 +95,37 @@ class Formatter(ABC):
     def chunks(self, delta: Delta) -> list[str]:
         return [self._envelope(self.choice(each), self._chunk_tail) for each in _by_part(delta)]
 
-    def events(self, delta: Delta) -> Iterator[str]:
-        """`chunks` as server-sent events, in fragments."""
-        if not _is_long(delta):
-            yield from (f"data: {chunk}\n\n" for chunk in self.chunks(delta))
-            return
+    def events(self, delta: Delta) -> Iterable[str]:
+        """`chunks` as server-sent events. Most differ from their choice's last in nothing but the text."""
+        parts = delta.parts
+        if self._is_plain and len(parts) == 1 and not (delta.is_first or delta.finish_reason):
+            kind, text, _ = parts[0]
+            if kind == "content":
+                before, after = self._frames.get(delta.index) or self._frame(delta.index)
+                return (f"{before}{to_json(text)}{after}",)
+        return self._long_events(delta) if _is_long(delta) else [f"data: {chunk}\n\n" for chunk in self.chunks(delta)]
+
+    def _frame(self, index: int) -> tuple[str, str]:
+        """What comes before and after the text in such an event."""
+        [chunk] = self.chunks(Delta(index, False, [Part("content", "?")]))
+        before, _, after = f"data: {chunk}\n\n".rpartition('"?"')
+        return self._frames.setdefault(index, (before, after))
+
+    def _long_events(self, delta: Delta) -> Iterator[str]:
         for each in _by_part(delta):
             yield from chain(["data: "], self._fragments([each], self._chunk_tail), ["\n\n"])
 
-    def usage_chunk(self, usage: Json) -> str:
-        return self._envelope("", _tail({"usage": usage}))
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def ending(self, usage: Usage) -> str:
+        if not self._spec.include_usage:
+            return "data: [DONE]\n\n"
+        chunk = self._envelope("", _tail({"usage": _usage(usage)}))
+        return f"data: {chunk}\n\ndata: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> str:
+        return f"data: {to_json(openai_error(error))}\n\n"
 
     def choice(self, delta: Delta) -> str:
         return to_json(self._choice(delta))
@@ -129,7 +159,7 @@ class Formatter(ABC):
     def _logprobs(self, delta: Delta) -> Json: ...
 
 
-class CompletionFormatter(Formatter):
+class CompletionFormatter(_ChoicesFormatter):
     def __init__(self, model: ServedModel, spec: RequestSpec) -> None:
         super().__init__(model, spec, "cmpl-", "text_completion")
 
@@ -159,7 +189,7 @@ class CompletionFormatter(Formatter):
         return top
 
 
-class ChatFormatter(Formatter):
+class ChatFormatter(_ChoicesFormatter):
     def __init__(self, model: ServedModel, spec: RequestSpec) -> None:
         super().__init__(model, spec, "chatcmpl-", "chat.completion.chunk" if spec.stream else "chat.completion")
 
@@ -202,10 +232,7 @@ class ChatFormatter(Formatter):
         return {part.kind: part.text}
 
     def _new_call(self, choice: int, name: Part) -> Json:
-        """Like the rest of an answer, a call's id depends only on the prompt and the seed."""
-        job = self._spec.jobs[choice]
-        digest = hashlib.sha256(array("Q", [job.sampling.seed, choice, name.call, *job.prompt])).hexdigest()
-        call_id = f"call_{digest[:24]}"
+        call_id = f"call_{call_digest(self._spec, choice, name.call)}"
         if name.kind == "custom_name":
             return {"id": call_id, "type": "custom", "custom": {"name": name.text, "input": ""}}
         return {"id": call_id, "type": "function", "function": {"name": name.text, "arguments": ""}}

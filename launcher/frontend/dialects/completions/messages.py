@@ -1,16 +1,14 @@
-"""A chat's messages, as clients send them and as templates take them."""
+"""A chat's messages, as OpenAI's clients send them."""
 
-import json
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
-from launcher.frontend.fields import Json, JsonObject, Text, plain_json, well_formed
+from launcher.frontend import request
+from launcher.frontend.dialects.schema import MAX_CONTENT_PARTS
+from launcher.frontend.fields import JsonObject, Text, well_formed
 from launcher.frontend.prompt.tool_fields import MAX_TOOLS, FunctionOrCustom
-
-MAX_CONTENT_PARTS = 256
 
 
 def _as_parts(content: object) -> object:
@@ -43,8 +41,10 @@ class ContentPart(JsonObject):
             raise ValueError(f"a part of this type has '{self.type}', and no other kind of content")
         return self
 
-    def for_template(self) -> Json:
-        return {"type": "image"} if self.image_url else {"type": "text", "text": self.text or self.refusal or ""}
+    def neutral(self, origin: str) -> str | request.Image:
+        if self.image_url:
+            return request.Image(self.image_url.url, f"{origin}.image_url")
+        return self.text or self.refusal or ""
 
 
 Parts = Annotated[list[ContentPart], Field(max_length=MAX_CONTENT_PARTS, fail_fast=True)]
@@ -54,20 +54,16 @@ class CalledFunction(JsonObject):
     name: Text
     arguments: Text = ""
 
-    def for_template(self) -> Json:
-        """Templates take arguments as an object. Those of a call that was cut short stay text."""
-        arguments: Any = self.arguments
-        with suppress(ValueError, RecursionError):
-            arguments = plain_json(json.loads(arguments or "{}"))
-        return {"name": self.name, "arguments": arguments}
+    def neutral(self, call_id: str) -> request.Call:
+        return request.Call.from_text(call_id, self.name, self.arguments)
 
 
 class CalledCustomTool(JsonObject):
     name: Text
     input: Text = ""
 
-    def for_template(self) -> Json:
-        return {"name": self.name, "arguments": {"input": self.input}}
+    def neutral(self, call_id: str) -> request.Call:
+        return request.Call.of_custom_tool(call_id, self.name, self.input)
 
 
 class EarlierCall(FunctionOrCustom):
@@ -75,9 +71,6 @@ class EarlierCall(FunctionOrCustom):
     type: Literal["function", "custom"] = "function"
     function: CalledFunction | None = None
     custom: CalledCustomTool | None = None
-
-    def for_template(self) -> Json:
-        return {"id": self.id, "type": "function", "function": getattr(self, self.type).for_template()}
 
 
 class Message(JsonObject):
@@ -115,16 +108,19 @@ class Message(JsonObject):
             [*self.tool_calls, EarlierCall.model_construct(id=older.name, function=older)] if older else self.tool_calls
         )
 
-    def for_template(self) -> Json:
-        """Its content is a list of parts, which has only one unless there are images."""
-        parts = [part.for_template() for part in self.content]
+    def neutral(self, origin: str) -> request.Message:
+        content = [part.neutral(f"{origin}.content[{index}]") for index, part in enumerate(self.content)]
         if self.refusal:
-            parts.append({"type": "text", "text": "\n" * bool(parts) + self.refusal})
-        if not self.has_images:
-            parts = [{"type": "text", "text": "".join(part["text"] for part in parts)}]
-        message: Json = {"role": self.role, "content": parts}
-        if self.role == "function":
-            message |= {"role": "tool", "tool_call_id": self.name or ""}
-        if self.calls:
-            message["tool_calls"] = [call.for_template() for call in self.calls]
-        return message | self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+            content.append("\n" * bool(content) + self.refusal)
+        call_id = self.tool_call_id
+        if self.role == "function" and call_id is None:
+            call_id = self.name or ""
+        return request.Message(
+            role="tool" if self.role == "function" else self.role,
+            origin=origin,
+            content=content,
+            reasoning=self.reasoning_content,
+            calls=[getattr(call, call.type).neutral(call.id) for call in self.calls],
+            call_id=call_id,
+            name=self.name,
+        )

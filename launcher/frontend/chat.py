@@ -1,0 +1,125 @@
+"""From a conversation to its spec: the prompt that the template writes, and the form that the reply must take."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from launcher.frontend.errors import ApiError, invalid
+from launcher.frontend.fields import Json
+from launcher.frontend.model import ServedModel
+from launcher.frontend.prompt.fitting import write_prompt
+from launcher.frontend.prompt.grammar.build import Grammar, build_grammar
+from launcher.frontend.prompt.media.data_urls import Lifted
+from launcher.frontend.prompt.media.prompt import Prompt
+from launcher.frontend.prompt.template import ChatTemplate
+from launcher.frontend.prompt.tool_fields import CustomTool, Function
+from launcher.frontend.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING, CallFormat
+from launcher.frontend.reply.parser import ReplyRules
+from launcher.frontend.request import Conversation
+from launcher.frontend.spec import RequestSpec, check_model_name, make_spec, tokenize
+
+
+@dataclass(frozen=True)
+class Chat:
+    conversation: Conversation
+    tokens: list[int]  # with one placeholder for each image
+    images: list[tuple[str, str]]  # each one's origin and URL
+    rules: ReplyRules
+    grammar: Grammar | None
+
+
+def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
+    check_model_name(model, conversation.options.model)
+    mode, functions = _callable_functions(conversation)
+    if (template := model.tool_template if functions else model.template) is None:
+        advice = "This model has no chat template: use /v1/completions, or serve it with --chat-template."
+        raise ApiError(400, advice, param="messages", code="no_chat_template")
+    if functions and mode == "auto":
+        _check_free_choice(template, model.call_format)
+
+    images = [(image.origin, image.url) for message in conversation.messages for image in message.images]
+    model.media.check_count(len(images))
+
+    # With no grammar to hold it to the allowed functions, the model is told of no others.
+    shown = [tool.as_function() for tool in conversation.tools] if mode == "required" else functions.values()
+    tools = [{"type": "function", "function": function.model_dump(exclude_unset=True)} for function in shown]
+    messages = [message.for_template() for message in conversation.messages]
+    text = write_prompt(template, messages, tools, _variables(conversation), takes_images=model.takes_images)
+    tokens = tokenize(model, text, "messages", add_special_tokens=conversation.add_special_tokens)
+
+    rules = ReplyRules(
+        starts_thinking=template.knows_thinking and text.rstrip().endswith(THINK_OPENING),
+        functions=frozenset(function.name for function in functions.values()),
+        call_format=model.call_format or PLAIN_JSON,
+        forced=mode == "required",
+        parallel=conversation.tool_choice.parallel,
+        custom=frozenset(tool.name for tool in conversation.tools if isinstance(tool.definition, CustomTool)),
+    )
+    may_think = template.knows_thinking and not text.rstrip().endswith(THINK_CLOSING)
+    return Chat(conversation, tokens, images, rules, _grammar(model, conversation, functions, rules, may_think))
+
+
+async def with_images(
+    model: ServedModel, chat: Chat, lifted: Lifted, check: Callable[[Prompt], Awaitable[None]] | None = None
+) -> Prompt:
+    """`check` sees a prompt that has images before they are decoded, and may refuse it."""
+    salt, scaling = chat.conversation.options.cache_salt, chat.conversation.mm_processor_kwargs
+    return await model.media.expand(chat.tokens, chat.images, lifted, salt, scaling, check)
+
+
+def chat_spec(model: ServedModel, chat: Chat, prompt: Prompt) -> RequestSpec:
+    """`prompt` is the chat's tokens with its images put in."""
+    spec = make_spec(model, chat.conversation.options, [prompt.tokens], "messages", model.max_model_len, chat.grammar)
+    jobs = [replace(job, pictures=prompt.pictures, pixels=prompt.pixels) for job in spec.jobs]
+    return replace(spec, jobs=jobs, reply=chat.rules, drops_first_space=model.vocabulary.drops_first_space)
+
+
+def _callable_functions(conversation: Conversation) -> tuple[str, dict[str, Function]]:
+    """Whether calls are none, auto or required; and the functions allowed, keyed by their origins."""
+    offered = {tool.name for tool in conversation.tools}
+    if len(offered) < len(conversation.tools):
+        raise invalid("tools", "two functions have the same name")
+    mode, names = conversation.tool_choice.mode, conversation.tool_choice.names
+    allowed = set() if mode == "none" else offered if names is None else set(names)
+    if unknown := allowed - offered:
+        raise invalid("tool_choice", f"'tools' has no function named '{min(unknown)}'")
+    if mode == "required" and not allowed:
+        raise invalid("tool_choice", "required needs at least one function in 'tools'")
+    functions = {}
+    for tool in conversation.tools:
+        if tool.name in allowed:
+            grammar = tool.definition.grammar if isinstance(tool.definition, CustomTool) else None
+            if mode == "required" and grammar and grammar.syntax == "lark":
+                advice = "use a regex, or set 'tool_choice' to auto"
+                raise invalid(tool.origin, f"a Lark grammar cannot be enforced: {advice}")
+            functions[tool.origin] = tool.as_function()
+    return mode, functions
+
+
+def _variables(conversation: Conversation) -> Json:
+    effort, thinking = conversation.reasoning_effort, conversation.thinking
+    if thinking is None and effort:  # Most templates know only this switch.
+        thinking = effort != "none"
+    variables = {"reasoning_effort": effort, "verbosity": conversation.verbosity, "enable_thinking": thinking}
+    return {name: value for name, value in variables.items() if value is not None} | conversation.chat_template_kwargs
+
+
+def _check_free_choice(template: ChatTemplate, call_format: CallFormat | None) -> None:
+    if not template.takes_tools:
+        problem = "This model's chat template ignores 'tools': serve it with a --chat-template that shows them"
+    elif call_format is None:
+        problem = "The format of this model's tool calls is not known: serve it with --tool-call-parser"
+    else:
+        return
+    message = f"{problem}, or set 'tool_choice' to required, to a function or to none."
+    raise ApiError(400, message, param="tools", code="tools_not_supported")
+
+
+def _grammar(
+    model: ServedModel, conversation: Conversation, functions: dict[str, Function], rules: ReplyRules, may_think: bool
+) -> Grammar | None:
+    form = conversation.options.response_format
+    answer = form.schema if form and not rules.forced else None
+    if answer is None and not rules.forced:
+        return None
+    strict = bool(form and form.strict)
+    return build_grammar(model.vocabulary, answer, functions, rules, may_think=may_think, strict=strict)

@@ -1,0 +1,106 @@
+"""What each dialect provides: an `Exchange` reads a request, and its `Formatter` writes the reply."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from typing_extensions import Self
+
+from launcher.frontend.chat import Chat, write_chat
+from launcher.frontend.errors import ApiError
+from launcher.frontend.fields import Json
+from launcher.frontend.model import ServedModel
+from launcher.frontend.reply.choice import Delta, Usage
+from launcher.frontend.request import Conversation
+from launcher.frontend.spec import RequestSpec
+
+_OPENAI_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+# ASCII only: some clients split a stream into lines at U+2028 and U+0085 too.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=list).encode
+
+
+def openai_error(error: ApiError) -> Json:
+    """The form of errors on every route whose dialect has none of its own."""
+    kind = "server_error" if error.status >= 500 else _OPENAI_ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def call_digest(spec: RequestSpec, choice: int, call: int) -> str:
+    """For a call's id. Like the rest of an answer, it depends only on the prompt and the seed."""
+    job = spec.jobs[choice]
+    return hashlib.sha256(array("Q", [job.sampling.seed, choice, call, *job.prompt])).hexdigest()[:24]
+
+
+class Formatter(ABC):
+    """One reply's JSON: `whole`, or else the server-sent events of `opening`, `events` and `ending` or `failure`."""
+
+    id: str
+
+    @abstractmethod
+    def whole(self, deltas: Iterable[Delta], usage: Usage) -> Iterator[str]:
+        """A reply that is not streamed, in fragments. Each delta is a whole choice."""
+
+    @abstractmethod
+    def opening(self, usage: Usage) -> str:
+        """What goes before the first delta's events. By then the prompt's usage is known."""
+
+    @abstractmethod
+    def events(self, delta: Delta) -> Iterable[str]:
+        """In fragments. It is called for each token, so it must be quick."""
+
+    @abstractmethod
+    def keep_alive(self) -> str:
+        """What breaks a silence, which may come before the opening."""
+
+    @abstractmethod
+    def ending(self, usage: Usage) -> str: ...
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> str:
+        """In place of the ending. There may have been no opening."""
+
+
+class Exchange(ABC):
+    """One request in a dialect."""
+
+    left_out: Sequence[str] = ()  # what the request asks for and is served without, for the log
+
+    @abstractmethod
+    def __init__(self, data: bytes) -> None:
+        """Read the body. Raises `ApiError`."""
+
+    @abstractmethod
+    def field_names(self) -> Mapping[str, str]:
+        """The caller's fields, by the attributes of the neutral request, where the two differ."""
+
+    def refusal(self, error: ApiError) -> ApiError:
+        """An error from below the dialects, as this caller is to get it."""
+        error.rename(self.field_names())
+        return error
+
+    @contextmanager
+    def in_own_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            raise self.refusal(error) from None
+
+
+class ChatExchange(Exchange):
+    conversation: Conversation
+
+    @classmethod
+    def read(cls, model: ServedModel, data: bytes) -> tuple[Self, Chat]:
+        exchange = cls(data)
+        with exchange.in_own_terms():
+            return exchange, write_chat(model, exchange.conversation)
+
+    def field_names(self) -> Mapping[str, str]:
+        return {f"messages[{index}]": each.origin for index, each in enumerate(self.conversation.messages)}
+
+    @abstractmethod
+    def formatter(self, model: ServedModel, spec: RequestSpec) -> Formatter: ...
