@@ -25,8 +25,8 @@ groups:
       # The share of requests for an answer that the server turned away or failed. A client's own errors do not count.
       - alert: PaddockLowAvailability
         expr: |
-          sum by (instance) (rate(paddock:http_responses_total{route=~".*/completions|other", status=~"429|5.."}[5m]))
-            / sum by (instance) (rate(paddock:http_responses_total{route=~".*/completions|other", status=~"200|429|5.."}[5m]))
+          sum by (instance) (rate(paddock:http_responses_total{route=~".*/completions|/v1/responses|/v1/messages|other", status=~"429|5.."}[5m]))
+            / sum by (instance) (rate(paddock:http_responses_total{route=~".*/completions|/v1/responses|/v1/messages|other", status=~"200|429|5.."}[5m]))
             > 0.01
         for: 2m
         labels: {severity: critical}

@@ -30,7 +30,8 @@ def held_bytes(spec: RequestSpec) -> int:
     sampling, tokens = spec.jobs[0].sampling, sum(len(job.prompt) for job in spec.jobs)
     prompts = tokens // spec.n * _ID_BYTES * (2 if spec.echoes else 1) + sum(len(each.text) for each in spec.echoes)
     scores = tokens * _score_bytes(spec) if sampling.score_prompt else 0
-    return len(spec.jobs) * _JOB_BYTES + prompts + tokens * _COPIED_ID_BYTES + scores + 2 * len(sampling.grammar)
+    texts = 2 * len(sampling.grammar) + spec.repeated_bytes
+    return len(spec.jobs) * _JOB_BYTES + prompts + tokens * _COPIED_ID_BYTES + scores + texts
 
 
 def _score_bytes(spec: RequestSpec) -> int:
@@ -87,7 +88,8 @@ class Generation:
         firsts = range(0, len(self._choices), n)
         prompt_tokens = sum(len(self.spec.jobs[first].prompt) for first in firsts)
         cached_tokens = sum(min(each.cached_tokens for each in self._choices[first : first + n]) for first in firsts)
-        return Usage(prompt_tokens, cached_tokens, sum(choice.num_tokens for choice in self._choices))
+        generated = sum(choice.num_tokens for choice in self._choices)
+        return Usage(prompt_tokens, cached_tokens, generated, sum(choice.reasoning_tokens for choice in self._choices))
 
     def _deliver(self, index: int, event: Output | Failure) -> None:
         if index not in self._running:

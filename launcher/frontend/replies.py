@@ -13,9 +13,10 @@ _POLL_LINE_INTERVAL_S = 60
 _POLLED_ROUTES = frozenset(
     {"/ping", "/health", "/metrics", "/", "/static/{name}", "/v1/cluster", "/v1/cluster/history", "/v1/cluster/logs"}
 )
+_ANSWERING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 # Prometheus sees no increase in a series that begins at 1, so those that an alert reads begin at 0.
 _WATCHED = [
-    *((route, status) for route in ("/v1/chat/completions", "/v1/completions") for status in (200, 429, 500, 503)),
+    *((route, status) for route in _ANSWERING_ROUTES for status in (200, 429, 500, 503)),
     (NO_ROUTE, 503),
 ]
 
@@ -25,7 +26,7 @@ class Reply:
     request_id: str
     asked: str  # such as "GET /health, from 127.0.0.1"
     route: str = NO_ROUTE  # as declared, so that no client can add a label
-    reply_id: str = ""  # of a completion
+    reply_id: str = ""  # of an answer
     cause: str = ""  # of an error
     began: float = field(default_factory=time.monotonic)
     has_ended: bool = False

@@ -57,6 +57,7 @@ class Options:
     stream: bool = False
     include_usage: bool = False
     return_token_ids: bool = False
+    repeated_bytes: int = 0  # of the request, which the dialect keeps for its reply
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Continuation:
     prompt: Sequence[str | list[Any]]  # each a text, or token ids that are yet to be checked
     options: Options
     echo: bool = False
+    add_special_tokens: bool = True
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class RequestSpec:
     echoes: Sequence[Echo] = ()  # of each prompt, under `echo`
     prompt_only: bool = False  # `max_tokens` is 0: each job's one token is thrown away.
     skip_special_tokens: bool = True
+    repeated_bytes: int = 0
     drops_first_space: bool = False  # The answer starts a text, and the tokenizer puts a space before each text.
 
 
@@ -47,7 +48,7 @@ def completion_spec(model: ServedModel, request: Continuation) -> RequestSpec:
     if len(request.prompt) * options.n > MAX_CHOICES:
         raise invalid("n", f"the number of prompts times n must not pass {MAX_CHOICES}")
     prompts = [
-        tokenize(model, prompt, "prompt", add_special_tokens=True)
+        tokenize(model, prompt, "prompt", add_special_tokens=request.add_special_tokens)
         if isinstance(prompt, str)
         else _checked_ids(model, prompt, "prompt")
         for prompt in request.prompt
@@ -82,12 +83,14 @@ def _check_length(model: ServedModel, length: int, param: str, qualifier: str = 
         raise ContextOverflow(model.max_model_len, param, length, demand)
 
 
-def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
+def tokenize(
+    model: ServedModel, text: str, param: str, *, add_special_tokens: bool, may_be_empty: bool = False
+) -> list[int]:
     _check_length(model, model.vocabulary.fewest_tokens(text), param, "at least ")
     _check_in_stretches(model, text, param)
     encoding = model.vocabulary.encode(text, add_special_tokens=add_special_tokens)
     _check_length(model, len(encoding), param)  # before a Python object is made of each id
-    return _checked_ids(model, encoding.ids, param)
+    return [] if may_be_empty and not len(encoding) else _checked_ids(model, encoding.ids, param)
 
 
 def _check_in_stretches(model: ServedModel, text: str, param: str) -> None:
@@ -105,9 +108,13 @@ def _checked_ids(model: ServedModel, token_ids: list[Any], param: str) -> list[i
     _check_length(model, len(token_ids), param)
     if not token_ids:
         raise invalid(param, "it makes no tokens")
-    if set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= model.vocab_size:
-        raise invalid(param, f"each token id must be an integer from 0 to {model.vocab_size - 1}")
+    check_token_ids(model, token_ids, param)
     return token_ids
+
+
+def check_token_ids(model: ServedModel, token_ids: list[Any], param: str) -> None:
+    if token_ids and (set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= model.vocab_size):
+        raise invalid(param, f"each token id must be an integer from 0 to {model.vocab_size - 1}")
 
 
 def make_spec(
@@ -158,6 +165,7 @@ def make_spec(
         options.return_token_ids,
         grammar,
         skip_special_tokens=options.skip_special_tokens,
+        repeated_bytes=options.repeated_bytes,
     )
 
 

@@ -88,6 +88,7 @@ async def _run(config: Config, owner_fd: int | None) -> None:
         monitor=engine.monitor,
         metrics_listener=metrics_listener,
         api_keys=config.api_key or [],
+        allowed_origins=config.allowed_origins,
         admin_key=os.environ.get("PADDOCK_ADMIN_KEY") or None,
     )
     await api.start()

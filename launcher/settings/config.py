@@ -26,6 +26,17 @@ def _comma_list(value: object) -> object:
     return [] if str(value).lower() == "none" else [each.strip() for each in str(value).split(",")]
 
 
+def _origins(value: object) -> object:
+    """vLLM's flag takes a JSON list. A browser sends its origin in lower case, and with no path."""
+    listed = _comma_list(re.sub(r'^\[|\]$|"', "", value.strip()) or "none" if isinstance(value, str) else value)
+    if not isinstance(listed, list):
+        return listed
+    origins = [str(each).lower().removesuffix("/") for each in listed]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", each) for each in origins):
+        raise ValueError("each origin must be like https://app.example.com or http://localhost:3000, or be *")
+    return origins
+
+
 def _lower_case(value: object) -> object:
     return value.lower() if isinstance(value, str) and ":" not in value else value
 
@@ -76,6 +87,9 @@ class Config(BaseModel):
     )
     allowed_media_domains: Annotated[list[str], BeforeValidator(_comma_list)] = _setting(
         [], "Hosts from which image URLs may be fetched, separated by commas. Default: none."
+    )
+    allowed_origins: Annotated[list[str], BeforeValidator(_origins)] = _setting(
+        [], "Origins of the web pages that may call the model, separated by commas, or *. Default: none."
     )
 
     device: Annotated[Literal["auto", "cpu", "gpu", "xpu"], BeforeValidator(_lower_case)] = _setting(

@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from typing_extensions import Self
 
 from launcher.frontend.chat import Chat, write_chat
+from launcher.frontend.counting import write_unanswered
 from launcher.frontend.errors import ApiError
 from launcher.frontend.fields import Json
 from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Delta, Usage
-from launcher.frontend.request import Conversation
+from launcher.frontend.request import Continuation, Conversation
 from launcher.frontend.spec import RequestSpec
 
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -33,6 +34,14 @@ def call_digest(spec: RequestSpec, choice: int, call: int) -> str:
     """For a call's id. Like the rest of an answer, it depends only on the prompt and the seed."""
     job = spec.jobs[choice]
     return hashlib.sha256(array("Q", [job.sampling.seed, choice, call, *job.prompt])).hexdigest()[:24]
+
+
+class StreamedRefusal(ApiError):
+    """An error that its client expects as the events of a stream."""
+
+    def __init__(self, error: ApiError, events: str) -> None:
+        super().__init__(error.status, str(error), param=error.param, code=error.code)
+        self.events = events
 
 
 class Formatter(ABC):
@@ -67,7 +76,7 @@ class Formatter(ABC):
 class Exchange(ABC):
     """One request in a dialect."""
 
-    left_out: Sequence[str] = ()  # what the request asks for and is served without, for the log
+    left_out: Sequence[str] = ()  # the types of the hosted tools, and of their traces, that it is served without
 
     @abstractmethod
     def __init__(self, data: bytes) -> None:
@@ -100,7 +109,29 @@ class ChatExchange(Exchange):
             return exchange, write_chat(model, exchange.conversation)
 
     def field_names(self) -> Mapping[str, str]:
-        return {f"messages[{index}]": each.origin for index, each in enumerate(self.conversation.messages)}
+        return _origins(self.conversation)
 
     @abstractmethod
     def formatter(self, model: ServedModel, spec: RequestSpec) -> Formatter: ...
+
+
+class CountExchange(Exchange):
+    """It asks for a prompt's tokens, and for no answer."""
+
+    request: Conversation | Continuation
+
+    @classmethod
+    def read(cls, model: ServedModel, data: bytes) -> tuple[Self, Chat | list[int]]:
+        exchange = cls(data)
+        with exchange.in_own_terms():
+            return exchange, write_unanswered(model, exchange.request)
+
+    def field_names(self) -> Mapping[str, str]:
+        return _origins(self.request) if isinstance(self.request, Conversation) else {}
+
+    @abstractmethod
+    def reply(self, model: ServedModel, tokens: list[int]) -> Json: ...
+
+
+def _origins(conversation: Conversation) -> dict[str, str]:
+    return {f"messages[{index}]": message.origin for index, message in enumerate(conversation.messages)}

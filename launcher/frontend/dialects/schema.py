@@ -2,12 +2,14 @@
 
 import json
 import json.scanner
-from typing import Annotated, Any, Literal
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WrapValidator
 
 from launcher.frontend.errors import ApiError, printable
-from launcher.frontend.fields import INT32_END, Body, JsonObject, PlainJson, Text, validate
+from launcher.frontend.fields import INT32_END, Body, JsonObject, PlainJson, Text, validate, well_formed
 from launcher.frontend.request import Options, SamplingFields
 from launcher.settings.config import MAX_WORKERS
 
@@ -96,6 +98,49 @@ class TemplateFields(JsonObject):
 
     chat_template_kwargs: PlainJson = Field({})
     mm_processor_kwargs: PlainJson = Field({})
+
+
+class Hosted(JsonObject):
+    """A tool that a provider runs, such as web search, or its trace in a history. It is left out."""
+
+    type: str = Field(max_length=128)
+
+
+def by_type(
+    *kinds: type[JsonObject], hosted: str = "", refused: Mapping[str, str] = {}, words: Sequence[str] = ()
+) -> WrapValidator:
+    """Validates an object as the kind that its `type` names. Pydantic's own unions put their tags in an error's path.
+
+    A type that matches `hosted` is `Hosted`. `refused` has the reason for each of some others. `words` may stand alone.
+    """
+    table: dict[str | None, type[JsonObject]] = {}
+    for kind in kinds:
+        field = kind.model_fields["type"]
+        table |= dict.fromkeys([*get_args(field.annotation), *([] if field.is_required() else [None])], kind)
+    expected = f"an object whose 'type' is {' or '.join(filter(None, table))}"
+
+    def choose(value: object, _union: object) -> object:
+        if value in words:
+            return value
+        if isinstance(value, dict) and isinstance(name := value.get("type"), str | None):
+            if name in table:
+                return table[name].model_validate(value)
+            if name in refused:
+                raise ValueError(refused[name])
+            if name and re.fullmatch(hosted, name, re.ASCII):
+                return Hosted.model_validate(value)
+        raise ValueError(f"it must be {', '.join([*words, f'or {expected}']) if words else expected}")
+
+    return WrapValidator(choose)
+
+
+def text_as_list(field: str, **others: str) -> Callable[[object], object]:
+    """For a list that may be given as a text, which is then `field` of its only item."""
+
+    def listed(value: object) -> object:
+        return [{**others, field: well_formed(value)}] if isinstance(value, str) else value
+
+    return listed
 
 
 class RestartBody(JsonObject):

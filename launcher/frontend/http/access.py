@@ -37,10 +37,9 @@ class Access:
 
 def _bears(headers: Mapping[str, str], *keys: str | None) -> bool:
     scheme, _, credential = headers.get("authorization", "").partition(" ")
-    given = credential.strip(" ").encode("latin-1")  # the header's own bytes
-    return scheme.lower() == "bearer" and any(
-        hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys if key
-    )
+    sent = [credential if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    given = [each.strip(" ").encode("latin-1") for each in sent]  # the headers' own bytes
+    return any(hmac.compare_digest(each, key.encode(errors="surrogateescape")) for each in given for key in keys if key)
 
 
 def _is_local(headers: Mapping[str, str], peer: str) -> bool:

@@ -9,7 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from launcher.frontend.deadlines import move_on_after
-from launcher.frontend.dialects.exchange import Formatter, openai_error, to_json
+from launcher.frontend.dialects.exchange import Formatter, StreamedRefusal, to_json
+from launcher.frontend.dialects.paths import error_body
 from launcher.frontend.errors import ApiError
 from launcher.frontend.fields import Json
 from launcher.frontend.generation import Generation
@@ -37,16 +38,22 @@ def json_response(body: Json) -> Response:
 
 
 class ErrorResponse(Response):
+    """In the dialect of the path that was asked for."""
+
     def __init__(self, error: ApiError) -> None:
-        super().__init__(
-            to_json(openai_error(error)), error.status, _ERROR_HEADERS.get(error.status), "application/json"
-        )
+        super().__init__(None, error.status, _ERROR_HEADERS.get(error.status), "application/json")
         self._error = error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         end_with_error(reply_of(scope), self._error)
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        if isinstance(self._error, StreamedRefusal):
+            status, headers, body = 200, _STREAM_HEADERS, self._error.events
+        else:
+            body = to_json(error_body(scope["path"], self._error))
+            self.headers["content-length"] = str(len(body))
+            status, headers = self.status_code, self.raw_headers
+        await send({"type": "http.response.start", "status": status, "headers": [*headers]})
+        await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
         if not body_was_read(scope):
             # Closing on a client that is still sending would reset the connection, and lose it the error.
             with move_on_after(BODY_DEADLINE_S):
@@ -146,7 +153,7 @@ class _Stream:
     async def send_to(self, scope: Scope, send: Send) -> None:
         generation = self._generation
         try:
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
             while generation.deltas or not generation.ended:
                 if generation.deltas or self._keep_alive_due:
                     await _send_each(send, _writes(self._next_events()))

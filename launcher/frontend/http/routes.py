@@ -1,8 +1,9 @@
 """The routes, and who may call each."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,15 +13,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ipc.errors import Refused
-from launcher.frontend.chat import chat_spec, with_images
+from launcher.frontend.chat import Chat, chat_spec, with_images
+from launcher.frontend.dialects.anthropic.exchanges import CountTokens, CreateMessage
 from launcher.frontend.dialects.completions.exchanges import ChatCompletion, TextCompletion
-from launcher.frontend.dialects.exchange import ChatExchange, Formatter
+from launcher.frontend.dialects.exchange import ChatExchange, CountExchange, Formatter
+from launcher.frontend.dialects.paths import why_lacking
+from launcher.frontend.dialects.responses.exchange import CreateResponse
 from launcher.frontend.dialects.schema import RestartBody, ScaleBody, parse
+from launcher.frontend.dialects.tokenizer import Tokenize, detokenize
 from launcher.frontend.errors import ApiError, drop_frames, printable
 from launcher.frontend.fields import Json
 from launcher.frontend.generation import Generation, held_bytes
 from launcher.frontend.http.access import Access
 from launcher.frontend.http.intake import Intake
+from launcher.frontend.http.origins import with_origins
 from launcher.frontend.http.preparation import Preparation
 from launcher.frontend.http.request_id import reply_of, with_request_ids
 from launcher.frontend.http.responses import AnswerResponse, ErrorResponse, json_response
@@ -30,12 +36,20 @@ from launcher.frontend.prompt.media.prompt import Prompt
 from launcher.frontend.spec import RequestSpec, check_model_name
 from launcher.protocol.jobs import QueueFull, Service, Unavailable
 
+log = logging.getLogger(__name__)
+
 Handler = Callable[[Request], Awaitable[Response]]
 Check = Callable[[Mapping[str, str], str], None]
 
 
 class Routes:
-    def __init__(self, service: Service, access: Access, current_model: Callable[[], ServedModel | None]) -> None:
+    def __init__(
+        self,
+        service: Service,
+        access: Access,
+        current_model: Callable[[], ServedModel | None],
+        allowed_origins: Sequence[str] = (),
+    ) -> None:
         self._service = service
         self._current_model = current_model
         self._created = int(time.time())
@@ -47,6 +61,11 @@ class Routes:
         table: list[tuple[str, str, Check | None, Handler]] = [
             ("POST", "/v1/chat/completions", access.check_use, partial(self._chat, ChatCompletion)),
             ("POST", "/v1/completions", access.check_use, self._complete),
+            ("POST", "/v1/responses", access.check_use, partial(self._chat, CreateResponse)),
+            ("POST", "/v1/messages", access.check_use, partial(self._chat, CreateMessage)),
+            ("POST", "/v1/messages/count_tokens", access.check_use, partial(self._count, CountTokens)),
+            ("POST", "/tokenize", access.check_use, partial(self._count, Tokenize)),
+            ("POST", "/detokenize", access.check_use, self._detokenize),
             ("GET", "/ping", None, self._ping),
             ("GET", "/health", None, self._health),
             ("GET", "/v1/models", access.check_use, self._list_models),
@@ -63,7 +82,7 @@ class Routes:
         app.add_exception_handler(Exception, _internal_error)
         for method, path, check, handler in table:
             self.add(method, path, check, handler)
-        self.app = with_request_ids(app)
+        self.app = with_request_ids(with_origins(app, allowed_origins))
 
     def add(self, method: str, path: str, check: Check | None, handler: Handler) -> None:
         self._starlette.add_route(path, endpoint(path, check, handler), [method])
@@ -103,6 +122,10 @@ class Routes:
         model = self._admit(request)
         with self._preparing(request) as preparation:
             (exchange, chat), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
+            if exchange.left_out:
+                kinds = printable(", ".join(dict.fromkeys(exchange.left_out)), 500)
+                extra = {"request": reply_of(request.scope).request_id}
+                log.info("left out, since Paddock runs no hosted tools: %s", kinds, extra=extra)
 
             async def check(prompt: Prompt) -> None:
                 await self._check(preparation, chat_spec(model, chat, prompt))
@@ -120,6 +143,20 @@ class Routes:
             with exchange.in_own_terms():
                 await self._check(preparation, spec)
         return await self._answer(request, model, spec, exchange.formatter(model, spec))
+
+    async def _count(self, dialect: type[CountExchange], request: Request) -> Response:
+        model = self._admit(request)
+        with self._preparing(request) as preparation:
+            (exchange, written), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
+            with exchange.in_own_terms():
+                tokens = (await with_images(model, written, lifted)).tokens if isinstance(written, Chat) else written
+        return json_response(exchange.reply(model, tokens))
+
+    async def _detokenize(self, request: Request) -> Response:
+        model = self._admit(request)
+        with self._preparing(request) as preparation:
+            body = await self._intake.take(preparation, partial(detokenize, model))
+        return json_response(body)
 
     async def _check(self, preparation: Preparation, spec: RequestSpec) -> None:
         preparation.claim.grow(held_bytes(spec))
@@ -211,6 +248,8 @@ def _as_api_error(error: Exception) -> ApiError:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {printable(request.scope['path'])}"
+    if error.status_code == 404 and (why := why_lacking(request.scope["path"])):
+        return ErrorResponse(ApiError(404, f"{message}. Paddock lacks this route: {why}.", code="unsupported_route"))
     response = ErrorResponse(ApiError(error.status_code, message))
     response.headers.update(error.headers or {})
     return response

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from starlette.types import ASGIApp
@@ -41,11 +42,12 @@ class ApiServer:
         admin_key: str | None,
         monitor: Monitor,
         metrics_listener: socket.socket | None,
+        allowed_origins: Sequence[str] = (),
     ) -> None:
         self.model: ServedModel | None = None  # the model's routes answer 503 until it is set
         self._listener = listener
         self._access = Access(api_keys, admin_key)
-        self._routes = Routes(service, self._access, lambda: self.model)
+        self._routes = Routes(service, self._access, lambda: self.model, allowed_origins)
         self._apps: dict[socket.socket, ASGIApp] = {listener: self._routes.app}
         views = Views(monitor, service.snapshot)
         views.add_to(self._routes, self._access)

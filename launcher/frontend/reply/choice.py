@@ -23,6 +23,7 @@ class Delta:
     offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's text
     finish_reason: str | None = None
     prompt_scores: Sequence[Token] = ()
+    stop_string: str | None = None  # that ended the choice
 
     @property
     def text(self) -> str:
@@ -36,6 +37,7 @@ class Usage:
     prompt: int
     cached: int  # those of the prompt that no worker had to compute
     generated: int
+    reasoning: int = 0  # those of the generated ones up to the last that added to reasoning
 
 
 class Choice:
@@ -51,6 +53,7 @@ class Choice:
         self._length = len(spec.echoes[index // spec.n].text) if spec.echoes else 0
         self._delta = Delta(index, is_first=True)
         self.num_tokens = 0
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
 
     def add(self, output: Output) -> Delta | None:
@@ -79,12 +82,17 @@ class Choice:
             text += self._detokenizer.flush()
         self._length += len(text)
         text = self._stop_filter.push(self._stops.stand_ins.get(output.token.id, "") + text)
-        self._delta.finish_reason = "stop" if self._stop_filter.stopped else output.finish_reason
+        self._delta.finish_reason = output.finish_reason
+        if self._stop_filter.stopped:
+            given = self._spec.stops  # The filter has these, and then perhaps each again with stand-ins.
+            self._delta.finish_reason, self._delta.stop_string = "stop", given[self._stop_filter.matched % len(given)]
         return text + self._stop_filter.flush() if self._delta.finish_reason else text
 
     def _parse(self, text: str) -> None:
         delta, parser = self._delta, self._parser
         parts = parser.push(text, is_last=bool(delta.finish_reason)) if parser else [Part("content", text)]
         delta.parts += [part for part in parts if part.text]
+        if parts and parts[0].kind == "reasoning_content":
+            self.reasoning_tokens = self.num_tokens
         if parser and (parser.ended or (parser.whole_calls and delta.finish_reason == "stop")):
             delta.finish_reason = "tool_calls"

@@ -87,16 +87,22 @@ class StopFilter:
         self._stops = stops
         self._held = ""  # the longest end of the text that a stop string starts with
         self.stopped = False
+        self.matched = 0  # the index of the string that stopped it
 
     def push(self, text: str) -> str:
         if not self._stops:
             return text
         text = self._held + text
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        matches = [
+            (start + len(stop), start, index)
+            for index, stop in enumerate(self._stops)
+            if (start := text.find(stop)) >= 0
+        ]
         if matches:
             self.stopped = True
             self._held = ""
-            return text[: min(matches)[1]]
+            _, start, self.matched = min(matches)
+            return text[:start]
         safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -61,6 +61,11 @@ def _tail(fields: Json) -> str:
     return "," + to_json(fields)[1:-1] if fields else ""
 
 
+def _reasoning(text: str) -> Json:
+    """Clients read one name or the other."""
+    return {"reasoning_content": text, "reasoning": text}
+
+
 def _usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt,
@@ -212,7 +217,7 @@ class ChatFormatter(_ChoicesFormatter):
         message: Json = {"role": "assistant", "content": None if is_forced else delta.text, "refusal": None}
         for part in delta.parts:
             if part.kind == "reasoning_content":
-                message[part.kind] = part.text
+                message |= _reasoning(part.text)
             elif part.kind in ("name", "custom_name"):
                 message["content"] = delta.text or None
                 message.setdefault("tool_calls", []).append(self._new_call(delta.index, part))
@@ -229,7 +234,7 @@ class ChatFormatter(_ChoicesFormatter):
             return {"tool_calls": [{"index": part.call, "function": {"arguments": part.text}}]}
         if part.kind == "input":
             return {"tool_calls": [{"index": part.call, "custom": {"input": part.text}}]}
-        return {part.kind: part.text}
+        return {"content": part.text} if part.kind == "content" else _reasoning(part.text)
 
     def _new_call(self, choice: int, name: Part) -> Json:
         call_id = f"call_{call_digest(self._spec, choice, name.call)}"

@@ -6,13 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
 from launcher.frontend import request
-from launcher.frontend.dialects.schema import MAX_CONTENT_PARTS
-from launcher.frontend.fields import JsonObject, Text, well_formed
+from launcher.frontend.dialects.schema import MAX_CONTENT_PARTS, text_as_list
+from launcher.frontend.fields import JsonObject, Text
 from launcher.frontend.prompt.tool_fields import MAX_TOOLS, FunctionOrCustom
-
-
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": well_formed(content)}] if isinstance(content, str) else content
 
 
 class ImageUrl(JsonObject):
@@ -75,9 +71,12 @@ class EarlierCall(FunctionOrCustom):
 
 class Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = Field([])
+    content: Annotated[
+        Parts, BeforeValidator(text_as_list("text", type="text"), json_schema_input_type=str | Parts)
+    ] = Field([])
     name: Text | None = None
-    reasoning_content: Text | None = None
+    reasoning: Text | None = None
+    reasoning_content: Text | None = Field(None, description="Another name for `reasoning`.")
     refusal: Text | None = None
     tool_call_id: Text | None = None
     tool_calls: list[EarlierCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -119,7 +118,7 @@ class Message(JsonObject):
             role="tool" if self.role == "function" else self.role,
             origin=origin,
             content=content,
-            reasoning=self.reasoning_content,
+            reasoning=self.reasoning or self.reasoning_content,
             calls=[getattr(call, call.type).neutral(call.id) for call in self.calls],
             call_id=call_id,
             name=self.name,

@@ -6,8 +6,11 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ipc.version import VERSION
+from launcher.frontend.dialects.anthropic.schema import CountTokensBody, MessagesBody
 from launcher.frontend.dialects.completions.schema import ChatBody, CompletionBody
+from launcher.frontend.dialects.responses.schema import ResponsesBody
 from launcher.frontend.dialects.schema import IGNORED, NEUTRAL, RestartBody, ScaleBody
+from launcher.frontend.dialects.tokenizer import DetokenizeBody, TokenizeBody
 from launcher.frontend.fields import Json
 from launcher.frontend.http.openapi.replies import REPLIES, TEXT, or_null, record, ref
 from launcher.frontend.http.views import HistoryQuery, LogsQuery
@@ -24,7 +27,9 @@ _ERRORS = {
     500: "The request failed in a worker or in the server.",
     503: "The cluster is starting or stopping, or cannot serve.",
 }
+_OPEN_ENDED = (ResponsesBody, MessagesBody, CountTokensBody)  # They ignore the fields that they do not know.
 _USE, _CONTROL, _BODY = (401,), (401, 403), (400, 408, 413, 429, 503)
+_ASKING = (*_USE, *_BODY, 404)
 
 
 @dataclass(frozen=True)
@@ -44,15 +49,28 @@ def _text(*kinds: str) -> dict[str, Json]:
     return {kind: {"schema": TEXT} for kind in kinds}
 
 
-def _answer(summary: str, body: type[BaseModel], whole: str, chunk: str) -> _Entry:
-    data = {**TEXT, "description": f"A {chunk} as JSON. The last is [DONE], or an Error."}
-    content = _json(whole) | {"text/event-stream": {"schema": record({"data": data})}}
-    return _Entry(summary, content, (*_USE, *_BODY, 404, 500), body)
+def _answer(summary: str, body: type[BaseModel], whole: str, chunk: str, last: str = "[DONE], or an Error") -> _Entry:
+    data = {**TEXT, "description": f"A {chunk} as JSON. The last is {last}."}
+    content = _json(whole) | {"text/event-stream": {"schema": record({"event": TEXT, "data": data})}}
+    return _Entry(summary, content, (*_ASKING, 500), body)
 
 
 _ENTRIES = {
     "POST /v1/chat/completions": _answer("Answer a chat", ChatBody, "ChatCompletion", "ChatCompletionChunk"),
     "POST /v1/completions": _answer("Continue a prompt", CompletionBody, "Completion", "Completion"),
+    "POST /v1/responses": _answer(
+        "Answer in the Responses API",
+        ResponsesBody,
+        "Response",
+        "ResponseEvent",
+        "response.completed, response.incomplete or response.failed",
+    ),
+    "POST /v1/messages": _answer(
+        "Answer in Anthropic's API", MessagesBody, "AnthropicMessage", "MessageEvent", "message_stop or error"
+    ),
+    "POST /v1/messages/count_tokens": _Entry("Count a prompt", _json("TokenCount"), _ASKING, CountTokensBody),
+    "POST /tokenize": _Entry("The tokens of a text or a chat", _json("Tokens"), _ASKING, TokenizeBody),
+    "POST /detokenize": _Entry("The text of some tokens", _json("Detokenized"), _ASKING, DetokenizeBody),
     "GET /v1/models": _Entry("List the served model, under each of its names", _json("Models"), (*_USE, 503)),
     "GET /v1/models/{name}": _Entry("Describe the served model", _json("Model"), (*_USE, 404, 503)),
     "GET /ping": _Entry("Liveness", _json()),
@@ -84,20 +102,24 @@ def describe_api(model: ServedModel) -> Json:
         "paths": paths,
         "components": {
             "schemas": _request_schemas(model) | REPLIES,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }
 
 
 def _operation(path: str, entry: _Entry) -> Json:
     responses = {"200": {"description": "Done.", "content": entry.content}}
-    responses |= {str(status): {"description": _ERRORS[status], "content": _json("Error")} for status in entry.errors}
+    error = _json("AnthropicError" if path.startswith("/v1/messages") else "Error")
+    responses |= {str(status): {"description": _ERRORS[status], "content": error} for status in entry.errors}
     parameters = [{"name": "name", "in": "path", "required": True, "schema": TEXT}] if "{name}" in path else []
     for name, schema in entry.query.model_json_schema()["properties"].items() if entry.query else ():
         parameters.append({"name": name, "in": "query", "allowEmptyValue": True, "schema": schema})
     operation: Json = {"summary": entry.summary, "parameters": parameters, "responses": responses}
     if 401 in entry.errors:
-        operation["security"] = [{"key": []}, {}]  # Whether a key is needed depends on the flags.
+        operation["security"] = [{"key": []}, {"header": []}, {}]  # Whether a key is needed depends on the flags.
     if entry.body:
         operation["requestBody"] = {"required": entry.body is not RestartBody, "content": _json(entry.body.__name__)}
     return operation
@@ -108,7 +130,7 @@ def _request_schemas(model: ServedModel) -> dict[str, Json]:
     bodies = [entry.body for entry in _ENTRIES.values() if entry.body]
     _, found = models_json_schema([(body, "validation") for body in bodies], ref_template=ref("{model}")["$ref"])
     schemas: dict[str, Json] = found["$defs"]
-    for kind in (ChatBody, CompletionBody):
+    for kind in (body for body in bodies if "model" in body.model_fields):
         schemas[kind.__name__]["properties"]["model"] = {"enum": [*model.names, ""], "default": model.name}
     for schema in schemas.values():
         for name, field in schema["properties"].items():
@@ -116,7 +138,7 @@ def _request_schemas(model: ServedModel) -> dict[str, Json]:
                 schema["properties"][name] = or_null(field)
     idle: Json = {name: {"description": "Ignored."} for name in sorted(IGNORED)}
     idle |= {name: {"description": "Not supported.", "enum": [*values, None]} for name, values in NEUTRAL.items()}
-    for body in bodies:
+    for body in (body for body in bodies if body not in _OPEN_ENDED):
         schema = schemas[body.__name__]
         schema["properties"] |= {name: field for name, field in idle.items() if name not in schema["properties"]}
         schema["additionalProperties"] = {"type": "null"}

@@ -49,7 +49,7 @@ _CALL_DELTAS = array(
     record(_CALL | {"function": _FUNCTION_DELTA, "custom": record({"name": TEXT}, input=TEXT)}, index=COUNT)
 )
 _MESSAGE = record(
-    {"reasoning_content": TEXT, "tool_calls": _CALLS, "function_call": _FUNCTION},
+    {"reasoning": TEXT, "reasoning_content": TEXT, "tool_calls": _CALLS, "function_call": _FUNCTION},
     role={"const": "assistant"},
     content=or_null(TEXT),
     refusal={"type": "null"},
@@ -58,6 +58,7 @@ _DELTA = record(
     {
         "role": TEXT,
         "content": TEXT,
+        "reasoning": TEXT,
         "reasoning_content": TEXT,
         "tool_calls": _CALL_DELTAS,
         "function_call": _FUNCTION_DELTA,
@@ -65,6 +66,58 @@ _DELTA = record(
 )
 _COMPLETION = _envelope("text_completion", {"text": TEXT}, _COMPLETION_LOGPROBS, _USAGE)
 _COMPLETION["properties"]["choices"]["items"]["properties"] |= _PROMPT_IDS
+
+_ITEM = {"id": TEXT, "status": {"enum": ["in_progress", "completed", "incomplete"]}}
+_CALL_ITEM = _ITEM | {"call_id": TEXT, "name": TEXT}
+_TEXTS = array(record(type=TEXT, text=TEXT))
+_OUTPUT_ITEM = {
+    "anyOf": [
+        record(**_ITEM, type={"const": "message"}, role={"const": "assistant"}, content=_TEXTS),
+        record(**_ITEM, type={"const": "reasoning"}, content=_TEXTS, summary=_TEXTS),
+        record({"namespace": TEXT}, **_CALL_ITEM, type={"const": "function_call"}, arguments=TEXT),
+        record({"namespace": TEXT}, **_CALL_ITEM, type={"const": "custom_tool_call"}, input=TEXT),
+    ]
+}
+_RESPONSE = record(
+    id=TEXT,
+    object={"const": "response"},
+    created_at=COUNT,
+    model=TEXT,
+    status={"enum": ["in_progress", "completed", "incomplete", "failed"]},
+    output=array(_OUTPUT_ITEM),
+    error=or_null(record(code=TEXT, message=TEXT)),
+    incomplete_details=or_null(record(reason=TEXT)),
+    usage=or_null(
+        record(
+            input_tokens=COUNT,
+            input_tokens_details=record(cached_tokens=COUNT),
+            output_tokens=COUNT,
+            output_tokens_details=record(reasoning_tokens=COUNT),
+            total_tokens=COUNT,
+        )
+    ),
+)
+
+_BLOCK = {
+    "anyOf": [
+        record(type={"const": "text"}, text=TEXT),
+        record(type={"const": "thinking"}, thinking=TEXT, signature=TEXT),
+        record(type={"const": "tool_use"}, id=TEXT, name=TEXT, input=record()),
+    ]
+}
+_ANTHROPIC_USAGE = record(input_tokens=COUNT, cache_read_input_tokens=COUNT, output_tokens=COUNT)
+_ANTHROPIC_MESSAGE = record(
+    id=TEXT,
+    type={"const": "message"},
+    role={"const": "assistant"},
+    model=TEXT,
+    content=array(_BLOCK),
+    stop_reason={
+        "enum": ["end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded", None]
+    },
+    stop_sequence=or_null(TEXT),
+    usage=_ANTHROPIC_USAGE,
+)
 
 _PROCESS = {"name": TEXT, "role": TEXT, "node": TEXT, "pid": or_null(COUNT), "state": TEXT, "restarts": COUNT}
 _POOL = record(
@@ -88,6 +141,21 @@ REPLIES: dict[str, Json] = {
         total_tokens=COUNT,
         prompt_tokens_details=record(cached_tokens=COUNT),
     ),
+    "Response": _RESPONSE,
+    "ResponseEvent": record(
+        {"response": ref("Response"), "item": _OUTPUT_ITEM, "output_index": COUNT, "item_id": TEXT, "delta": TEXT},
+        type=TEXT,
+        sequence_number=COUNT,
+    ),
+    "AnthropicMessage": _ANTHROPIC_MESSAGE,
+    "MessageEvent": record(
+        {"message": ref("AnthropicMessage"), "index": COUNT, "content_block": _BLOCK, "usage": _ANTHROPIC_USAGE},
+        type=TEXT,
+    ),
+    "AnthropicError": record(type={"const": "error"}, error=record(type=TEXT, message=TEXT)),
+    "TokenCount": record(input_tokens=COUNT),
+    "Tokens": record(count=COUNT, max_model_len=COUNT, tokens=array(COUNT), token_strs=or_null(array(TEXT))),
+    "Detokenized": record(prompt=TEXT),
     "Model": record(id=TEXT, object={"const": "model"}, created=COUNT, owned_by=TEXT, max_model_len=COUNT),
     "Models": record(object={"const": "list"}, data=array(ref("Model"))),
     "Cluster": record(

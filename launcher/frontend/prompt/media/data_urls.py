@@ -16,8 +16,9 @@ MAX_FILE_BYTES = 32 << 20
 _MAX_LIFTED = 1024
 _PIECE = 256 << 10
 _LONGEST_ESCAPE = len(r"\u002b")
-_OPENING = re.compile(rb'url"\s{0,99}:\s{0,99}"(?=data:)')
-_HEAD = re.compile(rb"data:[^,]{0,200};base64,", re.IGNORECASE)
+_BARE_IMAGE = rb"(?=iVBOR|\\?/9j|R0lGOD|UklGR)"  # how PNG, JPEG, GIF and WebP start in base64, with no URL around it
+_OPENING = re.compile(rb'url"\s{0,99}:\s{0,99}"(?=data:)|"data"\s{0,99}:\s{0,99}"' + _BARE_IMAGE)
+_HEAD = re.compile(rb"(?i:data:[^,]{0,200};base64,)|" + _BARE_IMAGE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
