@@ -21,6 +21,8 @@ class Sampling:
     score_prompt: bool = False  # Report the prompt's log-probabilities too.
     grammar: str = ""  # in llguidance's serialized form; the answer's tokens must follow it
     min_p: float = 0.0  # A token must be at least this share as likely as the likeliest, after the temperature.
+    min_tokens: int = 0  # No end token is drawn until the answer has so many tokens, unless its grammar has no more.
+    bad_words: list[list[int]] = field(default_factory=list)  # runs of tokens, none empty, that no answer may complete
 
     @property
     def has_penalties(self) -> bool:

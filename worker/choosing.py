@@ -1,11 +1,13 @@
 """Turns what requests ask of their tokens into a step's `Draws`, and what was drawn back into tokens."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ipc.sampling import Sampling, Token
+from worker.bans import Bans
 from worker.draws import DRAW, EDIT, FAILED, NONE, Drawn, Draws
 from worker.matcher import GrammarError, Matcher
 from worker.sequence import Chunk
@@ -72,6 +74,10 @@ def prepare_draws(chunks: list[Chunk]) -> Draws | None:
             edits[len(positions)] = own
             for row, token in enumerate(chunk.drafts, len(positions) + 1):
                 edits[row] = own = after_token(own, token) if sequence.placed.sampling.has_penalties else own
+        if sequence.bans and not sequence.matcher:
+            for row, banned in enumerate(_banned(chunk, sequence.bans), len(positions)):
+                if banned:
+                    edits[row] = _with_bans(edits.get(row, _NO_EDITS), banned)
         positions.append(chunk.end)
         templates.append(sequence.draw)
         if drafts := len(chunk.drafts):
@@ -109,17 +115,53 @@ def read_tokens(draws: Draws, drawn: Drawn, rows: range, vocab_size: int) -> lis
 
 def _masks(chunk: Chunk, matcher: Matcher) -> list[NDArray[np.uint8]]:
     """For the chunk's own token, and for the one after each token of its draft."""
-    masks, end_tokens = [], chunk.sequence.placed.end_tokens
+    masks: list[NDArray[np.uint8]] = []
     try:
-        masks.append(matcher.mask(end_tokens))
+        masks.append(_mask(chunk, matcher, 0))
         ahead = matcher.copy() if chunk.drafts else matcher
         for token in chunk.drafts:
             if not masks[-1][token // 8] >> token % 8 & 1:
                 break
             ahead.consume(token)
-            masks.append(ahead.mask(end_tokens))
+            masks.append(_mask(chunk, ahead, len(masks)))
     except GrammarError as error:
         if not masks:  # A failure within the draft is not yet the request's.
             chunk.error = str(error)
     del chunk.drafts[max(len(masks) - 1, 0) :]
     return masks
+
+
+def _mask(chunk: Chunk, matcher: Matcher, drafted: int) -> NDArray[np.uint8]:
+    """Under a grammar the bans are part of the mask, where it shows if they leave no token.
+
+    A sampler would report that as it does logits that are not finite, and those put a worker in doubt.
+    """
+    sequence = chunk.sequence
+    mask = matcher.mask(sequence.placed.end_tokens)
+    if bans := sequence.bans:
+        mask = _without(mask, bans.word_ends(sequence.tokens, chunk.drafts[:drafted]))
+        if (unended := _without(mask, bans.early_ends(chunk.end + drafted))).any():
+            return unended
+    if not mask.any():
+        raise GrammarError("its grammar allows no token here but those that bad_words or stop_token_ids rule out")
+    return mask
+
+
+def _without(mask: NDArray[np.uint8], tokens: list[int]) -> NDArray[np.uint8]:
+    mask, ids = mask.copy(), np.array(tokens, np.intp)
+    np.bitwise_and.at(mask, ids // 8, ~(1 << ids % 8).astype(np.uint8))
+    return mask
+
+
+def _banned(chunk: Chunk, bans: Bans) -> Iterator[list[int]]:
+    """For the chunk's own token, and for the one after each token of its draft."""
+    for drafted in range(len(chunk.drafts) + 1):
+        yield bans.word_ends(chunk.sequence.tokens, chunk.drafts[:drafted]) + bans.early_ends(chunk.end + drafted)
+
+
+def _with_bans(edits: NDArray[Any], tokens: list[int]) -> NDArray[Any]:
+    """A ban takes the place of a token's other edits, since the repetition penalty would make its score finite."""
+    ids = np.array(sorted(set(tokens)), np.int32)
+    bans = np.zeros(len(ids), EDIT)
+    bans["token"], bans["bias"] = ids, -np.inf
+    return np.concatenate([edits[~np.isin(edits["token"], ids)], bans]) if len(edits) else bans

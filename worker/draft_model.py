@@ -140,7 +140,9 @@ class ModelDrafter:
         top_k = sampling.top_k if sampling.top_k < self._vocab_size else 0
         draw = draw_of(replace(sampling, logprobs=None, top_k=top_k))
         placed = replace(sequence.placed, pictures=[])
-        return replace(sequence, placed=placed, blocks=array("i"), computed=0, draw=draw, held=[], matcher=None)
+        own = replace(sequence, placed=placed, blocks=array("i"), computed=0, draw=draw, held=[])
+        own.matcher = own.bans = None  # A guess need not obey them, and they may name tokens that this model lacks.
+        return own
 
     def _room(self, own: Sequence) -> int:
         """The longest draft that has positions and blocks. Its last token needs neither."""

@@ -2,7 +2,8 @@
 
 A row's token depends on its logits and its `DRAW` alone. In order, a sampler:
 
-1. applies the row's edits: the bias, then the repetition penalty, then those for presence and frequency;
+1. applies the row's edits: the bias, then the repetition penalty, then those for presence and frequency.
+   A bias of minus infinity bans its token;
 2. removes the tokens that the row's mask forbids;
 3. takes the first highest score if the temperature is 0, and otherwise draws as sampler.py does.
 

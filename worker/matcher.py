@@ -104,6 +104,7 @@ class Matcher:
         self._check(_library().llg_matcher_compute_mask_into(self._pointer, self._bits_address, len(self._bits)))
         mask = bytearray(self._bits)
         is_complete = mask[self._vocab_size // 8] >> self._vocab_size % 8 & 1
+        mask[self._vocab_size // 8] &= ~(1 << self._vocab_size % 8)  # It stands for no token of the model's.
         for token in end_tokens:
             mask[token // 8] = mask[token // 8] & ~(1 << token % 8) | is_complete << token % 8
         return np.frombuffer(mask, np.uint8)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ipc.leases import LOOKAHEAD_TOKENS, Grow, Grown, Place, Progress, Withdraw, blocks_wanted
 from ipc.pictures import Pixels, WantPixels
 from ipc.sampling import Token
+from worker.bans import bans_of
 from worker.choosing import after_token, draw_of, edits_of
 from worker.embedding_cache import EmbeddingCache
 from worker.sequence import Chunk, HeldPicture, Sequence
@@ -162,10 +163,10 @@ class Scheduler:
         sequence.is_gone = True
 
     def _can_follow(self, running: Collection[Chunk]) -> bool:
-        """A grammar and penalties need the real token. And a suspect must have the device to itself."""
+        """A grammar, penalties and a long bad word need the real token. A suspect must have the device to itself."""
         for chunk in running:
-            sampling = chunk.sequence.placed.sampling
-            if chunk.samples and (sampling.grammar or sampling.has_penalties):
+            sampling, bans = chunk.sequence.placed.sampling, chunk.sequence.bans
+            if chunk.samples and (sampling.grammar or sampling.has_penalties or (bans and bans.looks_back)):
                 return False
         return not any(sequence.suspect for sequence in (*self.sequences.values(), next(iter(running)).sequence))
 
@@ -183,6 +184,7 @@ class Scheduler:
             edits=edits_of(sampling, place.tokens, place.prompt_len),
             may_wait=bool(place.pictures or sampling.grammar),
             is_plain=not (sampling.grammar or sampling.has_penalties or has_logprobs),
+            bans=bans_of(place),
         )
         sequence.pictures_asked = sum(picture.end <= place.computed for picture in place.pictures)
         while picture := sequence.unasked_picture:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ipc.leases import Place
 from ipc.pictures import Picture
 from ipc.sampling import Token
+from worker.bans import Bans
 from worker.matcher import Matcher
 
 
@@ -40,6 +41,7 @@ class Sequence:
     pictures_asked: int = 0  # counting those that the cache covered
     held: list[HeldPicture] = field(default_factory=list)  # its next pictures, in order
     matcher: Matcher | None = None
+    bans: Bans | None = None
 
     @property
     def unasked_picture(self) -> Picture | None:

@@ -95,7 +95,7 @@ class ServedModel:
             vocabulary=vocabulary,
             template=templates.get("default"),
             tool_template=tool_template,
-            call_format=choose_format(tool_call_parser, tool_template.source if tool_template else ""),
+            call_format=choose_format(tool_call_parser, tool_template),
             media=Media(preprocessor, list(media_domains)),
             takes_images=preprocessor is not None,
             end_tokens=sorted(token_id for token_id in end_tokens if 0 <= token_id < vocab_size),

@@ -37,6 +37,7 @@ class RequestSpec:
     echoes: Sequence[Echo] = ()  # of each prompt, under `echo`
     prompt_only: bool = False  # `max_tokens` is 0: each job's one token is thrown away.
     skip_special_tokens: bool = True
+    includes_stop: bool = False  # The text keeps the stop string or the token that ends it.
     drops_first_space: bool = False  # The answer starts a text, and the tokenizer puts a space before each text.
 
 

@@ -72,7 +72,7 @@ class Config(BaseModel):
     )
     chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
     tool_call_parser: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
-        None, "Format of the model's tool calls: qwen, llama3 or granite. Default: chosen from the chat template."
+        None, "Format of tool calls: qwen, llama3, granite, mistral or smollm2. Default: chosen from the chat template."
     )
     allowed_media_domains: Annotated[list[str], BeforeValidator(_comma_list)] = _setting(
         [], "Hosts from which image URLs may be fetched, separated by commas. Default: none."

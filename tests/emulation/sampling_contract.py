@@ -59,7 +59,11 @@ def hard_steps(width):
     flat[:, ::2], few[:, [5, width - 1]] = -0.0, [-3, -2.5]
     spread = widen(narrow(random.standard_normal((4, width), np.float32)))
     crowded = spread + 8 * (np.arange(width) % 1024 == 3)  # One thread has all the best.
+    bans = {"min_tokens": 1, "bad_words": [[token] for token in range(width) if token % 400 != 2]}
     return {
+        "banned": (plain_draws(4, temperature=1, repetition_penalty=1.5, logprobs=2, **bans), spread),
+        "banned, and greedy": (plain_draws(4, **bans), spread),
+        "banned within top_k": (plain_draws(4, temperature=50, top_k=40, top_p=0.99, **bans), spread),
         "all equal": (plain_draws(4, temperature=1, top_k=700, top_p=0.1, logprobs=20), flat),
         "fewer than top_k": (plain_draws(4, temperature=1, top_k=40, logprobs=5), few),
         "one thread's": (plain_draws(4, temperature=3, top_k=3, logprobs=2), widen(narrow(np.float32(crowded)))),

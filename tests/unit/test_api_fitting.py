@@ -109,7 +109,8 @@ def test_a_template_that_always_lists_tools_serves_a_chat_with_none():
 def test_a_tool_that_the_template_fails_on_is_named(place):
     source = (
         "{% macro spell(type) %}{% if type != 'object' %}{% for t in type %}{{ spell(t) }}{% endfor %}{% endif %}"
-        "{% endmacro %}{% for t in tools %}{{ spell(t.function.parameters.type) }}{% endfor %}" + ALTERNATING
+        "{% endmacro %}{% for t in tools %}{{ t.function.name }}{{ spell(t.function.parameters.type) }}{% endfor %}"
+        + ALTERNATING
     )
     nullable = {"type": "function", "function": {"name": "odd", "parameters": {"type": ["object", "null"]}}}
     for messages in ([ASK], ROUND):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from ipc.sampling import Token
+from ipc.sampling import Sampling, Token
 from launcher.frontend.reply.choice import Choice
 from launcher.frontend.reply.text import Detokenizer, StopFilter
 from launcher.frontend.spec import RequestSpec
 from launcher.frontend.vocabulary import Vocabulary
-from launcher.protocol.jobs import Output
+from launcher.protocol.jobs import Job, Output
 from worker.models.tokenizer import load_tokenizer
 
 BYTE_LEVEL = (Path(__file__).parents[1] / "data/models/tiny-llama/tokenizer.json").read_text(encoding="utf-8")
@@ -112,8 +112,9 @@ def test_stop_strings_however_the_text_is_cut():
         assert sent + stop_filter.flush() == expected, f"seed {seed}"
 
 
-def answer(vocabulary, token_ids, stops, last_reason, *, streamed):
-    choice, pieces = Choice(0, vocabulary, RequestSpec([], 1, stops, streamed, False, False, None)), []
+def answer(vocabulary, token_ids, stops, last_reason, *, streamed, min_tokens=0, **fields):
+    jobs = [Job([1], Sampling(min_tokens=min_tokens), 100, [END])]
+    choice, pieces = Choice(0, vocabulary, RequestSpec(jobs, 1, stops, streamed, False, False, None, **fields)), []
     for count, token_id in enumerate(token_ids, 1):
         if piece := choice.add(Output(Token(token_id), last_reason if count == len(token_ids) else None, 0)):
             pieces.append(piece)
@@ -149,3 +150,26 @@ def test_an_end_token_is_counted_but_has_no_text_even_if_ordinary(vocabulary):
 def test_a_held_prefix_is_released_when_the_answer_ends(vocabulary):
     pieces = answer(vocabulary, ids_of(vocabulary, "x") + ids_of(vocabulary, "y"), ["xyz"], "length", streamed=True)
     assert [(piece.text, piece.finish_reason) for piece in pieces] == [("xy", "length")]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("stops", "fields", "expected"),
+    [
+        (["yz"], {"includes_stop": True}, "xyz"),
+        ([], {"includes_stop": True}, "xyzxyzq"),  # whose end token is an ordinary one
+        (["yz"], {"min_tokens": 2}, "x"),  # It may start within the least number of tokens, but not end there.
+        (["yz"], {"min_tokens": 3}, "xyzx"),
+        (["y", "xyzw"], {"min_tokens": 2}, "xyzx"),  # One that was passed is not found again in what is held.
+        (["yz"], {"min_tokens": 3, "includes_stop": True}, "xyzxyz"),
+    ],
+)
+def test_a_stop_may_be_kept_and_waits_for_min_tokens(vocabulary, streamed, stops, fields, expected):
+    token_ids = [vocabulary.id_of(letter) for letter in "xyzxyzq"]
+    pieces = answer(vocabulary, token_ids, stops, "stop", streamed=streamed, **fields)
+    assert ("".join(piece.text for piece in pieces), pieces[-1].finish_reason) == (expected, "stop")
+
+
+def test_a_special_end_token_stays_hidden_where_stops_are_kept(vocabulary):
+    [whole] = answer(vocabulary, [vocabulary.id_of("x"), END], [], "stop", streamed=False, includes_stop=True)
+    assert whole.text == "x"

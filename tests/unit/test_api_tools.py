@@ -69,18 +69,17 @@ def refusal(model, **fields):
 
 
 def test_the_format_comes_from_the_template_unless_the_flag_names_one():
-    assert [model.call_format for model in (PLAIN, TAGGED, BARE)] == [None, FORMATS["qwen"], FORMATS["llama3"]]
+    assert [model.call_format for model in (PLAIN, TAGGED, BARE)] == [*map(FORMATS.get, ("smollm2", "qwen", "llama3"))]
     assert load(TAGGED_TEMPLATE, "llama3").call_format == FORMATS["llama3"]
-    with pytest.raises(Refused, match="--tool-call-parser cannot be 'xml': use qwen or llama3"):
+    with pytest.raises(Refused, match="--tool-call-parser cannot be 'xml': use one of granite, hermes, llama3"):
         load(parser="xml")
 
 
-def test_auto_needs_a_template_that_shows_tools_and_a_known_format():
-    assert "--chat-template" in str(refusal(PLAIN, tools=TOOLS))
-    assert "--chat-template" in str(refusal(load("tools {# tools #}{{ messages }}", "qwen"), tools=TOOLS))
+def test_auto_is_refused_only_if_the_template_teaches_a_format_that_is_not_known():
     assert "--tool-call-parser" in str(refusal(load("{{ tools }}"), tools=TOOLS))
-    for choice in ("none", "required", named("time")):
-        assert prompt(PLAIN, tools=TOOLS, tool_choice=choice) == prompt(PLAIN)
+    assert prompt(PLAIN, tools=TOOLS, tool_choice="none") == prompt(PLAIN)
+    for choice in ("auto", "required", named("time")):
+        assert json.dumps(TOOLS) in prompt(PLAIN, tools=TOOLS, tool_choice=choice)
 
 
 def test_the_template_gets_tools_calls_and_results():

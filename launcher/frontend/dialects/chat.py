@@ -9,7 +9,6 @@ from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.fitting import write_prompt
 from launcher.frontend.prompt.grammar.build import Grammar, build_grammar
 from launcher.frontend.prompt.media.prompt import Prompt
-from launcher.frontend.prompt.template import ChatTemplate
 from launcher.frontend.prompt.tool_fields import AllowedChoice, Function, NamedChoice
 from launcher.frontend.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING, CallFormat
 from launcher.frontend.reply.parser import ReplyRules
@@ -35,7 +34,7 @@ def read_chat(model: ServedModel, data: bytes) -> Chat:
         advice = "This model has no chat template: use /v1/completions, or serve it with --chat-template."
         raise ApiError(400, advice, param="messages", code="no_chat_template")
     if functions and mode == "auto":
-        _check_free_choice(template, model.call_format)
+        _check_free_choice(model.call_format)
 
     images = [
         (f"messages[{m}].content[{p}].image_url", part.image_url.url)
@@ -49,7 +48,9 @@ def read_chat(model: ServedModel, data: bytes) -> Chat:
     shown = [tool.as_function() for tool in body.tools] if mode == "required" else functions.values()
     tools = [{"type": "function", "function": function.model_dump(exclude_unset=True)} for function in shown]
     messages = [message.for_template() for message in body.messages]
-    text = write_prompt(template, messages, tools, _variables(body), takes_images=model.takes_images)
+    text = write_prompt(
+        template, messages, tools, _variables(body), takes_images=model.takes_images, call_format=model.call_format
+    )
     tokens = tokenize(model, text, "messages", add_special_tokens=False)  # the template writes them itself
 
     rules = ReplyRules(
@@ -59,6 +60,7 @@ def read_chat(model: ServedModel, data: bytes) -> Chat:
         forced=mode == "required",
         parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice),
         custom=frozenset(tool.name for tool in body.tools if tool.type == "custom"),
+        strict=any(function.strict for function in functions.values()),
     )
     may_think = template.knows_thinking and not text.rstrip().endswith(THINK_CLOSING)
     return Chat(body, tokens, images, rules, _grammar(model, body, functions, rules, may_think))
@@ -105,22 +107,18 @@ def _variables(body: ChatBody) -> Json:
     return variables | body.chat_template_kwargs
 
 
-def _check_free_choice(template: ChatTemplate, call_format: CallFormat | None) -> None:
-    if not template.takes_tools:
-        problem = "This model's chat template ignores 'tools': serve it with a --chat-template that shows them"
-    elif call_format is None:
+def _check_free_choice(call_format: CallFormat | None) -> None:
+    if call_format is None:
         problem = "The format of this model's tool calls is not known: serve it with --tool-call-parser"
-    else:
-        return
-    message = f"{problem}, or set 'tool_choice' to required, to a function or to none."
-    raise ApiError(400, message, param="tools", code="tools_not_supported")
+        message = f"{problem}, or set 'tool_choice' to required, to a function or to none."
+        raise ApiError(400, message, param="tools", code="tools_not_supported")
 
 
 def _grammar(
     model: ServedModel, body: ChatBody, functions: dict[str, Function], rules: ReplyRules, may_think: bool
 ) -> Grammar | None:
     answer = None if rules.forced else body.answer_schema()
-    if answer is None and not rules.forced:
+    if answer is None and not rules.holds_calls:
         return None
     strict = bool(body.response_format and body.response_format.strict)
     return build_grammar(model.vocabulary, answer, functions, rules, may_think=may_think, strict=strict)

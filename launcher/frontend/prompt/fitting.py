@@ -13,27 +13,65 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 
 from launcher.frontend.errors import ApiError, invalid
 from launcher.frontend.fields import Json
 from launcher.frontend.prompt.template import ChatTemplate, TemplateFailure
+from launcher.frontend.reply.formats import PLAIN_JSON, CallFormat
 
 _SYSTEM_ROLES = ("system", "developer")
 _MARK = f"{secrets.randbelow(10**18):018}"  # Digits pass through any filter, and no client can know these.
 _MARKS = re.compile(_MARK + r"(\d{8})")
+_END_MARK = f"{_MARK}."  # of the text that the answer continues
 _SAMPLE_QUESTION: Json = {"role": "user", "content": [{"type": "text", "text": "?"}]}
 _SAMPLE_TOOL: Json = {"type": "function", "function": {"name": "f"}}
 
+_CallWriter = Callable[[list[tuple[str, object]]], str]  # from names and arguments
+
 
 def write_prompt(
-    template: ChatTemplate, messages: list[Json], tools: list[Json], variables: Json, *, takes_images: bool
+    template: ChatTemplate,
+    messages: list[Json],
+    tools: list[Json],
+    variables: Json,
+    *,
+    takes_images: bool,
+    call_format: CallFormat | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
 ) -> str:
-    """Raises `ApiError` if the template refuses the conversation, or leaves a message out however it is put."""
-    dialect = _learn_dialect(template, takes_images)
+    """Raises `ApiError` if the template refuses the conversation, or leaves a message out however it is put.
+
+    Tools and calls that the template does not show are written in `call_format`. Under `continue_final_message` the
+    prompt ends inside the last message, and so has no generation prompt.
+    """
+    dialect, form, given = _learn_dialect(template, takes_images), call_format or PLAIN_JSON, len(messages)
+    variables = {"add_generation_prompt": add_generation_prompt and not continue_final_message} | variables
+    write_calls: _CallWriter = _in_prose
+    if tools:  # The model's own spelling, so that the next turn's prompt starts with the tokens that it wrote.
+        write_calls = partial(form.write, held=any(tool["function"].get("strict") for tool in tools))
+    if continue_final_message:
+        messages = _with_end_mark(messages)
+    if tools and not _shows_tools(template, dialect):
+        messages, tools = _with_tools_told(messages, tools, form), []
+    prompt = _fit(template, dialect, messages, tools, variables, _rewrites(write_calls), len(messages) - given)
+    return _up_to_end_mark(prompt) if continue_final_message else prompt
+
+
+def _fit(
+    template: ChatTemplate,
+    dialect: "_Dialect",
+    messages: list[Json],
+    tools: list[Json],
+    variables: Json,
+    untried: list["_Step"],
+    added: int,
+) -> str:
+    """The first `added` messages are not the client's."""
     marked, places = _marked(messages)
-    untried, first_refusal = list(_REWRITES), None
+    first_refusal, last_resort = None, untried[-1]
     while True:
         try:
             lost = _lost(dialect.render(template, marked, tools, variables), places)
@@ -46,13 +84,13 @@ def write_prompt(
                 return dialect.render(template, messages, tools, variables)
         kinds = {place.kind for place in lost}
         step = next((step for step in untried if step.mends & kinds), None)
-        if step is None or (first_refusal and step.rewrite is _as_transcript):
+        if step is None or (first_refusal and step is last_resort):
             if first_refusal:
                 raise _refusal_of_a_tool(template, dialect, tools, variables) or first_refusal
             advice = (
                 "the chat template leaves it out of the prompt: serve the model with a --chat-template that shows it"
             )
-            raise invalid(f"messages[{lost[0].index}]", advice)
+            raise invalid(f"messages[{max(lost[0].index - added, 0)}]", advice)
         untried.remove(step)
         marked, messages = step.rewrite(marked), step.rewrite(messages)
 
@@ -80,6 +118,50 @@ def _refusal_of_a_tool(
         f"the chat template failed on the function '{tools[0]['function']['name']}' ({cause}): write its parameters "
         "more plainly, such as with anyOf for a list of types, or serve the model with another --chat-template",
     )
+
+
+# Tools that the template does not show
+
+
+@lru_cache(8)
+def _shows_tools(template: ChatTemplate, dialect: "_Dialect") -> bool:
+    """One that fails on the sample gets the tools, so that the client hears what it says of them."""
+    try:
+        return _MARK in dialect.render(template, [_SAMPLE_QUESTION], [_SAMPLE_TOOL | {"function": {"name": _MARK}}], {})
+    except ApiError:
+        return template.takes_tools
+
+
+def _with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat) -> list[Json]:
+    """At the end of the first system message, where they stay from turn to turn."""
+    example = form.write([("function_name", {"argument": "value"})], held=True)
+    told = (
+        f"You have access to the following tools:\n<tools>{json.dumps(tools, ensure_ascii=False)}</tools>\n\n"
+        f"To call tools, reply in this format, with no other text:\n{example}\n"
+        "When you have a tool's result, or need no tool, answer in plain words."
+    )
+    system = {"role": "system", "content": [_text(told)]}
+    if len(messages) > 1 and messages[0]["role"] in _SYSTEM_ROLES:
+        return [messages[0] | {"content": _joined([messages[0], system])}, *messages[1:]]
+    return [system, *messages]
+
+
+# A last message that the answer continues
+
+
+def _with_end_mark(messages: list[Json]) -> list[Json]:
+    """The space after the mark shows whether the template trims a message."""
+    last = messages[-1]
+    if last.get("tool_calls") or _has_images(last["content"][-1:]):
+        raise invalid("continue_final_message", "the last message must end with text, not with a call or an image")
+    return [*messages[:-1], last | {"content": [*last["content"], _text(f"{_END_MARK} ")]}]
+
+
+def _up_to_end_mark(prompt: str) -> str:
+    before, found, after = prompt.partition(_END_MARK)
+    if not found:
+        raise invalid("continue_final_message", "the chat template leaves the last message out of the prompt")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 # Marks
@@ -218,18 +300,19 @@ def _preambles_apart(messages: list[Json]) -> list[Json]:
     return rewritten
 
 
-def _calls_as_prose(messages: list[Json]) -> list[Json]:
-    """Not as JSON, which a model that was taught no calls repeats where it should answer."""
+def _in_prose(calls: list[tuple[str, object]]) -> str:
+    """For a model that has no tool to call now. It would repeat JSON where it should answer."""
+    return "\n".join(f"I called {name} with {json.dumps(arguments, ensure_ascii=False)}." for name, arguments in calls)
+
+
+def _calls_as_text(write_calls: _CallWriter, messages: list[Json]) -> list[Json]:
     rewritten: list[Json] = []
     follows_preamble = False
     for message in messages:
         if calls := message.get("tool_calls"):
-            functions = [call["function"] for call in calls]
-            told = [f"I called {f['name']} with {json.dumps(f['arguments'], ensure_ascii=False)}." for f in functions]
+            told = write_calls([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
             said = [rewritten.pop(), message] if follows_preamble else [message]
-            message = _without_calls(said[0]) | {
-                "content": _joined([*said, {"content": [_text("\n".join(told))]}], "\n")
-            }
+            message = _without_calls(said[0]) | {"content": _joined([*said, {"content": [_text(told)]}], "\n")}
         rewritten.append(message)
         follows_preamble = message["role"] == "assistant" and not calls
     return rewritten
@@ -251,8 +334,9 @@ def _system_as_user(messages: list[Json]) -> list[Json]:
     return _told_by_user(messages, _SYSTEM_ROLES, "")
 
 
-def _as_transcript(messages: list[Json]) -> list[Json]:
-    turns = [{"content": [_text(f"{each['role'].title()}: "), *each["content"]]} for each in _calls_as_prose(messages)]
+def _as_transcript(write_calls: _CallWriter, messages: list[Json]) -> list[Json]:
+    messages = _calls_as_text(write_calls, messages)
+    turns = [{"content": [_text(f"{each['role'].title()}: "), *each["content"]]} for each in messages]
     return [{"role": "user", "content": _joined(turns)}]
 
 
@@ -275,14 +359,16 @@ class _Step:
     mends: set[str]  # the kinds of place whose loss calls for it
 
 
-_REWRITES = [  # from the mildest on
-    _Step(_preambles_apart, {"preamble", "call"}),
-    _Step(_calls_as_prose, {"preamble", "call"}),
-    _Step(_results_as_user, {"tool"}),
-    _Step(_one_system_first, {"system"}),
-    _Step(_system_as_user, {"system"}),
-    _Step(_as_transcript, {"system", "user", "assistant", "tool", "preamble", "call"}),
-]
+def _rewrites(write_calls: _CallWriter) -> list[_Step]:
+    """From the mildest on. The last is not for a template that has refused the conversation."""
+    return [
+        _Step(_preambles_apart, {"preamble", "call"}),
+        _Step(partial(_calls_as_text, write_calls), {"preamble", "call"}),
+        _Step(_results_as_user, {"tool"}),
+        _Step(_one_system_first, {"system"}),
+        _Step(_system_as_user, {"system"}),
+        _Step(partial(_as_transcript, write_calls), {"system", "user", "assistant", "tool", "preamble", "call"}),
+    ]
 
 
 def _text(text: str) -> Json:

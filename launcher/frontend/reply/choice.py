@@ -37,7 +37,8 @@ class Choice:
             shown = shown.intersection(map(vocabulary.id_of, spec.reply.tags if spec.reply else ()))
         self._detokenizer = Detokenizer(vocabulary, shown, drops_first_space=spec.drops_first_space)
         self._stops = stops_of(vocabulary, tuple(spec.stops), shown)
-        self._stop_filter = StopFilter(self._stops.strings)
+        self._stop_filter = StopFilter(self._stops.strings, includes_stop=spec.includes_stop)
+        self._min_tokens = spec.jobs[index].sampling.min_tokens
         self._parser = ReplyParser(spec.reply) if spec.reply else None
         self._length = len(spec.echoes[index // spec.n].text) if spec.echoes else 0
         self._delta = Delta(index, is_first=True)
@@ -65,11 +66,13 @@ class Choice:
         return delta
 
     def _text_of(self, output: Output) -> str:
-        text = "" if output.finish_reason == "stop" else self._detokenizer.push(output.token.id)
+        is_left_out = output.finish_reason == "stop" and not self._spec.includes_stop
+        text = "" if is_left_out else self._detokenizer.push(output.token.id)
         if output.finish_reason:
             text += self._detokenizer.flush()
         self._length += len(text)
-        text = self._stop_filter.push(self._stops.stand_ins.get(output.token.id, "") + text)
+        may_stop = self.num_tokens > self._min_tokens
+        text = self._stop_filter.push(self._stops.stand_ins.get(output.token.id, "") + text, may_stop)
         self._delta.finish_reason = "stop" if self._stop_filter.stopped else output.finish_reason
         return text + self._stop_filter.flush() if self._delta.finish_reason else text
 

@@ -4,6 +4,7 @@ A parser written over a `Cursor` is a generator, which yields when it has to wai
 was cut into tokens. So a stream's deltas add up to the whole reply by construction.
 """
 
+import re
 from collections.abc import Generator
 from typing import TypeVar
 
@@ -33,6 +34,23 @@ class Cursor:
         while (yield from self.peek()).isspace():
             self.at += 1
         return self.text[start : self.at]
+
+    def take_arrived(self, pattern: re.Pattern[str]) -> str:
+        """What `pattern` matches of the text that is here. Only for a run that means the same however it is cut."""
+        if not (found := pattern.match(self.text, self.at)):
+            return ""
+        self.at = found.end()
+        return found[0]
+
+    def skip_spaced(self, *words: str) -> Reading[bool]:
+        """Pass all of `words` and the spaces before each, or nothing."""
+        start = self.at
+        for word in words:
+            yield from self.take_spaces()
+            if not (yield from self.skip(word)):
+                self.at = start
+                return False
+        return True
 
     def skip(self, word: str) -> Reading[bool]:
         """Pass `word`, if it comes next."""

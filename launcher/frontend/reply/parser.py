@@ -2,15 +2,21 @@
 
 import json
 import re
+import string
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from launcher.frontend.reply.cursor import Cursor, Reading
 from launcher.frontend.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING, CallFormat
 from launcher.frontend.reply.parts import Part
 
 _OUTSIDE_STRINGS = frozenset('{}[],:" \t\r\n0123456789+-.Etruefalsn')
+_IN_NAMES = frozenset(string.ascii_letters + string.digits + "_.:-")
+_TAGLESS = re.compile(r"[^<\[]*[^<\[\s]")  # Every tag starts with one of the two, and drops the spaces before it.
 _INPUT = re.compile(r'\{\s*"input"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4})*)')
+
+_Call = tuple[str, str]  # its name, and its arguments as JSON
 
 
 @dataclass(frozen=True)
@@ -18,16 +24,19 @@ class ReplyRules:
     starts_thinking: bool = False  # The prompt ends with the opening tag.
     functions: frozenset[str] = frozenset()  # that may be called
     call_format: CallFormat = PLAIN_JSON
-    forced: bool = (
-        False  # A grammar makes the content nothing but valid calls, so other text is one that was cut short.
-    )
+    forced: bool = False  # A grammar makes the content nothing but calls, so other text is one that was cut short.
     parallel: bool = True
     custom: frozenset[str] = frozenset()  # those of `functions` that stand for custom tools
+    strict: bool = False  # One of `functions` is strict, so a grammar holds any call once it has begun.
+
+    @property
+    def holds_calls(self) -> bool:
+        """Then the reply needs a grammar, and nothing but calls follows a call."""
+        return self.forced or self.strict
 
     @property
     def tags(self) -> list[str]:
-        call_tags = [self.call_format.opening, self.call_format.closing] if self.functions else []
-        return [THINK_OPENING, THINK_CLOSING, *call_tags]
+        return [THINK_OPENING, THINK_CLOSING, *(self.call_format.tags if self.functions else ())]
 
 
 class ReplyParser:
@@ -69,77 +78,66 @@ class ReplyParser:
         yield from cursor.take_spaces()
         while not (yield from cursor.skip(THINK_CLOSING)) and (character := (yield from cursor.take())):
             self._parts.append(Part("reasoning_content", spaces + character))
+            yield from self._tagless("reasoning_content")
             spaces = yield from cursor.take_spaces()
         yield from cursor.take_spaces()
+
+    def _tagless(self, kind: Literal["content", "reasoning_content"]) -> Reading[None]:
+        """Most tokens go no further than here, where they are not read letter by letter."""
+        cursor = self._cursor
+        while (yield from cursor.peek()) and (text := cursor.take_arrived(_TAGLESS)):
+            self._parts.append(Part(kind, text))
 
     def _content_and_calls(self) -> Reading[None]:
         """The spaces before a call are dropped, and those after the last, if nothing follows."""
         cursor, rules = self._cursor, self._rules
-        end_of_call = None
+        end_of_call, may_be_bare = None, rules.call_format.may_be_bare
         while not self.ended:
             start = cursor.at
-            if (yield from self._call()):
+            if (yield from self._calls(may_be_bare)):
                 end_of_call = cursor.at
-                self.ended = not (rules.parallel or rules.forced)
+                self.ended = not (rules.parallel or rules.holds_calls)
                 continue
-            cursor.at = start
+            if rules.forced:
+                return
+            cursor.at, may_be_bare = start, False
             spaces = yield from cursor.take_spaces()
             character = yield from cursor.take()
-            if not rules.forced and (character or start != end_of_call):
+            if character or start != end_of_call:
                 self._parts.append(Part("content", spaces + character))
             if not (character and rules.call_format.opening):
                 return
+            yield from self._tagless("content")
 
-    def _call(self) -> Reading[bool]:
+    def _calls(self, may_be_bare: bool) -> Reading[bool]:
         cursor, form = self._cursor, self._rules.call_format
-        yield from cursor.take_spaces()
         for filler in form.fillers:
-            yield from cursor.skip(filler)
-            yield from cursor.take_spaces()
-        for opening in (form.opening, *form.other_openings):
-            if (yield from cursor.skip(opening)):
-                break
-        else:
+            yield from cursor.skip_spaced(filler)
+        is_tagged = False
+        for opening in form.openings:
+            is_tagged = is_tagged or (yield from cursor.skip_spaced(opening))
+        if not (is_tagged or may_be_bare):
             return False
-        yield from cursor.take_spaces()
-        if form.is_list:
-            return (yield from cursor.skip("[")) and (yield from self._listed_calls())
-        if (yield from cursor.peek()) != "{":
-            return False
-        return (yield from self._forced_call() if self._rules.forced else self._free_call())
+        return (yield from self._held_calls() if self._rules.holds_calls else self._free_calls(is_tagged))
 
-    def _listed_calls(self) -> Reading[bool]:
-        """From just inside the list. Free calls are held back until all of it has proved to be calls."""
-        cursor, rules, held = self._cursor, self._rules, list[list[Part]]()
-        while True:
-            yield from cursor.take_spaces()
-            characters: list[str] = []
-            if (yield from cursor.peek()) != "{":
-                return rules.forced
-            if rules.forced:
-                yield from self._forced_call()
-            elif (yield from self._object(characters.append)) and (call := self._checked(characters, len(held))):
-                held.append(call)
-            else:
-                return False
-            yield from cursor.take_spaces()
-            if not (yield from cursor.skip(",")):
-                break
-        if not (yield from cursor.skip("]")):
-            return rules.forced
-        for call in held if rules.parallel else held[:1]:
-            self._parts += call
-            self.whole_calls += 1
+    def _held_calls(self) -> Reading[bool]:
+        """It reads to the reply's end. The grammar has checked what lies between the calls."""
+        cursor = self._cursor
+        yield from cursor.skip_spaced("[")
+        if not (yield from self._held_call()):
+            return False
+        while (yield from cursor.peek()):
+            if not (yield from self._held_call()):
+                cursor.at += 1
         return True
 
-    def _forced_call(self) -> Reading[bool]:
+    def _held_call(self) -> Reading[bool]:
         """It cannot turn out to be anything else, so its arguments are sent as they come."""
-        cursor, start, index = self._cursor, self._cursor.at, self.whole_calls
-        cursor.at += 1
-        while (yield from cursor.peek()) != "{":
-            if not (yield from cursor.take()):
-                return False
-        if (name := cursor.text[start : cursor.at].split('"')[3]) in self._rules.custom:
+        start, index = self._cursor.at, self.whole_calls
+        if not (name := (yield from self._head())):
+            self._cursor.at = start
+            return False
+        if name in self._rules.custom:
             self._parts.append(Part("custom_name", name, index))
             characters: list[str] = []
             self.whole_calls += yield from self._object(characters.append)
@@ -147,28 +145,68 @@ class ReplyParser:
         else:
             self._parts.append(Part("name", name, index))
             self.whole_calls += yield from self._object(lambda text: self._parts.append(Part("arguments", text, index)))
-        form = self._rules.call_format
-        for _ in "}" if form.is_list else "}\n" + form.closing:
-            yield from cursor.take()
         return True
 
-    def _free_call(self) -> Reading[bool]:
-        """It is held back until it has proved to be a call, since text that has been sent as one would be lost."""
+    def _head(self) -> Reading[str | None]:
+        """Read up to the arguments of a call that starts with the name of a known function, and return that."""
         cursor, form = self._cursor, self._rules.call_format
-        characters: list[str] = []
-        if not ((yield from self._object(characters.append)) and (call := self._checked(characters))):
-            return False
-        end = cursor.at
+        if (yield from cursor.skip_spaced("{")):
+            yield from cursor.skip_spaced('"type"', ":", '"function"', ",")
+            if not (yield from cursor.skip_spaced('"name"', ":", '"')):
+                return None
+            name, rest = (yield from self._word()), ['"', ",", f'"{form.arguments_key}"', ":"]
+        elif form.arguments_tag:
+            name, rest = (yield from self._word()), [form.arguments_tag]
+            if (yield from cursor.skip(form.id_tag)):
+                yield from self._word()
+        else:
+            return None
+        if name not in self._rules.functions or not (yield from cursor.skip_spaced(*rest)):
+            return None
         yield from cursor.take_spaces()
-        if not form.closing:  # An object with prose after it is an example, not a call.
+        return name if (yield from cursor.peek()) == "{" else None
+
+    def _word(self) -> Reading[str]:
+        cursor, start = self._cursor, self._cursor.at
+        while (yield from cursor.peek()) in _IN_NAMES:
+            cursor.at += 1
+        return cursor.text[start : cursor.at]
+
+    def _free_calls(self, is_tagged: bool) -> Reading[bool]:
+        """They are held back until all have proved to be calls, since text that has been sent as one would be lost."""
+        cursor, rules, form = self._cursor, self._rules, self._rules.call_format
+        is_list, calls = (yield from cursor.skip_spaced("[")), list[_Call]()
+        while not calls or (is_list and (yield from cursor.skip_spaced(","))):
+            if not (call := (yield from self._free_call())):
+                return False
+            calls.append(call)
+        if is_list and not (yield from cursor.skip_spaced("]")):
+            return False
+        if not is_tagged:  # JSON with prose after it is an example, not a call.
+            end = cursor.at
+            yield from cursor.take_spaces()
             if (yield from cursor.peek()) not in ("", "{", *(filler[0] for filler in form.fillers)):
                 return False
             cursor.at = end
-        elif not (yield from cursor.skip(form.closing)):
+        elif form.closing and not (yield from cursor.skip_spaced(form.closing)):
             return False
-        self._parts += call
-        self.whole_calls += 1
+        for index, (name, arguments) in enumerate(calls if rules.parallel else calls[:1], self.whole_calls):
+            if name in rules.custom:
+                self._parts += [Part("custom_name", name, index), Part("input", _input_in(arguments), index)]
+            else:
+                self._parts += [Part("name", name, index), Part("arguments", arguments, index)]
+            self.whole_calls += 1
         return True
+
+    def _free_call(self) -> Reading[_Call | None]:
+        name, characters = None, list[str]()
+        yield from self._cursor.take_spaces()
+        if (yield from self._cursor.peek()) != "{" and not (name := (yield from self._head())):
+            return None
+        if not (yield from self._object(characters.append)):
+            return None
+        text = "".join(characters)
+        return self._checked(f'{{"name": "{name}", "arguments": {text}}}' if name else text)
 
     def _object(self, emit: Callable[[str], None]) -> Reading[bool]:
         """Read to the brace that closes the next one. Give up at a character that JSON cannot have."""
@@ -184,25 +222,23 @@ class ReplyParser:
                 return True
         return False
 
-    def _checked(self, characters: list[str], held_before: int = 0) -> list[Part] | None:
-        """The call's parts, if this object is a call of a known function, and nothing more."""
+    def _checked(self, text: str) -> _Call | None:
+        """None unless this object is a call of a known function, and nothing more."""
         try:
-            call = json.loads("".join(characters), strict=False)
+            call = json.loads(text, strict=False)
             name = call.pop("name", None)
             arguments = call.pop("arguments" if "arguments" in call else "parameters", {})
             written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         except (ValueError, RecursionError):
             return None
+        if self._rules.call_format.id_tag:  # Its models number their calls.
+            call.pop("id", None)
         is_known = isinstance(name, str) and name in self._rules.functions
         if not (is_known and isinstance(arguments, dict) and call in ({}, {"type": "function"})):
             return None
-        index = self.whole_calls + held_before
         if name not in self._rules.custom:
-            written = written.encode(errors="backslashreplace").decode()  # A lone surrogate gets its escape back.
-            return [Part("name", name, index), Part("arguments", written, index)]
-        if arguments.keys() != {"input"} or not isinstance(arguments["input"], str):
-            return None
-        return [Part("custom_name", name, index), Part("input", _input_in(written), index)]
+            return name, written.encode(errors="backslashreplace").decode()  # A lone surrogate gets its escape back.
+        return (name, written) if arguments.keys() == {"input"} and isinstance(arguments["input"], str) else None
 
 
 def _input_in(arguments: str) -> str:

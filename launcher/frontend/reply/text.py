@@ -83,20 +83,26 @@ def stops_of(vocabulary: Vocabulary, strings: tuple[str, ...], shown: frozenset[
 class StopFilter:
     """Passes text up to the first stop string to be completed, however the text is cut into pieces."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], *, includes_stop: bool = False) -> None:
+        self._stops, self._includes_stop = stops, includes_stop
         self._held = ""  # the longest end of the text that a stop string starts with
         self.stopped = False
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, may_stop: bool = True) -> str:
+        """Unless it `may_stop`, a stop string that `text` completes is passed like other text."""
         if not self._stops:
             return text
-        text = self._held + text
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
+        text, seen = self._held + text, len(self._held)
+        matches = [
+            (start + len(stop), start)
+            for stop in self._stops
+            if (start := text.find(stop, max(0, seen + 1 - len(stop)))) >= 0
+        ]
+        if matches and may_stop:
             self.stopped = True
             self._held = ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            return text[: end if self._includes_stop else start]
         safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
@@ -107,7 +113,7 @@ class StopFilter:
 
 
 def _start_of_partial_match(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
+    start = text.find(stop[0], max(0, len(text) + 1 - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

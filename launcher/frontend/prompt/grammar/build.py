@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from launcher.frontend.errors import invalid
 from launcher.frontend.fields import Json
+from launcher.frontend.prompt.grammar.calls import ANY_TEXT, CallRules, tag_symbol
 from launcher.frontend.prompt.grammar.keywords import Rewriter
+from launcher.frontend.prompt.grammar.texts import TextGrammar
 from launcher.frontend.prompt.tool_fields import Function
 from launcher.frontend.reply.formats import THINK_CLOSING, THINK_OPENING
 from launcher.frontend.reply.parser import ReplyRules
@@ -15,13 +17,15 @@ from launcher.frontend.vocabulary import Vocabulary
 MAX_SCHEMA_BYTES = 128 << 10
 # With free whitespace, a model can write newlines until `max_tokens`. This also replaces a client's own options.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANY_TEXT = r"/(.|\n)*/"
 
 
 class Schema(NamedTuple):
+    """A part of a grammar that can be at fault by itself."""
+
     field: str  # of the request
-    text: str  # as llguidance takes it
-    patterned: list[str]  # the schemas of its strings that have a pattern
+    lark: str  # a whole grammar of it alone
+    patterned: list[str]  # the JSON schemas of its strings that have a pattern
+    is_json: bool = True
 
 
 @dataclass(frozen=True)
@@ -33,41 +37,56 @@ class Grammar:
 
 def build_grammar(
     vocabulary: Vocabulary,
-    answer: Json | None,
+    answer: Json | TextGrammar | None,
     functions: dict[str, Function],
     rules: ReplyRules,
     *,
     may_think: bool,
     strict: bool = False,
+    field: str = "response_format",
 ) -> Grammar:
-    """The reply is a value of the schema `answer`, or calls of `functions`, which are keyed by their fields.
+    """The reply fits `answer`, or is calls of `functions`, which are keyed by their fields.
 
-    `strict` is the answer's. A function has its own.
+    With no `answer`, and rules that are strict but not forced, it is any text until a call begins. `strict` and `field`
+    are those of an answer in JSON. A function has its own.
     """
+    is_free = answer is None and rules.strict and not rules.forced
+    if is_free:  # Only a strict function has asked for its schema to be enforced.
+        functions = {name: each if each.strict else _with_any_arguments(each) for name, each in functions.items()}
     given = [answer, *(function.parameters for function in functions.values())]
-    if (size := sum(len(_compact(schema).encode()) for schema in given if schema)) > MAX_SCHEMA_BYTES:
-        field = "tools" if functions else "response_format"
-        raise invalid(field, f"the schemas take {size} bytes, and the limit is {MAX_SCHEMA_BYTES}", "schema_too_large")
-    schemas, lines, bodies = [], [], []
-    if answer is not None:
-        schemas.append(_written("response_format", answer, strict))
-        bodies.append("schema0")
+    if (size := sum(len(_compact(schema).encode()) for schema in given if isinstance(schema, dict))) > MAX_SCHEMA_BYTES:
+        at_fault = "tools" if functions else field
+        problem = f"the schemas take {size} bytes, and the limit is {MAX_SCHEMA_BYTES}"
+        raise invalid(at_fault, problem, "schema_too_large")
+    schemas, lines, bodies, nested = [], [], [], []
+    if isinstance(answer, TextGrammar):
+        schemas.append(Schema(answer.field, answer.lark, [], is_json=False))
+        nested.append({"name": "answer", "lark_grammar": answer.lark})
+        bodies.append("@answer")
+    elif answer is not None:
+        schemas.append(_written(field, answer, strict))
+        lines.append(_as_rule("answer", schemas[-1]))
+        bodies.append("answer")
+    for index, (name, function) in enumerate(functions.items()):
+        if (schema := function.arguments_schema())["type"] != "object":
+            raise invalid(name, "its type must be object")
+        schemas.append(_written(name, schema, bool(function.strict)))
+        lines.append(_as_rule(f"arguments{index}", schemas[-1]))
     if functions:
-        calls = []
-        for field, function in functions.items():
-            schema = function.arguments_schema()
-            if schema["type"] != "object":
-                raise invalid(field, "its type must be object")
-            calls.append(f"{json.dumps(rules.call_format.head(function.name))} schema{len(schemas)}")
-            schemas.append(_written(field, schema, bool(function.strict)))
-        lines += [f"named: {' | '.join(calls)}", *_call_rules(vocabulary, rules)]
+        calls = CallRules(vocabulary, rules, [function.name for function in functions.values()])
+        lines += calls.after_any_text() if is_free else calls.alone()
         bodies.append("calls")
-    lines += [f"schema{index}: %json {schema.text}" for index, schema in enumerate(schemas)]
-    lead = "thought" if rules.starts_thinking else f"({_tag(vocabulary, THINK_OPENING)} thought)?" if may_think else ""
-    if lead:
+    may_think |= is_free  # The parser takes any reply that opens with the tag for a thought.
+    opening = tag_symbol(vocabulary, THINK_OPENING)
+    if lead := "thought" if rules.starts_thinking else f"({opening} thought)?" if may_think else "":
         lines += _thought_rules(vocabulary)
     lark = "\n".join([f"start: {lead} ({' | '.join(bodies)})", *lines])
-    return Grammar(json.dumps({"grammars": [{"lark_grammar": lark}]}, ensure_ascii=False), tuple(schemas), vocabulary)
+    serialized = json.dumps({"grammars": [{"lark_grammar": lark}, *nested]}, ensure_ascii=False)
+    return Grammar(serialized, tuple(schemas), vocabulary)
+
+
+def _with_any_arguments(function: Function) -> Function:
+    return function.model_copy(update={"parameters": {"type": "object"}})
 
 
 def _written(field: str, schema: Json, strict: bool) -> Schema:
@@ -76,30 +95,18 @@ def _written(field: str, schema: Json, strict: bool) -> Schema:
         text = _compact(rewriter.rewritten() | options)
     except RecursionError:
         raise invalid(field, "the schema is too complex: it is nested too deeply", "schema_too_large") from None
-    return Schema(field, text, [_compact(each | options) for each in rewriter.patterned])
+    return Schema(field, f"start: %json {text}", [_compact(each | options) for each in rewriter.patterned])
+
+
+def _as_rule(name: str, schema: Schema) -> str:
+    return name + schema.lark.removeprefix("start")
 
 
 def _compact(schema: Json) -> str:
     return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
 
 
-def _tag(vocabulary: Vocabulary, tag: str) -> str:
-    """llguidance never takes an added token for its text, so a tag that is one token is named by its id."""
-    token_id = vocabulary.id_of(tag)
-    return json.dumps(tag) if token_id is None else f"<[{token_id}]>"
-
-
-def _call_rules(vocabulary: Vocabulary, rules: ReplyRules) -> list[str]:
-    form, call = rules.call_format, 'named "}"'
-    if form.is_list:
-        more = f'(", " {call})*' if rules.parallel else ""
-        return [f'calls: {_tag(vocabulary, form.opening)} "[" {call} {more} "]"']
-    if form.opening:
-        call = rf'{_tag(vocabulary, form.opening)} "\n" {call} "\n" {_tag(vocabulary, form.closing)}'
-    return [f"call: {call}", r'calls: call ("\n" call)*' if rules.parallel and form.parallel else "calls: call"]
-
-
 def _thought_rules(vocabulary: Vocabulary) -> list[str]:
-    closing = _tag(vocabulary, THINK_CLOSING)
+    closing = tag_symbol(vocabulary, THINK_CLOSING)
     laziness = "[lazy]" if vocabulary.id_of(THINK_CLOSING) is None else ""  # or the text would run over the tag
-    return [r"thought: closed /\n{1,2}/?", f"closed{laziness}: {_ANY_TEXT} {closing}"]
+    return [r"thought: closed /\n{1,2}/?", f"closed{laziness}: {ANY_TEXT} {closing}"]

@@ -79,17 +79,18 @@ class GrammarChecker:
                 return _explain_end(grammar, end)
             return await self._try(grammar, again=True)
         if fault:
-            return _explain_fault(*fault)
+            return _explain_fault(grammar, *fault)
         self._accepted[grammar.serialized] = None
         if len(self._accepted) > _MAX_REMEMBERED:
             self._accepted.popitem(last=False)
         return None
 
 
-def _explain_fault(field: str, complaint: str) -> ApiError:
+def _explain_fault(grammar: Grammar, field: str, complaint: str) -> ApiError:
     lines = [printable(line.strip(), 160) for line in _NOISE.sub("", complaint).strip().splitlines()]
     problem = " ".join(lines[:6]).rstrip(".")
-    if _UNENFORCEABLE.search(problem):
+    may_be_lenient = all(schema.is_json for schema in grammar.schemas if schema.field == field)
+    if may_be_lenient and _UNENFORCEABLE.search(problem):
         problem = problem.partition(". Enable")[0] + ". It cannot be enforced: remove it, or set 'strict' to false"
     elif _TOO_COSTLY.search(problem):
         advice = "simplify its patterns, above all a repetition within another, or its alternatives"

@@ -22,20 +22,20 @@ _STACK_BYTES = 2 << 20
 _WALK_TOKENS = 48
 _WALKS_CPU_S = 0.5  # after which the rest of a grammar's walks are skipped
 
-Part = tuple[str, str, list[str]]  # as in `Grammar.schemas`
+Part = tuple[str, str, list[str], bool]  # as in `Grammar.schemas`
 
 
 def _find_fault(compiler: Compiler, serialized: str, schemas: list[Part]) -> tuple[str, str] | None:
     """The field at fault, and llguidance's complaint."""
     at_fault = all_fields = schemas[-1][0].partition("[")[0]
     try:
-        for field, schema, _ in schemas:
+        for field, lark, _, _ in schemas:
             at_fault = field
             if len(schemas) > 1:  # Beside others, one that nothing satisfies would not show.
-                _compile_schema(compiler, schema)
+                _compile_lark(compiler, lark)
         whole = compiler.compile(serialized)
         walks_end = time.process_time() + _WALKS_CPU_S
-        for schema, field in {each: name for name, _, patterned in schemas for each in patterned}.items():
+        for schema, field in {each: name for name, _, patterned, _ in schemas for each in patterned}.items():
             at_fault = field
             if time.process_time() < walks_end:
                 _walk_pattern(compiler, schema, walks_end)
@@ -46,13 +46,13 @@ def _find_fault(compiler: Compiler, serialized: str, schemas: list[Part]) -> tup
     return None
 
 
-def _compile_schema(compiler: Compiler, schema: str) -> Matcher:
-    return compiler.compile(json.dumps({"grammars": [{"lark_grammar": f"start: %json {schema}"}]}))
+def _compile_lark(compiler: Compiler, lark: str) -> Matcher:
+    return compiler.compile(json.dumps({"grammars": [{"lark_grammar": lark}]}))
 
 
 def _walk_pattern(compiler: Compiler, schema: str, end: float) -> None:
     try:
-        matcher = _compile_schema(compiler, schema)
+        matcher = _compile_lark(compiler, f"start: %json {schema}")
     except GrammarError:  # The whole compiled, so no answer reaches this one.
         return
     _walk(matcher, end)
