@@ -10,7 +10,6 @@ from launcher.frontend.prompt.fitting import write_prompt
 from launcher.frontend.prompt.grammar.build import Grammar, build_grammar
 from launcher.frontend.prompt.media.data_urls import Lifted
 from launcher.frontend.prompt.media.prompt import Prompt
-from launcher.frontend.prompt.template import ChatTemplate
 from launcher.frontend.prompt.tool_fields import CustomTool, Function
 from launcher.frontend.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING, CallFormat
 from launcher.frontend.reply.parser import ReplyRules
@@ -34,7 +33,7 @@ def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
         advice = "This model has no chat template: use /v1/completions, or serve it with --chat-template."
         raise ApiError(400, advice, param="messages", code="no_chat_template")
     if functions and mode == "auto":
-        _check_free_choice(template, model.call_format)
+        _check_free_choice(model.call_format)
 
     images = [(image.origin, image.url) for message in conversation.messages for image in message.images]
     model.media.check_count(len(images))
@@ -42,8 +41,14 @@ def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
     # With no grammar to hold it to the allowed functions, the model is told of no others.
     shown = [tool.as_function() for tool in conversation.tools] if mode == "required" else functions.values()
     tools = [{"type": "function", "function": function.model_dump(exclude_unset=True)} for function in shown]
-    messages = [message.for_template() for message in conversation.messages]
-    text = write_prompt(template, messages, tools, _variables(conversation), takes_images=model.takes_images)
+    text = write_prompt(
+        template,
+        [message.for_template() for message in conversation.messages],
+        tools,
+        _variables(conversation),
+        takes_images=model.takes_images,
+        call_format=model.call_format,
+    )
     tokens = tokenize(model, text, "messages", add_special_tokens=conversation.add_special_tokens)
 
     rules = ReplyRules(
@@ -53,6 +58,7 @@ def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
         forced=mode == "required",
         parallel=conversation.tool_choice.parallel,
         custom=frozenset(tool.name for tool in conversation.tools if isinstance(tool.definition, CustomTool)),
+        strict=any(function.strict for function in functions.values()),
     )
     may_think = template.knows_thinking and not text.rstrip().endswith(THINK_CLOSING)
     return Chat(conversation, tokens, images, rules, _grammar(model, conversation, functions, rules, may_think))
@@ -103,15 +109,11 @@ def _variables(conversation: Conversation) -> Json:
     return {name: value for name, value in variables.items() if value is not None} | conversation.chat_template_kwargs
 
 
-def _check_free_choice(template: ChatTemplate, call_format: CallFormat | None) -> None:
-    if not template.takes_tools:
-        problem = "This model's chat template ignores 'tools': serve it with a --chat-template that shows them"
-    elif call_format is None:
+def _check_free_choice(call_format: CallFormat | None) -> None:
+    if call_format is None:
         problem = "The format of this model's tool calls is not known: serve it with --tool-call-parser"
-    else:
-        return
-    message = f"{problem}, or set 'tool_choice' to required, to a function or to none."
-    raise ApiError(400, message, param="tools", code="tools_not_supported")
+        message = f"{problem}, or set 'tool_choice' to required, to a function or to none."
+        raise ApiError(400, message, param="tools", code="tools_not_supported")
 
 
 def _grammar(
@@ -119,7 +121,7 @@ def _grammar(
 ) -> Grammar | None:
     form = conversation.options.response_format
     answer = form.schema if form and not rules.forced else None
-    if answer is None and not rules.forced:
+    if answer is None and not rules.holds_calls:
         return None
     strict = bool(form and form.strict)
     return build_grammar(model.vocabulary, answer, functions, rules, may_think=may_think, strict=strict)
