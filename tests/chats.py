@@ -91,7 +91,7 @@ def add_up(chunks, forced=False):
     for chunk in chunks:
         [choice] = chunk["choices"]
         reasons.append(choice["finish_reason"])
-        for name in ("content", "reasoning_content"):
+        for name in ("content", "reasoning", "reasoning_content"):
             if name in choice["delta"]:
                 message[name] = message.get(name, "") + choice["delta"][name]
         for call in choice["delta"].get("tool_calls", []):

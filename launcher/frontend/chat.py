@@ -10,11 +10,13 @@ from launcher.frontend.prompt.fitting import write_prompt
 from launcher.frontend.prompt.grammar.build import Grammar, build_grammar
 from launcher.frontend.prompt.media.data_urls import Lifted
 from launcher.frontend.prompt.media.prompt import Prompt
+from launcher.frontend.prompt.tokens import prompt_tokens
 from launcher.frontend.prompt.tool_fields import CustomTool, Function
 from launcher.frontend.reply.formats import PLAIN_JSON, THINK_CLOSING, THINK_OPENING, CallFormat
 from launcher.frontend.reply.parser import ReplyRules
 from launcher.frontend.request import Conversation
-from launcher.frontend.spec import RequestSpec, check_model_name, make_spec, tokenize
+from launcher.frontend.spec import RequestSpec, blank_job, check_model_name, make_spec
+from launcher.protocol.jobs import Job
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,12 @@ class Chat:
     images: list[tuple[str, str]]  # each one's origin and URL
     rules: ReplyRules
     grammar: Grammar | None
+    blank: Job
 
 
 def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
-    check_model_name(model, conversation.options.model)
+    options = conversation.options
+    check_model_name(model, options.model)
     mode, functions = _callable_functions(conversation)
     if (template := model.tool_template if functions else model.template) is None:
         advice = "This model has no chat template: use /v1/completions, or serve it with --chat-template."
@@ -37,6 +41,8 @@ def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
 
     images = [(image.origin, image.url) for message in conversation.messages for image in message.images]
     model.media.check_count(len(images))
+    if images and options.truncate_prompt_tokens is not None:
+        raise invalid("truncate_prompt_tokens", "a prompt with images cannot be truncated: leave messages out instead")
 
     # With no grammar to hold it to the allowed functions, the model is told of no others.
     shown = [tool.as_function() for tool in conversation.tools] if mode == "required" else functions.values()
@@ -48,8 +54,10 @@ def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
         _variables(conversation),
         takes_images=model.takes_images,
         call_format=model.call_format,
+        add_generation_prompt=conversation.add_generation_prompt,
+        continue_final_message=conversation.continue_final_message,
     )
-    tokens = tokenize(model, text, "messages", add_special_tokens=conversation.add_special_tokens)
+    tokens = prompt_tokens(model, text, "messages", options, add_special_tokens=conversation.add_special_tokens)
 
     rules = ReplyRules(
         starts_thinking=template.knows_thinking and text.rstrip().endswith(THINK_OPENING),
@@ -61,7 +69,8 @@ def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
         strict=any(function.strict for function in functions.values()),
     )
     may_think = template.knows_thinking and not text.rstrip().endswith(THINK_CLOSING)
-    return Chat(conversation, tokens, images, rules, _grammar(model, conversation, functions, rules, may_think))
+    grammar = _grammar(model, conversation, functions, rules, may_think)
+    return Chat(conversation, tokens, images, rules, grammar, blank_job(model, options, grammar))
 
 
 async def with_images(
@@ -74,9 +83,11 @@ async def with_images(
 
 def chat_spec(model: ServedModel, chat: Chat, prompt: Prompt) -> RequestSpec:
     """`prompt` is the chat's tokens with its images put in."""
-    spec = make_spec(model, chat.conversation.options, [prompt.tokens], "messages", model.max_model_len, chat.grammar)
+    options = chat.conversation.options
+    spec = make_spec(model, options, chat.blank, [prompt.tokens], "messages", model.max_model_len, chat.grammar)
     jobs = [replace(job, pictures=prompt.pictures, pixels=prompt.pixels) for job in spec.jobs]
-    return replace(spec, jobs=jobs, reply=chat.rules, drops_first_space=model.vocabulary.drops_first_space)
+    drops_first_space = model.vocabulary.drops_first_space and not chat.conversation.continue_final_message
+    return replace(spec, jobs=jobs, reply=chat.rules, drops_first_space=drops_first_space)
 
 
 def _callable_functions(conversation: Conversation) -> tuple[str, dict[str, Function]]:
@@ -119,9 +130,14 @@ def _check_free_choice(call_format: CallFormat | None) -> None:
 def _grammar(
     model: ServedModel, conversation: Conversation, functions: dict[str, Function], rules: ReplyRules, may_think: bool
 ) -> Grammar | None:
-    form = conversation.options.response_format
-    answer = form.schema if form and not rules.forced else None
-    if answer is None and not rules.holds_calls:
-        return None
-    strict = bool(form and form.strict)
-    return build_grammar(model.vocabulary, answer, functions, rules, may_think=may_think, strict=strict)
+    if (form := conversation.options.response_format) and not rules.forced:
+        return build_grammar(
+            model.vocabulary,
+            form.definition,
+            functions,
+            rules,
+            may_think=may_think,
+            strict=form.strict,
+            field=form.origin,
+        )
+    return build_grammar(model.vocabulary, None, functions, rules, may_think=may_think) if rules.holds_calls else None

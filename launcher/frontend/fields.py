@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from launcher.frontend.errors import invalid, printable
 
@@ -30,6 +30,20 @@ def plain_json(value: Json) -> Json:
 
 Text = Annotated[str, AfterValidator(well_formed)]
 PlainJson = Annotated[Json, AfterValidator(plain_json)]
+
+
+def unsupported(why: str) -> BeforeValidator:
+    """For a field that is refused unless it asks for nothing."""
+
+    def refuse(value: object) -> object:
+        if value:
+            raise ValueError(why)
+        return value
+
+    return BeforeValidator(refuse)
+
+
+Unsupported = Annotated[Any, Field(description="Not supported.")]
 
 
 class JsonObject(BaseModel):

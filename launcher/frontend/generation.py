@@ -30,8 +30,9 @@ def held_bytes(spec: RequestSpec) -> int:
     sampling, tokens = spec.jobs[0].sampling, sum(len(job.prompt) for job in spec.jobs)
     prompts = tokens // spec.n * _ID_BYTES * (2 if spec.echoes else 1) + sum(len(each.text) for each in spec.echoes)
     scores = tokens * _score_bytes(spec) if sampling.score_prompt else 0
+    bans = sum(map(len, sampling.bad_words)) * _ID_BYTES
     texts = 2 * len(sampling.grammar) + spec.repeated_bytes
-    return len(spec.jobs) * _JOB_BYTES + prompts + tokens * _COPIED_ID_BYTES + scores + texts
+    return len(spec.jobs) * _JOB_BYTES + prompts + tokens * _COPIED_ID_BYTES + scores + bans + texts
 
 
 def _score_bytes(spec: RequestSpec) -> int:

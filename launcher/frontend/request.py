@@ -13,6 +13,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from launcher.frontend.fields import INT32_END, Json, JsonObject, plain_json
+from launcher.frontend.prompt.grammar.texts import TextGrammar
 from launcher.frontend.prompt.tool_fields import CustomTool, Function
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -33,8 +34,9 @@ class SamplingFields(JsonObject):
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    schema: Json
+    definition: Json | TextGrammar  # a JSON schema, or the grammar of another kind of text
     strict: bool = False
+    origin: str = "response_format"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +50,15 @@ class Options:
     n: int = 1
     seed: int | None = None
     stops: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    includes_stop: bool = False  # The text keeps the stop string or the token that ends it.
+    min_tokens: int = 0
+    bad_words: Sequence[str] = ()
+    bad_words_token_ids: Sequence[int] = ()
+    truncate_prompt_tokens: int | None = None  # how many of a prompt's last tokens are kept; -1 is as many as fit
     logit_bias: Mapping[str, Any] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives come with each token's
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
     response_format: AnswerFormat | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -152,6 +161,8 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to `reasoning_effort`, and then to the template.
     reasoning_effort: str | None = None
     verbosity: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # The answer is the rest of the last message.
     add_special_tokens: bool = False  # The template writes them itself.
     chat_template_kwargs: Json = field(default_factory=dict)
     mm_processor_kwargs: Json = field(default_factory=dict)

@@ -6,11 +6,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, WrapValidator
+from pydantic import BeforeValidator, Field, WrapValidator, field_validator, model_validator
+from typing_extensions import Self
 
-from launcher.frontend.errors import ApiError, printable
+from launcher.frontend.dialects.guided import GuidedFields
+from launcher.frontend.errors import ApiError, invalid, printable
 from launcher.frontend.fields import INT32_END, Body, JsonObject, PlainJson, Text, validate, well_formed
-from launcher.frontend.request import Options, SamplingFields
+from launcher.frontend.prompt.token_rules import MAX_BAD_WORDS, MAX_STOP_TOKENS
+from launcher.frontend.request import AnswerFormat, Options, SamplingFields
 from launcher.settings.config import MAX_WORKERS
 
 MAX_MESSAGES = 4096
@@ -24,6 +27,7 @@ _MOST_DIGITS = 4000
 
 # These never change an answer.
 IGNORED = {
+    "guided_decoding_backend",
     "metadata",
     "prediction",
     "prompt_cache_key",
@@ -43,11 +47,8 @@ NEUTRAL: dict[str, list[Any]] = {
     "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "include_stop_str_in_output": [False],
-    "min_tokens": [0],
     "modalities": [["text"]],
     "parallel_tool_calls": [True, False],
-    "stop_token_ids": [[]],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
@@ -69,7 +70,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 
 
-class OptionFields(SamplingFields):
+class OptionFields(SamplingFields, GuidedFields):
     """What every dialect takes under the same names, whether or not its own API has them."""
 
     model: Text | None = None
@@ -79,8 +80,21 @@ class OptionFields(SamplingFields):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
+    min_tokens: int = Field(0, ge=0, lt=INT32_END)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKENS, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    bad_words: list[Text] = Field([], max_length=MAX_BAD_WORDS, fail_fast=True)
+    bad_words_token_ids: list[int] = Field([], max_length=MAX_BAD_WORDS, fail_fast=True)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=INT32_END)
 
-    def options(self) -> Options:
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_some(cls, kept: int) -> int:
+        if not kept:
+            raise ValueError("it must be 1 or more, or -1 for as many as fit")
+        return kept
+
+    def options(self, own_format: AnswerFormat | None = None) -> Options:
         return Options(
             model=self.model,
             sampling={name: getattr(self, name) for name in self.model_fields_set & SamplingFields.model_fields.keys()},
@@ -90,6 +104,13 @@ class OptionFields(SamplingFields):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             cache_salt=self.cache_salt,
+            min_tokens=self.min_tokens,
+            stop_token_ids=self.stop_token_ids,
+            includes_stop=self.include_stop_str_in_output,
+            bad_words=self.bad_words,
+            bad_words_token_ids=self.bad_words_token_ids,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            response_format=self.answer_format(own_format),
         )
 
 
@@ -98,6 +119,23 @@ class TemplateFields(JsonObject):
 
     chat_template_kwargs: PlainJson = Field({})
     mm_processor_kwargs: PlainJson = Field({})
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    @model_validator(mode="after")
+    def _ends_one_way(self) -> Self:
+        if (
+            self.continue_final_message
+            and self.add_generation_prompt
+            and "add_generation_prompt" in self.model_fields_set
+        ):
+            raise invalid("continue_final_message", "it needs 'add_generation_prompt' to be false or left out")
+        return self
+
+    def template_settings(self) -> dict[str, Any]:
+        """For a `Conversation`, which has the same names."""
+        return {name: getattr(self, name) for name in TemplateFields.model_fields}
 
 
 class Hosted(JsonObject):
@@ -125,7 +163,7 @@ def by_type(
         if isinstance(value, dict) and isinstance(name := value.get("type"), str | None):
             if name in table:
                 return table[name].model_validate(value)
-            if name in refused:
+            if name and name in refused:
                 raise ValueError(refused[name])
             if name and re.fullmatch(hosted, name, re.ASCII):
                 return Hosted.model_validate(value)

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 from typing_extensions import Self
 
-from launcher.frontend.counting import MAX_COUNTED_TOKENS
 from launcher.frontend.dialects.completions import messages as chat
 from launcher.frontend.dialects.completions.exchanges import neutral_tools
 from launcher.frontend.dialects.exchange import CountExchange
@@ -13,9 +12,10 @@ from launcher.frontend.dialects.schema import MAX_MESSAGES, TemplateFields, pars
 from launcher.frontend.errors import invalid
 from launcher.frontend.fields import Json, JsonObject, Text
 from launcher.frontend.model import ServedModel
+from launcher.frontend.prompt.tokens import MAX_COUNTED_TOKENS, check_token_ids
 from launcher.frontend.prompt.tool_fields import MAX_TOOLS, Tool
 from launcher.frontend.request import Continuation, Conversation, Options
-from launcher.frontend.spec import check_model_name, check_token_ids
+from launcher.frontend.spec import check_model_name
 
 
 class TokenizeBody(TemplateFields):
@@ -23,8 +23,7 @@ class TokenizeBody(TemplateFields):
     prompt: Text | None = None
     messages: list[chat.Message] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    add_generation_prompt: bool = True
-    add_special_tokens: bool | None = Field(None, description="Default: true for `prompt`, and false for `messages`.")
+    add_special_tokens: bool = Field(False, description="For `prompt`, the default is true.")
     return_token_strs: bool = False
 
     @model_validator(mode="after")
@@ -45,17 +44,14 @@ class Tokenize(CountExchange):
         self._spells = body.return_token_strs
         options = Options(model=body.model)
         if body.messages is None:
-            self.request = Continuation(
-                [body.prompt or ""], options, add_special_tokens=body.add_special_tokens is not False
-            )
+            adds = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
+            self.request = Continuation([body.prompt or ""], options, add_special_tokens=adds)
             return
         self.request = Conversation(
             messages=[message.neutral(f"messages[{index}]") for index, message in enumerate(body.messages)],
             options=options,
             tools=neutral_tools(body.tools),
-            add_special_tokens=bool(body.add_special_tokens),
-            chat_template_kwargs={"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs,
-            mm_processor_kwargs=body.mm_processor_kwargs,
+            **body.template_settings(),
         )
 
     def reply(self, model: ServedModel, tokens: list[int]) -> Json:

@@ -1,13 +1,13 @@
 """From the bodies of the Messages API to conversations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from launcher.frontend.dialects.anthropic import schema
 from launcher.frontend.dialects.anthropic.formatter import MessageFormatter
 from launcher.frontend.dialects.exchange import ChatExchange, CountExchange, Formatter
 from launcher.frontend.dialects.schema import Hosted, load_object
-from launcher.frontend.errors import ApiError, ContextOverflow, invalid
+from launcher.frontend.errors import ApiError, ContextOverflow
 from launcher.frontend.fields import Json, validate
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.media.data_urls import is_data_url
@@ -23,27 +23,17 @@ _CALL_MODES: dict[str, CallMode] = {"auto": "auto", "any": "required", "tool": "
 class CreateMessage(ChatExchange):
     def __init__(self, data: bytes) -> None:
         body = validate(schema.MessagesBody, load_object(data))
-        if body.messages[-1].role == "assistant":
-            problem = "an answer that has begun cannot be continued: end with a message of the user"
-            raise invalid(f"messages[{len(body.messages) - 1}]", problem)
         blocks = [block for turn in body.messages for block in turn.content]
         self.left_out = [each.type for each in (*body.tools, *blocks) if isinstance(each, Hosted)]
         self.left_out += ["mcp_servers"] if body.mcp_servers else []
-        form = body.output_config.format if body.output_config else None
-        self._format_field = "output_config.format" if form else "output_format"
-        form = form or body.output_format
         conversation = _conversation(body)
         options = replace(
             conversation.options,
             max_tokens=body.max_tokens,
             clamps_max_tokens=True,
             stops=body.stop_sequences,
-            response_format=AnswerFormat(form.definition, strict=True) if form else None,
         )
         self.conversation = replace(conversation, options=options)
-
-    def field_names(self) -> Mapping[str, str]:
-        return {**super().field_names(), "response_format": self._format_field}
 
     def refusal(self, error: ApiError) -> ApiError:
         """Claude Code knows that the context is full by Anthropic's words."""
@@ -67,16 +57,23 @@ class CountTokens(CountExchange):
 def _conversation(body: schema.CountTokensBody) -> Conversation:
     choice = body.tool_choice or schema.ToolUse(type="auto")
     names = frozenset([choice.name]) if choice.type == "tool" and choice.name else None
+    messages, settings = _messages(body), body.template_settings()
+    settings["continue_final_message"] |= messages[-1].role == "assistant" and not messages[-1].calls
     return Conversation(
-        messages=_messages(body),
-        options=body.options(),
+        messages=messages,
+        options=body.options(_answer_format(body)),
         tools=[_tool(each, index) for index, each in enumerate(body.tools) if not isinstance(each, Hosted)],
         tool_choice=ToolChoice(_CALL_MODES[choice.type], names, not (names or choice.disable_parallel_tool_use)),
         thinking={"enabled": True, "disabled": False}.get(body.thinking.type) if body.thinking else None,
         reasoning_effort=body.output_config.effort if body.output_config else None,
-        chat_template_kwargs=body.chat_template_kwargs,
-        mm_processor_kwargs=body.mm_processor_kwargs,
+        **settings,
     )
+
+
+def _answer_format(body: schema.CountTokensBody) -> AnswerFormat | None:
+    if body.output_config and body.output_config.format:
+        return AnswerFormat(body.output_config.format.definition, True, "output_config.format")
+    return AnswerFormat(body.output_format.definition, True, "output_format") if body.output_format else None
 
 
 def _tool(tool: schema.ClientTool, index: int) -> Tool:

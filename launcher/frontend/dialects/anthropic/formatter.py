@@ -46,7 +46,7 @@ class MessageFormatter(BlockFormatter):
         self._before_text = ""
 
     def opening(self, usage: Usage) -> str:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         return named_event(
             "message_start", message=self._head | empty | {"usage": _usage(usage) | {"output_tokens": 0}}
         )

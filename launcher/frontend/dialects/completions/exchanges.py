@@ -20,7 +20,9 @@ class TextCompletion(Exchange):
     def __init__(self, data: bytes) -> None:
         body = parse(CompletionBody, data)
         self._names = _limit_name(body)
-        self._continuation = Continuation(body.prompt, _options(body, body.logprobs), body.echo)
+        self._continuation = Continuation(
+            body.prompt, _options(body, body.logprobs), body.echo, body.add_special_tokens
+        )
 
     @classmethod
     def read(cls, model: ServedModel, data: bytes) -> tuple[Self, RequestSpec]:
@@ -53,8 +55,7 @@ class ChatCompletion(ChatExchange):
             tool_choice=_tool_choice(body),
             reasoning_effort=body.reasoning_effort,
             verbosity=body.verbosity,
-            chat_template_kwargs=body.chat_template_kwargs,
-            mm_processor_kwargs=body.mm_processor_kwargs,
+            **body.template_settings(),
         )
 
     def field_names(self) -> Mapping[str, str]:
@@ -84,15 +85,17 @@ def _limit_name(body: GenerationBody) -> dict[str, str]:
 
 
 def _options(body: GenerationBody, logprobs: int | None) -> Options:
+    if body.stream and body.prompt_logprobs:
+        raise invalid("prompt_logprobs", "a stream has no place for them: set 'stream' to false")
     form = body.response_format
     schema = form.answer_schema() if form else None
     return replace(
-        body.options(),
+        body.options(AnswerFormat(schema, form.strict) if form and schema is not None else None),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         n=body.n,
         stops=body.stop,
         logprobs=logprobs,
-        response_format=AnswerFormat(schema, form.strict) if form and schema is not None else None,
+        prompt_logprobs=None if body.stream else body.prompt_logprobs,
         include_usage=body.stream_options is not None and body.stream_options.include_usage,
         return_token_ids=body.return_token_ids,
     )

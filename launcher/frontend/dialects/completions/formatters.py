@@ -52,8 +52,8 @@ def _finite(logprob: float | None) -> float:
     return logprob if logprob is not None and math.isfinite(logprob) else _IMPOSSIBLE
 
 
-def _alternatives(token: Token) -> list[tuple[int, float | None]]:
-    return list(zip(token.top_ids, token.top_logprobs, strict=True))
+def _alternatives(token: Token, count: int | None) -> list[tuple[int, float | None]]:
+    return list(zip(token.top_ids[:count], token.top_logprobs[:count], strict=True))
 
 
 def _tail(fields: Json) -> str:
@@ -85,11 +85,11 @@ class _ChoicesFormatter(Formatter):
         head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model.name}
         self._head = to_json({**head, "system_fingerprint": model.system_fingerprint}).removesuffix("}")
         self._chunk_tail = ',"usage":null' if spec.include_usage else ""
-        self._is_plain = spec.jobs[0].sampling.logprobs is None and not spec.return_token_ids
+        self._is_plain = spec.logprobs is None and not spec.return_token_ids
         self._frames: dict[int, tuple[str, str]] = {}  # by choice
 
     def whole(self, deltas: Iterable[Delta], usage: Usage) -> Iterator[str]:
-        return self._fragments(deltas, _tail({"usage": _usage(usage), **self._once()}))
+        return self._fragments(deltas, [_tail({"usage": _usage(usage), **self._once()})])
 
     def opening(self, usage: Usage) -> str:
         return "".join(f"data: {chunk}\n\n" for chunk in self.opening_chunks())
@@ -118,7 +118,7 @@ class _ChoicesFormatter(Formatter):
 
     def _long_events(self, delta: Delta) -> Iterator[str]:
         for each in _by_part(delta):
-            yield from chain(["data: "], self._fragments([each], self._chunk_tail), ["\n\n"])
+            yield from chain(["data: "], self._fragments([each], [self._chunk_tail]), ["\n\n"])
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
@@ -135,20 +135,34 @@ class _ChoicesFormatter(Formatter):
     def choice(self, delta: Delta) -> str:
         return to_json(self._choice(delta))
 
-    def _fragments(self, deltas: Iterable[Delta], tail: str) -> Iterator[str]:
+    def _fragments(self, deltas: Iterable[Delta], tail: Iterable[str]) -> Iterator[str]:
         yield f'{self._head},"choices":['
         for index, delta in enumerate(deltas):
             yield "," if index else ""
             yield from _in_fragments(self._choice(delta)) if _is_long(delta) else [self.choice(delta)]
-        yield f"]{tail}}}"
+        yield from chain("]", tail, "}")
 
     def _choice(self, delta: Delta) -> Json:
         choice = {"index": delta.index, **self._content(delta), "logprobs": None, "finish_reason": delta.finish_reason}
-        if self._spec.jobs[delta.index].sampling.logprobs is not None:
+        if self._spec.logprobs is not None:
             choice["logprobs"] = self._logprobs(delta)
         if self._spec.return_token_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
         return choice
+
+    def _prompt_logprobs(self, delta: Delta) -> Iterator[dict[int, Json] | None]:
+        """In vLLM's form. A token has a rank only if it is among the alternatives that the worker found."""
+        yield None  # Nothing predicts a prompt's first token.
+        for token in delta.prompt_scores:
+            ranks = {token_id: rank for rank, token_id in enumerate(token.top_ids, 1)}
+            yield {
+                token_id: {
+                    "logprob": _finite(logprob),
+                    "rank": ranks.get(token_id),
+                    "decoded_token": self._vocabulary.label_of(token_id),
+                }
+                for token_id, logprob in [(token.id, token.logprob), *_alternatives(token, self._spec.prompt_logprobs)]
+            }
 
     def _envelope(self, choices: str, tail: str) -> str:
         return f'{self._head},"choices":[{choices}]{tail}}}'
@@ -173,11 +187,17 @@ class CompletionFormatter(_ChoicesFormatter):
             return {"text": delta.text}
         spec = self._spec
         text = spec.echoes[delta.index // spec.n].text + delta.text if spec.echoes else delta.text
-        return {"text": text} | ({"prompt_token_ids": spec.jobs[delta.index].prompt} if spec.return_token_ids else {})
+        content: Json = {"text": text}
+        if spec.return_token_ids:
+            content["prompt_token_ids"] = spec.jobs[delta.index].prompt
+        if spec.prompt_logprobs is not None:
+            content["prompt_logprobs"] = self._prompt_logprobs(delta)
+        return content
 
     def _logprobs(self, delta: Delta) -> Json:
-        spec, tokens = self._spec, [*delta.prompt_scores, *delta.tokens]
+        spec = self._spec
         is_echo = delta.is_first and spec.echoes
+        tokens = [*delta.prompt_scores, *delta.tokens] if is_echo else delta.tokens
         unscored = spec.jobs[delta.index].prompt[:1] if is_echo else []  # Nothing predicts a prompt's first token.
         return {
             "tokens": map(self._vocabulary.label_of, chain(unscored, (token.id for token in tokens))),
@@ -189,7 +209,7 @@ class CompletionFormatter(_ChoicesFormatter):
     def _top_logprobs(self, token: Token) -> dict[str, float]:
         """The likeliest tokens, and the sampled one, as in OpenAI's completions."""
         top: dict[str, float] = {}
-        for token_id, logprob in [*_alternatives(token), (token.id, token.logprob)]:
+        for token_id, logprob in [*_alternatives(token, self._spec.logprobs), (token.id, token.logprob)]:
             top.setdefault(self._vocabulary.label_of(token_id), _finite(logprob))
         return top
 
@@ -197,6 +217,14 @@ class CompletionFormatter(_ChoicesFormatter):
 class ChatFormatter(_ChoicesFormatter):
     def __init__(self, model: ServedModel, spec: RequestSpec) -> None:
         super().__init__(model, spec, "chatcmpl-", "chat.completion.chunk" if spec.stream else "chat.completion")
+
+    def whole(self, deltas: Iterable[Delta], usage: Usage) -> Iterator[str]:
+        if self._spec.prompt_logprobs is None:
+            return super().whole(deltas, usage)
+        first = next(rest := iter(deltas))
+        fields = _tail({"usage": _usage(usage), **self._once()})
+        tail = chain([fields, ',"prompt_logprobs":'], _in_fragments(self._prompt_logprobs(first)))
+        return self._fragments(chain([first], rest), tail)
 
     def opening_chunks(self) -> list[str]:
         """Each choice's role, in order: OpenAI's stream helper numbers the choices as it first meets them."""
@@ -246,7 +274,7 @@ class ChatFormatter(_ChoicesFormatter):
         content = (
             {
                 **self._entry(token.id, token.logprob),
-                "top_logprobs": [self._entry(*top) for top in _alternatives(token)],
+                "top_logprobs": [self._entry(*top) for top in _alternatives(token, self._spec.logprobs)],
             }
             for token in delta.tokens
         )

@@ -90,6 +90,7 @@ class GenerationBody(OptionFields):
     stop: Annotated[Stops, BeforeValidator(_listed, json_schema_input_type=Stop | Stops)] = Field([])
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    prompt_logprobs: Alternatives | None = None
     response_format: ResponseFormat | None = None
 
 
@@ -97,6 +98,7 @@ class CompletionBody(GenerationBody):
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts, json_schema_input_type=_Prompts)]
     logprobs: Annotated[Alternatives | None, _FalseAsNull] = None
     echo: bool = False
+    add_special_tokens: bool = True
     max_tokens: int | None = Field(None, ge=0, lt=INT32_END, description="0 needs `echo`.")
 
 

@@ -14,7 +14,7 @@ from launcher.frontend.prompt.tool_fields import MAX_TOOLS, CustomFormat, Custom
 from launcher.frontend.request import AnswerFormat, Call, Conversation, Image, Message, Tool, ToolChoice
 from launcher.frontend.spec import RequestSpec
 
-_FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+_FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens"}
 
 _Offered = tuple[str, str, schema.FunctionTool | schema.FreeFormTool]  # a tool, after its field and its namespace
 
@@ -33,18 +33,16 @@ class CreateResponse(ChatExchange):
         self.conversation = Conversation(
             messages=_messages(body),
             options=replace(
-                body.options(),
+                body.options(_answer_format(text.format)),
                 max_tokens=body.max_output_tokens,
                 clamps_max_tokens=True,
-                response_format=_answer_format(text.format),
                 repeated_bytes=len(self._repeated),
             ),
             tools=[_tool(*each) for each in offered],
             tool_choice=_tool_choice(body),
             reasoning_effort=body.reasoning.effort if body.reasoning else None,
             verbosity=text.verbosity,
-            chat_template_kwargs=body.chat_template_kwargs,
-            mm_processor_kwargs=body.mm_processor_kwargs,
+            **body.template_settings(),
         )
 
     def field_names(self) -> Mapping[str, str]:
@@ -83,8 +81,8 @@ def _answer_format(form: schema.TextFormat | None) -> AnswerFormat | None:
     if form is None or form.type == "text":
         return None
     if form.type == "json_object" or form.definition is None:
-        return AnswerFormat({"type": "object"})
-    return AnswerFormat(form.definition, bool(form.strict))
+        return AnswerFormat({"type": "object"}, origin="text.format")
+    return AnswerFormat(form.definition, bool(form.strict), "text.format")
 
 
 # Items
@@ -152,13 +150,13 @@ def _offered(body: schema.ResponsesBody) -> Iterator[_Offered]:
 
 
 def _tool(origin: str, namespace: str, tool: schema.FunctionTool | schema.FreeFormTool) -> Tool:
-    name = {"name": _flat_name(namespace, tool.name)}
-    if len(name["name"]) > 128:
+    name = _flat_name(namespace, tool.name)
+    if len(name) > 128:
         raise invalid(f"{origin}.name", "with its namespace, it may have at most 128 characters")
     if isinstance(tool, schema.FunctionTool):
-        given = {field: getattr(tool, field) for field in tool.model_fields_set - {"type"}}
-        return Tool(Function.model_construct(**given | name), f"{origin}.parameters")
-    custom = CustomTool(**name, description=tool.description)
+        given: Json = {field: getattr(tool, field) for field in tool.model_fields_set - {"type"}} | {"name": name}
+        return Tool(Function.model_construct(**given), f"{origin}.parameters")
+    custom = CustomTool(name=name, description=tool.description)
     if (form := tool.format) and form.type == "grammar":
         custom.format = CustomFormat(type="grammar", grammar=CustomGrammar.model_validate(form.model_dump()))
     return Tool(custom, f"{origin}.format")

@@ -1,6 +1,6 @@
 """What the body of a request for a response may hold, whatever the model."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
@@ -17,7 +17,7 @@ from launcher.frontend.dialects.schema import (
     by_type,
     text_as_list,
 )
-from launcher.frontend.fields import JsonObject, PlainJson, Text
+from launcher.frontend.fields import JsonObject, PlainJson, Text, Unsupported, unsupported
 from launcher.frontend.prompt.tool_fields import MAX_TOOLS, Function, FunctionName
 
 _HOSTED_ITEMS = r"\w+_call|\w+_output|mcp_\w+"  # what hosted tools left in a history
@@ -166,28 +166,14 @@ class ReasoningConfig(JsonObject):
     effort: Effort | None = None
 
 
-def _unsupported(why: str) -> BeforeValidator:
-    """For a field that is refused unless it asks for nothing."""
-
-    def refuse(value: object) -> object:
-        if value:
-            raise ValueError(why)
-        return value
-
-    return BeforeValidator(refuse)
-
-
-_Refused = Annotated[Any, Field(description="Not supported.")]
-
-
 class ResponsesBody(OptionFields, TemplateFields):
     """Other fields are ignored, since agents add new ones with most releases."""
 
-    previous_response_id: Annotated[_Refused, _unsupported(_NO_STATE)] = None
-    conversation: Annotated[_Refused, _unsupported(_NO_STATE)] = None
-    prompt: Annotated[_Refused, _unsupported("Paddock stores no prompts, so send its text in 'instructions'")] = None
-    background: Annotated[_Refused, _unsupported("Paddock stores no responses, so wait for this one")] = None
-    top_logprobs: Annotated[_Refused, _unsupported("for log-probabilities, use /v1/chat/completions")] = None
+    previous_response_id: Annotated[Unsupported, unsupported(_NO_STATE)] = None
+    conversation: Annotated[Unsupported, unsupported(_NO_STATE)] = None
+    prompt: Annotated[Unsupported, unsupported("Paddock stores no prompts, so send its text in 'instructions'")] = None
+    background: Annotated[Unsupported, unsupported("Paddock stores no responses, so wait for this one")] = None
+    top_logprobs: Annotated[Unsupported, unsupported("for log-probabilities, use /v1/chat/completions")] = None
     input: Annotated[_Items, BeforeValidator(text_as_list("content", role="user"), json_schema_input_type=str | _Items)]
     instructions: Text | None = None
     max_output_tokens: TokenCount | None = None

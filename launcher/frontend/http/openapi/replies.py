@@ -32,7 +32,11 @@ def _envelope(kind: str, content: Json, logprobs: Json, optional: Json) -> Json:
 
 
 _TOKEN_IDS = {"token_ids": array(COUNT)}
-_PROMPT_IDS = {"prompt_token_ids": array(COUNT)}
+_RANKED = record(logprob=NUMBER, rank=or_null(COUNT), decoded_token=TEXT)
+_OF_PROMPT = {
+    "prompt_token_ids": array(COUNT),
+    "prompt_logprobs": array(or_null({"type": "object", "additionalProperties": _RANKED})),
+}
 _USAGE = {"usage": or_null(ref("Usage"))}
 _SCORED = {"token": TEXT, "logprob": NUMBER, "bytes": array(COUNT)}
 _CHAT_LOGPROBS = record(content=array(record(**_SCORED, top_logprobs=array(record(**_SCORED)))))
@@ -65,7 +69,7 @@ _DELTA = record(
     }
 )
 _COMPLETION = _envelope("text_completion", {"text": TEXT}, _COMPLETION_LOGPROBS, _USAGE)
-_COMPLETION["properties"]["choices"]["items"]["properties"] |= _PROMPT_IDS
+_COMPLETION["properties"]["choices"]["items"]["properties"] |= _OF_PROMPT
 
 _ITEM = {"id": TEXT, "status": {"enum": ["in_progress", "completed", "incomplete"]}}
 _CALL_ITEM = _ITEM | {"call_id": TEXT, "name": TEXT}
@@ -132,8 +136,8 @@ _CACHE = {
 _WORK = {"running": COUNT, "computed_prompt_tokens": COUNT, "generated_tokens": COUNT}
 
 REPLIES: dict[str, Json] = {
-    "ChatCompletion": _envelope("chat.completion", {"message": _MESSAGE}, _CHAT_LOGPROBS, _USAGE | _PROMPT_IDS),
-    "ChatCompletionChunk": _envelope("chat.completion.chunk", {"delta": _DELTA}, _CHAT_LOGPROBS, _USAGE | _PROMPT_IDS),
+    "ChatCompletion": _envelope("chat.completion", {"message": _MESSAGE}, _CHAT_LOGPROBS, _USAGE | _OF_PROMPT),
+    "ChatCompletionChunk": _envelope("chat.completion.chunk", {"delta": _DELTA}, _CHAT_LOGPROBS, _USAGE | _OF_PROMPT),
     "Completion": _COMPLETION,
     "Usage": record(
         prompt_tokens=COUNT,
