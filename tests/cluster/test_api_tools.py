@@ -127,6 +127,27 @@ def test_a_constrained_stream_survives_its_workers_death_in_mid_object(server):
     assert reason == "stop" and server.child("decode-0.0")["restarts"] == 1
 
 
+def test_a_strict_call_under_auto_is_held_and_streamed_across_its_workers_death(server):
+    schema = record(story={"type": "string", "minLength": 40, "maxLength": 60})
+    fields = {"tools": [{"type": "function", "function": {"name": "tell", "parameters": schema, "strict": True}}]}
+    fields["parallel_tool_calls"] = False
+    begun = 'Wait.\n<tool_call>\n{"name": "tell", "arguments": {"'
+    prompt_len = post(server, max_tokens=1, **fields).json()["usage"]["prompt_tokens"]
+    in_arguments = prompt_len + len(VOCABULARY.encode(begun, add_special_tokens=False).ids) + 10
+    with saying(server, begun + "wrong" * 60, **fields):
+        twin = stream(server, **fields)
+        with server.gate(in_arguments) as wait_until_held:
+            chunks = in_background(stream, server, **fields)
+            assert wait_until_held() == server.child("decode-0.0")["pid"]
+            server.kill("decode-0.0")
+            assert chunks.result(DEADLINE_S) == twin
+    message, reason = add_up(twin)
+    [(name, arguments)] = calls_of(message)
+    assert (message["content"], name, reason) == ("Wait.", "tell", "tool_calls")
+    jsonschema.validate(json.loads(arguments), schema)
+    assert sum("tool_calls" in chunk["choices"][0]["delta"] for chunk in twin) > 10
+
+
 def test_the_older_functions_get_the_older_form_of_call(server):
     functions = [tool["function"] for tool in TOOLS]
     text = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

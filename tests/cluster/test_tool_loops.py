@@ -1,8 +1,6 @@
 """Real models call tools of their own accord, and use the results."""
 
 import json
-import os
-from pathlib import Path
 
 import openai
 import pytest
@@ -22,10 +20,7 @@ TURNS = [
 
 @pytest.fixture(scope="module", params=MODELS)
 def client(request):
-    """`PADDOCK_TEST_MODELS` may name a folder that holds these models' folders."""
-    folder = os.environ.get("PADDOCK_TEST_MODELS")
-    model = Path(folder) / Path(request.param).name if folder else request.param
-    with Server(model, max_model_len=2048, block_size=BLOCK_SIZE, spares=False) as server:
+    with Server(request.param, max_model_len=2048, block_size=BLOCK_SIZE, spares=False) as server:
         yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
 
 
@@ -61,7 +56,6 @@ def test_a_call_its_result_and_an_answer_twice_over(client, stream, strict):
         else:
             reply = client.chat.completions.create(**fields)
             prompt, tokens = reply.prompt_token_ids, reply.choices[0].token_ids
-        print(reply.choices[0].message)
         assert prompt[: len(history)] == history
         assert reply.usage.prompt_tokens_details.cached_tokens >= len(history) - BLOCK_SIZE
         history[:] = prompt + tokens

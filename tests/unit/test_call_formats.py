@@ -168,6 +168,7 @@ def test_no_reply_that_the_grammar_allows_has_a_strict_call_outside_its_schema(n
 TURNS = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
 NO_TOOLS = TURNS + "{% if add_generation_prompt %}[assistant:{% endif %}"
 TOOLS_BUT_NO_CALLS = "{{ tools | tojson }}" + NO_TOOLS
+CALLS_BUT_NO_TOOLS = NO_TOOLS.replace("]", "{{ m.tool_calls | tojson if m.tool_calls }}]")
 
 
 def say(role, text, *calls):
@@ -188,6 +189,7 @@ def tool(**more):
     ("source", "name", "strict", "written"),
     [
         (NO_TOOLS, "smollm2", False, f"<tool_call>[{OSLO_JSON}]</tool_call>"),
+        (CALLS_BUT_NO_TOOLS, "smollm2", False, f"<tool_call>[{OSLO_JSON}]</tool_call>"),
         (NO_TOOLS, "qwen", False, f"<tool_call>\n{OSLO_JSON}\n</tool_call>"),
         (TOOLS_BUT_NO_CALLS, "granite", False, '<tool_call>[{"arguments": {"city": "Oslo"}, "name": "weather"}]'),
         (TOOLS_BUT_NO_CALLS, "granite", True, f"<tool_call>[{OSLO_JSON}]"),
@@ -199,7 +201,7 @@ def test_the_next_turn_starts_with_the_last_prompt_and_the_call_as_written(sourc
     first = prompt(source, asked, name, tools)
     second = prompt(source, [*asked, say("assistant", "", OSLO), say("tool", "rain")], name, tools)
     assert second == f"{first}{written}][tool:rain][assistant:"
-    assert first.count("Rain or shine") == 1 and first.count("[system:") == bool(system or source == NO_TOOLS)
+    assert first.count("Rain or shine") == 1 and first.count("[system:") == bool(system or source != TOOLS_BUT_NO_CALLS)
 
 
 def test_tools_are_shown_even_if_the_template_only_mentions_them_or_has_no_system_role():

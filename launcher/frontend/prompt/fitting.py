@@ -45,7 +45,8 @@ def write_prompt(
     """Raises `ApiError` if the template refuses the conversation, or leaves a message out however it is put.
 
     Tools and calls that the template does not show are written in `call_format`. Under `continue_final_message` the
-    prompt ends inside the last message, and so has no generation prompt.
+    prompt ends inside the last message, and so has no generation prompt. The answer then starts no text, and must keep
+    its first space.
     """
     dialect, form, given = _learn_dialect(template, takes_images), call_format or PLAIN_JSON, len(messages)
     variables = {"add_generation_prompt": add_generation_prompt and not continue_final_message} | variables
@@ -55,6 +56,8 @@ def write_prompt(
     if continue_final_message:
         messages = _with_end_mark(messages)
     if tools and not _shows_tools(template, dialect):
+        # The template may show calls in a form of its own, which the model would copy in place of the one it is told.
+        messages = [_calls_as_text(write_calls, [message])[0] for message in messages]
         messages, tools = _with_tools_told(messages, tools, form), []
     prompt = _fit(template, dialect, messages, tools, variables, _rewrites(write_calls), len(messages) - given)
     return _up_to_end_mark(prompt) if continue_final_message else prompt
@@ -133,12 +136,16 @@ def _shows_tools(template: ChatTemplate, dialect: "_Dialect") -> bool:
 
 
 def _with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat) -> list[Json]:
-    """At the end of the first system message, where they stay from turn to turn."""
+    """At the end of the first system message, where they stay from turn to turn.
+
+    With milder words, SmolLM2 makes up a result in its second turn. tests/cluster/test_tool_loops.py shows that.
+    """
     example = form.write([("function_name", {"argument": "value"})], held=True)
     told = (
         f"You have access to the following tools:\n<tools>{json.dumps(tools, ensure_ascii=False)}</tools>\n\n"
-        f"To call tools, reply in this format, with no other text:\n{example}\n"
-        "When you have a tool's result, or need no tool, answer in plain words."
+        "When you need no tool, answer in plain words. "
+        f"Otherwise you MUST call a tool, in this format and with no other text:\n{example}\n"
+        "After the tool's message, tell the user its result in plain words."
     )
     system = {"role": "system", "content": [_text(told)]}
     if len(messages) > 1 and messages[0]["role"] in _SYSTEM_ROLES:
