@@ -43,11 +43,6 @@ class Vocabulary:
         )
         return encodings[0]
 
-    def decode(self, token_ids: list[int]) -> str:
-        """With special tokens. Like `encode`, it releases the GIL."""
-        texts: list[str] = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)
-        return texts[0]
-
     def spelling_of(self, token_id: int) -> str:
         """A token as tokenizer.json has it."""
         return self._tokenizer.id_to_token(token_id) or ""

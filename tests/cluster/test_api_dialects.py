@@ -32,7 +32,7 @@ BODIES = {
 @pytest.fixture(scope="module")
 def server():
     settings = {"chat_template": TAGGED_TEMPLATE, "block_size": BLOCK_SIZE, "max_model_len": CONTEXT}
-    with Server(runner=CONVERSING_RUNNER, allowed_origins=PAGE, log_level="debug", **settings) as each:
+    with Server(runner=CONVERSING_RUNNER, allowed_origins=PAGE, **settings) as each:
         yield each
 
 
@@ -48,14 +48,20 @@ def events_of(response):
     return events
 
 
-def across_a_kill(server, position, asks):
+def open_choices(server):
+    requests = server.status()["requests"]
+    return requests["running"] + requests["waiting"]
+
+
+def across_a_kill(server, position, asks, n=1):
     """What each of `asks` gives when all are under way, and their worker dies at this position of the first."""
     name = server.status()["workers"][0]["name"]
-    restarts, received = server.child(name)["restarts"], server.log.count("received: ")
+    restarts = server.child(name)["restarts"]
+    server.wait_idle()
     with server.gate(position) as wait_until_held:
         futures = [in_background(ask) for ask in asks]
         wait_until_held()
-        wait_for(lambda: server.log.count("received: ") == received + len(asks), "every request to arrive")
+        wait_for(lambda: open_choices(server) == n * len(asks), "every request to arrive")
         server.kill(name)
         answers = [future.result(DEADLINE_S) for future in futures]
     server.wait_restarts(name, restarts + 1)
@@ -172,7 +178,7 @@ def test_errors_are_in_each_dialects_terms(server):
 
 @pytest.mark.parametrize("dialect", [Responses, Messages])
 def test_a_stream_that_fails_raises_in_its_sdk(server, dialect):
-    poisoned = VOCABULARY.decode([381])  # `Hash` gives logits that are not finite for it.
+    poisoned = VOCABULARY.label_of(381)  # `Hash` gives logits that are not finite for it.
     with pytest.raises((openai.APIError, anthropic.APIError), match="finite"):
         dialect(server.url, stream=True).say(poisoned)
 
@@ -210,7 +216,7 @@ def test_vllms_fields_take_effect_and_survive_a_kill(server):
     tokens, ending = plain["token_ids"], {"logit_bias": {str(END): 100}, "max_tokens": 60}
     ender = next(token for at, token in enumerate(tokens) if at > 20 and token not in tokens[:at])
     stop = re.search("[a-z]{2}", plain["text"][len(plain["text"]) // 2 :])[0]
-    word = next(text for token in tokens[10:] if (text := VOCABULARY.decode([token])).isalpha() and text.isascii())
+    word = next(text for token in tokens[10:] if (text := VOCABULARY.label_of(token)).isalpha() and text.isascii())
     long_word = {"type": "string", "pattern": "^[a-f]{30}$"}
     cases = {
         "min_p": {"min_p": 1, "temperature": 2, "seed": 1},
@@ -256,7 +262,7 @@ def test_prompt_logprobs_are_those_of_an_echo_also_across_a_kill(server):
     assert choice["prompt_logprobs"] == scores and len(choice["logprobs"]["tokens"]) == 16
     [choice] = post(server, "/v1/completions", prompt=prompt(99), prompt_logprobs=0).json()["choices"]
     assert choice["logprobs"] is None and [len(each) for each in choice["prompt_logprobs"][1:]] == [1] * 98
-    assert across_a_kill(server, len(tokens) - 1, [chat]) == [twin]
+    assert across_a_kill(server, len(tokens) - 1, [chat], n=2) == [twin]
 
 
 def test_a_grammar_that_cannot_be_followed_is_a_400_that_names_its_field(server):

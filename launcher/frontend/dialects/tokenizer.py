@@ -14,6 +14,7 @@ from launcher.frontend.fields import Json, JsonObject, Text
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.tokens import MAX_COUNTED_TOKENS, check_token_ids
 from launcher.frontend.prompt.tool_fields import MAX_TOOLS, Tool
+from launcher.frontend.reply.text import Detokenizer
 from launcher.frontend.request import Continuation, Conversation, Options
 from launcher.frontend.spec import check_model_name
 
@@ -65,4 +66,6 @@ def detokenize(model: ServedModel, data: bytes) -> Json:
     if len(body.tokens) > (most := max(MAX_COUNTED_TOKENS, model.max_model_len)):
         raise invalid("tokens", f"there may be at most {most:,}")
     check_token_ids(model, body.tokens, "tokens")
-    return {"prompt": model.vocabulary.decode(body.tokens)}
+    vocabulary = model.vocabulary
+    detokenizer = Detokenizer(vocabulary, vocabulary.special_ids, drops_first_space=vocabulary.drops_first_space)
+    return {"prompt": "".join(map(detokenizer.push, body.tokens)) + detokenizer.flush()}
