@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from launcher.frontend.dialects.messages import Message
+from launcher.frontend.dialects.completions.messages import Message
 from launcher.frontend.errors import ApiError
 from launcher.frontend.prompt.fitting import write_prompt
 from launcher.frontend.prompt.template import ChatTemplate
@@ -50,7 +50,7 @@ def result(city, content):
 
 def prompt(source, messages, tools=(), takes_images=False):
     template = source if isinstance(source, ChatTemplate) else ChatTemplate(source, {})
-    messages = [Message.model_validate(each).for_template() for each in messages]
+    messages = [Message.model_validate(each).neutral("messages").for_template() for each in messages]
     return write_prompt(template, messages, list(tools), {}, takes_images=takes_images)
 
 
@@ -109,7 +109,8 @@ def test_a_template_that_always_lists_tools_serves_a_chat_with_none():
 def test_a_tool_that_the_template_fails_on_is_named(place):
     source = (
         "{% macro spell(type) %}{% if type != 'object' %}{% for t in type %}{{ spell(t) }}{% endfor %}{% endif %}"
-        "{% endmacro %}{% for t in tools %}{{ spell(t.function.parameters.type) }}{% endfor %}" + ALTERNATING
+        "{% endmacro %}{% for t in tools %}{{ t.function.name }}{{ spell(t.function.parameters.type) }}{% endfor %}"
+        + ALTERNATING
     )
     nullable = {"type": "function", "function": {"name": "odd", "parameters": {"type": ["object", "null"]}}}
     for messages in ([ASK], ROUND):

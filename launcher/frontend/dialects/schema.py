@@ -1,47 +1,33 @@
-"""What a request's body may hold, whatever the model."""
+"""Reading a body, and the fields that it may hold in every dialect."""
 
 import json
 import json.scanner
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, WrapValidator, field_validator, model_validator
 from typing_extensions import Self
 
-from launcher.frontend.dialects.messages import Message
+from launcher.frontend.dialects.guided import GuidedFields
 from launcher.frontend.errors import ApiError, invalid, printable
-from launcher.frontend.fields import Json, JsonObject, PlainJson, Text, well_formed
-from launcher.frontend.prompt.tool_fields import (
-    MAX_TOOLS,
-    ChosenTool,
-    Function,
-    NamedChoice,
-    ResponseFormat,
-    Tool,
-    ToolChoice,
-)
+from launcher.frontend.fields import INT32_END, Body, JsonObject, PlainJson, Text, validate, well_formed
+from launcher.frontend.prompt.token_rules import MAX_BAD_WORDS, MAX_STOP_TOKENS
+from launcher.frontend.request import AnswerFormat, Options, SamplingFields
 from launcher.settings.config import MAX_WORKERS
 
-MAX_N = 128
-MAX_CHOICES = 1024  # prompts times n
 MAX_MESSAGES = 4096
+MAX_CONTENT_PARTS = 256
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
-MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
 MAX_SALT_CHARACTERS = 1024
 _MANY_VALUES = 20_000
 _MOST_DIGITS = 4000
-_INT32_END = 2**31
 
 # These never change an answer.
 IGNORED = {
+    "guided_decoding_backend",
     "metadata",
     "prediction",
     "prompt_cache_key",
@@ -61,44 +47,13 @@ NEUTRAL: dict[str, list[Any]] = {
     "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "include_stop_str_in_output": [False],
-    "min_tokens": [0],
     "modalities": [["text"]],
     "parallel_tool_calls": [True, False],
-    "stop_token_ids": [[]],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "use_beam_search": [False],
 }
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _as_prompts(prompt: object) -> list[Any]:
-    """Tell the four forms of `prompt` apart. Token ids are checked later, once their number is known to be sane."""
-    if not isinstance(prompt, str | list):
-        raise ValueError("it must be a string, a list of token ids, or a list of either")
-    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
-    if len(prompts) > MAX_CHOICES:
-        raise ValueError(f"a request may hold at most {MAX_CHOICES} prompts")
-    for each in prompts:
-        if not isinstance(each, str | list):
-            raise ValueError("each of several prompts must be a string or a list of token ids")
-        if not each:
-            raise ValueError("a prompt must not be empty")
-        if isinstance(each, str):
-            well_formed(each)
-    return prompts
-
-
-def _mode_or_function(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    try:
-        return validate(value)
-    except ValidationError:
-        raise ValueError('it must be none, auto or {"name": ...}') from None
 
 
 def _few_enough(bias: object) -> object:
@@ -108,91 +63,122 @@ def _few_enough(bias: object) -> object:
     return bias
 
 
-TokenCount = Annotated[int, Field(ge=1, lt=_INT32_END)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenCount = Annotated[int, Field(ge=1, lt=INT32_END)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOP_STRINGS)]
-_Prompt = Annotated[str, Field(min_length=1)] | Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
-_Prompts = _Prompt | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX_CHOICES)]
-_FalseAsNull = BeforeValidator(
-    lambda value: None if value is False else value, json_schema_input_type=Alternatives | Literal[False]
-)
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 
 
-_FunctionCall = Annotated[Literal["none", "auto"] | ChosenTool, WrapValidator(_mode_or_function)]
+class OptionFields(SamplingFields, GuidedFields):
+    """What every dialect takes under the same names, whether or not its own API has them."""
 
-
-class SamplingFields(JsonObject):
-    """The fields that a model's generation_config.json may give defaults for."""
-
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=_INT32_END)
-    min_p: float = Field(0.0, ge=0, le=1)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-
-
-class StreamOptions(JsonObject):
-    include_usage: bool = False
-
-
-class GenerationBody(SamplingFields):
     model: Text | None = None
-    max_tokens: TokenCount | None = None
-    max_completion_tokens: TokenCount | None = None
-    n: int = Field(1, ge=1, le=MAX_N)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[Stops, BeforeValidator(_listed, json_schema_input_type=Stop | Stops)] = Field([])
     logit_bias: Annotated[dict[str, Any], Field(max_length=MAX_BIASED_TOKENS), BeforeValidator(_few_enough)] = Field({})
     stream: bool = False
-    stream_options: StreamOptions | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
-    return_token_ids: bool = False
-    response_format: ResponseFormat | None = None
+    min_tokens: int = Field(0, ge=0, lt=INT32_END)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKENS, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    bad_words: list[Text] = Field([], max_length=MAX_BAD_WORDS, fail_fast=True)
+    bad_words_token_ids: list[int] = Field([], max_length=MAX_BAD_WORDS, fail_fast=True)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=INT32_END)
 
-    def answer_schema(self) -> Json | None:
-        return self.response_format.answer_schema() if self.response_format else None
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_some(cls, kept: int) -> int:
+        if not kept:
+            raise ValueError("it must be 1 or more, or -1 for as many as fit")
+        return kept
+
+    def options(self, own_format: AnswerFormat | None = None) -> Options:
+        return Options(
+            model=self.model,
+            sampling={name: getattr(self, name) for name in self.model_fields_set & SamplingFields.model_fields.keys()},
+            seed=self.seed,
+            logit_bias=self.logit_bias,
+            stream=self.stream,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            cache_salt=self.cache_salt,
+            min_tokens=self.min_tokens,
+            stop_token_ids=self.stop_token_ids,
+            includes_stop=self.include_stop_str_in_output,
+            bad_words=self.bad_words,
+            bad_words_token_ids=self.bad_words_token_ids,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            response_format=self.answer_format(own_format),
+        )
 
 
-class CompletionBody(GenerationBody):
-    prompt: Annotated[list[Any], BeforeValidator(_as_prompts, json_schema_input_type=_Prompts)]
-    logprobs: Annotated[Alternatives | None, _FalseAsNull] = None
-    echo: bool = False
-    max_tokens: int | None = Field(None, ge=0, lt=_INT32_END, description="0 needs `echo`.")
+class TemplateFields(JsonObject):
+    """The same, for each dialect that has a conversation."""
 
-
-class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
     chat_template_kwargs: PlainJson = Field({})
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    verbosity: Literal["low", "medium", "high"] | None = None
     mm_processor_kwargs: PlainJson = Field({})
-    functions: list[Function] = Field([], max_length=MAX_TOOLS, fail_fast=True, description="The older `tools`.")
-    function_call: _FunctionCall = Field("auto", description="The older `tool_choice`.")
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
 
     @model_validator(mode="after")
-    def _functions_as_tools(self) -> Self:
-        if self.functions and self.tools:
-            raise invalid("functions", "it is the older form of 'tools': give only one of the two")
-        if not self.functions:
-            if isinstance(self.function_call, ChosenTool):
-                raise invalid("function_call", "it needs 'functions': with 'tools', use 'tool_choice'")
-            return self
-        self.tools = [Tool(type="function", function=function) for function in self.functions]
-        self.parallel_tool_calls = False
-        if "function_call" in self.model_fields_set:
-            call = self.function_call
-            self.tool_choice = call if isinstance(call, str) else NamedChoice(type="function", function=call)
+    def _ends_one_way(self) -> Self:
+        if (
+            self.continue_final_message
+            and self.add_generation_prompt
+            and "add_generation_prompt" in self.model_fields_set
+        ):
+            raise invalid("continue_final_message", "it needs 'add_generation_prompt' to be false or left out")
         return self
+
+    def template_settings(self) -> dict[str, Any]:
+        """For a `Conversation`, which has the same names."""
+        return {name: getattr(self, name) for name in TemplateFields.model_fields}
+
+
+class Hosted(JsonObject):
+    """A tool that a provider runs, such as web search, or its trace in a history. It is left out."""
+
+    type: str = Field(max_length=128)
+
+
+def by_type(
+    *kinds: type[JsonObject], hosted: str = "", refused: Mapping[str, str] = {}, words: Sequence[str] = ()
+) -> WrapValidator:
+    """Validates an object as the kind that its `type` names. Pydantic's own unions put their tags in an error's path.
+
+    A type that matches `hosted` is `Hosted`. `refused` has the reason for each of some others. `words` may stand alone.
+    """
+    table: dict[str | None, type[JsonObject]] = {}
+    for kind in kinds:
+        field = kind.model_fields["type"]
+        table |= dict.fromkeys([*get_args(field.annotation), *([] if field.is_required() else [None])], kind)
+    expected = f"an object whose 'type' is {' or '.join(filter(None, table))}"
+
+    def choose(value: object, _union: object) -> object:
+        if value in words:
+            return value
+        if isinstance(value, dict) and isinstance(name := value.get("type"), str | None):
+            if name in table:
+                return table[name].model_validate(value)
+            if name and name in refused:
+                raise ValueError(refused[name])
+            if name and re.fullmatch(hosted, name, re.ASCII):
+                return Hosted.model_validate(value)
+        raise ValueError(f"it must be {', '.join([*words, f'or {expected}']) if words else expected}")
+
+    return WrapValidator(choose)
+
+
+def text_as_list(field: str, **others: str) -> Callable[[object], object]:
+    """For a list that may be given as a text, which is then `field` of its only item."""
+
+    def listed(value: object) -> object:
+        return [{**others, field: well_formed(value)}] if isinstance(value, str) else value
+
+    return listed
 
 
 class RestartBody(JsonObject):
@@ -205,11 +191,9 @@ class ScaleBody(JsonObject):
     decode: int | None = Field(None, ge=0, le=MAX_WORKERS)
 
 
-Body = TypeVar("Body", bound=JsonObject)
-
-
 def parse(kind: type[Body], data: bytes) -> Body:
-    fields = _load_object(data)
+    """Refuses a field that `kind` lacks, unless it cannot change the answer."""
+    fields = load_object(data)
     if type(best_of := fields.get("best_of")) is int and best_of == fields.get("n"):  # The best n of n are all of them.
         del fields["best_of"]
     known = kind.model_fields.keys() | IGNORED
@@ -225,17 +209,7 @@ def _is_neutral(name: str, value: object) -> bool:
     return any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in NEUTRAL.get(name, ()))
 
 
-def validate(kind: type[Body], fields: dict[str, Any]) -> Body:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as failure:
-        error = failure.errors(include_input=False, include_url=False, include_context=False)[0]
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
-    problem = error["msg"].removeprefix("Value error, ")
-    raise invalid(printable(path.removeprefix(".")), problem[0].lower() + problem[1:])
-
-
-def _load_object(data: bytes) -> dict[str, Any]:
+def load_object(data: bytes) -> dict[str, Any]:
     try:
         value = _load_json(data.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:

@@ -23,10 +23,21 @@ class Delta:
     offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's text
     finish_reason: str | None = None
     prompt_scores: Sequence[Token] = ()
+    stop_string: str | None = None  # that ended the choice
 
     @property
     def text(self) -> str:
         return "".join([part.text for part in self.parts if part.kind == "content"])
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A request's tokens."""
+
+    prompt: int
+    cached: int  # those of the prompt that no worker had to compute
+    generated: int
+    reasoning: int = 0  # those of the generated ones up to the last that added to reasoning
 
 
 class Choice:
@@ -37,11 +48,13 @@ class Choice:
             shown = shown.intersection(map(vocabulary.id_of, spec.reply.tags if spec.reply else ()))
         self._detokenizer = Detokenizer(vocabulary, shown, drops_first_space=spec.drops_first_space)
         self._stops = stops_of(vocabulary, tuple(spec.stops), shown)
-        self._stop_filter = StopFilter(self._stops.strings)
+        self._stop_filter = StopFilter(self._stops.strings, includes_stop=spec.includes_stop)
+        self._min_tokens = spec.jobs[index].sampling.min_tokens
         self._parser = ReplyParser(spec.reply) if spec.reply else None
         self._length = len(spec.echoes[index // spec.n].text) if spec.echoes else 0
         self._delta = Delta(index, is_first=True)
         self.num_tokens = 0
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
 
     def add(self, output: Output) -> Delta | None:
@@ -65,17 +78,24 @@ class Choice:
         return delta
 
     def _text_of(self, output: Output) -> str:
-        text = "" if output.finish_reason == "stop" else self._detokenizer.push(output.token.id)
+        is_left_out = output.finish_reason == "stop" and not self._spec.includes_stop
+        text = "" if is_left_out else self._detokenizer.push(output.token.id)
         if output.finish_reason:
             text += self._detokenizer.flush()
         self._length += len(text)
-        text = self._stop_filter.push(self._stops.stand_ins.get(output.token.id, "") + text)
-        self._delta.finish_reason = "stop" if self._stop_filter.stopped else output.finish_reason
+        may_stop = self.num_tokens > self._min_tokens
+        text = self._stop_filter.push(self._stops.stand_ins.get(output.token.id, "") + text, may_stop)
+        self._delta.finish_reason = output.finish_reason
+        if self._stop_filter.stopped:
+            given = self._spec.stops  # The filter has these, and then perhaps each again with stand-ins.
+            self._delta.finish_reason, self._delta.stop_string = "stop", given[self._stop_filter.matched % len(given)]
         return text + self._stop_filter.flush() if self._delta.finish_reason else text
 
     def _parse(self, text: str) -> None:
         delta, parser = self._delta, self._parser
         parts = parser.push(text, is_last=bool(delta.finish_reason)) if parser else [Part("content", text)]
         delta.parts += [part for part in parts if part.text]
+        if parts and parts[0].kind == "reasoning_content":
+            self.reasoning_tokens = self.num_tokens
         if parser and (parser.ended or (parser.whole_calls and delta.finish_reason == "stop")):
             delta.finish_reason = "tool_calls"
