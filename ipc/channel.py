@@ -16,6 +16,7 @@ from ipc.codec import decode, encode
 
 # As plain numbers: arithmetic on pyzmq's enums would take longer than the calls.
 _EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT | zmq.SNDMORE)
+_LINGER_MS = 500
 
 
 def open_socket(kind: int) -> zmq.Socket[bytes]:
@@ -67,6 +68,11 @@ class Line:
     def send(self, message: object) -> None:
         with suppress(zmq.Again):  # The hub has died, and this process is about to be killed.
             self.socket.send(encode(message), zmq.DONTWAIT)
+
+    def close(self) -> None:
+        """Gives what was sent a moment to leave."""
+        self.socket.close(_LINGER_MS)
+        self.socket.context.term()
 
     def receive(self) -> Iterator[Any]:
         """Yield what has arrived, without waiting."""

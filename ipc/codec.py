@@ -8,6 +8,7 @@ from typing_extensions import dataclass_transform
 
 T = TypeVar("T")
 _MESSAGE = b""  # the one key of a map that holds a message; no map from JSON has it
+_SURROGATES = "surrogatepass"  # A path or a line of a log may have one.
 _classes: dict[str, type] = {}
 
 
@@ -34,12 +35,12 @@ def _unpack(mapping: dict[Any, Any]) -> object:
 
 
 def encode(value: object) -> bytes:
-    return bytes(msgpack.packb(value, default=_pack))
+    return bytes(msgpack.packb(value, default=_pack, unicode_errors=_SURROGATES))
 
 
 def decode(data: bytes) -> Any:
     """Raises `ValueError`, whatever is wrong with the bytes."""
     try:
-        return msgpack.unpackb(data, object_hook=_unpack)
+        return msgpack.unpackb(data, object_hook=_unpack, unicode_errors=_SURROGATES)
     except (TypeError, KeyError, msgpack.UnpackException) as error:
         raise ValueError(f"not a message: {error!r:.100}") from None

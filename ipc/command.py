@@ -19,11 +19,13 @@ if TYPE_CHECKING:
     import asyncio.subprocess
 
 Process = subprocess.Popen[bytes]
+ALLOCATIONS_PER_COLLECTION = 20_000  # At Python's 700, a tenth of a start-up goes to collecting nothing.
 
 # `python -m` would put the working folder first on the path, where a user's own worker.py or ipc.py would shadow ours.
 # `python -P` prevents that, but Python 3.10 lacks it.
 _RUN_MODULE = (
     "import sys; sys.path[:] = filter(None, sys.path); "
+    f"import gc; gc.set_threshold({ALLOCATIONS_PER_COLLECTION}); "
     "sys.stdout and sys.stdout.reconfigure(errors='backslashreplace'); "  # The locale may lack a letter that it prints.
     "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )

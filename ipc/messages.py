@@ -137,7 +137,7 @@ class OpenPools:
 
 @message
 class Pools:
-    """Cache manager to controller, in answer. The controller passes it to other roles' managers, which map the pools."""
+    """Cache manager to controller, in answer. That passes it to other roles' managers, which map the pools."""
 
     replica: str
     shapes: list[KVShape]

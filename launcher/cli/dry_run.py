@@ -17,9 +17,10 @@ from launcher.devices.cards import card_sizes
 from launcher.devices.discovery import require
 from launcher.devices.inventory import Inventory, assume_inventory, take_inventory
 from launcher.devices.machine import free_memory
-from launcher.frontend.model import load_served_model
+from launcher.frontend.model import load_model
 from launcher.log.console import printable
 from launcher.model.files import ModelFiles, prepare_model
+from launcher.model.texts import read_texts
 from launcher.planning.footprint import Footprint, host_room
 from launcher.planning.plan import (
     OWN_NODE,
@@ -137,7 +138,7 @@ def _check_files(config: Config, files: ModelFiles) -> list[str]:
     """Refuse a bad tokenizer or template, as a real start would. Returns notes on what is not here yet."""
     notes, has_weights = [], any(files.folder.glob("*.safetensors"))
     if files.commit or has_weights or (files.folder / "tokenizer.json").exists():
-        load_served_model(config, files)
+        load_model(read_texts(files.settings, files.folder, files.config, files.vocab_size))
     else:
         notes.append("The folder has neither weights nor a tokenizer.json, and a real start needs both.")
     if files.quantization and not config.quantization and FOUND_UNQUANTIZED not in files.config:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from ipc.command import ALLOCATIONS_PER_COLLECTION
 from ipc.errors import Refused
 from ipc.version import VERSION
 from launcher.cli.commands.common import leave
@@ -32,7 +33,6 @@ _MODULES = {
     "check": "check",
 }
 _TAKE_SETTINGS = ("serve", "run-batch")
-_ALLOCATIONS_PER_COLLECTION = 20_000  # At Python's 700, a tenth of the start-up goes to collecting nothing.
 
 app = typer.Typer(
     help="Paddock runs a language model on a cluster of workers, and keeps it serving when one dies.",
@@ -93,7 +93,7 @@ def main() -> None:
     _prepare_streams()
     if not sys.platform.startswith("linux"):
         leave(2, "Paddock runs on Linux only.")
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     words = sys.argv[1:] or ["--help"]
     if words[0] in ("serve", "join"):
         from launcher.host.hangup import hold_hangups  # The other commands start sooner without asyncio.

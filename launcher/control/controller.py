@@ -115,6 +115,8 @@ class Controller:
             case Poll():
                 described = view.describe(state) if state.is_assembled else {}
                 self._effects.report(Figures(message.number, self._take_counts(), described))
+            case HostJoined() if host := state.hosts.get(message.node):  # The first host has learnt its address.
+                host.offer = message
             case HostJoined():
                 self._add_host(message)
             case HostLeaving() if host := state.hosts.get(message.node):
@@ -157,7 +159,7 @@ class Controller:
 
     def _reconcile(self) -> None:
         state = self.state
-        may_change = self._has_news or not state.all_ready or state.changes or state.leaving
+        had_news, effects_before = self._has_news, self._effects.count
         self._has_news = self._has_ticked = False
         self._intake.check_deadline()
         if not state.is_assembled and all(host.is_surveyed for host in state.hosts.values()):
@@ -169,12 +171,12 @@ class Controller:
             self._supervisor.reconcile()
         except Refused as error:
             state.fatal, state.is_refusal = str(error), True
+        self._changes.finish()
+        if had_news or self._effects.count > effects_before:  # Most ticks change nothing, and a large record is slow.
+            self._save()
         self._orphans.check_recovery()
         self._intake.unpark()
         self._orphans.end_unclaimed()
-        self._changes.finish()
-        if may_change or not state.all_ready:
-            self._save()
         self._report_health()
 
     def _plan(self) -> None:
@@ -219,7 +221,7 @@ class Controller:
         )
         health = Health(
             has_served=state.has_served,
-            is_changing=state.is_changing or state.is_recovering,
+            is_recovering=state.is_recovering,
             unready=state.fatal or (STARTING if not state.has_served else None if can_serve else AWAITS_HOST),
             max_model_len=state.sizing.max_model_len,
             fatal=state.fatal,

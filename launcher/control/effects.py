@@ -25,6 +25,10 @@ class Effects:
         self._for_front_ends: defaultdict[Address, list[object]] = defaultdict(list)
         self._orders: list[Effect] = []
 
+    @property
+    def count(self) -> int:
+        return len(self._reports) + len(self._for_front_ends) + len(self._orders)
+
     def take(self) -> list[Effect]:
         """Tokens go out before the `Advance` and the `Ack` that follow from them."""
         effects = [*self._reports, *map(Effect._make, self._for_front_ends.items()), *self._orders]

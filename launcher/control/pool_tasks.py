@@ -57,7 +57,9 @@ class PoolTasks:
             kv = f"{config.runner} {whole.layout} {whole.layers} {whole.heads} {whole.head_bytes} {size}"
             state.sizing = replace(state.sizing, whole=whole, model_identity=digest(self._content, kv.encode()))
         identity = state.sizing.model_identity
-        tasks = {role: Manage(role, size, shapes[role], blocks, sizes.host_blocks, None, "", identity) for role in shapes}
+        tasks = {
+            role: Manage(role, size, shapes[role], blocks, sizes.host_blocks, None, "", identity) for role in shapes
+        }
         for role in shapes:
             if config.draft and runs_draft_model(role, 0):
                 tasks[role] = replace(

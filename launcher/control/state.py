@@ -1,6 +1,6 @@
 """The controller's state: plain data, in one place. It changes only within `Controller.handle`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from ipc.codec import message
@@ -87,16 +87,16 @@ class State:
     awaited: set[Address] = field(default_factory=set)  # front ends that have yet to submit their jobs again
 
     # Since they were last reported, by subject and label
-    tallies: dict[tuple[str, str], Counter[str]] = field(default_factory=dict)
+    tallies: dict[tuple[str, str], defaultdict[str, float]] = field(default_factory=dict)
 
     def new_id(self) -> int:
         """It carries the epoch, so nothing that an earlier controller named is taken for this one's."""
         self.last_id += 1
         return (self.epoch << 32) + self.last_id
 
-    def tally(self, subject: str, label: str) -> Counter[str]:
+    def tally(self, subject: str, label: str) -> defaultdict[str, float]:
         if (subject, label) not in self.tallies:
-            self.tallies[subject, label] = Counter()
+            self.tallies[subject, label] = defaultdict(int)
         return self.tallies[subject, label]
 
     def unit_of(self, process: str) -> Manager | Replica | None:

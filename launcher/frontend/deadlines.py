@@ -1,4 +1,4 @@
-"""Deadlines that leave out the time for which the launcher was suspended or stalled, which is no client's fault."""
+"""Deadlines that leave out the time for which the front end was suspended or stalled, which is no client's fault."""
 
 import asyncio
 from collections.abc import Callable, Iterator

@@ -31,6 +31,10 @@ class ContextOverflow(ApiError):
         self.prompt_tokens = prompt_tokens  # or a lower bound, for a prompt that is far too long
 
 
+def unavailable(reason: str) -> ApiError:
+    return ApiError(503, reason, code="unavailable")
+
+
 def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, f"Invalid '{param}': {problem}.", param=param, code=code)
 

@@ -6,13 +6,14 @@ from collections import deque
 from dataclasses import replace
 
 from launcher.frontend.errors import ApiError, drop_frames
+from launcher.frontend.journals import Journals
 from launcher.frontend.memory import Claim
 from launcher.frontend.replies import Reply
 from launcher.frontend.reply.choice import Choice, Delta, Usage
 from launcher.frontend.spec import RequestSpec
 from launcher.frontend.traffic import Meter
 from launcher.frontend.vocabulary import Vocabulary
-from launcher.protocol.jobs import Failure, Output, Service
+from launcher.protocol.jobs import Accepted, Failure, Output
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _DELTA_BYTES = 448  # what a token of the answer takes beside that, until it is 
 
 
 def held_bytes(spec: RequestSpec) -> int:
-    """What a request takes in the launcher before its first token."""
+    """What a request takes in the front end before its first token."""
     sampling, tokens = spec.jobs[0].sampling, sum(len(job.prompt) for job in spec.jobs)
     prompts = tokens // spec.n * _ID_BYTES * (2 if spec.echoes else 1) + sum(len(each.text) for each in spec.echoes)
     scores = tokens * _score_bytes(spec) if sampling.score_prompt else 0
@@ -42,13 +43,14 @@ def _score_bytes(spec: RequestSpec) -> int:
 class Generation:
     """Tokens are judged as they arrive, not as they are sent, so a slow reader holds no job past its stop string."""
 
-    def __init__(self, service: Service, spec: RequestSpec, vocabulary: Vocabulary, reply: Reply) -> None:
-        """Submit the jobs. Raises `ApiError`, `Unavailable` or `QueueFull`. Once it has not, `close` it."""
+    def __init__(self, journals: Journals, spec: RequestSpec, vocabulary: Vocabulary, reply: Reply) -> None:
+        """Submit the jobs. Raises `ApiError`. Once it has not, `close` it."""
         self.spec = spec
         self.deltas: deque[Delta] = deque()  # bounded by the claim
         self.changed = asyncio.Event()
         self.error: ApiError | None = None
-        self._service = service
+        self.is_accepted = False
+        self._journals = journals
         self._choices = [Choice(index, vocabulary, spec) for index in range(len(spec.jobs))]
         self._running = set(range(len(spec.jobs)))
         jobs = [replace(job, request_id=reply.request_id) for job in spec.jobs]
@@ -56,11 +58,7 @@ class Generation:
         self._token_bytes = _score_bytes(spec) + _DELTA_BYTES
         self._claim = Claim()
         self._claim.grow(held_bytes(spec))
-        try:
-            self._job_ids = service.submit(jobs, self._deliver)
-        except BaseException:
-            self._claim.close()
-            raise
+        self._job_ids = journals.submit(jobs, self._deliver)
 
     @property
     def ended(self) -> bool:
@@ -92,12 +90,18 @@ class Generation:
         generated = sum(choice.num_tokens for choice in self._choices)
         return Usage(prompt_tokens, cached_tokens, generated, sum(choice.reasoning_tokens for choice in self._choices))
 
-    def _deliver(self, index: int, event: Output | Failure) -> None:
+    def _deliver(self, index: int, event: Accepted | Output | Failure) -> None:
         if index not in self._running:
             return
-        if isinstance(event, Failure):
-            self.fail(ApiError(event.status, event.reason))
-            return
+        if isinstance(event, Output):
+            self._take(index, event)
+        elif isinstance(event, Failure):
+            self.fail(ApiError(event.status, event.reason, code=event.code))
+        else:
+            self.is_accepted = True
+            self.changed.set()
+
+    def _take(self, index: int, event: Output) -> None:
         if self.spec.prompt_only:
             self._meter.served_by(event.replica)
         else:
@@ -109,7 +113,7 @@ class Generation:
             drop_frames(error)
             self.fail(error)
             return
-        except Exception:  # It reads text that a client steers, and raising here would end the cluster.
+        except Exception:  # It reads text that a client steers, and raising here would hold up other clients' tokens.
             log.exception("an answer could not be read")
             self.fail(ApiError(500, "The server failed on this request; its log has the cause."))
             return
@@ -123,13 +127,9 @@ class Generation:
 
     def _end(self, index: int) -> None:
         self._running.remove(index)
-        if not self._running:
-            usage = self.usage()
-            counts = {"prompt_tokens": usage.prompt, "completion_tokens": usage.generated}
-            cached = {"prompt_tokens_details": {"cached_tokens": usage.cached}}
-            self._meter.end(counts | cached, self.error.status if self.error else None)
+        if self.is_accepted and not self._running:
+            self._meter.end(self.usage(), self.error.status if self.error else None)
 
     def _cancel(self, index: int) -> None:
         self._end(index)
-        # Deferred, because `_deliver` must not call the service, and may even run before `submit` has returned.
-        asyncio.get_running_loop().call_soon(lambda: self._service.cancel(self._job_ids[index]))
+        self._journals.cancel(self._job_ids[index])

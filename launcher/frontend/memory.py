@@ -1,4 +1,4 @@
-"""The memory that requests may take in the launcher, out of what the machine or its container has free.
+"""The memory that requests may take in a front end, out of what the machine or its container has free.
 
 A request *claims* what it holds while it waits, and is refused if that does not fit. Work on a thread *borrows* its
 peak, and waits for other work to end if that does not fit. Nothing waits for a claim, so nothing can wait in a circle.
@@ -29,6 +29,7 @@ _TRIM_DELAY_S = 1.0  # What a claim stood for is freed a little after it.
 class Budget:
     def __init__(self) -> None:
         self.taken = 0
+        self.front_ends = 1  # on this host, which have equal shares
         self._loans: set[asyncio.Future[None]] = set()
         self._limit = self._idle_size = self._most_taken = 0
         self._measure_at = 0.0
@@ -44,10 +45,10 @@ class Budget:
         return min(max(self._limit, MIN_BYTES), MAX_BYTES)
 
     def _measure(self) -> None:
-        """What the launcher has grown by since it was last idle is the requests' own, so it counts as free."""
+        """What this process has grown by since it was last idle is the requests' own, so it counts as free."""
         size = psutil.Process().memory_info().rss
         self._idle_size = min(self._idle_size, size) if self.taken else size
-        self._limit = int(_SHARE * (free_memory() + size - self._idle_size))
+        self._limit = int(_SHARE * (free_memory() / self.front_ends + size - self._idle_size))
 
     def fits(self, more: int, whole: int, *, has_begun: bool = False) -> bool:
         """`whole` is all that the asker would have. The larger that is, the more it must leave for others."""

@@ -35,7 +35,16 @@ class Reply:
 class Replies:
     def __init__(self) -> None:
         self.counts = Counter(dict.fromkeys(_WATCHED, 0))  # by route and status
+        self._taken: Counter[tuple[str, int]] = Counter()
         self._last_lines: dict[tuple[str, int], tuple[float, int]] = {}  # of polls: when, and the count then
+
+    def take_counts(self) -> dict[str, dict[str, float]]:
+        """Since the last call."""
+        counts: dict[str, dict[str, float]] = {}
+        for (route, status), count in self.counts.items():
+            counts.setdefault(route, {})[str(status)] = count - self._taken[route, status]
+        self._taken = self.counts.copy()
+        return counts
 
     def end(self, reply: Reply, status: int) -> None:
         """Only a reply's first end counts."""

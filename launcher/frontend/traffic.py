@@ -6,15 +6,13 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from launcher.frontend.reply.choice import Usage
+from launcher.protocol.events import BOUNDS_S, MOST_WAITS, Counts, Figures
 from launcher.protocol.jobs import Job, Output
 
 log = logging.getLogger(__name__)
 prompt_log = logging.getLogger("launcher.prompts")  # silent without --log-prompts
-
-BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
-_RECENT_SAMPLES = 4096
 
 
 @dataclass(slots=True)
@@ -28,32 +26,43 @@ class Durations:
 
     def __init__(self) -> None:
         self.histograms: defaultdict[str, Histogram] = defaultdict(Histogram)
-        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_SAMPLES)
+        self.newest: deque[float] = deque(maxlen=MOST_WAITS)
 
-    def add(self, replica: str, began: float, ended: float) -> None:
-        histogram, seconds = self.histograms[replica], ended - began
+    def add(self, replica: str, seconds: float) -> None:
+        histogram = self.histograms[replica]
         histogram.counts[bisect_left(BOUNDS_S, seconds)] += 1
         histogram.total_s += seconds
-        self._recent.append((ended, seconds))
+        self.newest.append(seconds)
 
-    def since(self, start: float) -> list[float]:
-        """Those that ended after this reading of the monotonic clock, shortest first."""
-        found = []
-        for ended, seconds in reversed(self._recent):
-            if ended <= start:
-                break
-            found.append(seconds)
-        return sorted(found)
+    def take_counts(self) -> dict[str, dict[str, float]]:
+        histograms, self.histograms = self.histograms, defaultdict(Histogram)
+        return {
+            replica: {str(bucket): count for bucket, count in enumerate(each.counts) if count} | {"sum": each.total_s}
+            for replica, each in histograms.items()
+        }
+
+    def take_newest(self) -> list[float]:
+        newest = list(self.newest)
+        self.newest.clear()
+        return newest
 
 
 class Traffic:
+    """Since the first launcher last asked. It keeps the totals."""
+
     def __init__(self) -> None:
         self.first_token, self.between_tokens, self.whole = Durations(), Durations(), Durations()
-        self.outcomes = Counter(finished=0, failed=0, cancelled=0)
-        # by replica
-        self.prompt_tokens: Counter[str] = Counter()
-        self.cached_tokens: Counter[str] = Counter()
-        self.generated_tokens: Counter[str] = Counter()
+        self.outcomes: Counter[str] = Counter()
+        self.tokens: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by replica
+
+    def take(self, number: int, replies: dict[str, dict[str, float]]) -> Figures:
+        waits = {"first_token": self.first_token, "between_tokens": self.between_tokens, "whole": self.whole}
+        counts: Counts = {kind: durations.take_counts() for kind, durations in waits.items()}
+        counts["replica"] = {replica: dict(tokens) for replica, tokens in self.tokens.items()}
+        counts["requests"], counts["replies"] = {"": dict(self.outcomes)}, replies
+        self.outcomes.clear()
+        self.tokens.clear()
+        return Figures(number, counts, waits={kind: durations.take_newest() for kind, durations in waits.items()})
 
 
 TRAFFIC = Traffic()  # Like the log, it belongs to the process.
@@ -79,24 +88,23 @@ class Meter:
         """A token that a choice has taken."""
         now, before = time.monotonic(), self._token_times[index]
         self._token_times[index], self._replica = now, output.replica
-        TRAFFIC.generated_tokens[output.replica] += 1
+        TRAFFIC.tokens[output.replica]["completion_tokens"] += 1
         if before is None:
-            TRAFFIC.first_token.add(output.replica, self._began, now)
+            TRAFFIC.first_token.add(output.replica, now - self._began)
         else:
-            TRAFFIC.between_tokens.add(output.replica, before, now)
+            TRAFFIC.between_tokens.add(output.replica, now - before)
 
     def served_by(self, replica: str) -> None:
         """A replica has computed a prompt for which no token was asked."""
         self._replica = replica
 
-    def end(self, usage: dict[str, Any], error_status: int | None) -> None:
+    def end(self, usage: Usage, error_status: int | None) -> None:
         """Call it once. A status below 500 means that the client left."""
         now = time.monotonic()
         outcome = "finished" if error_status is None else "cancelled" if error_status < 500 else "failed"
         TRAFFIC.outcomes[outcome] += 1
         if self._replica:  # Otherwise no replica is known to have computed its prompt.
-            TRAFFIC.prompt_tokens[self._replica] += usage["prompt_tokens"]
-            TRAFFIC.cached_tokens[self._replica] += usage["prompt_tokens_details"]["cached_tokens"]
+            TRAFFIC.tokens[self._replica].update(prompt_tokens=usage.prompt, cached_tokens=usage.cached)
         if error_status is None:
-            TRAFFIC.whole.add(self._replica, self._began, now)
-        log.debug("%s: %d tokens in %.3f s", outcome, usage["completion_tokens"], now - self._began, extra=self._extra)
+            TRAFFIC.whole.add(self._replica, now - self._began)
+        log.debug("%s: %d tokens in %.3f s", outcome, usage.generated, now - self._began, extra=self._extra)

@@ -4,23 +4,21 @@ import asyncio
 import os
 import resource
 import signal
-import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from ipc.child import FATAL_PREFIX, STACK_SIGNAL
-from ipc.command import die_with, python_command
+from ipc.command import kill, python_command, start
 from ipc.libc import pidfd_open
 from ipc.memory import Memfd
 from ipc.pulse import Pulse, create_pulse
 from ipc.version import LAUNCHER_VERSION_VARIABLE, VERSION
-from launcher.control.supervision.units import Death
 from launcher.host.watchdog import Signs
+from launcher.protocol.control import Death
 
 _PIPE_BYTES = 1 << 16
 _STACK_DUMP_S = 0.2
@@ -47,12 +45,13 @@ class Process:
         address: str,
         incarnation: int,
         *,
+        descriptors: Sequence[int] = (),
         on_line: Callable[[str, str], None],
         on_exit: Callable[[], None],
     ) -> None:
         self.name: str | None = None  # A spare has none.
-        self.incarnation = incarnation
-        self.backlog: list[object] | None = []  # messages that wait for its `Hello`
+        self.module, self.incarnation = module, incarnation
+        self.backlog: list[bytes] | None = []  # messages that wait for its `Hello`
         self.group: Memfd | None = None  # of its replica's ranks, which must last as long as they do
         self.has_optional_graphs = False
         self.doomed = False
@@ -72,14 +71,13 @@ class Process:
         environment |= variables | {LAUNCHER_VERSION_VARIABLE: VERSION}
         self._output, child_end = os.pipe()
         try:
-            self._popen = subprocess.Popen(
+            self._popen = start(
                 python_command(module, *ties, *arguments),
-                stdin=subprocess.DEVNULL,
                 stdout=child_end,
                 stderr=child_end,
                 env=environment,
                 start_new_session=True,  # Ctrl-C reaches the launcher alone, which then drains.
-                preexec_fn=partial(die_with, os.getpid()),
+                pass_fds=descriptors,
             )
         except OSError:
             os.close(self._output)
@@ -97,6 +95,9 @@ class Process:
     def is_serving(self) -> bool:
         return self._pulse.watched and not self.doomed
 
+    def take_name(self, name: str) -> None:
+        self.name, self.started_at = name, time.monotonic()  # Its time as a spare does not count.
+
     def signs(self) -> Signs:
         """/proc is read only for a process that has done no work since the last look."""
         pulse, stopped, work = self._pulse, False, self._pulse.work
@@ -111,10 +112,9 @@ class Process:
         return Signs(work, pulse.waits, self.doomed or not (pulse.watched or stopped), self._starved_s)
 
     def kill(self) -> None:
-        """End it, and whatever it started. Until it is reaped, no other process can have its id."""
+        """End it, and whatever it started."""
         self.doomed = True
-        if self._popen.returncode is None:
-            os.killpg(self.pid, signal.SIGKILL)
+        kill(self._popen)
 
     def end_hang(self, reason: str, on_lingering: Callable[[Death], None]) -> None:
         """Have it print its stack and die. If it is still there a moment later, kill it and say so."""

@@ -1,33 +1,18 @@
-"""What a host tells the monitor. Times are durations, since hosts' clocks differ."""
+"""Reads what a host tells the monitor of its processes and cards."""
 
+import os
 import threading
 import time
 from collections.abc import Collection
 
-from ipc.codec import message
 from launcher.devices.cards import Card, read_cards
 from launcher.devices.inventory import Inventory
 from launcher.host.process import Process
-from launcher.host.vitals import Sampler, Vitals
+from launcher.host.vitals import Sampler
+from launcher.protocol.hosts import HostReport, ProcessReport, ServiceReport, Vitals
 
 _VITALS_INTERVAL_S = 0.9
 _CARDS_INTERVAL_S = 2.0
-
-
-@message
-class ProcessReport:
-    name: str | None  # A spare has none.
-    pid: int
-    has_imported: bool
-    uptime_s: float
-    silent_s: float  # since its last progress
-    vitals: Vitals
-
-
-@message
-class HostReport:
-    processes: list[ProcessReport]
-    cards: list[Card]
 
 
 class Reporter:
@@ -37,26 +22,27 @@ class Reporter:
         self._inventory = inventory
         self._sampler = Sampler()
         self._vitals: dict[int, Vitals] = {}
-        self._cards: list[Card] = []
+        self.cards: list[Card] = []
         self._vitals_due = self._cards_due = 0.0
 
-    def report(self, processes: Collection[Process]) -> HostReport:
+    def report(self, processes: Collection[Process], services: list[ServiceReport], is_drained: bool) -> HostReport:
         now = time.monotonic()
         if now >= self._vitals_due:
             self._vitals_due = now + _VITALS_INTERVAL_S
-            self._vitals = self._sampler.latest(process.pid for process in processes)
+            self._vitals = self._sampler.latest([os.getpid(), *(process.pid for process in processes)])
         if now >= self._cards_due:
             self._cards_due = float("inf")
             threading.Thread(target=self._read_cards, name="cards", daemon=True).start()
-        return HostReport([self._describe(process, now) for process in processes], self._cards)
+        described = [self._describe(process, now) for process in processes]
+        return HostReport(described, self.cards, services, self._vitals.get(os.getpid(), Vitals()), is_drained)
 
     def _describe(self, process: Process, now: float) -> ProcessReport:
         times = now - process.started_at, now - process.progressed_at
         vitals = self._vitals.get(process.pid, Vitals())
-        return ProcessReport(process.name, process.pid, process.backlog is None, *times, vitals)
+        return ProcessReport(process.name, process.module, process.pid, process.backlog is None, *times, vitals)
 
     def _read_cards(self) -> None:
         try:
-            self._cards = read_cards(self._inventory)
+            self.cards = read_cards(self._inventory)
         finally:
             self._cards_due = time.monotonic() + _CARDS_INTERVAL_S

@@ -7,17 +7,11 @@ from contextlib import suppress
 
 import psutil
 
-from ipc.codec import message
+from launcher.protocol.hosts import Vitals
 
 _CPU_INTERVAL_S = 0.9  # so that a caller that comes each second gets a new figure each time
 _MEMORY_INTERVAL_S = 3.0
 _MEMORY_CORE_SHARE = 0.002  # Memory is read less often when reading it would take more than this much of a core.
-
-
-@message
-class Vitals:
-    cpu_percent: float | None = None  # 100 is one core
-    memory_bytes: int | None = None  # proportional set size: a shared page is divided among those that map it
 
 
 class _Probe:

@@ -7,8 +7,9 @@ import time
 from pathlib import Path
 
 from ipc.errors import Refused
-from launcher.log.logbook import LAUNCHER, Line, line_of
+from launcher.log.logbook import Line, line_of
 from launcher.log.output import RotatingFile, shield_standard_streams
+from launcher.protocol.names import LAUNCHER
 
 STAGES = ("download", "load", "profile", "pool", "ready")
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class _TerminalHandler(logging.Handler):
         super().close()
 
 
-def open_log(log_dir: str | None, log_format: str = "text", log_prompts: bool = False) -> None:
+def open_log(log_dir: str | None, log_format: str = "text") -> None:
     """Requests' paths are logged at DEBUG, which reaches the file and `paddock logs`, but not the console."""
     shield_standard_streams()
     console = _TerminalHandler() if sys.stderr.isatty() and log_format == "text" else logging.StreamHandler()
@@ -91,4 +92,3 @@ def open_log(log_dir: str | None, log_format: str = "text", log_prompts: bool = 
     logging.basicConfig(handlers=handlers)
     logging.captureWarnings(True)
     logging.getLogger("launcher").setLevel(logging.DEBUG)
-    logging.getLogger("launcher.prompts").setLevel(logging.INFO if log_prompts else logging.WARNING)

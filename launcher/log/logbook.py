@@ -1,15 +1,15 @@
-"""The newest log lines of each process, and the newest events, for the routes that show them."""
+"""The newest log lines of each process, for the routes that show them."""
 
 import heapq
 import itertools
 import json
 import logging
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-LAUNCHER = "launcher"
-MAX_EVENTS = 100
+from launcher.protocol.names import LAUNCHER
+
 MAX_LINES = 2000  # of each process, so that a talkative one cannot push out a dead one's last words
 MAX_REQUEST_LINES = 20_000
 MAX_LINES_PER_READ = 10_000
@@ -60,8 +60,6 @@ class Logbook(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.cursor = 0  # the id of the newest line
-        self.event_counts: Counter[str] = Counter()
-        self._events: deque[dict[str, Any]] = deque(maxlen=MAX_EVENTS)
         self._request_lines = _PackedLines(MAX_REQUEST_LINES)
         self._lines: dict[str, deque[Line]] = {}  # by process, the one that has been silent longest first
 
@@ -74,18 +72,11 @@ class Logbook(logging.Handler):
     def _keep(self, record: logging.LogRecord) -> None:
         self.cursor += 1
         line: Line = {"id": self.cursor, **line_of(record)}
-        line["text"] = _shorten(line["text"])
+        line["text"] = shorten(line["text"])
         if line["request"]:
             self._request_lines.append(line)
         else:
             self._lines_of(line.get("subject") or line["process"]).append(line)
-        if kind := line.get("event"):
-            self.event_counts[kind] += 1
-            shared = {name: line[name] for name in ("id", "time", "subject", "level")}
-            event = shared | {"kind": kind, "text": _shorten(vars(record)["text"])}
-            if self._events and self._events[-1]["text"] == event["text"]:  # A retry must not push out the rest.
-                self._events.pop()
-            self._events.append(event)
 
     def _lines_of(self, process: str) -> deque[Line]:
         lines = self._lines[process] = self._lines.pop(process, deque(maxlen=MAX_LINES))
@@ -94,11 +85,6 @@ class Logbook(logging.Handler):
         return lines
 
     # Other threads log too, so reading takes the handler's lock.
-
-    def events(self) -> list[dict[str, Any]]:
-        assert self.lock
-        with self.lock:
-            return list(self._events)
 
     def read(
         self, name: str | None, request: str | None, after: int, limit: int, with_requests: bool = True
@@ -136,5 +122,5 @@ def _is_within(process: str, name: str) -> bool:
     return process == name or process.startswith(f"{name}.")
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
     return text if len(text) <= MAX_CHARACTERS else f"{text[:MAX_CHARACTERS]}... ({len(text)} characters)"

@@ -13,7 +13,7 @@ from typing import Any
 from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.fingerprint import fingerprint
-from ipc.messages import DraftSettings, SpeculationSettings
+from ipc.messages import DraftSettings, SpeculationSettings, WorkerSettings
 from ipc.version import VERSION
 from launcher.devices.machine import free_memory
 from launcher.log.console import printable
@@ -101,6 +101,23 @@ def prepare_model(
             check_room(settings, described)
     quantization = spec.quantization.name if spec and spec.quantization else None
     return ModelFiles(folder, described, vocab_size, max_model_len, settings, fingerprint(folder), commit, quantization)
+
+
+def worker_settings(files: ModelFiles) -> WorkerSettings:
+    config = files.settings
+    assert config.max_num_batched_tokens
+    return WorkerSettings(
+        model_path=str(files.folder),
+        config=files.config,
+        fingerprint=files.fingerprint,
+        block_size=config.block_size,
+        max_model_len=files.max_model_len,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        use_cudagraph=bool(config.use_cudagraph),
+        graphs_optional=config.is_default("use_cudagraph"),
+        speculation=speculation_settings(files),
+    )
 
 
 def speculation_settings(files: ModelFiles) -> SpeculationSettings | None:

@@ -10,10 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from launcher.frontend.replies import REPLIES
-from launcher.frontend.traffic import BOUNDS_S, TRAFFIC, Histogram
-from launcher.monitor.monitor import Monitor
-from launcher.monitor.records import Json
+from launcher.protocol.events import BOUNDS_S, OUTCOMES, Counts, Json
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "paddock:"
@@ -37,7 +34,7 @@ _REPLICA_COUNTERS = {
 _USAGE_COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, as in the answers' usage."),
     "cached_prompt_tokens": ("cached_tokens", "Prompt tokens that no worker had to compute."),
-    "generation_tokens": ("generated_tokens", "Completion tokens, as in the answers' usage."),
+    "generation_tokens": ("completion_tokens", "Completion tokens, as in the answers' usage."),
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": ("first_token", "From a request's acceptance to each choice's first token."),
@@ -64,13 +61,16 @@ _CARD_GAUGES = {
 Samples = Iterable[tuple[Mapping[str, str], float | None]]
 
 
-def render(monitor: Monitor, snapshot: Json) -> bytes:
-    return generate_latest(_Scrape(monitor, snapshot))
+def render(snapshot: Json, totals: Counts) -> bytes:
+    return generate_latest(_Scrape(snapshot, totals))
 
 
 class _Scrape(Collector):
-    def __init__(self, monitor: Monitor, snapshot: Json) -> None:
-        self._monitor, self._snapshot = monitor, snapshot
+    def __init__(self, snapshot: Json, totals: Counts) -> None:
+        self._snapshot, self._totals = snapshot, totals
+
+    def _sums(self, subject: str) -> dict[str, dict[str, float]]:
+        return self._totals.get(subject, {})
 
     def collect(self) -> Iterable[Metric]:
         return [*self._cluster(), *self._replicas(), *self._cache(), *self._processes()]
@@ -89,14 +89,15 @@ class _Scrape(Collector):
             yield _gauge(name, text, [({}, value)])
         yield _counter("dropped_frames", "Malformed frames from other hosts.", [({}, snapshot["dropped_frames"])])
         yield _counter("dropped_log_lines", "Lines that could not be written.", [({}, snapshot["dropped_log_lines"])])
-        replies = [({"route": route, "status": str(status)}, n) for (route, status), n in REPLIES.counts.items()]
+        by_route = self._sums("replies").items()
+        replies = [({"route": route, "status": status}, n) for route, sums in by_route for status, n in sums.items()]
         yield _counter("http_responses", "Replies, by the status with which they ended.", replies)
-        outcomes = [({"outcome": outcome}, snapshot["requests"][outcome]) for outcome in TRAFFIC.outcomes]
+        outcomes = [({"outcome": outcome}, snapshot["requests"][outcome]) for outcome in OUTCOMES]
         yield _counter("requests", "Requests that were accepted and have ended.", outcomes)
-        counts = {"died": 0, "hung": 0, "lost": 0} | dict(
-            self._monitor.logbook.event_counts
-        )  # An alert needs the zero.
+        counts = {"died": 0, "hung": 0, "lost": 0} | self._sums("events").get("", {})  # An alert needs the zero.
         yield _counter("events", "Events of each kind.", [({"kind": kind}, count) for kind, count in counts.items()])
+        for role, text in (("controller", "Restarts of the controller."), ("frontend", "Restarts of front ends.")):
+            yield _counter(f"{role}_restarts", text, [({}, self._sums("service").get(role, {}).get("restarts", 0))])
 
     def _replicas(self) -> Iterator[Metric]:
         present = [(_labels(replica["name"]), replica) for replica in self._snapshot["replicas"]]
@@ -104,17 +105,19 @@ class _Scrape(Collector):
         yield _gauge("replica_ready", "1 while the replica takes requests.", ready)
         for name, (field, text) in _REPLICA_GAUGES.items():
             yield _gauge(name, text, [(labels, replica[field]) for labels, replica in present])
-        totals = self._monitor.replica_totals.sums
-        for name, (field, text) in _REPLICA_COUNTERS.items():
-            yield _counter(name, text, [(_labels(each), totals[each][field]) for each in totals])
-        for name, (field, text) in _USAGE_COUNTERS.items():
-            yield _counter(name, text, [(_labels(each), getattr(TRAFFIC, field)[each]) for each in totals])
+        totals = self._sums("replica")
+        for name, (field, text) in (_REPLICA_COUNTERS | _USAGE_COUNTERS).items():
+            yield _counter(name, text, [(_labels(each), totals[each].get(field, 0)) for each in totals])
         for name, (field, text) in _HISTOGRAMS.items():
-            yield _histogram(name, text, {each: getattr(TRAFFIC, field).histograms[each] for each in totals})
+            yield _histogram(name, text, {each: self._sums(field).get(each, {}) for each in totals})
 
     def _cache(self) -> Iterator[Metric]:
-        managers, tiers = self._snapshot["cache_managers"], self._monitor.tier_totals.sums
-        restarts = [({"role": role}, sums["restarts"]) for role, sums in self._monitor.manager_totals.sums.items()]
+        managers = self._snapshot["cache_managers"]
+        tiers = [
+            (dict(zip(("role", "tier"), label.split(), strict=True)), sums)
+            for label, sums in self._sums("tier").items()
+        ]
+        restarts = [({"role": role}, sums.get("restarts", 0)) for role, sums in self._sums("manager").items()]
         yield _counter("cache_manager_restarts", "Restarts of the role's cache managers.", restarts)
         stores = [(_place(each), each["store"]["state"] == "up") for each in managers if each["store"]]
         yield _gauge("store_up", "1 while the cache manager reaches the attention store.", stores)
@@ -125,13 +128,18 @@ class _Scrape(Collector):
         fills = [({"tier": tier["tier"]}, tier["fill"]) for tier in self._snapshot["tiers"]]
         yield _gauge("cache_fill_ratio", "Share of the tier's blocks that are under lease or cached.", fills)
         for field, text in _TIER_COUNTERS.items():
-            samples = [({"role": role, "tier": tier}, sums[field]) for (role, tier), sums in tiers.items()]
-            yield _counter(f"cache_{field}", text, samples)
+            yield _counter(f"cache_{field}", text, [(labels, sums.get(field, 0)) for labels, sums in tiers])
 
     def _processes(self) -> Iterator[Metric]:
         snapshot = self._snapshot
         launcher = snapshot["launcher"] | {"name": "launcher", "role": "launcher"}
-        processes = [launcher, *snapshot["cache_managers"], *snapshot["workers"]]
+        processes = [
+            launcher,
+            snapshot["controller"],
+            *snapshot["front_ends"],
+            *snapshot["cache_managers"],
+            *snapshot["workers"],
+        ]
         labelled = [(_place(each) | {"process": each["name"]}, each) for each in processes]
         cards = [
             ({"node": host["name"], "device": card["device"]}, card)
@@ -167,10 +175,12 @@ def _filled(metric: Metric, suffix: str, samples: Samples) -> Metric:
     return metric
 
 
-def _histogram(name: str, text: str, histograms: dict[str, Histogram]) -> Metric:
+def _histogram(name: str, text: str, histograms: dict[str, dict[str, float]]) -> Metric:
     metric = HistogramMetricFamily(_PREFIX + name, text, labels=["role", "replica"])
     bounds = [*(str(float(bound)) for bound in BOUNDS_S), "+Inf"]
     for replica, histogram in histograms.items():
-        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-        metric.add_metric(list(_labels(replica).values()), buckets, histogram.total_s)
+        buckets = list(
+            zip(bounds, accumulate(histogram.get(str(bucket), 0) for bucket in range(len(bounds))), strict=True)
+        )
+        metric.add_metric(list(_labels(replica).values()), buckets, histogram.get("sum", 0))
     return metric

@@ -1,187 +1,139 @@
-"""Keeps what needs a memory (totals, rates, history, the log) and makes the snapshot that every view reads."""
+"""Answers the front ends' questions about the cluster. As part of the first launcher, it outlasts what it shows."""
 
+import asyncio
 import logging
-import os
 import time
-from collections import Counter, deque
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ipc.messages import TIERS
-from ipc.version import VERSION
-from launcher.control.routing.router import Router
-from launcher.control.supervision.supervisor import Supervisor
-from launcher.frontend.traffic import TRAFFIC
-from launcher.host.links.roster import Hosts
-from launcher.host.vitals import Sampler, Vitals
-from launcher.log.logbook import Logbook
-from launcher.log.output import dropped_lines
-from launcher.monitor.records import TIER_COUNTS, Json, Records
-from launcher.monitor.totals import Totals
+from launcher.log.forwarding import log_event
+from launcher.log.logbook import Logbook, shorten
+from launcher.monitor.polls import Polls
+from launcher.monitor.processes import HostView
+from launcher.monitor.snapshot import Snapshots
+from launcher.planning.plan import OWN_NODE
+from launcher.protocol.events import Answer, Counts, Event, Figures, Json, Query
+from launcher.protocol.mail import Address
+from launcher.protocol.names import CONTROLLER, LAUNCHER
 from launcher.settings.config import Config
 
-HISTORY_POINTS = 600  # one a second
-RATE_WINDOW_S = 5
-LATENCY_WINDOW_S = 60
-_SHOWN_COUNTS = (
-    "computed_prompt_tokens",
-    "generated_tokens",
-    "hand_offs",
-    "resumed",
-    "preemptions",
-    "draft_tokens",
-    "kept_draft_tokens",
-)
-
-Mark = tuple[float, dict[str, Counter[str]]]  # each replica's totals, at a reading of the monotonic clock
+MAX_EVENTS = 100
+_CONTROLLER = Address(OWN_NODE, CONTROLLER)
 
 
 class Monitor:
-    def __init__(self, config: Config, supervisor: Supervisor, router: Router, hosts: Hosts) -> None:
-        self.logbook = Logbook()
-        logging.getLogger().addHandler(self.logbook)
+    def __init__(
+        self,
+        config: Config,
+        read_clock: Callable[[], float],
+        describe_hosts: Callable[[], list[HostView]],
+        send: Callable[[Address, object], None],
+    ) -> None:
+        """The clock is the controller's. The first of the hosts is this one."""
+        self._read_clock, self._describe_hosts, self._send = read_clock, describe_hosts, send
         self.weights: str | None = None  # once they have been found
         self.quantization: str | None = None
-        self.history: deque[Json] = deque(maxlen=HISTORY_POINTS)
-        self.replica_totals: Totals[str] = Totals()
-        self.manager_totals: Totals[str] = Totals()  # by role
-        self.tier_totals: Totals[tuple[str, str]] = Totals()  # by role and tier
-        self._records = Records(config, supervisor, router, hosts)
-        self._began = time.monotonic()
-        self._marks: deque[Mark] = deque([(self._began, {})], maxlen=RATE_WINDOW_S + 1)
-        self._sampler, self._vitals = Sampler(), Vitals()
+        self.has_served = self.is_draining = False
+        self._logbook = Logbook()
+        logging.getLogger().addHandler(self._logbook)
+        self._events: deque[Json] = deque(maxlen=MAX_EVENTS)
+        self._snapshots, self._polls = Snapshots(config), Polls(send)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._last_second = int(time.monotonic())
+
+    @property
+    def open_requests(self) -> int:
+        return sum(self._snapshots.load.values())
+
+    def note(self, event: Event) -> None:
+        log_event(event)
+        self.add({"events": {"": {event.kind: 1}}})
+        text, level = shorten(event.text), logging.getLevelName(event.level).lower()
+        if self._events and self._events[-1]["text"] == text:  # A retry must not push out the rest.
+            self._events.pop()
+        when = {"id": self._logbook.cursor, "time": round(time.time(), 3)}
+        self._events.append(when | {"subject": event.subject, "level": level, "kind": event.kind, "text": text})
+        if event.kind in ("died", "hung"):
+            name, _, node = event.subject.partition("@")
+            self._polls.responsive.discard(Address(node, name))
+            self._polls.excuse(Address(node, name))
+
+    def add(self, counts: Counts) -> None:
+        self._snapshots.totals.add(counts)
+
+    def take_in(self, sender: Address, figures: Figures) -> None:
+        self._snapshots.take_in(figures)
+        self._polls.note_answer(sender, figures.number)
+
+    def expect(self, process: Address) -> None:
+        """It has shown that it runs, so the next poll waits for it."""
+        self._polls.responsive.add(process)
 
     def tick(self) -> None:
         """Call it several times a second. It adds a point to the history in each."""
-        now, before = time.monotonic(), self._marks[-1]
-        if int(now) == int(before[0]):
-            return
-        self._count()
-        self._marks.append((now, {name: sums.copy() for name, sums in self.replica_totals.sums.items()}))
-        [self._vitals] = self._sampler.latest([os.getpid()]).values()
-        pools = _pools_by_tier(self._records.describe()["cache_managers"])
-        gaps = TRAFFIC.between_tokens.since(before[0])
-        self.history.append(
-            {
-                "time": round(time.time(), 3),
-                **_rates(before, self._marks[-1], self.replica_totals.sums),
-                **self._records.load(),
-                "first_token_s": _quantile(TRAFFIC.first_token.since(before[0]), 0.5),
-                "between_tokens_s": _quantile(gaps, 0.5),
-                "longest_gap_s": _quantile(gaps, 1),
-                "fill": {tier: _share(each, "used_blocks", "cached_blocks") for tier, each in pools.items()},
-                "used": {tier: _share(each, "used_blocks") for tier, each in pools.items()},
-            }
+        if (second := int(time.monotonic())) != self._last_second:
+            self._last_second = second
+            self._start(self._add_point())
+
+    def answer(self, asker: Address, query: Query) -> None:
+        self.expect(asker)
+        self._start(self._answer(asker, query))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _refresh(self) -> None:
+        await self._polls.refresh(
+            lambda: [Address(host.node, each.name) for host in self._describe_hosts() for each in host.report.services]
         )
 
-    def snapshot(self, state: str) -> Json:
-        self._count()
-        now, parts = time.monotonic(), self._records.describe()
-        pools = _pools_by_tier(parts["cache_managers"])
-        dropped_by_managers = sum(each["dropped_frames"] for each in self.manager_totals.sums.values())
-        keepers = self.replica_totals, self.manager_totals
-        launcher = {"pid": os.getpid(), "node": self._records.hosts.own.name, "uptime_s": round(now - self._began, 1)}
+    async def _add_point(self) -> None:
+        await self._refresh()
+        self._snapshots.add_point()
+
+    async def _answer(self, asker: Address, query: Query) -> None:
+        body: Json
+        if query.topic == "history":
+            body = {"points": [each for each in self._snapshots.history if each["time"] > query.arguments["after"]]}
+        elif query.topic == "logs":
+            body = await self._read_log(**query.arguments)
+        else:
+            await self._refresh()
+            body = self._snapshot()
+            if query.topic == "metrics":
+                body = {"snapshot": body, "totals": self._snapshots.totals.by_subject}
+        self._send(asker, Answer(query.id, body))
+
+    def _snapshot(self) -> Json:
+        snapshot = self._snapshots.take(self._describe_hosts(), self._read_clock())
+        controller = snapshot["controller"]
+        if controller["state"] == "ready" and _CONTROLLER not in self._polls.responsive:
+            controller["state"] = "silent"  # So what the snapshot says of replicas and requests is out of date.
+        is_whole = self._snapshots.view.get("is_whole") and controller["state"] == "ready"
+        state = "draining" if self.is_draining else "starting" if not self.has_served else "ready"
         return {
-            "state": state,
-            "model": self._records.config.model_names[0],
-            "version": VERSION,
+            "state": "degraded" if state == "ready" and not is_whole else state,
+            **snapshot,
             "weights": self.weights,
             "quantization": self.quantization,
-            "time": round(time.time(), 3),
-            "launcher": launcher | vars(self._vitals),
-            **parts,
-            "replicas": [replica | self._replica(replica["name"], parts) for replica in parts["replicas"]],
-            "restarts": sum(each["restarts"] for totals in keepers for each in totals.sums.values()),
-            "dropped_frames": self._records.hosts.dropped_frames + dropped_by_managers,
-            "dropped_log_lines": dropped_lines(),
-            "tiers": self._tiers(pools),
-            "requests": self._requests(),
-            "latency": {
-                "window_s": LATENCY_WINDOW_S,
-                "first_token_s": _percentiles(TRAFFIC.first_token.since(now - LATENCY_WINDOW_S)),
-                "between_tokens_s": _percentiles(TRAFFIC.between_tokens.since(now - LATENCY_WINDOW_S)),
-            },
-            "events": self.logbook.events(),
+            "events": list(self._events),
         }
 
-    def _count(self) -> None:
-        self.replica_totals.update(self._records.replica_counts())
-        self.manager_totals.update(self._records.manager_counts())
-        self.tier_totals.update(self._records.tier_counts())
-
-    def _replica(self, name: str, parts: Json) -> Json:
-        first, last = self._marks[0], self._marks[-1]
-        pools = [pool for pool in _pools_by_tier(parts["cache_managers"]).get("device", []) if pool["replica"] == name]
-        steps, busy_s = (_growth(first, last, [name], count) for count in ("steps", "step_s"))
-        return {
-            **_rates(first, last, [name]),
-            "step_s": round(busy_s / steps, 6) if steps else None,
-            "cache_fill": _share(pools, "used_blocks", "cached_blocks"),
-            "cache_used": _share(pools, "used_blocks"),
-            **{count: self.replica_totals.sums[name][count] for count in _SHOWN_COUNTS},
-        }
-
-    def _tiers(self, pools: dict[str, list[Json]]) -> list[Json]:
-        has_peers, has_store = len(self._records.supervisor.managers) > 1, self._records.config.kvcache_storage_backend
-        exists = {"device": True, "host": "host" in pools, "peer": has_peers, "store": bool(has_store)}
-        return [self._tier(tier, pools.get(tier, [])) for tier in exists if exists[tier]]
-
-    def _tier(self, tier: str, pools: list[Json]) -> Json:
-        sums = [each for (_, name), each in self.tier_totals.sums.items() if name == tier]
-        counts = {count: sum(each[count] for each in sums) for count in TIER_COUNTS}
-        return {
-            "tier": tier,
-            "bytes": sum(pool["bytes"] for pool in pools) or None,
-            "fill": _share(pools, "used_blocks", "cached_blocks"),
-            "used": _share(pools, "used_blocks"),
-            "hit_rate": _ratio(counts["hit_tokens"], counts["asked_tokens"]),
-            **counts,
-        }
-
-    def _requests(self) -> Json:
-        sums = self.replica_totals.sums
-        return {
-            **self._records.load(),
-            **TRAFFIC.outcomes,
-            **{count: sum(each[count] for each in sums.values()) for count in _SHOWN_COUNTS},
-            "prompt_tokens": TRAFFIC.prompt_tokens.total(),
-            "cached_tokens": TRAFFIC.cached_tokens.total(),
-            "completion_tokens": TRAFFIC.generated_tokens.total(),
-            **_rates(self._marks[0], self._marks[-1], sums),
-        }
-
-
-def _growth(first: Mark, last: Mark, replicas: Iterable[str], count: str) -> float:
-    none = Counter[str]()
-    return sum(last[1].get(name, none)[count] - first[1].get(name, none)[count] for name in replicas)
-
-
-def _rates(first: Mark, last: Mark, replicas: Iterable[str]) -> dict[str, float]:
-    seconds = last[0] - first[0] or 1
-    names = {"tokens_per_s": "generated_tokens", "prompt_tokens_per_s": "computed_prompt_tokens"}
-    return {rate: round(_growth(first, last, replicas, count) / seconds, 1) for rate, count in names.items()}
-
-
-def _pools_by_tier(managers: list[Json]) -> dict[str, list[Json]]:
-    pools: dict[str, list[Json]] = {}
-    for manager in managers:
-        for pool in manager["pools"]:
-            if pool["tier"] in TIERS:
-                pools.setdefault(pool["tier"], []).append(pool)
-    return pools
-
-
-def _share(pools: list[Json], *kinds: str) -> float | None:
-    return _ratio(sum(pool[kind] for pool in pools for kind in kinds), sum(pool["blocks"] for pool in pools))
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return round(part / whole, 4) if whole else None
-
-
-def _quantile(ordered: list[float], share: float) -> float | None:
-    return round(ordered[min(int(len(ordered) * share), len(ordered) - 1)], 6) if ordered else None
-
-
-def _percentiles(ordered: list[float]) -> dict[str, Any] | None:
-    return {f"p{percent}": _quantile(ordered, percent / 100) for percent in (50, 90, 99)} if ordered else None
+    async def _read_log(self, name: str | None, request: str | None, requests: bool, after: int, limit: int) -> Json:
+        """For a process that the cluster does not have, it gives the names that are known."""
+        if name and not self._logbook.knows(name):
+            await self._refresh()
+            snapshot = self._snapshot()
+            processes = [
+                snapshot["controller"],
+                *snapshot["front_ends"],
+                *snapshot["cache_managers"],
+                *snapshot["workers"],
+            ]
+            known = [LAUNCHER, *(each["name"] for each in processes)]
+            if name not in known + [replica["name"] for replica in snapshot["replicas"]]:
+                return {"known": known}
+        lines, cursor = self._logbook.read(name, request, after, limit, requests)
+        return {"lines": lines, "cursor": cursor}

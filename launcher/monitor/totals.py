@@ -1,29 +1,22 @@
-"""Sums of counters whose keepers come and go. They never go back."""
+"""The cluster's counters. Each process reports what it has counted since its last report, so they never go back."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from typing_extensions import NamedTuple
+from launcher.protocol.events import Counts
 
-Key = TypeVar("Key", bound=Hashable)
-
-
-class Reading(NamedTuple, Generic[Key]):
-    key: Key  # of the sum that it belongs to
-    keeper: Hashable  # A new one counts from zero.
-    counts: dict[str, float]
+Sums = defaultdict[str, Counter[Any]]  # by label, then by name
 
 
-class Totals(Generic[Key]):
+class Totals:
     def __init__(self) -> None:
-        self.sums: defaultdict[Key, Counter[Any]] = defaultdict(Counter)
-        self._last: dict[tuple[Key, Hashable], dict[str, float]] = {}
+        self.by_subject: defaultdict[str, Sums] = defaultdict(lambda: defaultdict(Counter))
 
-    def update(self, readings: Iterable[Reading[Key]]) -> None:
-        """A keeper that is left out must not come back."""
-        last, self._last = self._last, {}
-        for key, keeper, counts in readings:
-            before = last.get((key, keeper), {})
-            self.sums[key].update({name: count - before.get(name, 0) for name, count in counts.items()})
-            self._last[key, keeper] = counts
+    def add(self, counts: Counts) -> None:
+        for subject, by_label in counts.items():
+            for label, growth in by_label.items():
+                self.by_subject[subject][label].update(growth)
+
+    def sum(self, subject: str, name: str) -> Any:
+        """Over all labels."""
+        return sum(sums[name] for sums in self.by_subject[subject].values())

@@ -78,7 +78,7 @@ class Health:
     """Sent whenever it changes."""
 
     has_served: bool
-    is_changing: bool  # A replica has yet to start, be replaced or leave.
+    is_recovering: bool  # It waits for answers by short deadlines, and needs a finer clock.
     unready: str | None  # why no new request can be served
     max_model_len: int
     fatal: str | None = None  # why the cluster cannot go on
@@ -152,7 +152,6 @@ class ProcessState:
 
     name: str
     start: int
-    plan: ReplicaPlan | None = None  # of a worker's replica
     loaded: Loaded | None = None
     is_attached: bool = False
     death: Death | None = None

@@ -8,6 +8,10 @@ from ipc.codec import message
 
 Json = dict[str, Any]
 Counts = dict[str, dict[str, dict[str, float]]]  # by subject, such as "replica"; then by label; then by name
+# The upper ends of a histogram's buckets. Its counts are named by their bucket's index, and "sum".
+BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
+OUTCOMES = ("finished", "failed", "cancelled")  # of a request
+MOST_WAITS = 4096  # of each kind, that are kept as they were
 
 
 def tier_label(role: str, tier: str) -> str:
@@ -51,7 +55,7 @@ class Poll:
 
 @message
 class Figures:
-    number: int  # the poll's
+    number: int  # the poll's, or 0
     counts: Counts  # since the sender's last answer, so that totals only grow, whoever dies
     view: Json = field(default_factory=dict)  # from the controller: its part of the snapshot
     waits: dict[str, list[float]] = field(default_factory=dict)  # from a front end: its clients' newest, by kind

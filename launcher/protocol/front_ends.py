@@ -1,17 +1,16 @@
 """What a front end and its launchers say to each other."""
 
 import hashlib
+import os
+import secrets
 from dataclasses import field
+from typing import Any
 
 from ipc.codec import message
 
 STARTING = "The cluster is starting."
 AWAITS_HOST = "The cluster is waiting for a host to join."
 DRAINING = "The cluster is draining, and takes no new request."
-
-
-def hash_key(salt: bytes, key: bytes) -> bytes:
-    return hashlib.blake2b(key, key=salt, digest_size=32).digest()
 
 
 @message
@@ -23,15 +22,28 @@ class Keys:
     admin: bytes | None = None
 
 
+def hash_key(salt: bytes, key: bytes) -> bytes:
+    return hashlib.blake2b(key, key=salt, digest_size=32).digest()
+
+
+def hash_keys(api_keys: list[str], admin_key: str | None) -> Keys:
+    salt = secrets.token_bytes(16)
+    api = [hash_key(salt, os.fsencode(key)) for key in api_keys]
+    is_admin = admin_key and admin_key not in api_keys  # A chat client's key never gives control.
+    return Keys(salt, api, hash_key(salt, os.fsencode(admin_key or "")) if is_admin else None)
+
+
 @message
 class Standing:
     """All that a front end knows of the cluster without asking. It is sent whenever it changes."""
 
-    keys: Keys | None = None  # A joined host has none until it is let in.
+    keys: Keys
+    logs_prompts: bool = False
     has_served: bool = False
     unready: str | None = STARTING  # why a request that arrives now gets a 503
     is_draining: bool = False
     max_model_len: int | None = None  # if the pools have lowered it
+    workers: int = 0  # of the cluster, for each host that serves clients
     front_ends: int = 1  # on this host, which share its memory
 
 
@@ -43,10 +55,10 @@ class ModelTexts:
     system_fingerprint: str
     vocab_size: int
     max_model_len: int
-    config: dict[str, object]  # config.json, with the settings for images
+    config: dict[str, Any]  # config.json, with the settings for images
     folder: str  # for messages
     tokenizer: str  # tokenizer.json
-    generation_config: dict[str, object]
+    generation_config: str  # as JSON, which has no limit on numbers
     configured_tokens: dict[str, str]  # the special tokens by role, as tokenizer_config.json has them,
     named_tokens: dict[str, str]  # and once special_tokens_map.json has overruled it
     templates: dict[str, list[str]]  # each one's origin and text, by its name
@@ -63,13 +75,14 @@ class Serve:
     metrics_listener: int | None
     owner_token: str
     is_first_host: bool
+    allowed_origins: list[str]
     standing: Standing
     model: ModelTexts | None
 
 
 @message
 class Serving:
-    """Front end to launcher: it has loaded the model."""
+    """Front end to launcher: it has loaded the model, and knows that the cluster has been ready."""
 
 
 @message
@@ -93,4 +106,6 @@ class Close:
 
 @message
 class StopCluster:
-    """Front end to first launcher."""
+    """Front end to first launcher, which gives an `Answer`."""
+
+    id: int

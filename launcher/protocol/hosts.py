@@ -13,14 +13,16 @@ from ipc.messages import PeerSettings, WorkerSettings
 from launcher.devices.cards import Card
 from launcher.devices.inventory import Inventory
 from launcher.protocol.control import Record
-from launcher.protocol.events import Counts, Json
+from launcher.protocol.events import Json
 from launcher.protocol.front_ends import ModelTexts
 from launcher.protocol.mail import Envelope
 
 MAX_FRAME_BYTES = 8 << 20  # from a joined host, which sends a longer message in several frames
 MAX_MESSAGE_BYTES = 128 << 20  # It may hold a picture.
 BEAT_S = 0.4  # A dead peer is noticed at the next send, a silent one after --host-timeout.
-RETRY, STOP, REFUSED = "retry", "stop", "refused"
+RETRY = "retry"  # Keep your processes, and join again.
+RESET = "reset"  # The cluster has failed: end them, and join again.
+STOP, REFUSED = "stop", "refused"
 
 
 @message
@@ -32,7 +34,7 @@ class Join:
 class Dismiss:
     """The session is over."""
 
-    then: str  # RETRY, STOP or REFUSED
+    then: str  # RETRY, RESET, STOP or REFUSED
     reason: str
 
 
@@ -43,14 +45,6 @@ class Welcome:
     config: Json
     settings: WorkerSettings
     model: ModelTexts
-
-
-@message
-class Backup:
-    """The totals, which the hosts take turns to keep for the next first launcher."""
-
-    version: int
-    totals: Counts
 
 
 @message
@@ -67,10 +61,10 @@ class Offer:
     first_host_address: str  # at which it reached the first host
     draft_content: bytes = b""  # the digest of its draft model
     serves_clients: bool = False
-    # From an earlier session in this cluster: its name there, and its copies if another first launcher sent them.
+    # From an earlier session in this cluster: its name there, and its copy of the record that another first
+    # launcher sent.
     node: str | None = None
     record: Record | None = None
-    backup: Backup | None = None
 
 
 @message
@@ -119,6 +113,8 @@ class HostReport:
     processes: list[ProcessReport]
     cards: list[Card]
     services: list[ServiceReport]
+    launcher: Vitals
+    is_drained: bool = False  # Its front ends take no new request, and owe no answer.
 
 
 @message

@@ -4,6 +4,10 @@ CONTROLLER = "controller"
 LAUNCHER = "launcher"  # of the host that a message is sent on, or sent to
 FIRST_LAUNCHER = "first-launcher"  # which runs the controller, and keeps the log and the totals
 
+# The modules that the children run
+WORKER_MODULE, MANAGER_MODULE = "worker", "cache_manager"
+CONTROLLER_MODULE, FRONT_END_MODULE = "launcher.control", "launcher.frontend"
+
 
 def worker_name(replica: str, rank: int) -> str:
     return f"{replica}.{rank}"

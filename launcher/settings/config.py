@@ -77,6 +77,9 @@ class Config(BaseModel):
     port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     api_key: Texts = _setting(None, "Key that clients must send; repeat it for more. PADDOCK_API_KEY stands in for it.")
     metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
+    api_server_count: Int | None = _setting(
+        None, "Front ends, the processes that serve HTTP on this host. Default: by the cluster's size.", ge=1, le=256
+    )
     served_model_name: Texts = _setting(None, "The model's name in the API; repeat it for aliases. Default: MODEL.")
     revision: str | None = _setting(None, "Branch, tag or commit of a hub model.")
     quantization: Annotated[Literal["wint8", "wint4"] | None, BeforeValidator(_lower_case)] = _setting(

@@ -60,6 +60,9 @@ RULES = [
     Rule(CPU + GPU + XPU, "enable_prefix_caching", True, "nothing speaks against it for this model on this device"),
 ]
 
+# A front end's core streams about 15,000 tokens a second, and a card makes about 6,000.
+_WORKERS_PER_FRONT_END = {"cpu": 16, "gpu": 2, "xpu": 2}
+
 # What a card must still hold once its pool is sized. These are allowances, not measurements.
 CONTEXT_BYTES = 640 * MIB  # for each process that uses the card
 _COLLECTIVES_BYTES = 512 * MIB
@@ -124,6 +127,12 @@ def reserved_bytes(config: Config, workers: int = 1) -> int:
     for_managers = len(roles(config)) * CONTEXT_BYTES  # Each role's cache manager maps every card's pool.
     for_graphs = bool(config.use_cudagraph) * (2 if config.draft_model else 1) * _GRAPHS_BYTES
     return for_managers + workers * (has_collectives * _COLLECTIVES_BYTES + for_graphs)
+
+
+def count_front_ends(config: Config, workers: int, threads: int) -> int:
+    """For a host with so many threads that serves the clients of so many workers. It keeps most cores for workers."""
+    wanted = -(-workers // _WORKERS_PER_FRONT_END[config.device])
+    return config.api_server_count or max(min(wanted, threads // 4), 1)
 
 
 def _choose(config: Config, choices: list[Default]) -> Resolved:

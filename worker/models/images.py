@@ -1,6 +1,7 @@
-"""How a model turns an image into prompt tokens and pictures. The launcher uses this, so it needs no Paddle."""
+"""How a model turns an image into prompt tokens and pictures. A front end uses this, so it needs no Paddle."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 IMAGE_SETTINGS = "image_processor"  # where a config holds them, once `with_image_settings` has added them
 SOURCE = "The image processor"
 FILTERS = range(6)  # Pillow's numbers for its resampling filters, which checkpoints use too
+
+Tokenize = Callable[[str], list[int]]  # It adds no special token.
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Layout:
 
 
 class Resizable(Protocol):
-    """An upright RGB image, such as Pillow's. The launcher's is decoded as it is resized, so resize it only once."""
+    """An upright RGB image, such as Pillow's. A front end's is decoded as it is resized, so resize it only once."""
 
     @property
     def size(self) -> tuple[int, int]: ...
@@ -48,7 +51,7 @@ class Resizable(Protocol):
 
 
 class Preprocessor(Protocol):
-    """Each model's preprocess.py has a class of this name, made from the folder and the config. Threads share it."""
+    """Each model's preprocess.py has a class of this name, made by `load_preprocessor`. Threads share it."""
 
     placeholder: int  # the token that the chat template writes once for each image
     reserved: frozenset[int]  # the tokens that only an image may bring into a prompt, the placeholder among them
@@ -76,12 +79,12 @@ class PixelRules:
     shift: tuple[float, ...]
 
 
-def load_preprocessor(folder: Path, config: Config) -> Preprocessor | None:
-    """None for a model that takes only text."""
+def load_preprocessor(config: Config, tokenize: Tokenize) -> Preprocessor | None:
+    """None for a model that takes only text. The config comes from `with_image_settings`."""
     if (name := vision_folder(config)) is None:
         return None
     module = import_module(f"worker.models.{name}.preprocess")
-    preprocessor: Preprocessor = module.Preprocessor(folder, with_image_settings(folder, config))
+    preprocessor: Preprocessor = module.Preprocessor(config, tokenize)
     return preprocessor
 
 

@@ -9,7 +9,7 @@ import typer
 
 from ipc.errors import Refused
 from launcher.cli.commands.common import leave
-from launcher.settings.config import COUNT_SETTINGS, make_config
+from launcher.settings.config import COUNT_SETTINGS, flag, make_config
 
 
 def _option(text: str) -> object:
@@ -26,6 +26,9 @@ def join(
     name: Annotated[str | None, _option("This host's name in the cluster. Default: its host name.")] = None,
     advertise_address: Annotated[str | None, _option("Address at which other hosts reach this one.")] = None,
     cache_transfer_port: Annotated[str | None, _option("First of six ports for KV. Default: the launcher's.")] = None,
+    port: Annotated[str | None, _option("Port on which this host serves clients too. Default: it serves none.")] = None,
+    host: Annotated[str | None, _option("Address to listen on, with --port. Default: 127.0.0.1.")] = None,
+    api_server_count: Annotated[str | None, _option("Front ends, with --port. Default: by the cluster's size.")] = None,
     log_dir: Annotated[str | None, _option("Folder that gets a copy of this host's log.")] = None,
     log_format: Annotated[str | None, _option("Format of the log's lines: text or json.")] = None,
 ) -> None:
@@ -37,7 +40,8 @@ def join(
 
     from ipc.child import set_title
     from ipc.version import VERSION
-    from launcher.host.agent import Agent, Joining
+    from launcher.host.agent import Agent
+    from launcher.host.joining import Joining
     from launcher.host.process import prepare_to_spawn
     from launcher.log.console import open_log
 
@@ -47,6 +51,9 @@ def join(
         "block_size": block_size,
         "advertise_address": advertise_address,
         "cache_transfer_port": cache_transfer_port,
+        "port": port,
+        "host": host,
+        "api_server_count": api_server_count,
         "log_dir": log_dir,
         "log_format": log_format,
     }
@@ -55,11 +62,13 @@ def join(
     try:
         if role not in (None, *COUNT_SETTINGS):
             raise Refused(f"--splitwise-role cannot be {splitwise_role!r}: it is mixed, prefill or decode.")
+        if port is None and (unused := next((name for name in ("host", "api_server_count") if name in given), None)):
+            raise Refused(f"{flag(unused)} is for a host that serves clients: add --port, or drop it.")
         config = make_config({"model": "the launcher's"} | given)
         own_settings = config.model_dump(include=set(given))
-        agent = Agent(Joining(launcher, name or socket.gethostname(), role, own_settings, draft_model or None))
+        agent = Agent(Joining(launcher, name or socket.gethostname(), role, own_settings, draft_model or None), config)
         set_title(f"agent of {launcher}")
-        open_log(config.log_dir, config.log_format, False)
+        open_log(config.log_dir, config.log_format)
         logging.getLogger(__name__).info("Paddock %s is starting", VERSION)
         prepare_to_spawn()
         asyncio.new_event_loop().run_until_complete(agent.run())  # `asyncio.run` would wait for a download.

@@ -224,7 +224,7 @@ def advise_on_value(name: str, value: Any) -> Advice | None:
         from launcher.frontend.reply.formats import choose_format
 
         try:
-            choose_format(text, "")
+            choose_format(text, None)
         except Refused as error:
             return _lacks(str(error))
     return None

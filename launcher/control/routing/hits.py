@@ -11,5 +11,7 @@ def count_hits(state: State, role: str, prompt_tokens: int, cached_tokens: int, 
         found = found | {"peer": found.get("peer", 0) + borrowed}
     for tier in filter(found.__contains__, TIERS):
         hits = min(found[tier], cached_tokens)  # What was found may have been lost on its way.
-        state.tally("tier", tier_label(role, tier)).update(asked_tokens=prompt_tokens, hit_tokens=hits)
+        counts = state.tally("tier", tier_label(role, tier))
+        counts["asked_tokens"] += prompt_tokens
+        counts["hit_tokens"] += hits
         prompt_tokens, cached_tokens = prompt_tokens - hits, cached_tokens - hits

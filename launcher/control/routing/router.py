@@ -28,7 +28,8 @@ class Router:
             counts["steps"] += 1
             counts["step_s"] += report.step_s
         if report.drafted:
-            counts.update(draft_tokens=report.drafted, kept_draft_tokens=report.drafts_kept)
+            counts["draft_tokens"] += report.drafted
+            counts["kept_draft_tokens"] += report.drafts_kept
         for progress in report.progress:
             self._hear_progress(replica, progress)
         counts["generated_tokens"] += self._pass_on(replica, report.plain)

@@ -23,9 +23,9 @@ def _count(state: State, role: str, before: Usage, usage: Usage) -> None:
     earlier = {each.tier: each for each in before.tiers}
     for tier in usage.tiers:
         then = earlier.get(tier.tier) or TierUsage(tier.tier, 0, 0)
-        state.tally("tier", tier_label(role, tier.tier)).update(
-            read_bytes=tier.read_bytes - then.read_bytes, written_bytes=tier.written_bytes - then.written_bytes
-        )
+        counts = state.tally("tier", tier_label(role, tier.tier))
+        counts["read_bytes"] += tier.read_bytes - then.read_bytes
+        counts["written_bytes"] += tier.written_bytes - then.written_bytes
 
 
 def _tell(effects: Effects, name: str, before: Usage, usage: Usage) -> None:

@@ -1,45 +1,47 @@
 """Who may use the model, and who may control the cluster."""
 
 import hmac
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from ipaddress import IPv6Address, ip_address
 from urllib.parse import urlsplit
 
 from launcher.frontend.errors import ApiError
+from launcher.protocol.front_ends import Keys, hash_key
 
 
 class Access:
     """Each check takes a request's headers and its peer's address, and raises `ApiError` to refuse it."""
 
-    def __init__(self, api_keys: Sequence[str], admin_key: str | None) -> None:
-        self.owner_token = secrets.token_urlsafe(32)
-        self._api_keys = list(api_keys)
-        self._admin_key = None if admin_key in self._api_keys else admin_key  # a chat client's key never gives control
+    def __init__(self, keys: Keys, owner_token: str, *, is_first_host: bool) -> None:
+        self.keys = keys
+        self._owner_token, self._is_first_host = owner_token.encode(), is_first_host
 
     def check_use(self, headers: Mapping[str, str], peer: str) -> None:
-        if self._api_keys and not _bears(headers, *self._api_keys, self._admin_key, self.owner_token):
+        keys = self.keys
+        if keys.api and not self._bears(headers, *keys.api, keys.admin, hash_key(keys.salt, self._owner_token)):
             raise ApiError(401, "Send a valid API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
 
     def check_control(self, headers: Mapping[str, str], peer: str) -> None:
-        if _bears(headers, self._admin_key, self.owner_token):
+        """Whoever may run a host that joins need not own the cluster."""
+        keys = self.keys
+        owner = hash_key(keys.salt, self._owner_token) if self._is_first_host else None
+        if self._bears(headers, keys.admin, owner):
             return
-        if self._admin_key:
-            status = 403 if _bears(headers, *self._api_keys) else 401
+        if keys.admin:
+            status = 403 if self._bears(headers, *keys.api) else 401
             raise ApiError(status, "Send PADDOCK_ADMIN_KEY as 'Authorization: Bearer KEY'.", code="invalid_admin_key")
-        if self._api_keys or not _is_local(headers, peer):
+        if keys.api or not (self._is_first_host and _is_local(headers, peer)):
             advice = (
                 "To control the cluster this way, start it with PADDOCK_ADMIN_KEY set to a key of its own, and send "
-                "that. The paddock command needs no key on the launcher's host."
+                "that. The paddock command needs no key on the first host."
             )
             raise ApiError(403, advice, code="admin_key_required")
 
-
-def _bears(headers: Mapping[str, str], *keys: str | None) -> bool:
-    scheme, _, credential = headers.get("authorization", "").partition(" ")
-    sent = [credential if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    given = [each.strip(" ").encode("latin-1") for each in sent]  # the headers' own bytes
-    return any(hmac.compare_digest(each, key.encode(errors="surrogateescape")) for each in given for key in keys if key)
+    def _bears(self, headers: Mapping[str, str], *hashes: bytes | None) -> bool:
+        scheme, _, credential = headers.get("authorization", "").partition(" ")
+        sent = [credential if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        given = [hash_key(self.keys.salt, each.strip(" ").encode("latin-1")) for each in sent]  # the headers' own bytes
+        return any(hmac.compare_digest(each, known) for each in given for known in hashes if known)
 
 
 def _is_local(headers: Mapping[str, str], peer: str) -> bool:

@@ -17,7 +17,7 @@ from launcher.frontend.replies import REPLIES
 HEAD_DEADLINE_S = 60  # from the connection's start, or from the end of its last reply
 READ_DEADLINE_S = 120  # for a client to take any of what has been sent to it
 MAX_HEAD_BYTES = 64 << 10
-_CONNECTIONS_SHARE = 0.75  # of the descriptors. The rest are kept for starting workers.
+_CONNECTIONS_SHARE = 0.75  # of the descriptors. The rest are kept for files, images and the grammars' helper.
 
 
 class Connection(HttpToolsProtocol):
@@ -101,7 +101,7 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
 
     def timeout_keep_alive_handler(self) -> None:
-        """The head's deadline covers an idle connection. uvicorn's own would count a suspension of the launcher."""
+        """The head's deadline covers an idle connection. uvicorn's own would count a suspension of this process."""
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_awaiting_head()

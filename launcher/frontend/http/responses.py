@@ -72,19 +72,21 @@ class AnswerResponse(Response):
         self._open_generations = open_generations
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._open_generations.add(self._generation)
+        self._open_generations.add(generation := self._generation)
         sending = anyio.CancelScope()
         watcher = asyncio.create_task(_cancel_once_gone(receive, sending))
         try:
             with sending:
-                if self._generation.spec.stream:
-                    await _Stream(self._generation, self._formatter).send_to(scope, send)
+                while not (generation.is_accepted or generation.ended):  # A refusal needs a status of its own.
+                    await _next_change(generation)
+                if generation.spec.stream and generation.is_accepted:
+                    await _Stream(generation, self._formatter).send_to(scope, send)
                 else:
                     await self._send_whole(scope, receive, send)
         finally:
             watcher.cancel()
-            self._generation.close(client_left())
-            self._open_generations.remove(self._generation)
+            generation.close(client_left())
+            self._open_generations.remove(generation)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
@@ -190,6 +192,6 @@ class _Stream:
 
 
 async def _next_change(generation: Generation) -> None:
-    """The cluster puts a deadline on every job."""
+    """A job fails after --startup-timeout without a replica or a controller. It may wait its turn for longer."""
     generation.changed.clear()
     await generation.changed.wait()

@@ -21,7 +21,7 @@ from launcher.frontend.dialects.paths import why_lacking
 from launcher.frontend.dialects.responses.exchange import CreateResponse
 from launcher.frontend.dialects.schema import RestartBody, ScaleBody, parse
 from launcher.frontend.dialects.tokenizer import Tokenize, detokenize
-from launcher.frontend.errors import ApiError, drop_frames, printable
+from launcher.frontend.errors import ApiError, drop_frames, printable, unavailable
 from launcher.frontend.fields import Json
 from launcher.frontend.generation import Generation, held_bytes
 from launcher.frontend.http.access import Access
@@ -30,11 +30,14 @@ from launcher.frontend.http.origins import with_origins
 from launcher.frontend.http.preparation import Preparation
 from launcher.frontend.http.request_id import reply_of, with_request_ids
 from launcher.frontend.http.responses import AnswerResponse, ErrorResponse, json_response
+from launcher.frontend.journals import new_id
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.grammar.checker import GrammarChecker
 from launcher.frontend.prompt.media.prompt import Prompt
+from launcher.frontend.service import Service
 from launcher.frontend.spec import RequestSpec, check_model_name
-from launcher.protocol.jobs import QueueFull, Service, Unavailable
+from launcher.protocol.control import Restart, Scale
+from launcher.protocol.front_ends import STARTING
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +46,8 @@ Check = Callable[[Mapping[str, str], str], None]
 
 
 class Routes:
-    def __init__(
-        self,
-        service: Service,
-        access: Access,
-        current_model: Callable[[], ServedModel | None],
-        allowed_origins: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, service: Service, access: Access, allowed_origins: Sequence[str] = ()) -> None:
         self._service = service
-        self._current_model = current_model
         self._created = int(time.time())
         self._intake = Intake()
         self._grammars = GrammarChecker()
@@ -87,21 +83,20 @@ class Routes:
     def add(self, method: str, path: str, check: Check | None, handler: Handler) -> None:
         self._starlette.add_route(path, endpoint(path, check, handler), [method])
 
-    def close(self) -> None:
+    def close(self, reason: str) -> None:
         for request in self._preparations | self._open_generations:
-            request.fail(ApiError(503, "The server is stopping."))
+            request.fail(ApiError(503, reason))
         self._grammars.close()
 
     def _model(self) -> ServedModel:
-        model = self._current_model()
-        if model is None:
-            raise Unavailable(self._service.unready_reason() or "The model is not loaded yet.")
-        return model
+        if self._service.model is None:
+            raise unavailable(self._service.standing.unready or STARTING)
+        return self._service.model
 
     def _ready_model(self) -> ServedModel:
         model = self._model()
-        if reason := self._service.unready_reason():
-            raise Unavailable(reason)
+        if reason := self._service.standing.unready:
+            raise unavailable(reason)
         return model
 
     def _admit(self, request: Request) -> ServedModel:
@@ -167,7 +162,7 @@ class Routes:
         """The one place where a request's jobs are submitted, whatever its dialect."""
         reply = reply_of(request.scope)
         reply.reply_id = formatter.id
-        generation = Generation(self._service, spec, model.vocabulary, reply)
+        generation = Generation(self._service.journals, spec, model.vocabulary, reply)
         return AnswerResponse(generation, formatter, self._open_generations)
 
     async def _ping(self, request: Request) -> Response:
@@ -187,7 +182,7 @@ class Routes:
 
     def _model_card(self, name: str) -> Json:
         # Until the cluster has started, the model's length may yet be lowered to fit the pools.
-        model = self._model() if self._service.has_served() else self._ready_model()
+        model = self._model() if self._service.standing.has_served else self._ready_model()
         return {
             "id": name,
             "object": "model",
@@ -202,23 +197,24 @@ class Routes:
         return json_response(await asyncio.to_thread(describe_api, self._model()))
 
     async def _cluster(self, request: Request) -> Response:
-        return json_response(self._service.snapshot())
+        return json_response(await self._service.query("snapshot"))
 
     async def _stop(self, request: Request) -> Response:
-        self._service.stop()
+        await self._service.stop()
         return json_response({})
 
     async def _restart(self, request: Request) -> Response:
         with self._preparing(request) as preparation:
             body = await self._intake.take(preparation, lambda data: parse(RestartBody, data or b"{}"))
-        await self._service.restart(body.name)
-        return json_response(self._service.snapshot())
+        await self._service.change(Restart(new_id(), body.name))
+        return await self._cluster(request)
 
     async def _scale(self, request: Request) -> Response:
         with self._preparing(request) as preparation:
             body = await self._intake.take(preparation, partial(parse, ScaleBody))
-        await self._service.scale(body.data_parallel_size, body.prefill, body.decode)
-        return json_response(self._service.snapshot())
+        given = {"mixed": body.data_parallel_size, "prefill": body.prefill, "decode": body.decode}
+        await self._service.change(Scale(new_id(), {role: n for role, n in given.items() if n is not None}))
+        return await self._cluster(request)
 
 
 def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:
@@ -230,19 +226,11 @@ def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:
             if check:
                 check(request.headers, request.client.host if request.client else "")
             return await handler(request)
-        except (ApiError, Refused, QueueFull, Unavailable) as error:
+        except (ApiError, Refused) as error:
             drop_frames(error)
-            return ErrorResponse(_as_api_error(error))
+            return ErrorResponse(error if isinstance(error, ApiError) else ApiError(400, str(error)))
 
     return respond
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, QueueFull):
-        return ApiError(429, str(error) or "The queue is full; try again soon.", code="queue_full")
-    if isinstance(error, Unavailable):
-        return ApiError(503, str(error), code="unavailable")
-    return error if isinstance(error, ApiError) else ApiError(400, str(error))
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

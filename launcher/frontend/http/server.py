@@ -1,4 +1,4 @@
-"""The HTTP server, as a guest on the launcher's event loop.
+"""The HTTP server.
 
 It drives uvicorn's connections directly: `uvicorn.Server` would take over the signals and wake ten times a second.
 """
@@ -14,53 +14,53 @@ from starlette.types import ASGIApp
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
-from launcher.client.owner import hand_over, listen_for_owner
 from launcher.frontend.heap import map_large_allocations
 from launcher.frontend.http.access import Access
 from launcher.frontend.http.connection import HEAD_DEADLINE_S, Connection
 from launcher.frontend.http.routes import Routes
 from launcher.frontend.http.views import Views
-from launcher.frontend.model import ServedModel
-from launcher.monitor.monitor import Monitor
-from launcher.protocol.jobs import MAX_OPEN_JOBS, Service
+from launcher.frontend.service import Service
 
-log = logging.getLogger(__name__)
-
+_ACCEPTS_AT_A_TIME = 8  # So a burst of connections is spread over the front ends.
 _FLUSH_S = 0.8
 _UNWIND_S = 0.2
 _POLL_S = 0.01
 _GIL_SWITCH_S = 0.0005  # While a thread prepares a request, the event loop waits this long after each system call.
 
 
+class SharedListener(socket.socket):
+    """A socket that the launcher has opened, and on which other front ends accept too."""
+
+    def listen(self, backlog: int = 0, /) -> None:
+        """The launcher has set the queue's length. asyncio's `backlog` is also how many it accepts at a time."""
+
+
 class ApiServer:
     def __init__(
         self,
         service: Service,
+        access: Access,
         listener: socket.socket,
-        *,
-        api_keys: list[str],
-        admin_key: str | None,
-        monitor: Monitor,
-        metrics_listener: socket.socket | None,
+        metrics_listener: socket.socket | None = None,
         allowed_origins: Sequence[str] = (),
     ) -> None:
-        self.model: ServedModel | None = None  # the model's routes answer 503 until it is set
-        self._listener = listener
-        self._access = Access(api_keys, admin_key)
-        self._routes = Routes(service, self._access, lambda: self.model, allowed_origins)
+        self._routes = Routes(service, access, allowed_origins)
         self._apps: dict[socket.socket, ASGIApp] = {listener: self._routes.app}
-        views = Views(monitor, service.snapshot)
-        views.add_to(self._routes, self._access)
+        views = Views(service)
+        views.add_to(self._routes, access)
         if metrics_listener:
             self._apps[metrics_listener] = views.metrics_app()
         self._state = ServerState()
         self._listening = ExitStack()
-        service.drain_while(lambda: any(each.owes_answer for each in self._connections()))
+
+    @property
+    def owes_answers(self) -> bool:
+        """A stop also waits for requests that are being prepared, and for clients that are still reading."""
+        return any(each.owes_answer for each in self._connections())
 
     async def start(self) -> None:
         map_large_allocations()
         sys.setswitchinterval(_GIL_SWITCH_S)
-        self._offer_owner_token()
         for listener, app in self._apps.items():
             await self._serve(listener, app)
 
@@ -78,14 +78,14 @@ class ApiServer:
         )
         config.load()
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(config, self._state, {}), sock=listener, backlog=MAX_OPEN_JOBS
+            lambda: Connection(config, self._state, {}), sock=listener, backlog=_ACCEPTS_AT_A_TIME
         )
         self._listening.callback(server.close)
 
-    async def close(self) -> None:
+    async def close(self, reason: str) -> None:
         """After the drain: stop listening, end each open request with an error, and let the clients read it."""
         self._listening.close()
-        self._routes.close()
+        self._routes.close(reason)
         for connection in self._connections():
             connection.shutdown()
         await self._settle(_FLUSH_S)
@@ -106,13 +106,3 @@ class ApiServer:
         deadline = loop.time() + seconds
         while (self._state.connections or self._state.tasks) and loop.time() < deadline:
             await asyncio.sleep(_POLL_S)
-
-    def _offer_owner_token(self) -> None:
-        try:
-            listener = self._listening.enter_context(listen_for_owner(self._listener.getsockname()[1]))
-        except OSError as error:
-            log.warning("Commands on this host will need a key: the owner's socket failed (%s).", error.strerror)
-            return
-        loop = asyncio.get_running_loop()
-        loop.add_reader(listener, hand_over, listener, self._access.owner_token, self._listener.getsockname()[0])
-        self._listening.callback(loop.remove_reader, listener)

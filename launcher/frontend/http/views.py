@@ -1,6 +1,5 @@
 """The routes that operators read: the dashboard's files, the history, the logs and the metrics."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,9 +14,8 @@ from launcher.frontend.http.access import Access
 from launcher.frontend.http.request_id import clean_id, with_request_ids
 from launcher.frontend.http.responses import json_response
 from launcher.frontend.http.routes import Routes, endpoint
-from launcher.log.logbook import LAUNCHER, MAX_LINES_PER_READ
-from launcher.monitor.monitor import Monitor
-from launcher.monitor.records import Json
+from launcher.frontend.service import Service
+from launcher.log.logbook import MAX_LINES_PER_READ
 
 Query = TypeVar("Query", bound=BaseModel)
 _DASHBOARD = Path(__file__).parents[2] / "monitor" / "dashboard"
@@ -41,13 +39,13 @@ class LogsQuery(BaseModel):
     name: str | None = Field(None, description="A process, a replica, or launcher. Default: all, merged.")
     request: str | None = Field(None, description="Only the request with this X-Request-Id, or this reply's id.")
     requests: bool = Field(True, description="False leaves out the lines of requests, which soon bury all others.")
-    after: int = Field(0, ge=0, description="The cursor of the last reply, to get only what has come since.")
+    after: int = Field(0, ge=0, lt=2**63, description="The cursor of the last reply, to get only what has come since.")
     limit: int = Field(200, ge=0, le=MAX_LINES_PER_READ, description="The most lines to give: the newest ones.")
 
 
 class Views:
-    def __init__(self, monitor: Monitor, take_snapshot: Callable[[], Json]) -> None:
-        self._monitor, self._take_snapshot = monitor, take_snapshot
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     def add_to(self, routes: Routes, access: Access) -> None:
         routes.add("GET", "/", None, self._file)
@@ -71,28 +69,23 @@ class Views:
     async def _metrics(self, request: Request) -> Response:
         from launcher.monitor import metrics  # A cluster starts sooner without prometheus_client.
 
-        return Response(metrics.render(self._monitor, self._take_snapshot()), media_type=metrics.CONTENT_TYPE)
+        figures = await self._service.query("metrics")
+        return Response(metrics.render(figures["snapshot"], figures["totals"]), media_type=metrics.CONTENT_TYPE)
 
     async def _history(self, request: Request) -> Response:
-        after = _query(HistoryQuery, request).after
-        return json_response({"points": [point for point in self._monitor.history if point["time"] > after]})
+        return json_response(await self._service.query("history", after=_query(HistoryQuery, request).after))
 
     async def _logs(self, request: Request) -> Response:
         query = _query(LogsQuery, request)
         if query.request and not query.requests:
             raise invalid("requests", "it leaves out the very lines that 'request' asks for, so give only one of them")
-        if query.name and not self._monitor.logbook.knows(query.name):
-            self._check_name(query.name)
         request_id = query.request and clean_id(query.request.encode())
-        lines, cursor = self._monitor.logbook.read(query.name, request_id, query.after, query.limit, query.requests)
-        return json_response({"lines": lines, "cursor": cursor})
-
-    def _check_name(self, name: str) -> None:
-        snapshot = self._take_snapshot()
-        known = [LAUNCHER, *(each["name"] for each in snapshot["cache_managers"] + snapshot["workers"])]
-        if name not in known + [replica["name"] for replica in snapshot["replicas"]]:
-            message = f"There is no process '{printable(name)}': the cluster has {', '.join(known)}."
+        found = await self._service.query("logs", **query.model_dump() | {"request": request_id})
+        if "known" in found:
+            names = ", ".join(found["known"])
+            message = f"There is no process '{printable(query.name or '')}': the cluster has {names}."
             raise ApiError(400, message, param="name", code="invalid_value")
+        return json_response(found)
 
 
 def _query(kind: type[Query], request: Request) -> Query:

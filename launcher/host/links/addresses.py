@@ -1,7 +1,6 @@
 """The cluster's token, and the addresses of its hosts."""
 
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
@@ -48,8 +47,3 @@ def peer_settings(protocol: str, own_ip: str, advertised: str | None, port: int,
         advertised = advertised.strip("[]")
         return PeerSettings(protocol, wildcard(advertised + own_ip), advertised, port, secret)
     return PeerSettings(protocol, own_ip, own_ip, port, secret)
-
-
-def for_role(peers: PeerSettings, role: str) -> PeerSettings:
-    """A host has up to two cache managers, and each takes three ports."""
-    return replace(peers, port=peers.port + 3) if peers.port and role == "decode" else peers

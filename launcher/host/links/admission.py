@@ -3,12 +3,29 @@
 import itertools
 import re
 from collections.abc import Container
+from dataclasses import replace
 
+from cache_manager.keys import digest
+from ipc.codec import encode
 from ipc.errors import Refused
 from ipc.messages import WorkerSettings
 from launcher.planning.plan import roles
+from launcher.protocol.front_ends import ModelTexts
 from launcher.protocol.hosts import Offer
 from launcher.settings.config import Config
+
+# A new first launcher may differ from the last in these, and still take over the other hosts' processes.
+_FIRST_HOSTS_OWN = {
+    *("host", "port", "metrics_port", "api_key", "api_server_count", "device_ids"),
+    *("listen", "advertise_address", "log_dir", "log_format", "log_prompts"),
+}
+
+
+def cluster_digest(config: Config, settings: WorkerSettings, texts: ModelTexts, content: bytes) -> bytes:
+    """Of all that other hosts' processes were started with."""
+    draft = settings.speculation.draft if settings.speculation else None
+    flags, files = config.model_dump(exclude=_FIRST_HOSTS_OWN), replace(texts, folder="", system_fingerprint="")
+    return digest(encode(flags), encode(files), content, draft.content if draft else b"")
 
 
 def check_offer(offer: Offer, config: Config, settings: WorkerSettings, content: bytes) -> None:

@@ -2,33 +2,21 @@
 
 import socket
 from collections.abc import Callable
-from dataclasses import is_dataclass
-from functools import cache
-from types import GenericAlias
 from typing import Any
 
 import zmq
-from pydantic import ConfigDict, TypeAdapter
 
 from ipc.channel import open_socket
-from ipc.codec import decode, encode
+from ipc.codec import encode
 from ipc.curve import secure_server, stretch, tcp_address
 from ipc.errors import Refused
-from launcher.control.supervision.units import Death
+from ipc.pump import Pump
 from launcher.host.links.addresses import split_address
-from launcher.host.pump import Pump
-from launcher.protocol.hosts import (
-    MAX_AGENT_FRAME_BYTES,
-    Join,
-    Leave,
-    Offer,
-    Printed,
-    Relayed,
-    Status,
-)
+from launcher.protocol.hosts import MAX_FRAME_BYTES, MAX_MESSAGE_BYTES, HostReport, Join, Leave, Mail, Offer
+from launcher.protocol.validation import decode_checked
 
 _HANDSHAKE_MS = 5000  # ZMQ buffers a stranger's bytes for this long.
-_FROM_AGENTS = (Join, Offer, Relayed, Status, Death, Printed, Leave)
+_FROM_HOSTS = (Join, Offer, Mail, HostReport, Leave)
 
 
 class Gate:
@@ -37,11 +25,10 @@ class Gate:
     def __init__(self, listen: str, token: str, deliver: Callable[[bytes, Any], None]) -> None:
         self._deliver = deliver
         self.secret = stretch(token)
-        self.dropped_frames = 0
         self._socket = open_socket(zmq.ROUTER)
         self._socket.router_mandatory, self._socket.handshake_ivl = True, _HANDSHAKE_MS
         # ZMQ closes the connection of a frame past this size without a word. Smaller excesses can be counted.
-        self._socket.maxmsgsize = 2 * MAX_AGENT_FRAME_BYTES
+        self._socket.maxmsgsize = 2 * MAX_FRAME_BYTES
         secure_server(self._socket, self.secret)
         host, port = split_address(listen, "--listen")
         try:
@@ -69,24 +56,16 @@ class Gate:
 
     def _receive(self, parts: list[bytes]) -> None:
         try:
-            message = _parse(*parts[1:])
+            message = _parse(parts[1:])
         except ValueError:
             message = None
-            self.dropped_frames += 1
         self._deliver(parts[0], message)
 
 
-def _parse(frame: bytes, *more: bytes) -> Any:
-    if more or len(frame) > MAX_AGENT_FRAME_BYTES or not isinstance(message := decode(frame), _FROM_AGENTS):
-        raise ValueError("not an agent's message")
-    for each in (message, message.message) if isinstance(message, Relayed) else (message,):
-        if not is_dataclass(each):
-            raise ValueError("not a message")
-        _checker(GenericAlias(list, type(each))).validate_python([each])
+def _parse(frames: list[bytes]) -> Any:
+    sizes = list(map(len, frames))
+    if max(sizes) > MAX_FRAME_BYTES or sum(sizes) > MAX_MESSAGE_BYTES:
+        raise ValueError("too large")
+    if not isinstance(message := decode_checked(b"".join(frames)), _FROM_HOSTS):
+        raise ValueError("not a host's message")
     return message
-
-
-@cache
-def _checker(list_of_kind: Any) -> TypeAdapter[Any]:
-    """Pydantic takes settings for a list of dataclasses, but not for one alone."""
-    return TypeAdapter(list_of_kind, config=ConfigDict(strict=True, revalidate_instances="always"))

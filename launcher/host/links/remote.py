@@ -1,53 +1,44 @@
-"""Another host, as the launcher sees it: the same calls as a `Host`, sent to its agent."""
+"""A joined host, as the first launcher sees it."""
 
-from dataclasses import replace
-
-from ipc.curve import tcp_address
-from ipc.messages import PeerSettings, RemotePools
-from launcher.host.links.addresses import for_role
 from launcher.host.links.gate import Gate
-from launcher.host.report import HostReport
-from launcher.planning.plan import ReplicaPlan
-from launcher.protocol.hosts import Kill, Offer, Relayed, StartManager, Status
+from launcher.monitor.processes import HostView
+from launcher.protocol.control import HostJoined, Record
+from launcher.protocol.front_ends import Standing
+from launcher.protocol.hosts import HostReport, Mail, Offer, Vitals
+from launcher.protocol.outbox import Outbox
 
 
 class RemoteHost:
     def __init__(self, node: str, offer: Offer, gate: Gate, connection: bytes) -> None:
-        self.name, self.offer, self.address = node, offer, offer.peers.host
-        self._gate, self.connection = gate, connection
-        self.status = Status(HostReport([], []), 0)
-        self.state = "up"  # or "leaving"
+        self.node, self._gate, self.connection = node, gate, connection
+        self.serves_clients, self.address = offer.serves_clients, offer.peers.host
+        self.offer = HostJoined(
+            node, offer.launcher, offer.inventory, offer.role, offer.workers, offer.peers, offer.first_host_address
+        )
+        self.outbox = Outbox(lambda envelopes: self._send(Mail(envelopes)))
+        self.report = HostReport([], [], [], Vitals())
+        self.is_leaving = self.is_vacated = False
         self.silent_s = 0.0
         self.is_connected = True  # as of the last send
+        self._record: Record | None = None
+        self._standing: Standing | None = None
 
     def tell(self, message: object) -> None:
+        self.outbox.flush()
+        self._send(message)
+
+    def share_record(self, record: Record | None) -> None:
+        if record and record is not self._record:
+            self._record = record
+            self.tell(record)
+
+    def share_standing(self, standing: Standing) -> None:
+        if standing != self._standing:
+            self._standing = standing
+            self.tell(standing)
+
+    def describe(self) -> HostView:
+        return HostView(self.node, self.node, self.address, "leaving" if self.is_leaving else "up", self.report)
+
+    def _send(self, message: object) -> None:
         self.is_connected &= self._gate.send(self.connection, message)
-
-    def start_replica(self, plan: ReplicaPlan) -> None:
-        self.tell(plan)
-
-    def start_manager(self, name: str) -> None:
-        self.tell(StartManager(name))
-
-    def send(self, name: str, message: object) -> None:
-        if isinstance(message, RemotePools):
-            message = replace(message, peer_address=self._as_seen_there(message.peer_address))
-        self.tell(Relayed(name, message))
-
-    def kill(self, name: str) -> None:
-        self.tell(Kill(name))
-
-    def report(self) -> HostReport:
-        return self.status.report
-
-    def free_bytes(self) -> int:
-        return self.status.free_bytes
-
-    def peers(self, role: str) -> PeerSettings:
-        return for_role(self.offer.peers, role)
-
-    def _as_seen_there(self, address: str) -> str:
-        """Only the launcher's host gives a wildcard as its address, and each agent knows where it reached that."""
-        for wildcard in ("0.0.0.0", "::"):
-            address = address.replace(tcp_address(wildcard, 0)[:-1], tcp_address(self.offer.launcher_address, 0)[:-1])
-        return address

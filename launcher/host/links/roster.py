@@ -1,179 +1,223 @@
-"""The cluster's hosts. It admits and loses them, and carries each call about a process to the host that has it."""
+"""The hosts that have joined the first. It admits and loses them, and carries their mail."""
 
 import asyncio
 import logging
+import secrets
+import socket
 import time
+from dataclasses import replace
 from typing import Any, Protocol
 
 from ipc.errors import Refused
 from ipc.messages import WorkerSettings
 from ipc.version import VERSION
-from launcher.control.supervision.units import Death
 from launcher.devices.inventory import Inventory
-from launcher.host.host import FLUSH_S, Listener
-from launcher.host.links.addresses import join_address, peer_settings
-from launcher.host.links.admission import check_offer, node_name
+from launcher.host.host import FLUSH_S
+from launcher.host.links.addresses import join_address, peer_settings, wildcard
+from launcher.host.links.admission import check_offer, cluster_digest, node_name
 from launcher.host.links.gate import Gate
-from launcher.host.links.own import OwnHost
 from launcher.host.links.remote import RemoteHost
-from launcher.planning.plan import OWN_NODE, HostSpec, ReplicaPlan
-from launcher.protocol.events import note
+from launcher.planning.plan import OWN_NODE
+from launcher.protocol.control import Expel, HostJoined, Record
+from launcher.protocol.events import Event
+from launcher.protocol.front_ends import ModelTexts, Standing
 from launcher.protocol.hosts import (
     BEAT_S,
     REFUSED,
     RETRY,
     STOP,
+    Admitted,
     Beat,
     Dismiss,
+    HostReport,
     Join,
     Leave,
+    Mail,
     Offer,
-    Printed,
-    Relayed,
-    Status,
     Welcome,
 )
-from launcher.protocol.names import worker_name
+from launcher.protocol.mail import Address, Envelope
+from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER, LAUNCHER
+from launcher.protocol.validation import decode_checked
 from launcher.settings.config import Config
 
 log = logging.getLogger(__name__)
+_MALFORMED = "it sent a malformed or oversized frame"
 
 
-class Events(Listener, Protocol):
-    def on_join(self, node: str, site: HostSpec, workers: int) -> None: ...
+class Listener(Protocol):
+    def note(self, event: Event) -> None: ...
+    def on_join(self, offer: HostJoined, record: Record | None) -> None: ...
     def on_leave(self, node: str) -> None: ...
     def on_loss(self, node: str, cause: str) -> None: ...
+    def on_envelope(self, envelope: Envelope) -> None: ...
+    def on_message(self, sender: Address, message: object) -> None: ...
+    def on_dropped_frame(self) -> None: ...
 
 
-class Hosts:
-    def __init__(self, config: Config, inventory: Inventory, events: Events) -> None:
-        self._config, self._events = config, events
-        self.own = OwnHost(config, inventory, events)
-        self.by_node: dict[str, OwnHost | RemoteHost] = {OWN_NODE: self.own}
+class Roster:
+    def __init__(self, config: Config, inventory: Inventory, listener: Listener) -> None:
+        self._config, self._listener = config, listener
+        self.own_name = socket.gethostname()
+        self._own = HostJoined(OWN_NODE, secrets.token_hex(16), inventory)
+        self.hosts: dict[str, RemoteHost] = {}  # by node
         self.gate: Gate | None = None
-        self._host_of: dict[str, OwnHost | RemoteHost] = {}  # by process name
         self._joined: dict[bytes, RemoteHost] = {}  # by connection
         self._welcome: Welcome | None = None  # Hosts are put off until it is set.
         self._content = b""
         self._beat_wait_s = 0.0
 
     @property
-    def dropped_frames(self) -> int:
-        return self.gate.dropped_frames if self.gate else 0
+    def own_address(self) -> str:
+        return self._own.peers.host if self._own.peers else ""
+
+    @property
+    def offers(self) -> list[HostJoined]:
+        return [self._own, *(host.offer for host in self.hosts.values())]
+
+    @property
+    def serving_hosts(self) -> int:
+        """Those that have front ends, and stay."""
+        return sum(host.serves_clients and not host.is_leaving for host in self.hosts.values())
+
+    @property
+    def is_drained(self) -> bool:
+        return all(host.report.is_drained or not host.serves_clients for host in self.hosts.values())
 
     def listen(self, address: str, token: str) -> Gate:
         config = self._config
         gate = self.gate = Gate(address, token, self._receive)
         protocol, port = config.cache_transfer_protocol, config.cache_transfer_port
-        self.own.peer_settings = peer_settings(protocol, gate.ip, config.advertise_address, port, gate.secret)
+        peers = peer_settings(protocol, gate.ip, config.advertise_address, port, gate.secret)
+        self._own = replace(self._own, peers=peers)
         log.info("hosts can join at %s", join_address(gate.ip, gate.port))
         return gate
 
-    def start(self, config: Config, settings: WorkerSettings, content: bytes) -> None:
-        self.own.settings, self._content = settings, content
-        self._welcome = Welcome(config.model_dump(exclude={"api_key"}), settings)
+    def open(self, config: Config, settings: WorkerSettings, texts: ModelTexts, content: bytes) -> None:
+        if self.gate:
+            cluster, flags = cluster_digest(config, settings, texts, content), config.model_dump(exclude={"api_key"})
+            self._welcome, self._content = Welcome(self._own.launcher, cluster, flags, settings, texts), content
 
-    def tick(self, elapsed_s: float) -> None:
-        self.own.tick(elapsed_s)
+    def tick(self, elapsed_s: float, record: Record | None) -> None:
         self._beat_wait_s -= elapsed_s
         if self._beat_wait_s <= 0:
             self._beat_wait_s = BEAT_S
-            for host in self._joined.values():
+            for host in self.hosts.values():
                 host.tell(Beat())
-        for host in list(self._joined.values()):
+                host.share_record(record)
+        for host in list(self.hosts.values()):
             host.silent_s += elapsed_s
-            if not host.is_connected:
+            if host.is_vacated and (host.report.is_drained or not host.serves_clients):
+                self._dismiss(host, Dismiss(STOP, "its requests have moved away"), "left with its host")
+            elif not host.is_connected:
                 self._lose(host, "its connection closed")
             elif host.silent_s > self._config.host_timeout:
                 self._lose(host, f"it was silent for --host-timeout ({self._config.host_timeout:g} s)")
 
-    def dismiss(self, node: str, then: str, reason: str) -> None:
-        """Nothing more of this host's session is delivered."""
-        host = self.by_node.pop(node)
-        assert isinstance(host, RemoteHost)
-        self._joined.pop(host.connection).tell(Dismiss(then, reason))
-        self._host_of = {name: each for name, each in self._host_of.items() if each is not host}
+    def deliver(self, envelope: Envelope, record: Record | None) -> None:
+        if host := self.hosts.get(envelope.node):
+            if envelope.receiver == LAUNCHER:  # No host runs a process that its own copy does not name.
+                host.share_record(record)
+            host.outbox.post(envelope)
 
-    async def close(self, failure: str | None) -> None:
-        """Each agent gets the time to stop its processes and hang up."""
+    def publish(self, standing: Standing) -> None:
+        for host in self.hosts.values():
+            host.share_standing(standing)
+
+    def note_vacated(self, node: str) -> None:
+        if host := self.hosts.get(node):
+            host.is_vacated = True
+
+    def expel(self, expulsion: Expel) -> None:
+        if expulsion.is_malformed:
+            self._listener.on_dropped_frame()
+        if host := self.hosts.get(expulsion.node):
+            self._lose(host, expulsion.cause)
+
+    async def close(self, dismissal: Dismiss) -> None:
+        """Each host gets the time to act on it and hang up."""
         self._welcome, deadline = None, time.monotonic() + FLUSH_S
-        while any(host.is_connected for host in self._joined.values()) and time.monotonic() < deadline:
-            for host in self._joined.values():
-                host.tell(Dismiss(RETRY if failure else STOP, failure or "the cluster has stopped"))
+        while any(host.is_connected for host in self.hosts.values()) and time.monotonic() < deadline:
+            for host in self.hosts.values():
+                host.tell(dismissal)
             await asyncio.sleep(0.05)
         if self.gate:
             self.gate.close()
-        await self.own.close(flush=not failure)
-
-    # For the supervisor and the router
-
-    def start_replica(self, plan: ReplicaPlan) -> None:
-        host = self.by_node[plan.node]
-        self._host_of |= {worker_name(plan.name, rank): host for rank in range(len(plan.devices))}
-        host.start_replica(plan)
-
-    def start_manager(self, name: str, node: str) -> None:
-        self._host_of[name] = self.by_node[node]
-        self.by_node[node].start_manager(name)
-
-    def send(self, name: str, message: object) -> None:
-        if host := self._host_of.get(name):
-            host.send(name, message)
-
-    def kill(self, name: str) -> None:
-        if host := self._host_of.get(name):
-            host.kill(name)
 
     # From the gate
 
     def _receive(self, connection: bytes, message: Any) -> None:
         assert self.gate
+        if message is None:
+            self._listener.on_dropped_frame()
         if host := self._joined.get(connection):
             self._hear(host, message)
         elif message:
             try:
-                self.gate.send(connection, self._greet(self.gate, connection, message))
+                self._greet(self.gate, connection, message)
             except Refused as error:
-                note("refused", "cluster", f"a host was refused. {error}", logging.WARNING)
+                self._listener.note(Event("refused", "cluster", f"a host was refused. {error}", logging.WARNING))
                 self.gate.send(connection, Dismiss(REFUSED, str(error)))
 
-    def _greet(self, gate: Gate, connection: bytes, message: object) -> Welcome | Beat | Dismiss:
+    def _greet(self, gate: Gate, connection: bytes, message: object) -> None:
         if isinstance(message, Join) and message.version != VERSION:
             raise Refused(f"It has Paddock {message.version}, and the launcher {VERSION}: install the same on both.")
         if not self._welcome:
-            return Dismiss(RETRY, "the launcher is not taking hosts now")
-        if isinstance(message, Join):
-            return self._welcome
-        if not isinstance(message, Offer):
-            return Dismiss(RETRY, "the launcher has given this host up as lost")
-        check_offer(message, self._config, self._welcome.settings, self._content)
-        for earlier in [host for host in self._joined.values() if host.offer.agent == message.agent]:
-            self._lose(earlier, "it has stopped its workers and joined again")
-        self.own.was_reached_at(message.launcher_address)
-        host = RemoteHost(node_name(message.name, {self.own.name, *self.by_node}), message, gate, connection)
-        self.by_node[host.name] = self._joined[connection] = host
-        note("joined", host.name, f"host {host.name} has joined from {host.address}")
-        self._events.on_join(host.name, HostSpec(message.inventory, message.role), message.workers)
-        return Beat()
+            gate.send(connection, Dismiss(RETRY, "the launcher is not taking hosts now"))
+        elif isinstance(message, Join):
+            gate.send(connection, self._welcome)
+        elif isinstance(message, Offer):
+            check_offer(message, self._config, self._welcome.settings, self._content)
+            self._admit(gate, connection, message)
+        else:
+            gate.send(connection, Dismiss(RETRY, "the launcher has given this host up as lost"))
+
+    def _admit(self, gate: Gate, connection: bytes, offer: Offer) -> None:
+        for earlier in [host for host in self.hosts.values() if host.offer.launcher == offer.launcher]:
+            self._lose(earlier, "it has joined again")
+        # Mooncake's engine must know its own address. Over ZMQ, each host can use the one that works for it.
+        if (own := self._own.peers) and own.protocol == "mooncake" and own.host == wildcard(own.host):
+            self._own = replace(self._own, peers=replace(own, host=offer.first_host_address))
+            self._listener.on_join(self._own, None)
+        host = RemoteHost(node_name(offer.node or offer.name, {self.own_name, *self.hosts}), offer, gate, connection)
+        self.hosts[host.node] = self._joined[connection] = host
+        host.tell(Admitted(host.node))
+        self._listener.note(Event("joined", host.node, f"host {host.node} has joined from {host.address}"))
+        self._listener.on_join(host.offer, offer.record)
 
     def _hear(self, host: RemoteHost, message: object) -> None:
         host.silent_s = 0.0
         match message:
-            case Relayed() if self._host_of.get(message.name) is host:
-                self._events.on_message(message.name, message.message)
-            case Death() if self._host_of.get(message.name) is host:
-                self._events.on_death(message)
-            case Printed(name, text):
-                self._events.on_line(name if self._host_of.get(name) is host else f"{name}@{host.name}", text)
-            case Status():
-                host.status = message
-            case Leave():
-                host.state = "leaving"
-                self._events.on_leave(host.name)
+            case Mail():
+                self._sort(host, message.envelopes)
+            case HostReport():
+                host.report = message
+            case Leave() if not host.is_leaving:
+                host.is_leaving = True
+                self._listener.on_leave(host.node)
             case None:  # What the frame should have said cannot be known.
-                self._lose(host, "it sent a malformed or oversized frame")
+                self._lose(host, _MALFORMED)
+
+    def _sort(self, host: RemoteHost, envelopes: list[Envelope]) -> None:
+        for envelope in envelopes:
+            try:
+                if envelope.sender in (FIRST_LAUNCHER, CONTROLLER):
+                    raise ValueError("only the first host has these")
+                message = None if envelope.receiver == CONTROLLER else decode_checked(envelope.data)
+            except ValueError:
+                self.expel(Expel(host.node, _MALFORMED, is_malformed=True))
+                return
+            if message is None:
+                self._listener.on_envelope(Envelope(host.node, envelope.sender, CONTROLLER, envelope.data))
+            else:
+                self._listener.on_message(Address(host.node, envelope.sender), message)
 
     def _lose(self, host: RemoteHost, cause: str) -> None:
-        note("lost", host.name, f"host {host.name} is lost: {cause}", logging.ERROR)
-        self.dismiss(host.name, RETRY, cause)
-        self._events.on_loss(host.name, f"was lost with its host: {cause}")
+        self._listener.note(Event("lost", host.node, f"host {host.node} is lost: {cause}", logging.ERROR))
+        self._dismiss(host, Dismiss(RETRY, cause), f"was lost with its host: {cause}")
+
+    def _dismiss(self, host: RemoteHost, dismissal: Dismiss, cause: str) -> None:
+        """Nothing more of this host's session is delivered."""
+        del self.hosts[host.node], self._joined[host.connection]
+        host.tell(dismissal)
+        self._listener.on_loss(host.node, cause)

@@ -1,4 +1,4 @@
-"""An agent's connection to its launcher, for one session."""
+"""A joined host's connection to the first launcher, for one session."""
 
 import logging
 import socket
@@ -12,8 +12,8 @@ from zmq.utils.monitor import parse_monitor_message
 from ipc.channel import open_socket
 from ipc.codec import decode, encode
 from ipc.curve import secure_client, tcp_address
-from launcher.host.pump import Pump
-from launcher.protocol.hosts import MAX_LAUNCHER_FRAME_BYTES
+from ipc.pump import Pump
+from launcher.protocol.hosts import MAX_FRAME_BYTES, MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
 _CONNECT_S = 3.0
@@ -37,7 +37,7 @@ class Uplink:
         self.silent_s = 0.0  # The owner adds to it.
         self._socket = open_socket(zmq.DEALER)
         self._socket.ipv6 = ":" in ip
-        self._socket.maxmsgsize = MAX_LAUNCHER_FRAME_BYTES
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.reconnect_ivl = -1
         secure_client(self._socket, secret)
         self._monitor = Pump(self._socket.get_monitor_socket(), self._note_event)
@@ -46,8 +46,10 @@ class Uplink:
 
     def send(self, message: object) -> None:
         if not self._socket.closed:
+            data = encode(message)
+            frames = [data[start : start + MAX_FRAME_BYTES] for start in range(0, len(data), MAX_FRAME_BYTES)]
             with suppress(zmq.Again):  # The connection has broken, and the monitor says so.
-                self._socket.send(encode(message), zmq.DONTWAIT)
+                self._socket.send_multipart(frames, zmq.DONTWAIT)
             self._pump.read_soon()
 
     def close(self) -> None:

@@ -3,7 +3,6 @@
 import math
 from copy import copy
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +18,7 @@ from worker.models.images import (
     PixelRules,
     Resizable,
     Slot,
+    Tokenize,
     bounded,
     given_options,
     pixel_rules,
@@ -81,7 +81,7 @@ def read_settings(config: Config) -> PaddleOcrSettings:
 
 
 class Preprocessor:
-    def __init__(self, folder: Path, config: Config) -> None:
+    def __init__(self, config: Config, tokenize: Tokenize) -> None:
         self._settings = read_settings(config)
         self.settings = repr(self._settings).encode()
         self._most_tokens = self._settings.most_tokens_on_request

@@ -4,7 +4,6 @@ import math
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +19,11 @@ from worker.models.images import (
     PixelRules,
     Resizable,
     Slot,
+    Tokenize,
     bounded,
     given_options,
     pixel_rules,
 )
-from worker.models.tokenizer import load_tokenizer
-from worker.models.tokenizer_files import read_tokenizer
 
 LONGEST_EDGE = 4096  # whatever the settings say
 BORDER, OVERVIEW = "<fake_token_around_image>", "<global-img>"
@@ -72,13 +70,12 @@ def read_settings(config: Config) -> SmolVlmSettings:
 
 
 class Preprocessor:
-    def __init__(self, folder: Path, config: Config) -> None:
+    def __init__(self, config: Config, tokenize: Tokenize) -> None:
         self._settings = read_settings(config)
         self.settings = repr(self._settings).encode()
         self.placeholder = count({"image_token_id": 128257} | config, "image_token_id", least=0)
         self.reserved = frozenset([self.placeholder])
-        tokenizer = load_tokenizer(read_tokenizer(folder, count(section(config, "text_config"), "vocab_size")))
-        self._tokenize = cache(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
+        self._tokenize = cache(tokenize)
 
     def with_options(self, options: Config) -> "Preprocessor":
         given, settings = given_options(options, "size", "do_image_splitting"), self._settings

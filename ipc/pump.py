@@ -8,7 +8,7 @@ import zmq
 
 from ipc.channel import frames
 
-_MESSAGES_PER_TURN = 256  # Then HTTP gets its turn.
+_MESSAGES_PER_TURN = 256  # Then the loop's other work gets its turn.
 
 
 class Pump:

@@ -1,0 +1,57 @@
+"""The controller's process: it reads envelopes, lets the `Controller` decide, and sends each turn's effects as one."""
+
+import gc
+from collections.abc import Iterator
+from itertools import islice
+
+from ipc.child import IDLE_POLL_MS, Child, run_child, set_title
+from ipc.codec import decode, encode
+from launcher.control.controller import Controller
+from launcher.planning.plan import OWN_NODE
+from launcher.protocol.control import Expel, Govern
+from launcher.protocol.mail import Address, Envelope
+from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
+from launcher.protocol.validation import decode_checked
+from launcher.settings.rules import Resolved
+
+_FRAMES_PER_TURN = 16
+
+
+def _open(frames: Iterator[list[Envelope]], malformed: list[str]) -> Iterator[tuple[Address, object]]:
+    for frame in frames:
+        for envelope in frame:
+            sender = Address(envelope.node, envelope.sender)
+            if envelope.node == OWN_NODE:
+                yield sender, decode(envelope.data)
+                continue
+            try:
+                message = decode_checked(envelope.data)
+            except ValueError:
+                malformed.append(envelope.node)
+            else:
+                if envelope.node not in malformed:
+                    yield sender, message
+
+
+def main(child: Child) -> None:
+    line, task = child.launcher, child.await_task(Govern)
+    set_title(CONTROLLER)
+    child.pulse.begin_watch()
+    config = Resolved.model_validate(task.config | {"may_shorten": task.may_shorten})
+    controller = Controller(task, config.model_copy(update={"draft": task.draft}), child.pulse)
+    gc.freeze()
+    while True:
+        child.pulse.note_work()
+        malformed: list[str] = []
+        effects = controller.handle(_open(islice(line.receive(), _FRAMES_PER_TURN), malformed))
+        envelopes = [Envelope(to.node, CONTROLLER, to.name, encode(message)) for to, message in effects]
+        for node in malformed:
+            expulsion = Expel(node, "it sent a malformed or oversized frame", is_malformed=True)
+            envelopes.append(Envelope(OWN_NODE, CONTROLLER, FIRST_LAUNCHER, encode(expulsion)))
+        if envelopes:
+            line.send(envelopes)
+        line.socket.poll(IDLE_POLL_MS)
+
+
+if __name__ == "__main__":
+    run_child("spare controller", main)

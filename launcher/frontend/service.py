@@ -1,0 +1,92 @@
+"""The rest of the cluster, as a front end's routes see it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from launcher.frontend.deadlines import move_on_after
+from launcher.frontend.errors import ApiError, unavailable
+from launcher.frontend.journals import Journals, new_id
+from launcher.frontend.model import ServedModel
+from launcher.protocol.control import Restart, Scale
+from launcher.protocol.events import Answer, Json, Query
+from launcher.protocol.front_ends import AWAITS_HOST, Standing, StopCluster
+from launcher.protocol.jobs import Recall
+from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
+
+ANSWER_DEADLINE_S = 5.0
+
+
+class Service:
+    def __init__(self, standing: Standing, send: Callable[[str, object], None]) -> None:
+        """`send` takes the receiver's name, and a message."""
+        self.standing, self._send = standing, send
+        self.model: ServedModel | None = None  # The model's routes answer 503 until it is set.
+        self.journals = Journals(partial(send, CONTROLLER))
+        self._answers: dict[int, asyncio.Future[Answer]] = {}
+        self._changes: dict[int, Restart | Scale] = {}
+
+    # For the routes. Each raises `ApiError`.
+
+    async def query(self, topic: str, **arguments: object) -> Json:
+        return await self._ask_first_launcher(Query(new_id(), topic, arguments))
+
+    async def stop(self) -> None:
+        """Returns once the cluster has begun to drain."""
+        await self._ask_first_launcher(StopCluster(new_id()))
+
+    async def change(self, request: Restart | Scale) -> None:
+        """Waits for its end. The controller keeps the deadline, and the launcher one for the controller."""
+        if reason := self._why_it_cannot_change():
+            raise unavailable(reason)
+        self._changes[request.id] = request
+        try:
+            await self._ask(CONTROLLER, request)
+        finally:
+            del self._changes[request.id]
+
+    # From the launcher
+
+    def set_model(self, model: ServedModel) -> None:
+        self.model = replace(model, max_model_len=self.standing.max_model_len or model.max_model_len)
+
+    def set_standing(self, standing: Standing) -> None:
+        self.standing = standing
+        if self.model:
+            self.set_model(self.model)
+        if reason := self._why_it_cannot_change():
+            for change in self._changes:
+                self.hear_answer(Answer(change, status=503, error=reason))
+
+    def recall(self, recall: Recall) -> None:
+        self.journals.recall(recall)
+        for change in self._changes.values():
+            if not self._answers[change.id].done():
+                self._send(CONTROLLER, change)
+
+    def hear_answer(self, answer: Answer) -> None:
+        if (awaited := self._answers.get(answer.id)) and not awaited.done():
+            awaited.set_result(answer)
+
+    def _why_it_cannot_change(self) -> str | None:
+        """A cluster that waits for a host can still be restarted or scaled."""
+        return None if self.standing.unready == AWAITS_HOST else self.standing.unready
+
+    async def _ask_first_launcher(self, question: Query | StopCluster) -> Json:
+        with move_on_after(ANSWER_DEADLINE_S):
+            return await self._ask(FIRST_LAUNCHER, question)
+        raise unavailable(
+            f"The first host has not answered for {ANSWER_DEADLINE_S:g} s: see that `paddock serve` runs."
+        )
+
+    async def _ask(self, receiver: str, question: Query | StopCluster | Restart | Scale) -> Json:
+        self._answers[question.id] = asyncio.get_running_loop().create_future()
+        try:
+            self._send(receiver, question)
+            answer = await self._answers[question.id]
+        finally:
+            del self._answers[question.id]
+        if answer.error:
+            raise unavailable(answer.error) if answer.status == 503 else ApiError(answer.status, answer.error)
+        return answer.body

@@ -1,0 +1,261 @@
+"""The first host's launcher. Beside its own host, it runs the controller, admits other hosts, and keeps the log."""
+
+import asyncio
+import logging
+import os
+from dataclasses import replace
+
+from ipc.codec import decode, encode
+from ipc.errors import Refused
+from launcher.devices.inventory import take_inventory
+from launcher.host.assembly import Assembly
+from launcher.host.clock import TICK_S, Clock
+from launcher.host.controller_keeper import ControllerKeeper
+from launcher.host.host import Host
+from launcher.host.links.roster import Roster
+from launcher.host.ports import Ports
+from launcher.log.console import stage
+from launcher.log.forwarding import log_line
+from launcher.model.files import ModelFiles, worker_settings
+from launcher.monitor.monitor import Monitor
+from launcher.monitor.processes import HostView
+from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, lay_out
+from launcher.protocol.control import Expel, Govern, Health, HostJoined, HostLeaving, HostLost, Record, Tick, Vacated
+from launcher.protocol.events import Answer, Event, Figures, LogLine, Query, Stage
+from launcher.protocol.front_ends import DRAINING, STARTING, ModelTexts, Standing, StopCluster, hash_keys
+from launcher.protocol.hosts import RESET, RETRY, STOP, Dismiss, HostReport
+from launcher.protocol.mail import Address, Envelope
+from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
+from launcher.settings.config import Config
+
+log = logging.getLogger(__name__)
+_BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
+
+
+class FirstLauncher:
+    def __init__(self, config: Config, ports: Ports) -> None:
+        self._config, self._ports, self._clock = config, ports, Clock()
+        inventory = self.inventory = take_inventory(config.device, config.device_ids, count_workers(config))
+        self._host = Host(config, inventory, ports, self._route)
+        self._controller = ControllerKeeper(
+            self._host.processes,
+            make_task=self._controllers_task,
+            on_start=self._on_new_controller,
+            deliver=self._deliver,
+            hear=lambda message: self._hear(Address(OWN_NODE, CONTROLLER), message),
+        )
+        self.roster = Roster(config, inventory, self)
+        self.assembly = Assembly(config, self._clock, self.roster, self._controller)
+        self._monitor = Monitor(config, lambda: self._clock.now, self._describe_hosts, self._send)
+        self._standing = Standing(hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY")))
+        self._task: Govern | None = None  # once the model is here
+        self._drain_until: float | None = None
+        self._only_leaves = False  # The other hosts are to keep their processes, and wait for a new first launcher.
+        self._controlled_at = 0.0
+        self._failure: str | None = None
+        if config.nnodes == 1 and inventory.devices:
+            lay_out(config, {OWN_NODE: HostSpec(inventory)})  # Refuse a layout before the model is fetched.
+            self._host.workers.keep_spares(min(count_workers(config), inventory.threads))  # They import meanwhile.
+        self._controller.service.keep_spare()
+        self._publish()
+
+    # Its life
+
+    def start(self, files: ModelFiles, texts: ModelTexts, content: bytes) -> None:
+        """`content` is the digest of the weights."""
+        config, settings = files.settings, worker_settings(files)
+        self._host.workers.settings = settings
+        self._host.front_ends.set_model(texts)
+        self._monitor.weights, self._monitor.quantization = files.weights, files.quantization
+        self._task = Govern(
+            epoch=0,
+            now=0.0,
+            config=config.model_dump(exclude={"api_key"}),
+            may_shorten=config.may_shorten,
+            draft=config.draft,
+            vocab_size=files.vocab_size,
+            content=content,
+            hosts=[],
+        )
+        self.roster.open(config, settings, texts, content)
+        self.assembly.begin()
+
+    async def supervise(self, ready: asyncio.Event) -> str | None:
+        """Keep time until the cluster has drained, or has failed. Returns the cause of a failure. Raises `Refused`."""
+        clock, controller = self._clock, self._controller
+        while not (failure := self._find_failure()):
+            is_calm = ready.is_set() and controller.health and not controller.health.is_recovering
+            elapsed_s = await clock.tick(TICK_S if is_calm and self._drain_until is None else _BRISK_TICK_S)
+            if self._drain_until is not None and (clock.now >= self._drain_until or self._is_drained()):
+                return None
+            self._host.tick(elapsed_s)
+            self.roster.tick(elapsed_s, controller.record)
+            self.assembly.tick()
+            controller.service.tick(elapsed_s)
+            controller.tell(Tick(clock.now))
+            self._monitor.tick()
+            if self._host.front_ends.has_served:
+                ready.set()
+            if is_calm and self._config.spares and self._host.workers.are_serving:
+                controller.service.keep_spare()
+        return failure
+
+    def stop(self, *, at_once: bool = False, may_be_replaced: bool = False) -> None:
+        """With `may_be_replaced`, the cluster goes on if another host serves clients."""
+        if at_once:
+            self._drain_until = self._clock.now
+        elif self._drain_until is None:
+            self._drain_until = self._clock.now + self._config.drain_timeout
+            self._only_leaves = may_be_replaced and self.roster.serving_hosts > 0
+            text = f"stopping, once {self._monitor.open_requests} open request(s) have finished"
+            if self._only_leaves:
+                text = "leaving, once this host's requests have finished; the other hosts wait for a new first host"
+            self.note(Event("stopping", "cluster", text, details="; a second signal stops at once"))
+            self._host.front_ends.drain()
+            self._publish()
+
+    def fail(self, cause: str) -> None:
+        self._failure = self._failure or cause
+
+    async def close(self, failure: str | None) -> None:
+        self._controller.service.stop()
+        self._ports.close()
+        if self._only_leaves and not failure:
+            dismissal = Dismiss(RETRY, "the first host is leaving")
+        else:
+            dismissal = Dismiss(RESET, failure) if failure else Dismiss(STOP, "the cluster has stopped")
+        reason = failure or "The cluster stopped before this request had finished."
+        await asyncio.gather(self.roster.close(dismissal), self._host.close(reason, flush=not failure))
+
+    @property
+    def has_served(self) -> bool:
+        return self._standing.has_served
+
+    def _is_drained(self) -> bool:
+        return self._host.front_ends.is_drained and (self._only_leaves or self.roster.is_drained)
+
+    def _find_failure(self) -> str | None:
+        controller, front_ends, health = self._controller, self._host.front_ends, self._controller.health
+        if refusal := front_ends.unfit or (health and health.is_refusal and health.fatal):
+            raise Refused(refusal)
+        if controller.service.is_ready or not self.assembly.is_over:
+            self._controlled_at = self._clock.now
+        elif self._clock.now > self._controlled_at + self._config.startup_timeout:
+            last = f"; the last {controller.last_death.cause}" if controller.last_death else ""
+            self.fail(f"No controller has been ready for --startup-timeout ({self._config.startup_timeout:g} s){last}.")
+        fatal = health.fatal if health else None
+        return self._failure or fatal or self.assembly.failure or controller.failure or front_ends.failure
+
+    # The controller
+
+    def _controllers_task(self) -> Govern:
+        assert self._task
+        return replace(self._task, now=self._clock.now, hosts=self.roster.offers)
+
+    def _on_new_controller(self) -> None:
+        for host in self.roster.hosts.values():
+            if host.is_leaving:
+                self._controller.tell(HostLeaving(host.node))
+        self._controller.tell(Tick(self._clock.now))
+
+    def _publish(self) -> None:
+        """Tell every front end how the cluster stands, if that has changed."""
+        health, record = self._controller.health, self._controller.record
+        is_draining = self._drain_until is not None and not self._only_leaves
+        standing = replace(
+            self._standing,
+            logs_prompts=self._config.log_prompts,
+            has_served=bool(health and health.has_served),
+            unready=DRAINING if is_draining else health.unready if health else STARTING,
+            is_draining=is_draining,
+            max_model_len=health.max_model_len if health else None,
+            workers=-(-(record.workers if record else count_workers(self._config)) // (1 + self.roster.serving_hosts)),
+        )
+        if standing != self._standing or not self._host.front_ends.services:
+            self._standing = standing
+            self._host.front_ends.set_standing(standing)
+        self.roster.publish(standing)
+        self._monitor.has_served, self._monitor.is_draining = standing.has_served, is_draining
+
+    # Mail
+
+    def _route(self, envelope: Envelope) -> None:
+        """From a process of this host."""
+        if envelope.receiver == CONTROLLER:
+            self._controller.post(envelope)
+        else:
+            self._hear(Address(OWN_NODE, envelope.sender), decode(envelope.data))
+
+    def _deliver(self, envelope: Envelope) -> None:
+        if envelope.node == OWN_NODE:
+            self._host.deliver(envelope)
+        else:
+            self.roster.deliver(envelope, self._controller.record)
+
+    def _send(self, to: Address, message: object) -> None:
+        if to.name == CONTROLLER:
+            self._controller.tell(message)
+        else:
+            self._deliver(Envelope(to.node, FIRST_LAUNCHER, to.name, encode(message)))
+
+    def _hear(self, sender: Address, message: object) -> None:
+        match message:
+            case LogLine():
+                log_line(message)
+            case Figures():
+                self._monitor.take_in(sender, message)
+            case Query():
+                self._monitor.answer(sender, message)
+            case Event():
+                self.note(message)
+            case StopCluster():
+                self.stop()
+                self._send(sender, Answer(message.id))
+            case _ if sender == (OWN_NODE, CONTROLLER):
+                self._hear_controller(sender, message)
+
+    def _hear_controller(self, sender: Address, message: object) -> None:
+        match message:
+            case Health() | Record():
+                self._monitor.expect(sender)
+                self._publish()
+            case Stage():
+                stage(message.name, message.detail)
+            case Vacated():
+                self.roster.note_vacated(message.node)
+            case Expel() if message.node == OWN_NODE:
+                self.fail(f"The first host cannot go on: {message.cause}.")
+            case Expel():
+                self.roster.expel(message)
+
+    def _describe_hosts(self) -> list[HostView]:
+        own = HostView(OWN_NODE, self.roster.own_name, self.roster.own_address, "up", self._own_report())
+        return [own, *(host.describe() for host in self.roster.hosts.values())]
+
+    def _own_report(self) -> HostReport:
+        return self._host.report([self._controller.service])
+
+    # From the roster
+
+    def note(self, event: Event) -> None:
+        self._monitor.note(event)
+
+    def on_join(self, offer: HostJoined, record: Record | None) -> None:
+        self.assembly.consider(record)
+        self._publish()
+        self._controller.tell(offer)
+
+    def on_leave(self, node: str) -> None:
+        self._controller.tell(HostLeaving(node))
+
+    def on_loss(self, node: str, cause: str) -> None:
+        self._controller.tell(HostLost(node, cause))
+
+    def on_envelope(self, envelope: Envelope) -> None:
+        self._controller.post(envelope)
+
+    def on_message(self, sender: Address, message: object) -> None:
+        self._hear(sender, message)
+
+    def on_dropped_frame(self) -> None:
+        self._monitor.add({"cluster": {"": {"dropped_frames": 1}}})

@@ -1,0 +1,142 @@
+"""This host's front ends: how many there are, and what each must be told when it starts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ipc.codec import decode
+from launcher.host.ports import Ports
+from launcher.host.processes import Processes
+from launcher.host.services import Service
+from launcher.protocol.control import Death, FrontEndGone
+from launcher.protocol.events import LogLine
+from launcher.protocol.front_ends import DRAINING, Close, Drained, ModelTexts, Serve, Serving, Standing, Unfit
+from launcher.protocol.jobs import Recall
+from launcher.protocol.mail import Envelope
+from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER, FRONT_END_MODULE, LAUNCHER, front_end_name
+from launcher.settings.config import Config
+from launcher.settings.rules import count_front_ends
+
+
+class FrontEnds:
+    def __init__(
+        self,
+        config: Config,
+        threads: int,
+        processes: Processes,
+        ports: Ports | None,
+        *,
+        post: Callable[[Envelope], None],
+        tell: Callable[[str, object], None],
+        on_line: Callable[[LogLine], None],
+    ) -> None:
+        """A host without `ports` has none. `tell` takes the receiver's name, and a message from this launcher."""
+        self._config, self._threads, self._processes, self._ports = config, threads, processes, ports
+        self._post, self._tell, self._on_line = post, tell, on_line
+        self.node = ""
+        self.services: dict[str, Service] = {}
+        self.has_served = False
+        self.unfit: str | None = None  # why they cannot use the model's files
+        self.failure: str | None = None  # why one ended before any had served
+        self._model: ModelTexts | None = None
+        self._standing: Standing | None = None
+        self._recall: Recall | None = None
+        self._is_leaving = False
+        self._drained: set[str] = set()
+
+    @property
+    def is_drained(self) -> bool:
+        is_draining = self._is_leaving or bool(self._standing and self._standing.is_draining)
+        return is_draining and all(name in self._drained or not each.is_ready for name, each in self.services.items())
+
+    def set_model(self, model: ModelTexts) -> None:
+        self._model = model
+        self._tell_all(model)
+
+    def set_standing(self, standing: Standing) -> None:
+        """The first call starts them. Their number never falls, since each has clients."""
+        count = max(count_front_ends(self._config, standing.workers, self._threads), len(self.services))
+        standing, last = replace(standing, front_ends=count), self._standing
+        if last and last.has_served and not (standing.has_served or standing.is_draining):
+            # A new first launcher has yet to take over. Requests wait for that, as they did while it was away.
+            standing = replace(standing, has_served=True, unready=None, max_model_len=last.max_model_len)
+        self._standing = replace(standing, is_draining=True, unready=DRAINING) if self._is_leaving else standing
+        self._tell_all(self._standing)
+        while self._ports and len(self.services) < count:
+            self._add(self._ports)
+
+    def drain(self) -> None:
+        """This host's alone, as it leaves."""
+        self._is_leaving = True
+        if self._standing:
+            self.set_standing(self._standing)
+
+    def recall(self, recall: Recall | None) -> None:
+        """With None, the next call counts as a new controller's, whichever it names."""
+        if recall and not (self._recall and self._recall.epoch == recall.epoch):
+            self._tell_all(recall)
+        self._recall = recall
+
+    def tick(self, elapsed_s: float) -> None:
+        for service in self.services.values():
+            service.tick(elapsed_s)
+
+    def close(self, reason: str) -> None:
+        for service in self.services.values():
+            service.let_end()
+            service.send(Close(reason))
+
+    def _tell_all(self, message: object) -> None:
+        for service in self.services.values():
+            service.send(message)
+
+    def _add(self, ports: Ports) -> None:
+        name = front_end_name(len(self.services))
+        self.services[name] = Service(
+            name,
+            FRONT_END_MODULE,
+            self._processes,
+            node=self.node,
+            descriptors=[each.fileno() for each in (ports.listener, ports.metrics) if each],
+            on_start=self._on_start,
+            on_envelope=self._on_envelope,
+            on_end=self._on_end,
+            report=lambda message: self._tell(FIRST_LAUNCHER, message),
+        )
+        self.services[name].start()
+
+    def _on_start(self, service: Service) -> None:
+        assert self._ports and self._standing
+        ports = self._ports
+        task = Serve(
+            name=service.name,
+            listener=ports.listener.fileno(),
+            metrics_listener=ports.metrics.fileno() if ports.metrics else None,
+            owner_token=ports.owner_token,
+            is_first_host=not self.node,
+            allowed_origins=self._config.allowed_origins,
+            standing=self._standing,
+            model=self._model,
+        )
+        service.send(task)
+        if self._recall:
+            service.send(self._recall)
+
+    def _on_envelope(self, service: Service, envelope: Envelope) -> None:
+        if envelope.receiver != LAUNCHER:
+            self._post(envelope)
+            return
+        match message := decode(envelope.data):
+            case LogLine():
+                self._on_line(replace(message, source=service.name))
+            case Serving():
+                service.is_ready = self.has_served = True
+            case Unfit():
+                self.unfit = message.reason
+            case Drained():
+                self._drained.add(service.name)
+
+    def _on_end(self, service: Service, death: Death) -> None:
+        self._drained.discard(service.name)
+        self._tell(CONTROLLER, FrontEndGone(service.name))
+        if not (self.has_served or death.cause.startswith(("was killed", "hung"))):  # It would fail again.
+            self.failure = f"Start-up failed: {service.name} {death.cause}."

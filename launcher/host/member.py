@@ -1,0 +1,106 @@
+"""A joined host's part in one cluster. It outlasts the sessions, and so the first launchers, that it takes part in."""
+
+import logging
+
+from launcher.host.host import Host
+from launcher.host.joining import Joining, Prepared
+from launcher.host.links.addresses import peer_settings
+from launcher.host.links.session import Session
+from launcher.host.ports import Ports
+from launcher.protocol.control import Record
+from launcher.protocol.front_ends import Standing
+from launcher.protocol.hosts import BEAT_S, Admitted, Leave, Mail, Offer, Welcome
+from launcher.protocol.mail import Envelope
+
+log = logging.getLogger(__name__)
+
+
+class Member:
+    def __init__(
+        self, launcher: str, joining: Joining, prepared: Prepared, welcome: Welcome, ports: Ports | None
+    ) -> None:
+        """`launcher` is this process's random id."""
+        self._launcher, self._joining, self._prepared, self._ports = launcher, joining, prepared, ports
+        self.config, self.cluster = prepared.config, welcome.cluster
+        self.host = Host(prepared.config, prepared.inventory, ports, self._post, self._report)
+        self.host.workers.settings = prepared.settings
+        self.host.front_ends.set_model(welcome.model)
+        self.session: Session | None = None  # while it is admitted
+        self.away_s = 0.0  # since it last was
+        self.replaced: set[str] = set()  # first launchers that it must never obey again
+        self._first_launcher: str | None = None
+        self._record: Record | None = None
+        self._is_leaving = self._has_announced = False
+        self._report_wait_s = 0.0
+
+    def offer(self, welcome: Welcome, own_ip: str, first_host_ip: str, secret: bytes) -> Offer:
+        config, inventory, files = self.config, self._prepared.inventory, self._prepared.files
+        protocol, port = config.cache_transfer_protocol, config.cache_transfer_port
+        return Offer(
+            launcher=self._launcher,
+            name=self._joining.name,
+            role=self._joining.role,
+            inventory=inventory,
+            # Unless they are named, a CPU's devices are only the most that its cores can be split into.
+            workers=inventory.most_workers if config.device_ids or inventory.environment else 0,
+            model_config=files.config,
+            content=self._prepared.content,
+            block_size=config.block_size,
+            peers=peer_settings(protocol, own_ip, config.advertise_address, port, secret),
+            first_host_address=first_host_ip,
+            draft_content=files.settings.draft.content if files.settings.draft else b"",
+            serves_clients=self._ports is not None,
+            node=self.host.front_ends.node or None,
+            record=None if welcome.launcher == self._first_launcher else self._record,
+        )
+
+    def obey(self, session: Session, message: object) -> None:
+        match message:
+            case Admitted():
+                self._enter(session, message.node)
+            case _ if session is not self.session:
+                pass
+            case Mail():
+                for envelope in message.envelopes:
+                    self.host.deliver(envelope)
+            case Record():
+                self._record = message
+            case Standing():
+                self.host.front_ends.set_standing(message)
+
+    def leave(self) -> None:
+        self._is_leaving = True
+        self.host.front_ends.drain()
+        if self.session:
+            self.session.send(Leave())
+
+    def tick(self, elapsed_s: float) -> None:
+        self.host.tick(elapsed_s)
+        self.away_s = 0.0 if self.session else self.away_s + elapsed_s
+        self._report_wait_s -= elapsed_s
+        if self._report_wait_s <= 0:
+            self._report()
+        if self._ports and self.host.front_ends.has_served and not self._has_announced:
+            self._has_announced = True
+            log.info("serving clients at %s", self._ports.url)
+
+    def _enter(self, session: Session, node: str) -> None:
+        assert session.welcome
+        if self._first_launcher not in (None, session.welcome.launcher):
+            self.replaced.add(self._first_launcher)
+        self._first_launcher, self.session, self.host.front_ends.node = session.welcome.launcher, session, node
+        self.host.front_ends.recall(None)  # Even the same controller has let go of their jobs.
+        log.info("joined the cluster")
+        self._report()
+        if self._is_leaving:
+            session.send(Leave())
+
+    def _post(self, envelope: Envelope) -> None:
+        """Without a session it is dropped, since the controller asks for all that it needs when this host is back."""
+        if self.session:
+            self.session.outbox.post(envelope)
+
+    def _report(self) -> None:
+        self._report_wait_s = BEAT_S
+        if self.session:
+            self.session.send(self.host.report())

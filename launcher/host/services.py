@@ -1,0 +1,118 @@
+"""Keeps a front end or the controller running. These hold nothing that is worth a restart budget: none is given up."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from ipc.codec import decode, encode
+from launcher.host.process import Process
+from launcher.host.processes import Processes
+from launcher.protocol.control import Death
+from launcher.protocol.events import Event, Figures
+from launcher.protocol.hosts import ServiceReport
+from launcher.protocol.mail import Envelope
+from launcher.protocol.names import on_node
+
+_RETRY_S = 1.0  # after a start that never became ready
+
+
+class Service:
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        processes: Processes,
+        *,
+        node: str,
+        descriptors: Sequence[int] = (),
+        on_start: Callable[["Service"], None],
+        on_envelope: Callable[["Service", Envelope], None],
+        on_end: Callable[["Service", Death], None],
+        report: Callable[[object], None],
+    ) -> None:
+        """`on_start` sends a new process its task. `report` tells the first launcher."""
+        self.name, self._module, self._processes, self._node = name, module, processes, node
+        self._descriptors = descriptors
+        self._on_start, self._on_envelope, self._on_end, self._report = on_start, on_envelope, on_end, report
+        self.is_ready = False  # Its owner says when.
+        self._is_wanted = False
+        self._process: Process | None = None
+        self._spare: Process | None = None
+        self._restarts = 0
+        self._last_exit: str | None = None
+        self._wait_s = 0.0  # until the next process may be spawned
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def start(self) -> None:
+        self._is_wanted = True
+        self._run()
+
+    def stop(self) -> None:
+        """Nothing more is heard of it. It is not restarted, unless it is started again."""
+        self._is_wanted = self.is_ready = False
+        if self._process:
+            self._process.kill()
+            self._process.name = None
+            self._process = None
+
+    def let_end(self) -> None:
+        """It has been told to exit."""
+        self._is_wanted = False
+
+    def keep_spare(self) -> None:
+        """A process that has done its imports, and so takes over at once."""
+        if not self._spare and self._wait_s <= 0:
+            self._spare = self._spawn()
+
+    def send(self, message: object) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
+        if self._process:
+            self._processes.send(self._process, data)
+
+    def tick(self, elapsed_s: float) -> None:
+        self._wait_s -= elapsed_s
+        self._run()
+
+    def describe(self) -> ServiceReport:
+        state = "ready" if self.is_ready else "restarting" if self._restarts else "starting"
+        return ServiceReport(self.name, state, self._restarts, self._last_exit)
+
+    def on_message(self, process: Process, data: bytes) -> None:
+        for envelope in decode(data):
+            self._on_envelope(self, envelope)
+
+    def on_death(self, process: Process, death: Death, *, was_killed: bool) -> None:
+        """Its successor waits until it has been reaped, or has lingered after SIGKILL and can send nothing more."""
+        if process is self._spare:
+            self._spare, self._wait_s = None, _RETRY_S
+        if process is not self._process:
+            return
+        self._process, process.name, was_ready, self.is_ready = None, None, self.is_ready, False
+        if not self._is_wanted:
+            return
+        self._restarts, self._last_exit, self._wait_s = self._restarts + 1, death.cause, 0 if was_ready else _RETRY_S
+        subject, kind = on_node(self.name, self._node), "hung" if death.cause.startswith("hung") else "died"
+        details = "".join(f"\n    | {line}" for line in death.last_lines)
+        self._report(Event(kind, subject, f"{subject} {death.cause}", logging.ERROR, details))
+        self._report(Figures(0, {"service": {self.name.partition("-")[0]: {"restarts": 1}}}))
+        self._on_end(self, death)
+        self._run()
+
+    def _run(self) -> None:
+        if self._is_wanted and not self._process and self._wait_s <= 0:
+            self._process, self._spare = self._spare or self._spawn(), None
+            if self._process:
+                self._process.take_name(self.name)
+                self._on_start(self)
+
+    def _spawn(self) -> Process | None:
+        try:
+            return self._processes.spawn(self, self._module, descriptors=self._descriptors)
+        except OSError as error:
+            subject, self._wait_s = on_node(self.name, self._node), _RETRY_S
+            self._report(Event("failed", subject, f"{subject} could not be started: {error}", logging.ERROR))
+            return None
