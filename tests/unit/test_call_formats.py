@@ -96,6 +96,8 @@ def test_names_and_signs(flag, source, name):
     [
         ("smollm2", f"<tool_call>[{OSLO_JSON}, {TIME_JSON}]</tool_call>", "", [OSLO, TIME]),
         ("smollm2", f"Wait. <tool_call>{OSLO_JSON}</tool_call>", "Wait.", [OSLO]),
+        ("smollm2", f"<tool_call>[{OSLO_JSON}]</tool_call>\nIt is sunny.", "", [OSLO]),
+        ("smollm2", f"<tool_call>{OSLO_JSON}</tool_call><tool_call>{TIME_JSON}</tool_call>", "", [OSLO, TIME]),
         ("qwen", f"<tool_call>\n[{OSLO_JSON},\n{TIME_JSON}]\n</tool_call>", "", [OSLO, TIME]),
         ("llama3", f"[{OSLO_JSON}, {TIME_JSON}]", "", [OSLO, TIME]),
         ("granite", '<tool_call>[{"arguments": {"city": "Oslo"}, "name": "weather"}]', "", [OSLO]),

@@ -138,7 +138,7 @@ def _shows_tools(template: ChatTemplate, dialect: "_Dialect") -> bool:
 def _with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat) -> list[Json]:
     """At the end of the first system message, where they stay from turn to turn.
 
-    With milder words, SmolLM2 makes up a result in its second turn. tests/cluster/test_tool_loops.py shows that.
+    A small model is sensitive to these words, so run tests/cluster/test_tool_loops.py after a change to them.
     """
     example = form.write([("function_name", {"argument": "value"})], held=True)
     told = (

@@ -47,7 +47,7 @@ class ReplyParser:
         self._reading = self._reply()
         self._only_content_is_left = False
         self.whole_calls = 0
-        self.ended = False  # The reply may have one call, and has it.
+        self.ended = False  # The reply has all the calls that it may have.
 
     def push(self, text: str, *, is_last: bool) -> list[Part]:
         """Take more of the reply, and return the parts that have become certain."""
@@ -96,7 +96,6 @@ class ReplyParser:
             start = cursor.at
             if (yield from self._calls(may_be_bare)):
                 end_of_call = cursor.at
-                self.ended = not (rules.parallel or rules.holds_calls)
                 continue
             if rules.forced:
                 return
@@ -196,6 +195,8 @@ class ReplyParser:
             else:
                 self._parts += [Part("name", name, index), Part("arguments", arguments, index)]
             self.whole_calls += 1
+        # A format's list has all the calls. Left to go on, a small model makes up their results.
+        self.ended = not rules.parallel or (is_list and form.is_list)
         return True
 
     def _free_call(self) -> Reading[_Call | None]:
