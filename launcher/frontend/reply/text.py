@@ -87,6 +87,7 @@ class StopFilter:
         self._stops, self._includes_stop = stops, includes_stop
         self._held = ""  # the longest end of the text that a stop string starts with
         self.stopped = False
+        self.matched = 0  # the index of the string that stopped it
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Unless it `may_stop`, a stop string that `text` completes is passed like other text."""
@@ -94,14 +95,14 @@ class StopFilter:
             return text
         text, seen = self._held + text, len(self._held)
         matches = [
-            (start + len(stop), start)
-            for stop in self._stops
+            (start + len(stop), start, index)
+            for index, stop in enumerate(self._stops)
             if (start := text.find(stop, max(0, seen + 1 - len(stop)))) >= 0
         ]
         if matches and may_stop:
             self.stopped = True
             self._held = ""
-            end, start = min(matches)
+            end, start, self.matched = min(matches)
             return text[: end if self._includes_stop else start]
         safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
