@@ -41,12 +41,9 @@ def server():
 
 
 @pytest.fixture
-def run(tmp_path):
-    if not (folder := os.environ.get("PADDOCK_TEST_CLIENTS")):
-        pytest.skip("PADDOCK_TEST_CLIENTS is not set")
-
+def run(programs, tmp_path):
     def run(program, *words):
-        command = [Path(folder).absolute() / "bin" / program, *words]
+        command = [programs / program, *words]
         subprocess.run(command, cwd=tmp_path, env=os.environ | OFFLINE, check=True, timeout=800)
 
     return run

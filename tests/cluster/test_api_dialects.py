@@ -3,6 +3,7 @@
 import json
 import re
 from functools import partial
+from itertools import pairwise
 
 import anthropic
 import jsonschema
@@ -80,7 +81,7 @@ def test_a_tool_loop_is_the_same_in_every_dialect_and_finds_its_history_in_the_c
             calling = talk.say("Weather?")
             loops.append(turns := [calling, talk.give(calling, "sleet", "noon"), talk.say("Thanks.")])
             assert calling.cached_tokens == 0 and len(set(calling.call_ids)) == 2
-            for last, turn in zip(turns, turns[1:], strict=False):
+            for last, turn in pairwise(turns):
                 assert turn.cached_tokens >= last.prompt_tokens + last.generated_tokens - BLOCK_SIZE, salt
     assert all(loop == loops[0] for loop in loops)
     assert [(turn.reasoning, turn.text, turn.calls) for turn in loops[0]] == [

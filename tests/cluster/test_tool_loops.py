@@ -1,12 +1,14 @@
 """Real models call tools of their own accord, and use the results."""
 
 import json
+from itertools import product
 
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.cluster.harness import Server
+from tests.cluster.conversations import DIALECTS
+from tests.cluster.harness import DEADLINE_S, Server, in_background, wait_for
 
 pytestmark = pytest.mark.heavy
 
@@ -19,9 +21,14 @@ TURNS = [
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def client(request):
-    with Server(request.param, max_model_len=2048, block_size=BLOCK_SIZE, spares=False) as server:
-        yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+def server(request):
+    with Server(request.param, max_model_len=2048, block_size=BLOCK_SIZE, spares=False) as each:
+        yield each
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
 
 
 def tool(name, description, argument, strict):
@@ -71,3 +78,29 @@ def test_a_call_its_result_and_an_answer_twice_over(client, stream, strict):
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
         answer = ask()
         assert answer.finish_reason == "stop" and fact in answer.message.content
+
+
+def test_the_loop_is_the_same_through_each_dialects_sdk(server):
+    functions = [tool("get_weather", "Get the current weather in a city.", "city", strict=False)["function"]]
+    question, name, arguments, result, fact = TURNS[0]
+    loops = []
+    for dialect, stream in product(DIALECTS, (False, True)):
+        talk = dialect(server.url, stream=stream, functions=functions, max_tokens=60, temperature=0)
+        calling = talk.say(question)
+        loops.append([calling, answer := talk.give(calling, result)])
+        print(dialect.__name__, *loops[-1], sep="\n")
+        assert calling.calls == [(name, arguments)] and fact in answer.text
+        assert answer.cached_tokens >= calling.prompt_tokens + calling.generated_tokens - BLOCK_SIZE
+    assert all(loop == loops[0] for loop in loops)
+
+
+def test_a_seed_gives_the_same_answer_through_each_dialects_sdk_across_a_kill(server):
+    def ask(dialect, stream):
+        return dialect(server.url, stream=stream, max_tokens=60, temperature=1, seed=7, ignore_eos=True).say("A story!")
+
+    twin, before = ask(DIALECTS[0], False), server.total("generated_tokens")
+    futures = [in_background(ask, *each) for each in product(DIALECTS, (False, True))]
+    wait_for(lambda: server.total("generated_tokens") > before + 30, "the answers to be under way")
+    server.kill(server.status()["workers"][0]["name"])
+    assert [future.result(DEADLINE_S) for future in futures] == [twin] * len(futures)
+    assert server.status()["requests"]["resumed"] > 0

@@ -67,11 +67,25 @@ def machines(count):
             machine.run(f"ip addr add {machine.ipv6}/64 dev eth0 nodad")
             made.append(machine)
             pids.append(holder)
-        original = stack.enter_context(open("/proc/thread-self/ns/net"))
-        with open(f"/proc/{pids[0]}/ns/net") as first:
-            assert _libc.setns(first.fileno(), _CLONE_NEWNET) == 0
-        try:
+        with _inside(pids[0]):
             yield made
+
+
+@contextmanager
+def loopback_alone():
+    """This thread, and the threads and processes that it starts, can reach nothing but each other."""
+    with _holder() as holder, _inside(holder):
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True, timeout=DEADLINE_S)
+        yield
+
+
+@contextmanager
+def _inside(holder):
+    with open("/proc/thread-self/ns/net") as original:
+        with open(f"/proc/{holder}/ns/net") as other:
+            assert _libc.setns(other.fileno(), _CLONE_NEWNET) == 0
+        try:
+            yield
         finally:
             assert _libc.setns(original.fileno(), _CLONE_NEWNET) == 0
 
