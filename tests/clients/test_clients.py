@@ -92,9 +92,11 @@ def test_lm_eval(run, server, tmp_path):
     assert json.loads(results.read_bytes())["results"]["facts"]["acc,none"] == 1
 
 
-def test_schemathesis(run):
+def test_schemathesis(run, tmp_path):
     """A request may fit the document and still not suit the model, so a refusal of such a request is no fault."""
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    refusals = [400, 401, 403, 404, 405, 413, 429]  # Its own list lacks 413, which a list of too many messages gets.
+    (tmp_path / "schemathesis.toml").write_text(f"checks.negative_data_rejection.expected-statuses = {refusals}")
     runner = "tests.cluster.scripted:ScriptedRunner"
     with Server(runner=runner, chat_template=TAGGED_TEMPLATE, max_model_len=96) as server:
         words = ["run", f"{server.url}/openapi.json", "--checks", f"{checks},negative_data_rejection", "--seed", "1"]

@@ -125,6 +125,13 @@ def test_a_namespace_is_flattened_and_a_hosted_tool_is_left_out_and_logged(serve
     wait_for(lambda: "runs no hosted tools: web_search" in server.log, "the log to say so")
 
 
+def test_a_field_that_is_not_known_is_ignored_and_logged(server):
+    for path in ("/v1/responses", "/v1/messages"):
+        request_id = post(server, path, brand_new={"a": 1}, user="u").raise_for_status().headers["x-request-id"]
+        lines = HTTP.get(f"{server.url}/v1/cluster/logs", params={"request": request_id}).text
+        assert 'no such field: brand_new"' in lines
+
+
 def test_the_sdks_parse_answers_that_are_held_to_a_schema(server):
     bias = {str(END): 100, str(VOCABULARY.id_of("<")): -100}
     talk, schema = Chat(server.url, logit_bias=bias, seed=1), record(stars=DIGIT)
@@ -145,6 +152,7 @@ def test_why_an_answer_ended(server):
         assert stop(stop_sequences=["four", "two"]) == ("one ", "stop_sequence", "two")
         assert stop(max_tokens=1)[1] == "max_tokens"
         assert stop(messages=[*HI, {"role": "assistant", "content": "one two"}]) == (" three", "end_turn", None)
+        assert Responses(server.url, stop="two").say("hi").text == "one "
         last = events_of(post(server, "/v1/responses", max_output_tokens=1, stream=True))[-1]
     assert last["type"] == "response.incomplete"
     assert last["response"]["incomplete_details"] == {"reason": "max_output_tokens"}

@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.cluster.harness import DATA, HTTP, RequestFailed, Server, in_background, wait_for
 from tests.cluster.picture_runner import POISON
-from tests.pictures import chat, noise, question, saved
+from tests.pictures import chat, data_url, noise, question, saved
 
 BLOCK = 16
 PREFACE = "Read this page with care, from its first line to its last, and tell me all that it says:"
@@ -133,3 +133,21 @@ def test_only_images_may_make_a_body_large(server):
     assert chat(server, question(large)) == chat(server, question(saved(Image.new("RGB", (224, 224), "red"))))
     body = {"messages": question(page(0), "x" * (5 << 20))}
     assert HTTP.post(f"{server.url}/v1/chat/completions", json=body).status_code == 413
+
+
+@pytest.mark.parametrize("padding", [0, 5 << 20], ids=["small", "past the limit of a body's text"])
+def test_every_dialect_shows_the_model_the_same_image(server, padding):
+    def post(path, **body):
+        return HTTP.post(server.url + path, json=body | {"temperature": 0}).raise_for_status().json()
+
+    file, words = page(77) + bytes(padding), {"type": "text", "text": "Read it."}
+    url = data_url(file)
+    reply = post("/v1/chat/completions", messages=question(file, words["text"]), max_tokens=12)
+    parts = [{"type": "input_image", "image_url": url}, words]
+    response = post("/v1/responses", input=[{"role": "user", "content": parts}], max_output_tokens=12)
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    messages = [{"role": "user", "content": [{"type": "image", "source": source}, words]}]
+    message = post("/v1/messages", messages=messages, max_tokens=12)
+    text = reply["choices"][0]["message"]["content"]
+    assert text and response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == text
+    assert post("/v1/messages/count_tokens", messages=messages)["input_tokens"] == reply["usage"]["prompt_tokens"]

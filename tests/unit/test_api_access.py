@@ -34,6 +34,8 @@ def test_keys(api_keys, admin_key, use, control):
     keys = [None, "wröng", "chat", "admin"]
     assert [status(access.check_use, key) for key in keys] == use
     assert [status(access.check_control, key) for key in keys] == control
+    assert [status(access.check_use, **{"x-api-key": key or ""}) for key in keys] == use
+    assert [status(access.check_control, **{"x-api-key": key or ""}) for key in keys] == control
     assert status(access.check_use, access.owner_token) == status(access.check_control, access.owner_token) == 200
 
 

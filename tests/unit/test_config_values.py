@@ -24,6 +24,8 @@ def read(tmp_path, line):
         ('use_cudagraph: "null"', {}),
         ('device_ids: "[0, 1]"', {"device_ids": [0, 1]}),
         ("""allowed_media_domains: '["a.example"]'""", {"allowed_media_domains": ["a.example"]}),
+        ("""allowed_origins: '["https://A.example/", "*"]'""", {"allowed_origins": ["https://a.example", "*"]}),
+        ('allowed_origins: "[]"', {}),
         ("speculative-config:\n  model: small", {"speculative_config": '{"method": "draft_model", "model": "small"}'}),
         ("""speculative_config: '{"method": "none"}'""", {"speculative_config": {"method": "none"}}),
         (

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,13 +12,16 @@ from typing_extensions import Self
 
 from launcher.frontend.chat import Chat, write_chat
 from launcher.frontend.counting import write_unanswered
-from launcher.frontend.errors import ApiError
+from launcher.frontend.errors import ApiError, printable
 from launcher.frontend.fields import Json
 from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Delta, Usage
 from launcher.frontend.request import Continuation, Conversation
 from launcher.frontend.spec import RequestSpec
 
+log = logging.getLogger(__name__)
+
+_LOGGED_NAMES = 1024
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 # ASCII only: some clients split a stream into lines at U+2028 and U+0085 too.
@@ -77,6 +81,7 @@ class Exchange(ABC):
     """One request in a dialect."""
 
     left_out: Sequence[str] = ()  # the types of the hosted tools, and of their traces, that it is served without
+    unknown: Sequence[str] = ()  # the fields that it is served without, in a dialect that does not refuse them
 
     @abstractmethod
     def __init__(self, data: bytes) -> None:
@@ -85,6 +90,15 @@ class Exchange(ABC):
     @abstractmethod
     def field_names(self) -> Mapping[str, str]:
         """The caller's fields, by the attributes of the neutral request, where the two differ."""
+
+    def log_omissions(self, request_id: str) -> None:
+        for level, why, names in (
+            (logging.INFO, "left out, since Paddock runs no hosted tools", self.left_out),
+            (logging.DEBUG, "ignored, since Paddock has no such field", self.unknown),
+        ):
+            if names:
+                listed = printable(", ".join(dict.fromkeys(names[:_LOGGED_NAMES])), 500)
+                log.log(level, "%s: %s", why, listed, extra={"request": request_id})
 
     def refusal(self, error: ApiError) -> ApiError:
         """An error from below the dialects, as this caller is to get it."""

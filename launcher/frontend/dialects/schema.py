@@ -3,7 +3,7 @@
 import json
 import json.scanner
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, WrapValidator, field_validator, model_validator
@@ -66,6 +66,10 @@ def _few_enough(bias: object) -> object:
 TokenCount = Annotated[int, Field(ge=1, lt=INT32_END)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOP_STRINGS)]
+StopOrStops = Annotated[
+    Stops,
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=Stop | Stops),
+]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 
@@ -196,13 +200,21 @@ def parse(kind: type[Body], data: bytes) -> Body:
     fields = load_object(data)
     if type(best_of := fields.get("best_of")) is int and best_of == fields.get("n"):  # The best n of n are all of them.
         del fields["best_of"]
-    known = kind.model_fields.keys() | IGNORED
-    for name, value in fields.items():
-        if value is None or name in known or _is_neutral(name, value):
-            continue
+    if (name := next(_unknown(kind, fields), None)) is not None:
         param = printable(name)
         raise ApiError(400, f"The parameter '{param}' is not supported.", param=param, code="unsupported_parameter")
     return validate(kind, fields)
+
+
+def parse_leniently(kind: type[Body], data: bytes) -> tuple[Body, list[str]]:
+    """Also gives the fields that `parse` would refuse. Agents add new ones with most releases."""
+    fields = load_object(data)
+    return validate(kind, fields), list(_unknown(kind, fields))
+
+
+def _unknown(kind: type[JsonObject], fields: dict[str, Any]) -> Iterator[str]:
+    known = kind.model_fields.keys() | IGNORED
+    return (name for name, value in fields.items() if not (value is None or name in known or _is_neutral(name, value)))
 
 
 def _is_neutral(name: str, value: object) -> bool:

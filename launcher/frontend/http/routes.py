@@ -1,7 +1,6 @@
 """The routes, and who may call each."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,8 +34,6 @@ from launcher.frontend.prompt.grammar.checker import GrammarChecker
 from launcher.frontend.prompt.media.prompt import Prompt
 from launcher.frontend.spec import RequestSpec, check_model_name
 from launcher.protocol.jobs import QueueFull, Service, Unavailable
-
-log = logging.getLogger(__name__)
 
 Handler = Callable[[Request], Awaitable[Response]]
 Check = Callable[[Mapping[str, str], str], None]
@@ -122,10 +119,7 @@ class Routes:
         model = self._admit(request)
         with self._preparing(request) as preparation:
             (exchange, chat), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
-            if exchange.left_out:
-                kinds = printable(", ".join(dict.fromkeys(exchange.left_out)), 500)
-                extra = {"request": reply_of(request.scope).request_id}
-                log.info("left out, since Paddock runs no hosted tools: %s", kinds, extra=extra)
+            exchange.log_omissions(reply_of(request.scope).request_id)
 
             async def check(prompt: Prompt) -> None:
                 await self._check(preparation, chat_spec(model, chat, prompt))

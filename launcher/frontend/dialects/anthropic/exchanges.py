@@ -6,7 +6,7 @@ from dataclasses import replace
 from launcher.frontend.dialects.anthropic import schema
 from launcher.frontend.dialects.anthropic.formatter import MessageFormatter
 from launcher.frontend.dialects.exchange import ChatExchange, CountExchange, Formatter
-from launcher.frontend.dialects.schema import Hosted, load_object
+from launcher.frontend.dialects.schema import Hosted, load_object, parse_leniently
 from launcher.frontend.errors import ApiError, ContextOverflow
 from launcher.frontend.fields import Json, validate
 from launcher.frontend.model import ServedModel
@@ -22,7 +22,7 @@ _CALL_MODES: dict[str, CallMode] = {"auto": "auto", "any": "required", "tool": "
 
 class CreateMessage(ChatExchange):
     def __init__(self, data: bytes) -> None:
-        body = validate(schema.MessagesBody, load_object(data))
+        body, self.unknown = parse_leniently(schema.MessagesBody, data)
         blocks = [block for turn in body.messages for block in turn.content]
         self.left_out = [each.type for each in (*body.tools, *blocks) if isinstance(each, Hosted)]
         self.left_out += ["mcp_servers"] if body.mcp_servers else []

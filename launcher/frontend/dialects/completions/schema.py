@@ -17,8 +17,7 @@ from launcher.frontend.dialects.schema import (
     MAX_MESSAGES,
     Effort,
     OptionFields,
-    Stop,
-    Stops,
+    StopOrStops,
     TemplateFields,
     TokenCount,
     Verbosity,
@@ -38,10 +37,6 @@ from launcher.frontend.spec import MAX_CHOICES
 
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _as_prompts(prompt: object) -> list[Any]:
@@ -87,7 +82,7 @@ class GenerationBody(OptionFields):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     n: int = Field(1, ge=1, le=MAX_N)
-    stop: Annotated[Stops, BeforeValidator(_listed, json_schema_input_type=Stop | Stops)] = Field([])
+    stop: StopOrStops = Field([])
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     prompt_logprobs: Alternatives | None = None

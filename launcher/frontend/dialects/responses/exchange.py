@@ -6,9 +6,9 @@ from dataclasses import replace
 from launcher.frontend.dialects.exchange import ChatExchange, Formatter, StreamedRefusal, to_json
 from launcher.frontend.dialects.responses import schema
 from launcher.frontend.dialects.responses.formatter import ResponseFormatter, ResponseWriter
-from launcher.frontend.dialects.schema import Hosted, load_object
+from launcher.frontend.dialects.schema import Hosted, parse_leniently
 from launcher.frontend.errors import ApiError, ContextOverflow, invalid
-from launcher.frontend.fields import Json, validate
+from launcher.frontend.fields import Json
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.tool_fields import MAX_TOOLS, CustomFormat, CustomGrammar, CustomTool, Function
 from launcher.frontend.request import AnswerFormat, Call, Conversation, Image, Message, Tool, ToolChoice
@@ -21,7 +21,7 @@ _Offered = tuple[str, str, schema.FunctionTool | schema.FreeFormTool]  # a tool,
 
 class CreateResponse(ChatExchange):
     def __init__(self, data: bytes) -> None:
-        body = validate(schema.ResponsesBody, load_object(data))
+        body, self.unknown = parse_leniently(schema.ResponsesBody, data)
         offered = list(_offered(body))
         if len(offered) > MAX_TOOLS:
             raise invalid("tools", f"there may be at most {MAX_TOOLS}, counting those in namespaces")
@@ -36,6 +36,7 @@ class CreateResponse(ChatExchange):
                 body.options(_answer_format(text.format)),
                 max_tokens=body.max_output_tokens,
                 clamps_max_tokens=True,
+                stops=body.stop,
                 repeated_bytes=len(self._repeated),
             ),
             tools=[_tool(*each) for each in offered],

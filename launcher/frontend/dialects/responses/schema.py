@@ -11,6 +11,7 @@ from launcher.frontend.dialects.schema import (
     Effort,
     Hosted,
     OptionFields,
+    StopOrStops,
     TemplateFields,
     TokenCount,
     Verbosity,
@@ -177,6 +178,7 @@ class ResponsesBody(OptionFields, TemplateFields):
     input: Annotated[_Items, BeforeValidator(text_as_list("content", role="user"), json_schema_input_type=str | _Items)]
     instructions: Text | None = None
     max_output_tokens: TokenCount | None = None
+    stop: StopOrStops = Field([])
     tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | NamedTool | AllowedSubset,
