@@ -84,6 +84,7 @@ def test_content_parts_are_joined():
 def test_nulls_and_harmless_fields_change_nothing():
     nulls = dict.fromkeys(ChatBody.model_fields.keys() - {"messages", "seed"} | {"audio", "unheard_of"})
     harmless = {"user": "u", "metadata": {"a": "b"}, "tools": [], "tool_choice": "none", "store": False}
+    harmless |= {"length_penalty": 1.0, "include_reasoning": True, "spaces_between_special_tokens": True}
     assert chat(seed=1, response_format={"type": "text"}, **harmless) == chat(seed=1, **nulls) == chat(seed=1)
 
 
