@@ -3,6 +3,7 @@
 import json
 import re
 from functools import partial
+from itertools import pairwise
 
 import anthropic
 import jsonschema
@@ -80,7 +81,7 @@ def test_a_tool_loop_is_the_same_in_every_dialect_and_finds_its_history_in_the_c
             calling = talk.say("Weather?")
             loops.append(turns := [calling, talk.give(calling, "sleet", "noon"), talk.say("Thanks.")])
             assert calling.cached_tokens == 0 and len(set(calling.call_ids)) == 2
-            for last, turn in zip(turns, turns[1:], strict=False):
+            for last, turn in pairwise(turns):
                 assert turn.cached_tokens >= last.prompt_tokens + last.generated_tokens - BLOCK_SIZE, salt
     assert all(loop == loops[0] for loop in loops)
     assert [(turn.reasoning, turn.text, turn.calls) for turn in loops[0]] == [
@@ -124,6 +125,13 @@ def test_a_namespace_is_flattened_and_a_hosted_tool_is_left_out_and_logged(serve
     wait_for(lambda: "runs no hosted tools: web_search" in server.log, "the log to say so")
 
 
+def test_a_field_that_is_not_known_is_ignored_and_logged(server):
+    for path in ("/v1/responses", "/v1/messages"):
+        request_id = post(server, path, brand_new={"a": 1}, user="u").raise_for_status().headers["x-request-id"]
+        lines = HTTP.get(f"{server.url}/v1/cluster/logs", params={"request": request_id}).text
+        assert 'no such field: brand_new"' in lines
+
+
 def test_the_sdks_parse_answers_that_are_held_to_a_schema(server):
     bias = {str(END): 100, str(VOCABULARY.id_of("<")): -100}
     talk, schema = Chat(server.url, logit_bias=bias, seed=1), record(stars=DIGIT)
@@ -144,6 +152,7 @@ def test_why_an_answer_ended(server):
         assert stop(stop_sequences=["four", "two"]) == ("one ", "stop_sequence", "two")
         assert stop(max_tokens=1)[1] == "max_tokens"
         assert stop(messages=[*HI, {"role": "assistant", "content": "one two"}]) == (" three", "end_turn", None)
+        assert Responses(server.url, stop="two").say("hi").text == "one "
         last = events_of(post(server, "/v1/responses", max_output_tokens=1, stream=True))[-1]
     assert last["type"] == "response.incomplete"
     assert last["response"]["incomplete_details"] == {"reason": "max_output_tokens"}
