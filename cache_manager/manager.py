@@ -23,7 +23,7 @@ from cache_manager.transfer import HOST, Transfer
 from ipc.channel import Hub
 from ipc.child import IDLE_POLL_MS, Child
 from ipc.kv import KVShape
-from ipc.leases import Advance, End, Feed, Open, Survey
+from ipc.leases import Survey
 from ipc.memory import PoolHandle
 from ipc.messages import (
     DRAFT,

@@ -28,13 +28,13 @@ from launcher.planning.plan import (
     ReplicaPlan,
     count_workers,
     lay_out,
-    roles,
     runs_draft_model,
     with_counts,
+    worker_name,
 )
 from launcher.planning.sizing import kv_shapes, shorten_to_fit, size_pools
-from launcher.protocol.names import manager_name, worker_name
-from launcher.settings.config import BUILT_IN_RUNNER, Config, flag
+from launcher.protocol.names import manager_name
+from launcher.settings.config import BUILT_IN_RUNNER, Config, flag, roles
 from launcher.settings.rules import Default, Resolved, has_other_hosts
 from worker.models.schemes import FOUND_UNQUANTIZED
 from worker.models.spec import describe

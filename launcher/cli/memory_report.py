@@ -7,10 +7,9 @@ from ipc.sizes import readable
 from launcher.cli.layout import plain_table
 from launcher.devices.inventory import Inventory
 from launcher.planning.footprint import Footprint, card_reserves
-from launcher.planning.plan import ReplicaPlan
+from launcher.planning.plan import ReplicaPlan, worker_name
 from launcher.planning.room import describe_lacks, either, ways_to_shrink
 from launcher.planning.sizing import GIB
-from launcher.protocol.names import worker_name
 from launcher.settings.rules import Resolved
 
 Json = dict[str, Any]

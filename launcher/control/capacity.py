@@ -11,9 +11,9 @@ from collections import Counter
 from launcher.control.effects import Effects
 from launcher.control.state import State
 from launcher.control.supervision.supervisor import Supervisor
-from launcher.planning.plan import OWN_NODE, ReplicaPlan, lay_out, roles, with_counts
+from launcher.planning.plan import OWN_NODE, ReplicaPlan, lay_out, with_counts
 from launcher.protocol.control import Vacated
-from launcher.settings.config import MAX_WORKERS
+from launcher.settings.config import MAX_WORKERS, roles
 
 
 class Capacity:

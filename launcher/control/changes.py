@@ -10,11 +10,10 @@ from launcher.control.pool_tasks import PoolTasks
 from launcher.control.state import Change, State
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase
-from launcher.planning.plan import roles
 from launcher.protocol.control import Restart, Scale
 from launcher.protocol.events import Answer
 from launcher.protocol.mail import Address
-from launcher.settings.config import COUNT_SETTINGS, flag
+from launcher.settings.config import COUNT_SETTINGS, flag, roles
 
 _MOST_CHANGES = 256  # that wait at once
 

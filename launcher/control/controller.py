@@ -22,7 +22,7 @@ from launcher.control.state import HostState, Sizing, State
 from launcher.control.supervision.adoption import Adoption
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase, Replica
-from launcher.planning.plan import count_workers, roles
+from launcher.planning.plan import count_workers
 from launcher.protocol.control import (
     Census,
     Death,
@@ -42,6 +42,7 @@ from launcher.protocol.events import Counts, Figures, Poll, Stage
 from launcher.protocol.front_ends import AWAITS_HOST, STARTING
 from launcher.protocol.mail import Address
 from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER, is_front_end
+from launcher.settings.config import roles
 from launcher.settings.rules import Resolved
 
 

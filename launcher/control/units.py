@@ -8,9 +8,8 @@ from ipc.leases import HeldLease
 from ipc.messages import Listening, Loaded, Manage, Pools, Usage
 from launcher.control.budget import RestartBudget
 from launcher.control.journal import Lease
-from launcher.planning.plan import ReplicaPlan
+from launcher.planning.plan import ReplicaPlan, worker_name
 from launcher.protocol.mail import Address
-from launcher.protocol.names import worker_name
 
 
 class Phase(Enum):

@@ -13,9 +13,9 @@ from ipc.messages import Assign, Loaded, Ready, Stop, WorkerSettings
 from launcher.devices.inventory import Inventory
 from launcher.host.process import Process
 from launcher.host.processes import Processes
-from launcher.planning.plan import ReplicaPlan, runs_draft_model
+from launcher.planning.plan import ReplicaPlan, runs_draft_model, worker_name
 from launcher.protocol.control import Death, ProcessState
-from launcher.protocol.names import MANAGER_MODULE, WORKER_MODULE, worker_name
+from launcher.protocol.names import MANAGER_MODULE, WORKER_MODULE
 from launcher.settings.config import Config
 
 _SPARE_DELAY_S = 0.5  # Resumed requests get the cores before a new spare's imports do.

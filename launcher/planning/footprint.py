@@ -12,9 +12,8 @@ from typing import Any
 from launcher.devices.inventory import Inventory
 from launcher.devices.machine import free_memory, free_swap
 from launcher.planning.packed_weights import packed_bytes
-from launcher.planning.plan import ReplicaPlan
+from launcher.planning.plan import ReplicaPlan, worker_name
 from launcher.planning.sizing import BlockCost, draft_block_bytes, host_pool_blocks, shorten_to_fit
-from launcher.protocol.names import worker_name
 from launcher.settings.config import Config
 from launcher.settings.rules import CONTEXT_BYTES, Resolved, reserved_bytes
 from worker.models.spec import describe

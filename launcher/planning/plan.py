@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from ipc.codec import message
 from ipc.errors import Refused
 from launcher.devices.inventory import Inventory
-from launcher.settings.config import COUNT_SETTINGS, Config
+from launcher.settings.config import COUNT_SETTINGS, Config, roles
 
 OWN_NODE = ""  # the first host
 Place = tuple[str, int]  # a device, and one of its slots
@@ -45,19 +45,13 @@ class _Share(NamedTuple):
     threads: int
 
 
+def worker_name(replica: str, rank: int) -> str:
+    return f"{replica}.{rank}"
+
+
 def runs_draft_model(role: str, rank: int) -> bool:
     """Whether such a worker has the draft model and its pool, if the cluster has one."""
     return rank == 0 and role != "prefill"
-
-
-def roles(config: Config) -> dict[str, tuple[int, int]]:
-    """Each role's number of replicas, and of ranks in each, for resolved settings."""
-    every = {
-        "mixed": (config.data_parallel_size, config.tensor_parallel_size),
-        "prefill": (config.prefill, config.prefill_tp),
-        "decode": (config.decode, config.decode_tp),
-    }
-    return {role: (replicas, ranks) for role, (replicas, ranks) in every.items() if replicas and ranks}
 
 
 def count_workers(config: Config) -> int:

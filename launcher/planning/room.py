@@ -8,7 +8,8 @@ from ipc.sizes import readable
 from launcher.devices.cards import card_sizes
 from launcher.devices.inventory import Inventory
 from launcher.planning.footprint import Footprint, Memory, host_room
-from launcher.planning.plan import OWN_NODE, HostSpec, lay_out, roles, with_counts
+from launcher.planning.plan import OWN_NODE, HostSpec, lay_out, with_counts
+from launcher.settings.config import roles
 from launcher.settings.rules import Resolved
 
 log = logging.getLogger(__name__)

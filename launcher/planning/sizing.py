@@ -8,8 +8,8 @@ from ipc.errors import Refused
 from ipc.kv import KVShape
 from ipc.messages import Loaded
 from ipc.sizes import readable
-from launcher.planning.plan import roles, runs_draft_model
-from launcher.settings.config import Config
+from launcher.planning.plan import runs_draft_model
+from launcher.settings.config import Config, roles
 from launcher.settings.rules import CONTEXT_BYTES, Default, Resolved, reserved_bytes
 from worker.models.spec import DecoderSpec
 

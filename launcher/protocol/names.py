@@ -9,10 +9,6 @@ WORKER_MODULE, MANAGER_MODULE = "worker", "cache_manager"
 CONTROLLER_MODULE, FRONT_END_MODULE = "launcher.control", "launcher.frontend"
 
 
-def worker_name(replica: str, rank: int) -> str:
-    return f"{replica}.{rank}"
-
-
 def manager_name(role: str, node: str = "") -> str:
     return on_node(f"cache-{role}", node)
 

@@ -170,6 +170,16 @@ class Config(BaseModel):
         return self.speculative_config.model if self.speculative_config else None
 
 
+def roles(config: Config) -> dict[str, tuple[int, int]]:
+    """Each role's number of replicas, and of ranks in each, for resolved settings."""
+    every = {
+        "mixed": (config.data_parallel_size, config.tensor_parallel_size),
+        "prefill": (config.prefill, config.prefill_tp),
+        "decode": (config.decode, config.decode_tp),
+    }
+    return {role: (replicas, ranks) for role, (replicas, ranks) in every.items() if replicas and ranks}
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

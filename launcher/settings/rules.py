@@ -12,8 +12,7 @@ from pydantic import Field
 from ipc.errors import Refused
 from ipc.messages import DraftSettings
 from launcher.devices.discovery import discover
-from launcher.planning.plan import roles
-from launcher.settings.config import BUILT_IN_RUNNER, Config, flag
+from launcher.settings.config import BUILT_IN_RUNNER, Config, flag, roles
 from launcher.settings.speculation import read_speculative_config
 
 MIB = 1 << 20

@@ -1,10 +1,10 @@
 """What is given up and what never is, with the default budget, in one scripted story each."""
 
 import pytest
-
-from ipc.sampling import Sampling
 from launcher.control.supervision.budget import STABLE_S, WINDOW_S
 from launcher.control.supervision.units import Phase
+
+from ipc.sampling import Sampling
 from launcher.protocol.jobs import Job
 from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN
 from tests.simulation.world import MAX_LEN, Client, World

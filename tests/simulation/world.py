@@ -8,18 +8,18 @@ import random
 import sys
 from collections import Counter
 
+from launcher.control.supervision.units import Death, Phase
+
 from ipc.messages import Manage
 from ipc.sampling import Sampling
 from launcher.control.capacity import Capacity
 from launcher.control.routing.router import Router
 from launcher.control.supervision.supervisor import Supervisor
-from launcher.control.supervision.units import Death, Phase
 from launcher.devices.inventory import Inventory
 from launcher.host.watchdog import Signs, Watchdog
-from launcher.planning.plan import HostSpec, roles
+from launcher.planning.plan import HostSpec, worker_name
 from launcher.protocol.jobs import Failure, Job
-from launcher.protocol.names import worker_name
-from launcher.settings.config import Config
+from launcher.settings.config import Config, roles
 from launcher.settings.rules import resolve
 from tests.simulation import invariants
 from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN, NAN_TOKEN, SHAPE, Manager, Worker, next_token

@@ -1,8 +1,9 @@
 """What real processes cannot be made to do on demand: outlive SIGKILL, starve, or wait for each other."""
 
-from ipc.sampling import Sampling
 from launcher.control.supervision.budget import WINDOW_S, RestartBudget
 from launcher.control.supervision.units import KILL_DEADLINE_S, Phase
+
+from ipc.sampling import Sampling
 from launcher.host.watchdog import Signs, Watchdog
 from launcher.protocol.jobs import Job
 from tests.simulation.world import Client, World

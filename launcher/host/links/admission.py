@@ -9,10 +9,9 @@ from cache_manager.keys import digest
 from ipc.codec import encode
 from ipc.errors import Refused
 from ipc.messages import WorkerSettings
-from launcher.planning.plan import roles
 from launcher.protocol.front_ends import ModelTexts
 from launcher.protocol.hosts import Offer
-from launcher.settings.config import Config
+from launcher.settings.config import Config, roles
 
 # A new first launcher may differ from the last in these, and still take over the other hosts' processes.
 _FIRST_HOSTS_OWN = {
