@@ -5,12 +5,11 @@ from collections import Counter
 from tests.simulation.processes import BLOCK_SIZE, Manager, Worker
 
 
-def check(processes):
-    workers = [each for each in processes if isinstance(each, Worker)]
-    for manager in processes:
-        if isinstance(manager, Manager) and manager.ledger and manager.state == "running":
-            check_holds(manager.ledger)
-            check_writers(manager, [worker for worker in workers if worker.manager is manager])
+def check(manager, processes):
+    """Of a cache manager and its workers, when one of them has acted."""
+    if manager.state == "running":
+        check_holds(manager.ledger)
+        check_writers(manager, [each for each in processes if isinstance(each, Worker) and each.manager is manager])
 
 
 def check_holds(ledger):

@@ -10,7 +10,7 @@ from itertools import accumulate
 from cache_manager.ledger import Ledger
 from cache_manager.transfer import HOST
 from ipc.kv import KVShape
-from ipc.leases import Report
+from ipc.leases import Ack, Open, Report, Survey
 from ipc.messages import (
     Attach,
     ClosePools,
@@ -28,6 +28,7 @@ from ipc.messages import (
 from ipc.sampling import Token
 from worker.scheduler import Scheduler
 from worker.speculation import Speculation
+from worker.window import Window
 
 BLOCK_SIZE = 4
 CRASH_TOKEN, NAN_TOKEN = 99, 98
@@ -52,7 +53,7 @@ class Process:
         self.inbox = deque()  # from the launcher
         self.outbox = deque()  # to the launcher
         self.state = "running"  # or "hung", or "killed": it has been sent SIGKILL, and may still finish its step
-        self.work = self.suspect = 0
+        self.work = self.suspect = self.busy_until = 0
         self.excused = False  # from the watchdog
 
     def actions(self):
@@ -88,22 +89,31 @@ class Worker(Process):
         self.scheduler = Scheduler(BLOCK_SIZE, config.max_num_seqs, config.max_num_batched_tokens)
         self.speculation = Speculation(Guesser(), 3, BLOCK_SIZE, config.max_num_batched_tokens)
         self.speculation.times.learn(1, 1.0)
+        self.window = Window(BLOCK_SIZE, 3 if world.drafts else 0)
         self.from_manager, self.to_manager = deque(), deque()
         self.manager = self.memory = self.step = None
         self.outbox.append(Loaded(SHAPE, 0, ""))
 
     def actions(self):
-        if self.state == "hung":
+        if self.state == "hung" or self.world.now < self.busy_until:
             return []
         if self.step:
             return [self.finish_step]
         if self.state == "killed":
             return []
         grants = [lambda: self.obey(self.from_manager.popleft())] if self.from_manager else []
-        return super().actions() + grants + ([self.begin_step] if self.scheduler.sequences else [])
+        may_step = self.scheduler.sequences and self.window.is_open
+        return super().actions() + grants + ([self.begin_step] if may_step else [])
 
     def obey(self, message):
-        if isinstance(message, Attach):
+        self.world.touched = self.manager
+        if isinstance(message, Ack):
+            self.window.acknowledge()
+        elif isinstance(message, Survey):
+            self.outbox.append(self.window.begin_epoch(message.epoch, self.scheduler.let_go_of_all()))
+        elif isinstance(message, Attach):
+            if self.manager:
+                return
             self.manager = message.address
             self.memory = self.manager.memory.get(self.plan.name)
             if self.rank == 0:
@@ -111,7 +121,7 @@ class Worker(Process):
                 self.manager.lines.append(self.to_manager)
             self.outbox.append(Ready())
         elif progress := self.scheduler.handle(message):
-            self.outbox.append(Report(progress))
+            self.report(progress)
 
     def begin_step(self):
         if grow := self.scheduler.ask_for_blocks():
@@ -124,7 +134,7 @@ class Worker(Process):
             self.suspect = self.step[0].sequence.placed.lease
 
     def finish_step(self):
-        chunks, self.step, report = self.step, None, []
+        chunks, self.step, report, self.world.touched = self.step, None, [], self.manager
         broken = self.world.broken.get(self.plan.name)
         self.world.faults[self.plan.name] += bool(broken)
         if broken == "raises":
@@ -140,6 +150,7 @@ class Worker(Process):
                 if position >= sequence.computed:
                     block[position % BLOCK_SIZE] = value
                 assert block[position % BLOCK_SIZE] == value, "a step read wrong KV"
+            self.world.computed[self.world.job_of_lease[sequence.placed.lease]] += len(chunk.tokens)
             if chunk.samples and (NAN_TOKEN in sequence.tokens or broken):
                 report.append(self.scheduler.let_go(sequence, broken or "not finite", bad_logits=True))
             else:
@@ -150,7 +161,14 @@ class Worker(Process):
                 self.world.seen["rejected draft"] += 0 < len(kept) <= len(chunk.drafts)
         self.suspect = 0
         if self.state == "running":
-            self.outbox.append(Report(report))
+            self.report(report)
+
+    def report(self, progress):
+        """As in a real worker, tokens with nothing else to tell are plain, unless their lease has an entry."""
+        full = [each for each in progress if not each.token or each.let_go or each.new_blocks]
+        full = [each for each in progress if any(other.lease == each.lease for other in full)]
+        plain = [n for each in progress if each not in full for n in (each.lease, each.computed, each.token.id)]
+        self.outbox.append(self.window.stamp(Report(full, plain=plain)))
 
 
 class Manager(Process):
@@ -158,7 +176,7 @@ class Manager(Process):
         super().__init__(world, name, node)
         self.ledger = self.task = None
         self.memory = {HOST: new_memory()}
-        self.leaders, self.lines = {}, []
+        self.leaders, self.lines, self.attempts = {}, [], {}
         self.copies = {}  # transfer: the steps that it has left
         self.stuck = {}  # transfer: its chance to go on, in each tick
         self.usage = Usage([], None)
@@ -174,10 +192,19 @@ class Manager(Process):
 
     def obey(self, message):
         match message:
+            case Manage() if self.task:
+                pass
             case Manage():
                 self.task = message
                 self.ledger = Ledger(BLOCK_SIZE, message.host_blocks, message.store_backend is not None)
-                self.outbox.append(Listening(self, self))
+            case Survey(epoch):
+                self.world.peers[address := f"peer {id(self)}"] = self
+                self.outbox += [
+                    self.usage,
+                    Listening(epoch, self, address, list(self.ledger.pools), self.ledger.survey()),
+                ]
+                for pool in self.ledger.pools.values():
+                    pool.index.report_all()
             case OpenPools() if not self.ledger.pools and self.world.fault("hung allocation", 0.05):
                 self.state, self.excused = "hung", True
                 self.world.faults[self.name] += 1
@@ -189,12 +216,14 @@ class Manager(Process):
                     self.ledger.add_pool(replica, self.task.device_blocks)
                     self.memory[replica] = new_memory()
                     self.places[replica] = self.world.started[self.node, replica].places
-                self.leaders.pop(replica, None)
+                if self.attempts.get(replica) != message.attempt:
+                    self.attempts[replica] = message.attempt
+                    self.leaders.pop(replica, None)
                 self.outbox.append(Pools(replica, [SHAPE], [self.memory[replica]], message.attempt))
             case Pools():
                 self.memory[message.replica] = message.handles[0]
                 self.places[message.replica] = self.world.started[self.node, message.replica].places
-            case RemotePools(replica, peer) if replica in peer.memory:
+            case RemotePools(replica, address) if replica in (peer := self.world.peers[address]).memory:
                 self.memory[replica] = peer.memory[replica]
             case RemotePools():
                 pass
@@ -205,7 +234,9 @@ class Manager(Process):
                 self.closing.append((replica, self.places.pop(replica, set()), using))
             case _:
                 self.ledger.handle(message)
-                self.world.seen["lent prefix"] += getattr(message, "lends", False)
+                if isinstance(message, Open):
+                    self.world.job_of_lease[message.lease] = message.job
+                    self.world.seen["lent prefix"] += message.lends
         self.settle()
 
     def copy(self, transfer):
@@ -240,7 +271,7 @@ class Manager(Process):
         yield True, blocks_read
 
     def settle(self):
-        ledger = self.ledger
+        ledger, self.world.touched = self.ledger, self
         ledger.settle(self.world.now)
         self.outbox += ledger.to_launcher
         for replica, grown in ledger.to_workers:
@@ -248,7 +279,7 @@ class Manager(Process):
                 leader.from_manager.append(grown)
         for transfer in ledger.to_copier:
             self.copies[transfer] = self.carry_out(transfer, dict(self.memory))
-            if self.world.fault("stuck copy", 0.005):
+            if self.world.fault("stuck copy", 0.01):
                 self.world.faults[self.name] += 1
                 self.stuck[transfer] = self.world.random.choice([0, 0.02])
         ledger.to_launcher, ledger.to_workers, ledger.to_copier = [], [], []

@@ -4,12 +4,13 @@ import textwrap
 import pytest
 
 from cache_manager.ledger import Ledger
-from launcher.control.routing.router import Router
+from launcher.control.routing.orphans import Orphans
+from launcher.control.routing.placement import Placement
 from launcher.control.supervision.supervisor import Supervisor
+from launcher.frontend.journals import Journals
 from tests.simulation.world import simulate
 
-SEEDS = [*range(40), 2232]  # In the last, a cache manager dies while a poisoned worker is being reaped.
-REPEAT_AFTER_A_CRASH = "journal.tokens.append(token.id); journal.strikes and journal.deliver(Output(token, None, 0))"
+SEEDS = range(50)
 
 
 def test_drafts_change_no_answer_and_leave_no_wrong_kv():
@@ -21,7 +22,8 @@ def test_every_request_finishes_whatever_fails():
     seen = simulate(SEEDS)
     faults = ["crash", "hang", "abort", "poison", "nan", "restart", "scale", "failed copy", "stuck copy", "store hit"]
     faults += ["host", "leave", "lent prefix", "broken runner", "hung allocation", "failed allocation", "full card"]
-    faults += ["jam", "given up"]
+    faults += ["jam", "given up", "controller killed", "controller killed in recovery", "front end killed"]
+    faults += ["first host replaced", "host back with its processes"]
     routes = [("mixed", "host"), ("host", "mixed"), ("mixed", "mixed"), ("prefill", "decode"), ("decode", "prefill")]
     assert [name for name in faults + [f"copy from {a} to {b}" for a, b in routes] if not seen[name]] == []
 
@@ -29,20 +31,30 @@ def test_every_request_finishes_whatever_fails():
 @pytest.mark.parametrize(
     ("owner", "method", "right", "wrong", "caught_as"),
     [
-        (Router, "_advance", "if any(lease.has_writer for lease in journal.leases):", "if False:", "writer"),
+        (Placement, "_advance", "if any(lease.has_writer for lease in journal.leases):", "if False:", "writer"),
         (Ledger, "_end", "reversed(lease.blocks)", "reversed(lease.blocks[1:])", "leaked"),
-        (Router, "_record", "journal.tokens.append(token.id)", REPEAT_AFTER_A_CRASH, "twice|after the last"),
+        (Journals, "_take", "journal.output.append(output.token.id)", "pass", "never finished|twice"),
         (Ledger, "_place", "self._hold(move, place)", "pass", "two writers|wrong KV"),
-        (Router, "_feed_home", "donor.count - donor.count % self.config.block_size", "donor.count + 1", "wrong KV"),
+        (
+            Placement,
+            "_feed_home",
+            "donor.count - donor.count % self._state.config.block_size",
+            "donor.count + 1",
+            "wrong KV",
+        ),
         (Supervisor, "_has_devices", "busy.isdisjoint(replica.wanted.places)", "not replica.alive", "still open"),
+        (Orphans, "end_unclaimed", "[] if replica.writes_orphans else ", "", "writer"),
+        (Orphans, "_usable_tokens", "found.orphan.computed)", "found.orphan.computed) + 1", "wrong KV"),
     ],
     ids=[
         "lease ended under its worker",
         "leak",
-        "token repeated",
+        "token missing from the journal",
         "block reused under a copy",
         "early hand-off",
         "busy card",
+        "old lease ended under its worker",
+        "old lease trusted too far",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, right, wrong, caught_as):

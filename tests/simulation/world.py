@@ -1,35 +1,47 @@
-"""Drives the real supervisor, router and watchdog through seeded faults, then heals and demands convergence.
+"""Drives the real controller, journals and watchdog through seeded faults, then heals and demands convergence.
 
 python -m tests.simulation.world FIRST_SEED LAST_SEED
 """
 
-import logging
+import itertools
 import random
 import sys
-from collections import Counter
+from collections import Counter, deque
+from types import SimpleNamespace
 
-from launcher.control.supervision.units import Death, Phase
-
-from ipc.messages import Manage
 from ipc.sampling import Sampling
-from launcher.control.capacity import Capacity
-from launcher.control.routing.router import Router
-from launcher.control.supervision.supervisor import Supervisor
-from launcher.devices.inventory import Inventory
+from launcher.control.controller import Controller
+from launcher.control.units import Phase
 from launcher.host.watchdog import Signs, Watchdog
-from launcher.planning.plan import HostSpec, worker_name
-from launcher.protocol.jobs import Failure, Job
+from launcher.protocol.control import (
+    Death,
+    Expel,
+    Govern,
+    Health,
+    HostLeaving,
+    HostLost,
+    Record,
+    Restart,
+    Scale,
+    Tick,
+    Vacated,
+)
+from launcher.protocol.events import Figures, Poll
+from launcher.protocol.jobs import Accepted, Failure, Job
+from launcher.protocol.mail import Address
+from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER
 from launcher.settings.config import Config, roles
 from launcher.settings.rules import resolve
 from tests.simulation import invariants
-from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN, NAN_TOKEN, SHAPE, Manager, Worker, next_token
+from tests.simulation.hosts import Host
+from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN, NAN_TOKEN, Manager, Worker, next_token
 
-FAULTY_EVENTS = 1500
+FAULTY_EVENTS = 2500
 HEALING_EVENTS = 60_000
 TICK_S = 0.25
 MAX_LEN = 40
 BAD_LOGITS = "its replica gives only NaN"
-SITE = HostSpec(Inventory("cpu", [f"cpu:{index}" for index in range(12)], [0, 1, 2, 3], {}, {}))
+FIRST = Address("", FIRST_LAUNCHER)
 
 
 class Client:
@@ -37,8 +49,10 @@ class Client:
         self.job, self.tokens, self.done = job, list(job.prompt), False
         self.alone_at_a_kill = 0
 
-    def deliver(self, event):
+    def deliver(self, _index, event):
         assert not self.done, "an event was delivered after the last"
+        if isinstance(event, Accepted):
+            return
         if isinstance(event, Failure):
             # Two kills in steps that a request had to itself are, by design, its own doing.
             is_own = {CRASH_TOKEN, NAN_TOKEN} & set(self.job.prompt) or self.alone_at_a_kill >= 2
@@ -55,64 +69,146 @@ class Client:
 
 
 class World:
-    def __init__(self, seed, drafts=False):
+    """It plays the first launcher. `settings` take the place of those that the seed chooses."""
+
+    def __init__(self, seed, drafts=False, nodes=None, **settings):
         self.drafts = drafts
         self.random = rng = random.Random(seed)
         split = {"prefill": rng.randint(1, 2), "decode": rng.randint(1, 2)}
-        config = Config(
-            model="simulated",
-            **rng.choice([split, {"data_parallel_size": rng.randint(1, 3)}]),
-            tensor_parallel_size=rng.choice([1, 1, 2]),
-            min_remote_prefill_tokens=rng.choice([0, 6]),
-            max_num_seqs=rng.choice([1, 3, 8]),
-            max_num_batched_tokens=rng.choice([3, 16]),
-            enable_prefix_caching=rng.random() < 0.85,
-            startup_timeout=60,
-        )
-        self.config = resolve(config).model_copy(update={"block_size": BLOCK_SIZE})
-        sizes = rng.choice([MAX_LEN // BLOCK_SIZE, 16, 60]), rng.choice([0, 3, 40]), rng.choice([None, "file"])
-        self.device_blocks = sizes[0]
-        self.router = Router(self.config, self)
-        self.supervisor = Supervisor(
-            self.config,
-            self,
-            self.router,
-            lambda _, loaded: {role: Manage(role, BLOCK_SIZE, [SHAPE], *sizes, "", b"") for role, _ in loaded},
-        )
-        self.watchdog = Watchdog(2.0)
+        layout = rng.choice([split, {"data_parallel_size": rng.randint(1, 3)}])
+        chosen = {
+            **({} if settings.keys() & {"prefill", "data_parallel_size"} else layout),
+            "tensor_parallel_size": rng.choice([1, 1, 2]),
+            "min_remote_prefill_tokens": rng.choice([0, 6]),
+            "max_num_seqs": rng.choice([1, 3, 8]),
+            "max_num_batched_tokens": rng.choice([3, 16]),
+            "enable_prefix_caching": rng.random() < 0.85,
+            "num_gpu_blocks_override": rng.choice([MAX_LEN // BLOCK_SIZE, 16, 60]),
+            "num_cpu_blocks": rng.choice([0, 3, 40]),
+        }
+        config = Config(model="simulated", device="cpu", startup_timeout=60, max_model_len=MAX_LEN, **chosen | settings)
+        unchecked = {"block_size": BLOCK_SIZE, "kvcache_storage_backend": rng.choice([None, "file"])}
+        self.config = resolve(config).model_copy(update=unchecked)
+        self.watchdog, self.ids = Watchdog(2.0), itertools.count(1)
         self.now, self.faulty, self.fault_rate = 0.0, False, rng.choice([0.2, 1, 3])
-        self.processes, self.clients, self.store, self.seen = {}, {}, {}, Counter()
+        self.clients, self.store, self.seen = {}, {}, Counter()
+        self.counts = Counter()  # that controllers have reported, over all replicas
+        self.peers, self.job_of_lease = {}, {}
+        self.computed = Counter()  # tokens, by job
         self.started = {}  # the latest plan, by host and replica
         self.broken = {}  # how every step of a replica fails, by name
         self.full = set()  # the replicas whose pools find no room
+        self.unkillable = set()
         self.faults = Counter()  # that were a unit's own, and no request's
         self.given_up = set()
-        self.unjudged_poison = 0  # that was failed with all other requests, when no replica had been ready for too long
+        self.unjudged_poison = 0  # whose deaths can no longer be refunded
         self.prefixes = [rng.choices(range(5), k=24) for _ in range(3)]
-        self.nodes = rng.choice([[], [], ["b"], ["b", "c"]])  # the hosts that may come and go
-        self.capacity = Capacity(self.config, self.supervisor, self.router)
-        self.capacity.sites = dict.fromkeys(["", *self.nodes], SITE)
-        self.capacity.scale({}, self.now)
+        self.nodes = rng.choice([[], [], ["b"], ["b", "c"]]) if nodes is None else nodes  # They may come and go.
+        self.hosts = {node: Host(self, node) for node in ["", *self.nodes]}
+        self.record = self.health = self.controller = None
+        self.served_version = 0  # of the first record of a cluster that had served
+        self.inbox = deque()  # the controller's
+        self.away_until = 0.0  # Until then the controller hangs, or there is none.
+        self.start_controller()
 
-    # The host, as the supervisor and the router see it
+    @property
+    def state(self):
+        return self.controller.state
 
-    def start_replica(self, plan):
-        invariants.check_places(plan, self.processes.values())
-        self.started[plan.node, plan.name] = plan
-        for rank in range(len(plan.devices)):
-            name = worker_name(plan.name, rank)
-            assert name not in self.processes, "a worker started before its predecessor was reaped"
-            self.processes[name] = Worker(self, name, plan, rank)
+    @property
+    def linked(self):
+        return [host for host in self.hosts.values() if host.is_linked]
 
-    def start_manager(self, name, node):
-        self.processes[name] = Manager(self, name, node)
+    @property
+    def processes(self):
+        return {name: process for host in self.linked for name, process in host.processes.items()}
 
-    def send(self, name, message):
-        if name in self.processes:
-            self.processes[name].inbox.append(message)
+    # The first launcher
 
-    def kill(self, name):
-        self.processes[name].state = "killed"
+    def start_controller(self):
+        self.inbox.clear()
+        for process in self.processes.values():
+            if isinstance(process, Worker) and self.fault("long step", 0.15):  # It answers the survey late.
+                process.busy_until = self.now + 1.5
+        task = Govern(next(self.ids), self.now, {}, False, None, 5, b"", [h.offer for h in self.linked], self.record)
+        self.controller = Controller(task, self.config, SimpleNamespace(suspect=0))
+        self.inbox += [(FIRST, HostLeaving(host.node)) for host in self.linked if host.is_leaving]
+        self.is_controller_doomed = False
+
+    def kill_controller(self, away_s=0.0):
+        """Its successor starts after this long, which is as if it had hung."""
+        self.away_until, self.is_controller_doomed = self.now + away_s, True
+        self.unjudged_poison += 2 * self.count_poison()  # The next one knows of no charge, and of no death meanwhile.
+
+    def post(self, sender, message):
+        self.inbox.append((sender, message))
+
+    def run_controller(self):
+        events = [self.inbox.popleft() for _ in range(self.random.randint(1, len(self.inbox)))]
+        poison = self.count_poison()
+        effects = self.controller.handle(events)
+        is_recovering = self.state.is_recovering or self.state.parked
+        if self.fault(
+            "controller killed in recovery" if is_recovering else "controller killed", 0.02 if is_recovering else 0.003
+        ):
+            self.unjudged_poison += 2 * poison
+            self.kill_controller(self.random.choice([0, 0, 0.5, 4]))  # It had decided, but had not yet said so.
+            return
+        self.check_given_up()
+        for to, message in effects:
+            if to == FIRST:
+                self.hear(message)
+            elif (host := self.hosts.get(to.node)) and host.is_linked:
+                if to.name == LAUNCHER:
+                    host.share_record(self.record)
+                host.down.append((to.name, message))
+                if isinstance(message, list) and "No replica has been ready" in repr(message):
+                    self.unjudged_poison += poison
+
+    def hear(self, message):
+        match message:
+            case Record():
+                self.record = message
+            case Health():
+                self.health = message
+                self.served_version = self.served_version or (message.has_served and self.record.version)
+            case Figures():
+                for counts in message.counts.get("replica", {}).values():
+                    self.counts.update(counts)
+            case Vacated(node) if node in self.hosts and self.hosts[node].is_leaving:
+                self.lose(self.hosts[node], for_good=True)
+            case Expel():
+                raise AssertionError(message)
+
+    def lose(self, host, *, for_good):
+        host.unlink()
+        self.post(FIRST, HostLost(host.node, "was lost"))
+        if for_good:
+            self.switch_off(host)
+
+    def switch_off(self, host):
+        del self.hosts[host.node]
+        for front_end in host.front_ends.values():
+            front_end.cut_clients()
+
+    def join(self, node):
+        host = self.hosts[node] = self.hosts.get(node) or Host(self, node)
+        self.seen["host back with its processes"] += bool(host.processes)
+        host.is_linked, host.is_leaving = True, False
+        self.post(FIRST, host.offer)
+
+    def replace_first_host(self):
+        """The other hosts join the new one, which takes the newest of their records."""
+        others = [host for host in self.linked if host.node]
+        newest = max((host.record for host in others if host.record), key=lambda each: each.version, default=None)
+        if newest and newest.version >= self.served_version:
+            self.seen["first host replaced"] += 1
+            self.switch_off(self.hosts[""])
+            self.hosts[""], self.record = Host(self, ""), newest
+            for host in others:
+                host.unlink()
+                host.is_linked = True
+            self.kill_controller(self.random.choice([0, 3]))
 
     # Events
 
@@ -133,148 +229,178 @@ class World:
         self.faults[process.plan.name if isinstance(process, Worker) else process.name] += 1
 
     def change_host(self, node):
-        if node not in self.capacity.sites.keys() | self.capacity.leaving:
-            self.capacity.join(node, SITE, 0, self.now)
-        elif self.fault("leave", 0.4):
-            self.capacity.leaving.add(node)
+        host = self.hosts.get(node)
+        if not (host and host.is_linked):
+            self.join(node)
+        elif self.fault("leave", 0.3):
+            host.is_leaving = True
+            self.post(FIRST, HostLeaving(node))
+        elif self.fault("first host", 0.3):
+            self.replace_first_host()
         else:
-            self.switch_off(node)
-            self.capacity.lose(node, "cut off", self.now)
+            self.lose(host, for_good=self.random.random() < 0.5)
 
-    def switch_off(self, node):
-        self.processes = {name: each for name, each in self.processes.items() if each.node != node}
+    def submit(self, prompt, max_tokens=3, end_tokens=(), front_end=None):
+        front_end = front_end or self.hosts[""].front_ends["frontend-0"]
+        client = Client(Job(prompt, Sampling(), max_tokens, list(end_tokens)))
+        [client.id] = front_end.journals.submit([client.job], client.deliver)
+        self.clients[client.id], client.front_end = client, front_end
+        front_end.clients.append(client)
+        return client
 
-    def submit(self):
+    def cancel(self, client):
+        client.done = True
+        client.front_end.journals.cancel(client.id)
+
+    def ask(self, kind, argument):
+        front_end, change = self.hosts[""].front_ends["frontend-0"], kind(next(self.ids), argument)
+        front_end.changes[change.id] = change
+        front_end.outbox.append(change)
+
+    def submit_any(self):
         rng = self.random
         prompt = rng.choice(self.prefixes)[: rng.randint(1, 24)] + rng.choices(range(5), k=rng.choice([0, 0, 5]))
         prompt += [CRASH_TOKEN] * self.fault("poison", 0.01) + [NAN_TOKEN] * self.fault("nan", 0.02)
-        client = Client(Job(prompt, Sampling(), rng.randint(1, MAX_LEN - len(prompt)), rng.choice([[], [], [0]])))
-        self.clients[self.router.submit(client.job, client.deliver)] = client
-
-    def reap(self, process):
-        del self.processes[process.name]  # What it had not yet sent is lost.
-        if lease := self.router._leases.by_id.get(process.suspect):
-            self.clients[lease.journal.id].alone_at_a_kill += 1
-        self.supervisor.on_death(Death(process.name, "died", [], process.suspect), self.now)
+        front_end = rng.choice([each for host in self.hosts.values() for each in host.front_ends.values()])
+        self.submit(prompt, rng.randint(1, MAX_LEN - len(prompt)), rng.choice([[], [], [0]]), front_end)
 
     def tick(self):
         self.now += TICK_S
-        for process in self.processes.values():
-            process.work += process.state != "hung"
-            if isinstance(process, Manager) and process.ledger and process.state == "running":
-                process.stuck = {each: odds for each, odds in process.stuck.items() if self.random.random() >= odds}
-                process.settle()
-        teams = [
-            {each: Signs(each.work, 0, each.excused, 0.0) for each in map(self.processes.get, sorted(unit.alive))}
-            for unit in self.supervisor.units
-        ]
-        blamed = self.watchdog.check(teams, TICK_S)
-        assert all(process.state == "hung" for process in blamed), "a healthy process was blamed"
-        for process in blamed:
-            self.supervisor.on_death(Death(process.name, "hung", [], process.suspect, reaped=False), self.now)
-        for node in self.capacity.retire_hosts(self.now):
-            self.switch_off(node)
-        self.supervisor.reconcile(self.now)
-        self.unjudged_poison += self.count_poison()
-        self.router.tick(self.now)
-        self.unjudged_poison -= self.count_poison()
+        teams = {}
+        for host in self.hosts.values():
+            for process in host.processes.values():
+                process.work += process.state != "hung"
+                if isinstance(process, Manager) and process.ledger and process.state == "running":
+                    process.stuck = {each: odds for each, odds in process.stuck.items() if self.random.random() >= odds}
+                    process.settle()
+                signs = Signs(process.work, 0, process.excused, 0.0)
+                teams.setdefault((host, process.name.partition(".")[0]), {})[process] = signs
+            if host.is_linked and self.record and self.random.random() < 0.5:
+                host.share_record(self.record)
+        for process in self.watchdog.check(list(teams.values()), TICK_S):
+            assert process.state == "hung", "a healthy process was blamed"
+            host, process.excused = self.hosts[process.node], True
+            host.note_death(Death(process.name, "hung", [], process.suspect, reaped=False))
+            process.state = "hung" if process.name in self.unkillable else "killed"
+        self.post(FIRST, Tick(self.now))
+        if self.now % 4 == 0:
+            self.post(FIRST, Poll(1))
 
     def count_poison(self):
-        return sum(CRASH_TOKEN in journal.job.prompt for journal in self.router.journals.values())
+        return sum(CRASH_TOKEN in journal.job.prompt for journal in self.state.journals.values())
 
     def disturb(self):
-        rng, supervisor = self.random, self.supervisor
+        rng, plans = self.random, self.state.plans
         running = [each for each in self.processes.values() if each.state == "running"]
-        if len(self.router.journals) < 12 and rng.random() < 0.06:
-            self.submit()
-        elif self.router.journals and self.fault("abort", 0.005):
-            job_id = rng.choice(list(self.router.journals))
-            self.clients[job_id].done = True
-            self.router.cancel(job_id)
-        elif running and self.fault("crash", 0.003):
+        waiting = [client for client in self.clients.values() if not client.done]
+        if len(waiting) < 12 and rng.random() < 0.04:
+            self.submit_any()
+        elif waiting and self.fault("abort", 0.003):
+            self.cancel(rng.choice(waiting))
+        elif running and self.fault("crash", 0.002):
             self.harm(rng.choice(running), "killed")
-        elif running and self.fault("hang", 0.0005):
+        elif running and self.fault("hang", 0.0003):
             self.harm(rng.choice(running), "hung")
-        elif self.capacity.plans and self.fault("broken runner", 0.0002):
-            self.broken[rng.choice(self.capacity.plans).name] = rng.choice(["raises", "raises", BAD_LOGITS])
-        elif self.nodes and self.fault("host", 0.002):
+        elif self.fault("front end killed", 0.001):
+            host = rng.choice(list(self.hosts.values()))
+            host.kill_front_end(rng.choice(list(host.front_ends)))
+        elif plans and self.fault("broken runner", 0.0001):
+            self.broken[rng.choice(plans).name] = rng.choice(["raises", "raises", BAD_LOGITS])
+        elif self.nodes and self.fault("host", 0.0015):
             self.change_host(rng.choice(self.nodes))
-        elif self.capacity.plans and self.fault("restart", 0.001):
-            supervisor.replace(rng.choice(self.capacity.plans).name)
-        elif all(replica.wanted for replica in supervisor.replicas.values()) and self.fault("scale", 0.001):
-            self.capacity.scale({role: rng.randint(1, 3) for role in roles(self.config)}, self.now)
+        elif plans and self.fault("restart", 0.0006):
+            self.ask(Restart, rng.choice(plans).name)
+        elif self.fault("scale", 0.0006):
+            self.ask(Scale, {role: rng.randint(1, 3) for role in roles(self.config)})
+
+    def actions(self):
+        actions = [action for host in self.hosts.values() for action in host.actions()]
+        if self.now >= self.away_until:
+            if self.is_controller_doomed:
+                actions.append(self.start_controller)
+            elif self.inbox:
+                actions += [self.run_controller] * 2
+        return actions
 
     def advance(self):
-        """One event, of any that could come next: so every message can be late."""
-        actions = []
-        for process in self.processes.values():
-            actions += process.actions()
-            if process.outbox:
-                actions.append(lambda each=process: self.supervisor.handle(each.name, each.outbox.popleft(), self.now))
-            if process.state == "killed":
-                actions.append(lambda each=process: self.reap(each))
-        (self.random.choice(actions) if actions and self.random.random() > 0.03 else self.tick)()
-        invariants.check(list(self.processes.values()))
-        self.check_given_up()
+        """One event, of any that could come next."""
+        actions, self.touched = self.actions(), None
+        (self.random.choice(actions) if actions and self.random.random() > 0.015 else self.tick)()
+        if self.touched and (host := self.hosts.get(self.touched.node)):
+            invariants.check(self.touched, host.processes.values())
 
     def check_given_up(self):
         """Only faults of its own end a unit, and poison that has not been convicted and refunded."""
-        given_up = {unit for unit in self.supervisor.units if unit.phase is Phase.GIVEN_UP}
-        for unit in given_up - self.given_up:
+        given_up = {unit.name: unit for unit in self.state.units if unit.phase is Phase.GIVEN_UP}
+        for unit in map(given_up.get, given_up.keys() - self.given_up):
             self.seen["given up"] += 1
             pending = self.count_poison() + self.unjudged_poison
             has_spent = self.faults[unit.name] + pending > self.config.max_restarts
-            assert has_spent or unit.alive or getattr(unit, "manager", None) in given_up, "a healthy unit was given up"
-        self.given_up = given_up
-        assert not self.supervisor.fatal or given_up >= set(self.supervisor.replicas.values()), self.supervisor.fatal
+            has_no_manager = hasattr(unit, "manager") and unit.manager.name in given_up
+            assert has_spent or unit.alive or has_no_manager, "a healthy unit was given up"
+        self.given_up = set(given_up)
+        assert not self.state.fatal or self.given_up >= self.state.replicas.keys(), self.state.fatal
 
     def is_at_rest(self):
-        quiet = all(each.state == "running" and not (each.actions() or each.outbox) for each in self.processes.values())
-        ledgers = [each.ledger for each in self.processes.values() if isinstance(each, Manager)]
-        settled = quiet and self.supervisor.all_ready and not (self.supervisor.is_changing or self.capacity.leaving)
-        return settled and not self.router.journals and not any(ledger.moves for ledger in ledgers)
+        state, processes = self.state, self.processes.values()
+        if self.is_controller_doomed or self.actions() or any(each.state != "running" for each in processes):
+            return False
+        has_orphans = any(replica.orphans for replica in state.replicas.values())
+        is_busy = state.is_changing or state.leaving or state.changes or state.journals or has_orphans
+        has_moves = any(isinstance(each, Manager) and each.ledger and each.ledger.moves for each in processes)
+        is_whole = state.all_ready and all(host.is_surveyed for host in state.hosts.values())
+        return is_whole and not (is_busy or has_moves)
+
+    def start(self):
+        while not (self.health and self.health.has_served):
+            self.advance()
+        return self
 
     def run(self):
-        while not self.supervisor.has_served:
-            self.advance()
+        self.start()
         self.faulty = True
         for _ in range(FAULTY_EVENTS):
-            if self.supervisor.fatal:
+            if self.health.fatal:
                 break
             self.disturb()
             self.advance()
         self.faulty, self.broken, self.full = False, {}, set()
-        if self.capacity.missing or self.capacity.leaving:
-            self.capacity.join("fresh", SITE, 0, self.now)
+        for node in [*(node for node, host in self.hosts.items() if not host.is_linked), *["fresh"] * bool(self.nodes)]:
+            self.join(node)
         for _ in range(HEALING_EVENTS):
-            if self.supervisor.fatal:
+            if self.health.fatal:
                 self.seen["no replica left"] += 1
                 return
             if self.is_at_rest():
                 break
-            for replica in self.supervisor.replicas.values():
-                if replica.wanted and self.given_up & {replica, replica.manager}:
-                    self.supervisor.replace(replica.name)
+            self.revive()
             self.advance()
         assert self.is_at_rest() and all(client.done for client in self.clients.values()), "a request never finished"
+        assert self.processes.keys() == {name for unit in self.state.units for name in unit.processes}, "a stray lives"
+        for host in self.hosts.values():
+            assert not any(each.journals or each.changes for each in host.front_ends.values()), (
+                "a front end still waits"
+            )
         for process in self.processes.values():
             assert not (isinstance(process, Manager) and process.ledger.leases), "a lease leaked"
+
+    def revive(self):
+        if not self.hosts[""].front_ends["frontend-0"].changes:
+            for replica in self.state.replicas.values():
+                if replica.wanted and self.given_up & {replica.name, replica.manager.name}:
+                    self.ask(Restart, replica.name)
 
 
 def simulate(seeds, drafts=False):
     """Returns how often each kind of fault and copy happened."""
     seen = Counter()
-    logging.disable()
-    try:
-        for seed in seeds:
-            world = World(seed, drafts)
-            try:
-                world.run()
-            except Exception as error:
-                raise AssertionError(f"seed {seed}: {error!r}") from error
-            seen += world.seen
-    finally:
-        logging.disable(logging.NOTSET)
+    for seed in seeds:
+        world = World(seed, drafts)
+        try:
+            world.run()
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error!r}") from error
+        seen += world.seen
     return seen
 
 

@@ -1,21 +1,19 @@
 """Sizing once workers have reported: shared cards, the length that fits, and the check before scaling."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from ipc.errors import Refused
 from ipc.messages import Loaded
 from launcher.control.capacity import Capacity
+from launcher.control.effects import Effects
 from launcher.control.pool_tasks import PoolTasks
-from launcher.control.routing.router import Router
-from launcher.control.supervision.supervisor import Supervisor
 from launcher.devices.cards import Card
 from launcher.devices.inventory import assume_inventory
 from launcher.planning.plan import HostSpec, lay_out
+from launcher.protocol.control import FreeMemory
 from launcher.settings.config import make_config
 from launcher.settings.rules import CONTEXT_BYTES, resolve, resolve_for_model
-from tests.hosts.test_capacity import Silence
+from tests.decisions import Decisions
 from tests.unit.test_plan import MIB, SHAPE
 
 WEIGHTS, WORKING = 1000, 100  # MiB, as are all sizes here. A block takes one.
@@ -29,19 +27,15 @@ class Bench:
         settings = {"device": "gpu", "use_cudagraph": False, "gpu_memory_utilization": 1} | settings
         config = resolve_for_model(resolve(make_config({"model": "m"} | settings)), None)
         config = config.model_copy(update={"max_model_len": config.max_model_len or longest})
-        self.free, self.lengths, router = {}, [], Router(config, Silence())
-        self.supervisor = Supervisor(config, Silence(), router, None)
-        self.capacity = Capacity(config, self.supervisor, router)
-        self.capacity.sites = dict.fromkeys(nodes, HostSpec(assume_inventory("gpu", ids, 0)))
-        self.capacity.scale({}, 0)
-        self.capacity.retire_hosts(0)
-        host = SimpleNamespace(free_bytes=lambda: 1 << 40, peers=lambda _: None, report=self._report)
-        hosts = SimpleNamespace(by_node=dict.fromkeys(nodes, host))
-        self.tasks = PoolTasks(config, b"", hosts, self.capacity, self.lengths.append)
+        self.decisions = Decisions(config, dict.fromkeys(nodes, HostSpec(assume_inventory("gpu", ids, 0))))
+        self.state, self.effects = self.decisions.state, Effects()
+        self.tasks = PoolTasks(self.state, self.effects, b"")
+        self.tasks.note_replicas()
+        self.free = {}
 
-    def _report(self):
-        cards = [Card(card, "", free and (9000 - free) * MIB, 9000 * MIB, 0) for card, free in self.free.items()]
-        return SimpleNamespace(cards=cards)
+    def pass_time(self, now):
+        self.state.now = now
+        self.tasks.note_replicas()
 
     def blocks(self, *workers, node=""):
         """Each worker is a role, a card, and what was free there before and after it loaded."""
@@ -53,7 +47,9 @@ class Bench:
         return blocks
 
     def check(self, **asked):
-        self.tasks.check_memory(self.capacity.plans, self.capacity.try_out(asked))
+        cards = [Card(card, "", free and (9000 - free) * MIB, 9000 * MIB, 0) for card, free in self.free.items()]
+        self.state.hosts[""].memory = FreeMemory(1 << 40, cards)
+        self.tasks.check_memory(Capacity(self.state, self.effects, None).try_out(asked))
 
 
 @pytest.mark.parametrize(
@@ -81,18 +77,20 @@ def test_a_shared_card_is_divided_alike_however_its_workers_come():
 
     apart = Bench([0, 0], **layout)
     assert apart.blocks(("prefill", 0, alone, alone - WEIGHTS)) == half
-    apart.supervisor.managers["cache-prefill"].pools["prefill-0"] = None
+    apart.state.managers["cache-prefill"].pools["prefill-0"] = None
     left = both - WEIGHTS - half
     assert apart.blocks(("decode", 0, left, left - WEIGHTS)) == half
 
 
-def test_the_smallest_pools_at_the_start_set_the_length_and_a_late_host_must_hold_it(caplog):
+def test_the_smallest_pools_at_the_start_set_the_length_and_a_late_host_must_hold_it():
     bench = Bench([0], ["", "b", "c", "d"], data_parallel_size=4)
-    for node, blocks in (("", 500), ("b", 300), ("c", 400)):
+    for node, blocks, length in (("", 500, 500), ("b", 300, 300), ("c", 400, 300)):
         assert bench.blocks(("mixed", 0, 9000, blocks + WORKING + CONTEXT), node=node) == blocks
-    assert bench.lengths == [500 * 64, 300 * 64]
-    assert "chose for host b --max-model-len 19200: one request of 32000 tokens needs 500 blocks" in caplog.text
-    bench.supervisor.has_served = True
+        assert bench.state.sizing.max_model_len == length * 64
+    assert "chose for host b --max-model-len 19200: one request of 32000 tokens needs 500 blocks" in repr(
+        bench.effects.take()
+    )
+    bench.state.has_served = True
     with pytest.raises(Refused, match=r"On host d: .* 19200 needs 300 blocks"):
         bench.blocks(("mixed", 0, 9000, 299 + WORKING + CONTEXT), node="d")
 
@@ -124,10 +122,10 @@ def test_scaling_onto_a_card_that_something_else_has_filled_is_refused(split):
 
 def test_a_card_counts_as_free_of_a_replica_that_leaves_or_has_just_left(split):
     split.check(prefill=2, decode=1)
-    split.capacity.scale({"decode": 1}, 1)
-    del split.supervisor.replicas["decode-1"]
-    split.capacity.retire_hosts(2)
+    split.state.counts["decode"] = 1
+    del split.state.replicas["decode-1"]
+    split.pass_time(2)
     split.check(prefill=2)
-    split.capacity.retire_hosts(60)
+    split.pass_time(60)
     with pytest.raises(Refused, match="free on gpu:2"):
         split.check(prefill=2)

@@ -1,12 +1,7 @@
-"""What real processes cannot be made to do on demand: outlive SIGKILL, starve, or wait for each other."""
+"""What real processes cannot be made to do on demand: starve, or wait for each other."""
 
-from launcher.control.supervision.budget import WINDOW_S, RestartBudget
-from launcher.control.supervision.units import KILL_DEADLINE_S, Phase
-
-from ipc.sampling import Sampling
+from launcher.control.budget import WINDOW_S, RestartBudget
 from launcher.host.watchdog import Signs, Watchdog
-from launcher.protocol.jobs import Job
-from tests.simulation.world import Client, World
 
 
 def test_the_first_restart_is_immediate_then_they_back_off_and_end():
@@ -37,27 +32,3 @@ def test_ranks_that_all_wait_for_each_other_are_found():
 def test_time_without_a_core_is_not_a_hang():
     assert blamed_after(90, lambda now: {1: Signs(5, 0, False, 0.9 * now)}) == {}
     assert list(blamed_after(101, lambda now: {1: Signs(5, 0, False, 0.9 * now)})) == [1]
-
-
-def test_a_worker_that_sigkill_cannot_end_is_given_up_and_its_requests_move():
-    world = next(world for world in map(World, range(100)) if world.config.data_parallel_size == 2 and not world.nodes)
-    while not world.supervisor.has_served:
-        world.advance()
-    client = Client(Job([1, 2, 3], Sampling(), 30, []))
-    job_id = world.router.submit(client.job, client.deliver)
-    while len(client.tokens) < 10:
-        world.advance()
-    name = world.router.journals[job_id].home.replica.name
-    world.processes[f"{name}.0"].state, kill = "hung", world.kill
-    world.kill = lambda victim: victim == f"{name}.0" or kill(victim)
-    started = world.now
-    while not client.done:
-        world.advance()
-        assert world.now < started + 1000
-    assert world.supervisor.replicas[name].phase is Phase.GIVEN_UP
-    assert world.now > started + KILL_DEADLINE_S
-    assert len(client.tokens) == 33
-    kill(f"{name}.0")  # It ends after all, and its lease with it.
-    while world.processes["cache-mixed"].ledger.leases:
-        world.advance()
-        assert world.now < started + 1000
