@@ -30,6 +30,7 @@ BLOCK_SIZE, CONTEXT, KEY = 16, 131072, "a-key-of-these-tests"
 # With the new lines around a call that a strict function's grammar demands.
 TEMPLATE = TAGGED_TEMPLATE.replace("<tool_call>", "<tool_call>\n").replace("</tool_call>", "\n</tool_call>")
 THINKING, ANSWER = "<think>I need a tool.</think>", "It is 17 degrees."
+TOO_LONG = "~" * 120_000  # with an agent's own prompt
 CODEX_SETTINGS = """\
 model = "m"
 model_provider = "paddock"
@@ -76,15 +77,19 @@ def server(programs, model):
 def run(tmp_path):
     """Gives each line that the command prints, as JSON."""
 
-    def run(*command, **variables):
+    def run(*command, status=0, **variables):
         env = {"HOME": str(tmp_path), "PATH": os.defpath} | variables
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
         done = subprocess.run(command, cwd=tmp_path, env=env, text=True, timeout=DEADLINE_S, **streams)
         print(done.stdout)
-        done.check_returncode()
+        assert done.returncode == status
         return list(map(json.loads, done.stdout.splitlines()))
 
     return run
+
+
+def installed(programs, path):
+    return next(programs.parent.glob(f"lib/*/site-packages/{path}"), None) or pytest.skip(f"{path} is not installed")
 
 
 def calling(name, **arguments):
@@ -92,6 +97,7 @@ def calling(name, **arguments):
 
 
 def test_the_agents_sdk(programs, server, run):
+    installed(programs, "agents")
     variables = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": KEY, "OPENAI_AGENTS_DISABLE_TRACING": "1"}
     with answering(server, calling("weather", city="Paris"), ANSWER):
         turns = run(programs / "python", HERE / "with_agents.py", **variables)
@@ -100,7 +106,7 @@ def test_the_agents_sdk(programs, server, run):
 
 
 def test_codex(programs, server, run, tmp_path):
-    [codex] = programs.parent.glob("lib/*/site-packages/codex_cli_bin/bin/codex")
+    codex = installed(programs, "codex_cli_bin/bin/codex")
     (tmp_path / ".codex").mkdir()
     settings = CODEX_SETTINGS.format(url=server.url, python=programs / "python", script=HERE / "weather_server.py")
     (tmp_path / ".codex/config.toml").write_text(settings)
@@ -117,10 +123,11 @@ def test_codex(programs, server, run, tmp_path):
     assert_each_prompt_went_on_from_the_last(server, ["Paris<|end|>", "17 degrees in Paris", "Thanks."])
     usage = events[-1]["usage"]
     assert usage["cached_input_tokens"] > 0.66 * usage["input_tokens"]  # Two of its three prompts were known.
+    assert "ran out of room" in ask(TOO_LONG, status=1)[-1]["error"]["message"]
 
 
 def test_claude_code(programs, server, run, tmp_path):
-    [claude] = programs.parent.glob("lib/*/site-packages/claude_agent_sdk/_bundled/claude")
+    claude = installed(programs, "claude_agent_sdk/_bundled/claude")
     (tmp_path / "city.txt").write_text("Paris")
     variables = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_MODEL": "m"}
     variables |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT)}
@@ -132,6 +139,7 @@ def test_claude_code(programs, server, run, tmp_path):
     assert (result["result"], result["is_error"], result["num_turns"]) == (ANSWER, False, 2)
     assert_each_prompt_went_on_from_the_last(server, ["Paris", "Thanks."])
     assert result["usage"]["cache_read_input_tokens"] > 0.98 * result["usage"]["input_tokens"]
+    assert ask(TOO_LONG, status=1)[0]["terminal_reason"] == "prompt_too_long"
 
 
 def assert_each_prompt_went_on_from_the_last(server, results):
