@@ -101,6 +101,7 @@ class Progress:
     # Under `score_prompt`: the prompt's tokens that this step predicted, from just after its first position.
     scores: list[Token] = field(default_factory=list)
     bad_logits: bool = False  # The error is the model's, so the KV and the replica are both in doubt.
+    bad_request: bool = False  # The error is in what the request asked for.
 
 
 @message

@@ -16,6 +16,10 @@ _FLOAT32 = np.finfo(np.float32)
 _NO_EDITS, _NO_MASKS = np.empty(0, EDIT), np.empty((0, 0), np.uint8)
 
 
+class RuledOut(GrammarError):
+    """A request contradicts itself."""
+
+
 def draw_of(sampling: Sampling) -> bytes:
     """The part of a DRAW that is the same for all of a request's rows."""
     draw = np.zeros(1, DRAW)
@@ -126,7 +130,7 @@ def _masks(chunk: Chunk, matcher: Matcher) -> list[NDArray[np.uint8]]:
             masks.append(_mask(chunk, ahead, len(masks)))
     except GrammarError as error:
         if not masks:  # A failure within the draft is not yet the request's.
-            chunk.error = str(error)
+            chunk.error = error.with_traceback(None)  # whose frames hold the chunk
     del chunk.drafts[max(len(masks) - 1, 0) :]
     return masks
 
@@ -143,7 +147,7 @@ def _mask(chunk: Chunk, matcher: Matcher, drafted: int) -> NDArray[np.uint8]:
         if (unended := _without(mask, bans.early_ends(chunk.end + drafted))).any():
             return unended
     if not mask.any():
-        raise GrammarError("its grammar allows no token here but those that bad_words or stop_token_ids rule out")
+        raise RuledOut("its grammar allows no token here but those that bad_words or stop_token_ids rule out")
     return mask
 
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import numpy as np
@@ -15,7 +15,7 @@ from ipc.group import SharedGroup
 from ipc.leases import Ack, Place, Progress, Report, Survey
 from ipc.messages import Attach
 from worker.batch import pack, unpack
-from worker.choosing import prepare_draws, read_tokens
+from worker.choosing import RuledOut, prepare_draws, read_tokens
 from worker.draws import FAILED, Drawn, Draws
 from worker.grammar import Grammars
 from worker.matcher import GrammarError
@@ -168,8 +168,10 @@ class Leader:
 
     def _conclude_chunk(self, chunk: Chunk, draws: Draws | None, drawn: Drawn | None, rows: range) -> list[Progress]:
         sequence, tokens = chunk.sequence, read_tokens(draws, drawn, rows, self._vocab_size) if draws and drawn else []
+        if isinstance(chunk.error, RuledOut):
+            return [replace(self._scheduler.let_go(sequence, str(chunk.error)), bad_request=True)]
         if chunk.error:
-            return [self._fail(sequence, chunk.error)]
+            return [self._fail(sequence, str(chunk.error))]
         if len(tokens) < chunk.scored + chunk.samples:  # A failure within the draft comes again if it is reached.
             return [self._fail(sequence, "the model's logits are not finite", bad_logits=True)]
         scores, kept = tokens[: chunk.scored], chunk.keep(tokens[chunk.scored :])

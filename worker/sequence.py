@@ -11,7 +11,7 @@ from ipc.leases import Place
 from ipc.pictures import Picture
 from ipc.sampling import Token
 from worker.bans import Bans
-from worker.matcher import Matcher
+from worker.matcher import GrammarError, Matcher
 
 
 @dataclass(eq=False)
@@ -72,7 +72,7 @@ class Chunk:
     samples: bool  # It reaches the sequence's end, so its last row and the draft's rows each draw a token.
     drafts: list[int]
     scored: int = 0  # so many first rows score the prompt's own next tokens
-    error: str | None = None  # of its grammar
+    error: GrammarError | None = None
 
     @property
     def logit_rows(self) -> int:

@@ -99,7 +99,7 @@ class Meter:
         self._replica = replica
 
     def end(self, usage: Usage, error_status: int | None) -> None:
-        """Call it once. A status below 500 means that the client left."""
+        """Call it once. A status below 500 is the client's own doing: it left, or asked for what cannot be."""
         now = time.monotonic()
         outcome = "finished" if error_status is None else "cancelled" if error_status < 500 else "failed"
         TRAFFIC.outcomes[outcome] += 1

@@ -116,7 +116,7 @@ class Output:
 class Failure:
     """A job's end without an answer."""
 
-    status: int  # 500 if the request itself is at fault, 503 if the cluster could not serve it, 429 if it is full
+    status: int  # 400 if it contradicts itself, 500 if computing it failed, 503 if the cluster is down, 429 if full
     reason: str
     code: str | None = None
 

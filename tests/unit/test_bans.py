@@ -43,7 +43,7 @@ def generate(sampling, liked, *, sample=sampler.sample, journal=(), guess=lambda
         chunk.drafts = [token for token in guess(sequence.tokens[len(PROMPT) :]) if token != END][: 41 - chunk.end]
         draws = prepare_draws(chunks)
         if chunk.error:
-            return chunk.error
+            return str(chunk.error)
         drawn = sample(np.tile(logits, (len(draws.rows), 1)), draws)
         kept = chunk.keep(read_tokens(draws, drawn, range(len(draws.rows)), VOCAB_SIZE))
         for token in kept:

@@ -78,7 +78,10 @@ class Router:
             lease.state = LeaseState.SEALED
         if progress.bad_logits:
             journal.keep_blocks, replica.doubted = False, True
-        if progress.error:
+        if progress.bad_request:
+            failure = Failure(400, f"This request cannot be answered: {progress.error}.", "no_token_allowed")
+            self._placement.conclude(journal, failure)
+        elif progress.error:
             failure = Failure(500, f"This request failed on {replica.name}: {progress.error}.")
             self._placement.conclude(journal, failure)
         elif token and progress.computed == len(journal.tokens):
