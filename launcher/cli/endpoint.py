@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import socket
+import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ import anyio
 import httptools
 
 from ipc.errors import Refused
-from launcher.client.calls import ClusterError
+from launcher.client.calls import ClusterError, advice_on
 from launcher.client.owner import token_for
 
 _MAX_LINE_BYTES = 16 << 20
@@ -59,7 +60,7 @@ class Endpoint:
             raise Refused("The API key holds a line break or another control character: remove it.")
         self.url, self.key, self._timeout_s = url, key, timeout_s
         self._authority, self._prefix = parts.netloc, quote(parts.path.rstrip("/").removesuffix("/v1"), "/%")
-        self._is_secure = parts.scheme == "https"
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None  # too slow for each request
 
     def prepare(self) -> None:
         """Call it before a run of many requests. On a cluster's own host, its owner then needs no key."""
@@ -68,11 +69,14 @@ class Endpoint:
         try:
             with socket.create_connection((self.host, self.port), _CONNECT_TIMEOUT_S) as connection:
                 self.key = token_for(connection) or self.key
+                if self._tls:
+                    self._tls.wrap_socket(connection, server_hostname=self.host).close()
         except (OSError, UnicodeError) as error:
-            raise self.no_answer(getattr(error, "strerror", None) or error) from None
+            raise self.no_answer(error) from None
 
-    def no_answer(self, cause: object) -> ClusterError:
-        return ClusterError(f"No server answers at {self.url} ({cause}): check the URL.")
+    def no_answer(self, error: Exception) -> ClusterError:
+        cause, advice = getattr(error, "strerror", None) or error, advice_on(self.url, error.__cause__ or error)
+        return ClusterError(f"No server answers at {self.url} ({cause}): {advice}.")
 
     async def request(self, path: str, body: dict[str, Any] | None, on_line: Callable[[bytes], None]) -> None:
         """GET, or POST if there is a body. `on_line` gets each line of the reply, and may raise `RequestFailed`."""
@@ -87,7 +91,7 @@ class Endpoint:
         loop = asyncio.get_running_loop()
         try:
             with anyio.fail_after(timeout_s):
-                transport, _ = await loop.create_connection(lambda: reply, self.host, self.port, ssl=self._is_secure)
+                transport, _ = await loop.create_connection(lambda: reply, self.host, self.port, ssl=self._tls)
                 try:
                     transport.write(self._encode(path, body))
                     await reply.finished
@@ -97,7 +101,7 @@ class Endpoint:
             raise RequestTimedOut(f"no complete answer within {timeout_s:g} s") from None
         except (OSError, UnicodeError) as error:
             cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
-            raise RequestFailed(cause) from None
+            raise RequestFailed(cause) from error
 
     def _encode(self, path: str, body: dict[str, Any] | None) -> bytes:
         content = b"" if body is None else json.dumps(body).encode()
@@ -130,7 +134,7 @@ class _Reader(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         """This is how a reply with no stated length ends."""
-        self._finish(None if self.status else RequestFailed("the connection was closed with no reply"))
+        self._finish(None if self.status else ConnectionResetError("the connection was closed with no reply"))
         del self._parser  # It refers back to this, which would keep the reply's bytes until a collection.
 
     def on_headers_complete(self) -> None:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import ssl
 from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
@@ -40,4 +41,17 @@ def call(url: str, path: str, body: dict[str, Any] | None, *, key: str | None, t
     except json.JSONDecodeError:
         raise ClusterError(f"No Paddock cluster answers at {url} (something else does): check the URL.") from None
     except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
-        raise ClusterError(f"No Paddock cluster answers at {url} ({error}): check the URL.") from None
+        raise ClusterError(f"No Paddock cluster answers at {url} ({error}): {advice_on(url, error)}.") from None
+
+
+def advice_on(url: str, error: object) -> str:
+    """What to do about a connection that has failed."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        if "mismatch" in error.verify_message:
+            return "put a name that its certificate has in the URL"
+        return "to trust its certificate, set SSL_CERT_FILE to that file, or to its authority's"
+    if isinstance(error, ssl.SSLError):
+        return "check the URL, which begins with http:// unless the server has TLS"
+    if isinstance(error, ConnectionResetError) and not url.lower().startswith("https://"):
+        return "check the URL, which begins with https:// if the server has TLS"
+    return "check the URL"

@@ -9,7 +9,8 @@ from ipc.codec import decode, encode
 from ipc.errors import Refused
 from ipc.pump import Pump
 from launcher.frontend.http.access import Access
-from launcher.frontend.http.server import ApiServer, SharedListener
+from launcher.frontend.http.listener import SharedListener
+from launcher.frontend.http.server import ApiServer
 from launcher.frontend.memory import MEMORY
 from launcher.frontend.model import load_model
 from launcher.frontend.replies import REPLIES
@@ -33,9 +34,12 @@ class FrontEnd:
         self._outbox = Outbox(self._send_frame)
         self._service = Service(task.standing, self._send)
         self._access = Access(task.standing.keys, task.owner_token, is_first_host=task.is_first_host)
+        self._access.scheme = "http" if task.certificate is None else "https"
         listener = SharedListener(fileno=task.listener)
         metrics_listener = None if task.metrics_listener is None else SharedListener(fileno=task.metrics_listener)
-        self._server = ApiServer(self._service, self._access, listener, metrics_listener, task.allowed_origins)
+        self._server = ApiServer(
+            self._service, self._access, listener, metrics_listener, task.allowed_origins, certificate=task.certificate
+        )
         self._closed: asyncio.Future[str] = self._loop.create_future()
         self._loading: asyncio.Task[None] | None = None
         self._has_announced = False

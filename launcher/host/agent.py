@@ -7,6 +7,7 @@ import signal
 
 from ipc.curve import stretch
 from ipc.errors import Refused
+from launcher.host.certificate import read_certificate
 from launcher.host.clock import Clock
 from launcher.host.hangup import Hangups
 from launcher.host.joining import Joining, prepare
@@ -41,7 +42,7 @@ class Agent:
     async def run(self) -> None:
         """Returns after a requested stop. Raises `Refused`."""
         if "port" in self._joining.own_settings:
-            self._ports = Ports(self._own.host, self._own.port, None)
+            self._ports = Ports(self._own.host, self._own.port, None, read_certificate(self._own))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         Hangups(self._on_hangup)

@@ -15,7 +15,7 @@ from launcher.planning.room import NoRoom, check_joining_host
 from launcher.protocol.hosts import Welcome
 from launcher.settings.config import BUILT_IN_RUNNER, Config
 
-_PER_HOST = {"device_ids": None, "advertise_address": None, "api_server_count": None}
+_PER_HOST = dict.fromkeys(("device_ids", "advertise_address", "api_server_count", "ssl_certfile", "ssl_keyfile"))
 
 
 @dataclass(frozen=True)

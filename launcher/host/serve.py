@@ -17,6 +17,7 @@ from ipc.child import set_title
 from ipc.errors import Refused
 from ipc.version import VERSION
 from launcher.devices.inventory import Inventory
+from launcher.host.certificate import read_certificate
 from launcher.host.first import FirstLauncher
 from launcher.host.hangup import Hangups
 from launcher.host.links.addresses import TOKEN_VARIABLE, join_address, read_token, wildcard
@@ -48,7 +49,7 @@ def serve(config: Config, owner_fd: int | None) -> None:
 
 
 async def _run(config: Config, owner_fd: int | None) -> None:
-    ports = Ports(config.host, config.port, config.metrics_port)
+    ports = Ports(config.host, config.port, config.metrics_port, read_certificate(config))
     makes_token = config.ray_address and TOKEN_VARIABLE not in os.environ  # Ray hands it to the agents.
     token = secrets.token_hex(32) if makes_token else read_token() if has_other_hosts(config) else ""
     launcher = FirstLauncher(config.model_copy(update={"device_ids": []}) if config.ray_address else config, ports)

@@ -73,6 +73,7 @@ class Serve:
     name: str
     listener: int  # a descriptor that it has inherited
     metrics_listener: int | None
+    certificate: int | None  # likewise, of the port's key and certificates, under TLS
     owner_token: str
     is_first_host: bool
     allowed_origins: list[str]

@@ -77,6 +77,8 @@ class Config(BaseModel):
     port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     api_key: Texts = _setting(None, "Key that clients must send; repeat it for more. PADDOCK_API_KEY stands in for it.")
     metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
+    ssl_certfile: str | None = _setting(None, "PEM file of the certificates, for TLS on --port.", min_length=1)
+    ssl_keyfile: str | None = _setting(None, "PEM file of the key. Default: it is in --ssl-certfile.", min_length=1)
     api_server_count: Int | None = _setting(
         None, "Front ends, the processes that serve HTTP on this host. Default: by the cluster's size.", ge=1, le=256
     )

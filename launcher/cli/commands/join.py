@@ -11,6 +11,8 @@ from ipc.errors import Refused
 from launcher.cli.commands.common import leave
 from launcher.settings.config import COUNT_SETTINGS, flag, make_config
 
+_FOR_CLIENTS = ("host", "api_server_count", "ssl_certfile", "ssl_keyfile")
+
 
 def _option(text: str) -> object:
     return typer.Option(help=text, metavar="VALUE")
@@ -29,6 +31,8 @@ def join(
     port: Annotated[str | None, _option("Port on which this host serves clients too. Default: it serves none.")] = None,
     host: Annotated[str | None, _option("Address to listen on, with --port. Default: 127.0.0.1.")] = None,
     api_server_count: Annotated[str | None, _option("Front ends, with --port. Default: by the cluster's size.")] = None,
+    ssl_certfile: Annotated[str | None, _option("PEM file of the certificates, for TLS on --port.")] = None,
+    ssl_keyfile: Annotated[str | None, _option("PEM file of the key. Default: it is in --ssl-certfile.")] = None,
     log_dir: Annotated[str | None, _option("Folder that gets a copy of this host's log.")] = None,
     log_format: Annotated[str | None, _option("Format of the log's lines: text or json.")] = None,
 ) -> None:
@@ -54,6 +58,8 @@ def join(
         "port": port,
         "host": host,
         "api_server_count": api_server_count,
+        "ssl_certfile": ssl_certfile,
+        "ssl_keyfile": ssl_keyfile,
         "log_dir": log_dir,
         "log_format": log_format,
     }
@@ -62,7 +68,7 @@ def join(
     try:
         if role not in (None, *COUNT_SETTINGS):
             raise Refused(f"--splitwise-role cannot be {splitwise_role!r}: it is mixed, prefill or decode.")
-        if port is None and (unused := next((name for name in ("host", "api_server_count") if name in given), None)):
+        if port is None and (unused := next((name for name in _FOR_CLIENTS if name in given), None)):
             raise Refused(f"{flag(unused)} is for a host that serves clients: add --port, or drop it.")
         config = make_config({"model": "the launcher's"} | given)
         own_settings = config.model_dump(include=set(given))

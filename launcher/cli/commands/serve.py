@@ -46,7 +46,9 @@ def serve(
             check_store(resolved.kvcache_storage_backend, resolved.kvcache_storage_url)
         if dry_run:
             from launcher.cli.dry_run import format_plan, make_plan
+            from launcher.host.certificate import read_certificate
 
+            read_certificate(resolved)
             plan = make_plan(resolved)
             print(json.dumps(plan, indent=2) if as_json else format_plan(plan))
         elif as_json:

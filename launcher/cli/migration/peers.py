@@ -158,9 +158,7 @@ _ROWS: dict[str, Rule] = {
     "shutdown_timeout timeout_graceful_shutdown": _renamed("drain_timeout", "0 ends open requests at once"),
     "timeout": _drop("a process that hangs is always replaced, after --hang-timeout"),
     # HTTP and logs
-    "ssl_certfile ssl_keyfile ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh uds root_path": _lacks(
-        "put a proxy in front"
-    ),
+    "ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh uds root_path": _lacks("put a proxy in front"),
     "allow_credentials allowed_methods allowed_headers": _lacks("of CORS, only --allowed-origins can be set"),
     "max_concurrency max_waiting_time": _lacks("the limits on open requests are fixed"),
     "otlp_traces_endpoint collect_detailed_traces": _lacks("there is no tracing"),

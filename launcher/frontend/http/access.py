@@ -14,6 +14,7 @@ class Access:
 
     def __init__(self, keys: Keys, owner_token: str, *, is_first_host: bool) -> None:
         self.keys = keys
+        self.scheme = "http"  # of the port
         self._owner_token, self._is_first_host = owner_token.encode(), is_first_host
 
     def check_use(self, headers: Mapping[str, str], peer: str) -> None:
@@ -30,7 +31,7 @@ class Access:
         if keys.admin:
             status = 403 if self._bears(headers, *keys.api) else 401
             raise ApiError(status, "Send PADDOCK_ADMIN_KEY as 'Authorization: Bearer KEY'.", code="invalid_admin_key")
-        if keys.api or not (self._is_first_host and _is_local(headers, peer)):
+        if keys.api or not (self._is_first_host and _is_local(headers, peer, self.scheme)):
             advice = (
                 "To control the cluster this way, start it with PADDOCK_ADMIN_KEY set to a key of its own, and send "
                 "that. The paddock command needs no key on the first host."
@@ -44,9 +45,9 @@ class Access:
         return any(hmac.compare_digest(each, known) for each in given for known in hashes if known)
 
 
-def _is_local(headers: Mapping[str, str], peer: str) -> bool:
+def _is_local(headers: Mapping[str, str], peer: str, scheme: str) -> bool:
     """A browser on this host is a loopback peer too. A foreign page shows in Origin, or in Host if it rebinds DNS."""
-    own_origin = f"http://{headers.get('host', '')}"
+    own_origin = f"{scheme}://{headers.get('host', '')}"
     try:
         host = urlsplit(own_origin).hostname or ""
         addressed_to_loopback = host == "localhost" or _is_loopback(host)

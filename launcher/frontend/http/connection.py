@@ -2,7 +2,6 @@
 
 import asyncio
 import fcntl
-import resource
 import socket
 import termios
 
@@ -10,14 +9,12 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from launcher.frontend.deadlines import Timer
-from launcher.frontend.errors import ApiError
-from launcher.frontend.http.request_id import HEADER, end_with_error, new_reply, reply_of
+from launcher.frontend.http.request_id import HEADER, new_reply, reply_of
 from launcher.frontend.replies import REPLIES
 
 HEAD_DEADLINE_S = 60  # from the connection's start, or from the end of its last reply
 READ_DEADLINE_S = 120  # for a client to take any of what has been sent to it
 MAX_HEAD_BYTES = 64 << 10
-_CONNECTIONS_SHARE = 0.75  # of the descriptors. The rest are kept for files, images and the grammars' helper.
 
 
 class Connection(HttpToolsProtocol):
@@ -31,20 +28,20 @@ class Connection(HttpToolsProtocol):
         """A request that the cluster took is being read, prepared or answered, or its answer is still on its way."""
         if not self._answering or "admitted" not in self._answering.scope["state"]:
             return False
-        if not self._answering.response_complete or self.transport.get_write_buffer_size():
+        if self._socket.fileno() < 0:  # TLS tells of a lost connection a turn later.
+            return False
+        # A TLS transport that was closed cannot be asked. It holds bytes only while the socket's queue is full.
+        is_buffered = self.scheme == "http" and self.transport.get_write_buffer_size()
+        if not self._answering.response_complete or is_buffered:
             return True
-        return any(fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4)))
+        return any(fcntl.ioctl(self._socket.fileno(), termios.TIOCOUTQ, bytes(4)))
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        connection = transport.get_extra_info("socket")
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, READ_DEADLINE_S * 1000)
+        self._socket = transport.get_extra_info("socket")
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, READ_DEADLINE_S * 1000)
         self._await_head()
-        if len(self.connections) > _CONNECTIONS_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
-            error = ApiError(503, "It was closed unanswered, since too many connections are open: raise `ulimit -n`.")
-            end_with_error(new_reply({"client": self.client}), error)
-            transport.close()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -103,12 +100,19 @@ class Connection(HttpToolsProtocol):
     def timeout_keep_alive_handler(self) -> None:
         """The head's deadline covers an idle connection. uvicorn's own would count a suspension of this process."""
 
+    def eof_received(self) -> None:
+        """The transport closes now, but is lost only once it has sent what it holds."""
+        self._give_up_answering()
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_awaiting_head()
+        self._give_up_answering()
+        super().connection_lost(exc)
+
+    def _give_up_answering(self) -> None:
         if self._answering:  # Of several pipelined requests, uvicorn tells only the last that its client has gone.
             self._answering.disconnected = True
             self._answering.message_event.set()
-        super().connection_lost(exc)
 
     def _await_head(self) -> None:
         self._head_bytes = 0

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import socket
 import sys
+from asyncio.sslproto import SSLProtocol
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -22,17 +23,11 @@ from launcher.frontend.http.views import Views
 from launcher.frontend.service import Service
 
 _ACCEPTS_AT_A_TIME = 8  # So a burst of connections is spread over the front ends.
+_TLS_BUFFER_BYTES = 32 << 10  # asyncio would take 256 KiB for each connection, before it has sent anything.
 _FLUSH_S = 0.8
 _UNWIND_S = 0.2
 _POLL_S = 0.01
 _GIL_SWITCH_S = 0.0005  # While a thread prepares a request, the event loop waits this long after each system call.
-
-
-class SharedListener(socket.socket):
-    """A socket that the launcher has opened, and on which other front ends accept too."""
-
-    def listen(self, backlog: int = 0, /) -> None:
-        """The launcher has set the queue's length. asyncio's `backlog` is also how many it accepts at a time."""
 
 
 class ApiServer:
@@ -43,7 +38,11 @@ class ApiServer:
         listener: socket.socket,
         metrics_listener: socket.socket | None = None,
         allowed_origins: Sequence[str] = (),
+        *,
+        certificate: int | None = None,
     ) -> None:
+        """`certificate` is a descriptor of the key and the chain. The metrics' listener never uses it."""
+        self._certfiles = {} if certificate is None else {listener: f"/proc/self/fd/{certificate}"}
         self._routes = Routes(service, access, allowed_origins)
         self._apps: dict[socket.socket, ASGIApp] = {listener: self._routes.app}
         views = Views(service)
@@ -61,6 +60,7 @@ class ApiServer:
     async def start(self) -> None:
         map_large_allocations()
         sys.setswitchinterval(_GIL_SWITCH_S)
+        SSLProtocol.max_size = _TLS_BUFFER_BYTES
         for listener, app in self._apps.items():
             await self._serve(listener, app)
 
@@ -75,10 +75,15 @@ class ApiServer:
             access_log=False,
             proxy_headers=False,  # a header must not make a peer look like loopback
             timeout_keep_alive=HEAD_DEADLINE_S,
+            ssl_certfile=self._certfiles.get(listener),
         )
         config.load()
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(config, self._state, {}), sock=listener, backlog=_ACCEPTS_AT_A_TIME
+            lambda: Connection(config, self._state, {}),
+            sock=listener,
+            backlog=_ACCEPTS_AT_A_TIME,
+            ssl=config.ssl,
+            ssl_handshake_timeout=HEAD_DEADLINE_S if config.ssl else None,
         )
         self._listening.callback(server.close)
 
