@@ -2,7 +2,7 @@
 # For cards, start from an image with Paddle's GPU or XPU build, and install ".[gpu]" or "." in place of ".[cpu]".
 FROM python:3.11-bookworm AS build
 COPY . /source
-RUN python -m venv /opt/paddock && /opt/paddock/bin/pip install --no-cache-dir "/source[cpu,redis]"
+RUN python -m venv /opt/paddock && /opt/paddock/bin/pip install --no-cache-dir "/source[cpu,otlp,redis]"
 
 FROM python:3.11-slim-bookworm
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/* \

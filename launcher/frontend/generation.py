@@ -13,7 +13,7 @@ from launcher.frontend.reply.choice import Choice, Delta, Usage
 from launcher.frontend.spec import RequestSpec
 from launcher.frontend.traffic import Meter
 from launcher.frontend.vocabulary import Vocabulary
-from launcher.protocol.jobs import Accepted, Failure, Output
+from launcher.protocol.jobs import Accepted, Failure, Output, Waypoint
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +53,14 @@ class Generation:
         self._journals = journals
         self._choices = [Choice(index, vocabulary, spec) for index in range(len(spec.jobs))]
         self._running = set(range(len(spec.jobs)))
-        jobs = [replace(job, request_id=reply.request_id) for job in spec.jobs]
+        self._timeline = reply.timeline
+        jobs = [replace(job, request_id=reply.request_id, is_traced=bool(self._timeline)) for job in spec.jobs]
         self._meter = Meter(jobs, vocabulary.bytes_of, reply.reply_id)
         self._token_bytes = _score_bytes(spec) + _DELTA_BYTES
         self._claim = Claim()
         self._claim.grow(held_bytes(spec))
+        if self._timeline:
+            self._timeline.begin(jobs)
         self._job_ids = journals.submit(jobs, self._deliver)
 
     @property
@@ -90,14 +93,16 @@ class Generation:
         generated = sum(choice.num_tokens for choice in self._choices)
         return Usage(prompt_tokens, cached_tokens, generated, sum(choice.reasoning_tokens for choice in self._choices))
 
-    def _deliver(self, index: int, event: Accepted | Output | Failure) -> None:
+    def _deliver(self, index: int, event: Accepted | Output | Failure | Waypoint) -> None:
         if index not in self._running:
             return
+        if self._timeline:
+            self._timeline.hear(index, event)
         if isinstance(event, Output):
             self._take(index, event)
         elif isinstance(event, Failure):
             self.fail(ApiError(event.status, event.reason, code=event.code))
-        else:
+        elif isinstance(event, Accepted):
             self.is_accepted = True
             self.changed.set()
 
@@ -120,6 +125,8 @@ class Generation:
         if delta:
             self.deltas.append(delta)
             self.changed.set()
+            if self._timeline and delta.finish_reason:
+                self._timeline.finish(index, delta.finish_reason)
             if event.finish_reason:
                 self._end(index)
             elif delta.finish_reason:
@@ -129,6 +136,8 @@ class Generation:
         self._running.remove(index)
         if self.is_accepted and not self._running:
             self._meter.end(self.usage(), self.error.status if self.error else None)
+            if self._timeline:
+                self._timeline.usage = self.usage()
 
     def _cancel(self, index: int) -> None:
         self._end(index)

@@ -23,11 +23,11 @@ from launcher.protocol.jobs import (
     Resubmitted,
     Submit,
     Tokens,
+    Waypoint,
 )
 
-Deliver = Callable[
-    [int, Accepted | Output | Failure], None
-]  # It gets a job's index in its request, and its next event.
+# It gets a job's index in its request, and its next event.
+Deliver = Callable[[int, Accepted | Output | Failure | Waypoint], None]
 CRASHES_TO_FAIL = 3
 _CRASHES = Failure(500, "This request crashes every controller that handles it.")
 
@@ -93,6 +93,9 @@ class Journals:
             if suspect.crashes >= CRASHES_TO_FAIL:
                 self._end(suspect, _CRASHES)
         self._close([journal for journal in self._open.values() if journal.is_cancelled])
+        for journal in self._open.values():
+            if journal.job.is_traced:
+                journal.request.deliver(journal.index, Waypoint("lost its controller"))
         self._tell(Resubmit(recall.epoch))
         for request in dict.fromkeys(journal.request for journal in self._open.values()):
             self._submit(request)
@@ -113,6 +116,8 @@ class Journals:
                 self._take(journal, message.position, event)
             case Accepted():
                 journal.request.is_accepted = True
+                journal.request.deliver(journal.index, event)
+            case Waypoint() if not journal.is_cancelled:
                 journal.request.deliver(journal.index, event)
             case Notes():
                 journal.notes, journal.noted_at, journal.cached_tokens = event, len(journal.output), event.cached_tokens

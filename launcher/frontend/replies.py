@@ -5,6 +5,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from launcher.frontend.tracing.timeline import Timeline
+
 log = logging.getLogger(__name__)
 
 NO_ROUTE = "other"
@@ -13,10 +15,10 @@ _POLL_LINE_INTERVAL_S = 60
 _POLLED_ROUTES = frozenset(
     {"/ping", "/health", "/metrics", "/", "/static/{name}", "/v1/cluster", "/v1/cluster/history", "/v1/cluster/logs"}
 )
-_ANSWERING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+ANSWERING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 # Prometheus sees no increase in a series that begins at 1, so those that an alert reads begin at 0.
 _WATCHED = [
-    *((route, status) for route in _ANSWERING_ROUTES for status in (200, 429, 500, 503)),
+    *((route, status) for route in ANSWERING_ROUTES for status in (200, 429, 500, 503)),
     (NO_ROUTE, 503),
 ]
 
@@ -29,7 +31,12 @@ class Reply:
     reply_id: str = ""  # of an answer
     cause: str = ""  # of an error
     began: float = field(default_factory=time.monotonic)
-    has_ended: bool = False
+    status: int = 0  # once it has ended
+    timeline: Timeline | None = None  # if it is traced
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.status)
 
 
 class Replies:
@@ -50,7 +57,7 @@ class Replies:
         """Only a reply's first end counts."""
         if reply.has_ended:
             return
-        reply.has_ended, key, now = True, (reply.route, status), time.monotonic()
+        reply.status, key, now = status, (reply.route, status), time.monotonic()
         self.counts[key] += 1
         is_poll = reply.route in _POLLED_ROUTES or key == (NO_ROUTE, 503)  # Turned-away connections come in floods too.
         is_error, unlogged = status >= 400 and status != CLIENT_LEFT, 0

@@ -115,6 +115,7 @@ class FrontEnds:
             owner_token=ports.owner_token,
             is_first_host=not self.node,
             allowed_origins=self._config.allowed_origins,
+            traces_endpoint=self._config.otlp_traces_endpoint,
             standing=self._standing,
             model=self._model,
         )

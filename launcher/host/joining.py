@@ -14,6 +14,7 @@ from launcher.planning.plan import HostSpec, count_workers
 from launcher.planning.room import NoRoom, check_joining_host
 from launcher.protocol.hosts import Welcome
 from launcher.settings.config import BUILT_IN_RUNNER, Config
+from launcher.settings.rules import require_tracing
 
 _PER_HOST = dict.fromkeys(("device_ids", "advertise_address", "api_server_count", "ssl_certfile", "ssl_keyfile"))
 
@@ -43,6 +44,8 @@ async def prepare(joining: Joining, welcome: Welcome, *, checks_room: bool) -> P
     is_same_model = joining.own_settings.get("model") in (None, welcome.config["model"])
     other_model = {} if is_same_model else {"revision": None}
     config = Config.model_validate(welcome.config | _PER_HOST | other_model | joining.own_settings)
+    if "port" in joining.own_settings:
+        require_tracing(config)
     config, draft_revision = _with_own_draft_model(config, joining.draft_model, welcome)
     await asyncio.to_thread(require, config.device, built_in_runner=config.runner == BUILT_IN_RUNNER)
     inventory = await asyncio.to_thread(take_inventory, config.device, config.device_ids, count_workers(config))

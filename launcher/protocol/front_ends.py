@@ -77,6 +77,7 @@ class Serve:
     owner_token: str
     is_first_host: bool
     allowed_origins: list[str]
+    traces_endpoint: str | None
     standing: Standing
     model: ModelTexts | None
 

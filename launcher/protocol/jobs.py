@@ -14,6 +14,9 @@ from ipc.sampling import Sampling, Token
 
 MAX_OPEN_JOBS = 4096  # running and waiting, over the whole cluster
 QUEUE_FULL = f"The queue is full, at {MAX_OPEN_JOBS} open choices: try again later."
+WaypointKind = Literal[
+    "placed", "resumed", "handed off", "preempted", "asked to move", "lost its worker", "lost its controller"
+]
 
 
 @message
@@ -28,6 +31,7 @@ class Job:
     request_id: str = ""  # `X-Request-Id`, for the log
     pictures: Sequence[Picture] = ()
     pixels: Sequence[bytes] = ()  # of each picture. They stay in the front end until a worker asks for them.
+    is_traced: bool = False  # Its front end wants each `Waypoint`.
 
     def for_choice(self, choice: int) -> "Job":
         return self if choice == self.sampling.choice else replace(self, sampling=replace(self.sampling, choice=choice))
@@ -119,6 +123,21 @@ class Failure:
     status: int  # 400 if it contradicts itself, 500 if computing it failed, 503 if the cluster is down, 429 if full
     reason: str
     code: str | None = None
+
+
+@message
+class Waypoint:
+    """A turn in a job's path, for the log and for its trace."""
+
+    kind: WaypointKind
+    replica: str = ""
+    kv_tokens: int = 0  # how many of its tokens have their KV there
+    tokens: int = 0
+    source: str = ""  # the replica that it was handed off from
+
+    def __str__(self) -> str:
+        what = f"{self.kind} from {self.source}" if self.source else self.kind
+        return f"{what}, with the KV of {self.kv_tokens} of {self.tokens} tokens"
 
 
 @message

@@ -5,9 +5,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
 from ipc.errors import Refused
 from launcher.settings.speculation import SpeculativeConfig, read_speculative_config
@@ -18,7 +19,7 @@ CONFIG_VERSION = 1
 COUNT_SETTINGS = {"mixed": "data_parallel_size", "prefill": "prefill", "decode": "decode"}  # by role
 REPEATABLE = ("api_key", "served_model_name")  # They take one text, or several.
 BUILT_IN_RUNNER = "worker.paddle_runner:PaddleRunner"
-SECRETS = ("api_key", "kvcache_storage_url")  # No message may show their values.
+SECRETS = ("api_key", "kvcache_storage_url", "otlp_traces_endpoint")  # No message may show their values.
 
 
 def _comma_list(value: object) -> object:
@@ -36,6 +37,18 @@ def _origins(value: object) -> object:
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", each) for each in origins):
         raise ValueError("each origin must be like https://app.example.com or http://localhost:3000, or be *")
     return origins
+
+
+def _collector_url(url: str | None) -> str | None:
+    if url is None:
+        return None
+    if "@" in url or "?" in url:  # The URL goes to every host, and into the log.
+        raise ValueError("it may hold no password and no query, so put the key in OTEL_EXPORTER_OTLP_HEADERS")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and re.fullmatch(r"[!-~]+", url):
+            return url
+    raise ValueError("Paddock sends OTLP over HTTP, and not over gRPC, so it must be like http://localhost:4318")
 
 
 def _lower_case(value: object) -> object:
@@ -161,6 +174,9 @@ class Config(BaseModel):
         "text", "Format of the log's lines: text or json."
     )
     log_prompts: bool = _setting(False, "Write each request's prompt to the log.")
+    otlp_traces_endpoint: Annotated[str | None, AfterValidator(_collector_url)] = _setting(
+        None, "URL of a collector that gets a trace of each request, as OTLP over HTTP."
+    )
 
     @property
     def model_names(self) -> list[str]:

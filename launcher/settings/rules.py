@@ -5,6 +5,7 @@ A default never overrides what the user asked for: the launcher obeys, or refuse
 
 import logging
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from typing import Any
 
 from pydantic import Field
@@ -95,6 +96,7 @@ class Resolved(Config):
 def resolve(config: Config) -> Resolved:
     """Choose the device and fill in what depends on it alone. Refuse settings that contradict each other."""
     _refuse_contradictions(config)
+    require_tracing(config)
     update: dict[str, Any] = {"served_model_name": config.model_names}
     if config.prefill:
         update |= {name: getattr(config, name) or config.tensor_parallel_size for name in ("prefill_tp", "decode_tp")}
@@ -174,6 +176,12 @@ def _refuse_contradictions(config: Config) -> None:
     module, _, name = config.runner.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
         raise Refused(f"{flag('runner')} cannot be {config.runner!r}: write it as module:Class.")
+
+
+def require_tracing(config: Config) -> None:
+    """For a host that serves clients."""
+    if config.otlp_traces_endpoint and not any(distributions(name="opentelemetry-exporter-otlp-proto-http")):
+        raise Refused("--otlp-traces-endpoint needs OpenTelemetry on this host: install Paddock with its `otlp` extra.")
 
 
 def has_other_hosts(config: Config) -> bool:

@@ -161,7 +161,7 @@ _ROWS: dict[str, Rule] = {
     "ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh uds root_path": _lacks("put a proxy in front"),
     "allow_credentials allowed_methods allowed_headers": _lacks("of CORS, only --allowed-origins can be set"),
     "max_concurrency max_waiting_time": _lacks("the limits on open requests are fixed"),
-    "otlp_traces_endpoint collect_detailed_traces": _lacks("there is no tracing"),
+    "collect_detailed_traces": _drop("a trace always has a span for each stage of its request"),
     "enable_log_requests": _becomes(log_prompts=True),
     "disable_log_requests max_log_len": _drop("prompts are logged only with --log-prompts"),
     "disable_log_stats uvicorn_log_level disable_uvicorn_access_log disable_access_log_for_endpoints log_level": _drop(
@@ -194,6 +194,7 @@ SWITCH = re.compile(r"(no|enable|disable|trust|enforce|skip|async|allow|fully)_|
 # Settings of the same name, whose meaning differs a little.
 NOTES = {
     "gpu_memory_utilization": "here a share of what is free once the weights are loaded, not of the whole card",
+    "otlp_traces_endpoint": "here OTLP goes over HTTP, which collectors take on port 4318, and not over gRPC on 4317",
     "nnodes": "hosts add replicas, and need --listen; they do not split one",
 }
 

@@ -10,6 +10,7 @@ from launcher.control.routing.hits import count_hits
 from launcher.control.state import State
 from launcher.control.units import Replica
 from launcher.protocol.events import LogLine
+from launcher.protocol.jobs import Waypoint, WaypointKind
 
 
 class Leases:
@@ -110,8 +111,9 @@ class Leases:
     def tell_worker(self, lease: Lease, message: object) -> None:
         self._effects.send(lease.replica.leader, message)
 
-    def trace(self, lease: Lease, what: str) -> None:
-        """A line of a request's path."""
+    def trace(self, lease: Lease, kind: WaypointKind, source: str = "") -> None:
         journal = lease.journal
-        text = f"{what}, with the KV of {lease.count} of {len(journal.tokens)} tokens"
-        self._effects.report(LogLine(text, logging.DEBUG, lease.replica.leader.name, journal.job.request_id))
+        waypoint = Waypoint(kind, lease.replica.name, lease.count, len(journal.tokens), source)
+        self._effects.report(LogLine(str(waypoint), logging.DEBUG, lease.replica.leader.name, journal.job.request_id))
+        if journal.job.is_traced:
+            self._effects.tell_job(journal, waypoint)

@@ -60,6 +60,8 @@ class Placement:
             if lease.state is LeaseState.RUNNING and (journal.releasing or not lease.replica.takes_requests):
                 lease.state = LeaseState.LEAVING
                 self.leases.tell_worker(lease, Withdraw(lease.id))
+                if not journal.releasing:
+                    self.leases.trace(lease, "asked to move")
         if journal.releasing:
             if any(lease.has_writer for lease in journal.leases):
                 return
@@ -115,7 +117,7 @@ class Placement:
         if not donor.has_writer:
             if donor.replica.role == "prefill" and home.replica.role != "prefill" and journal.has_output:
                 self._state.tally("replica", home.replica.name)["hand_offs"] += 1
-                self.leases.trace(home, f"handed off from {donor.replica.name}")
+                self.leases.trace(home, "handed off", donor.replica.name)
             self.leases.end(donor)
         return not donor.has_writer
 

@@ -156,6 +156,8 @@ class Routes:
         """The one place where a request's jobs are submitted, whatever its dialect."""
         reply = reply_of(request.scope)
         reply.reply_id = formatter.id
+        if reply.timeline:
+            reply.timeline.model = model.name
         generation = Generation(self._service.journals, spec, model.vocabulary, reply)
         return AnswerResponse(generation, formatter, self._open_generations)
 

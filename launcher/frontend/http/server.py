@@ -9,7 +9,7 @@ import socket
 import sys
 from asyncio.sslproto import SSLProtocol
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from starlette.types import ASGIApp
 from uvicorn.config import Config
@@ -40,11 +40,18 @@ class ApiServer:
         allowed_origins: Sequence[str] = (),
         *,
         certificate: int | None = None,
+        traces_endpoint: str | None = None,
     ) -> None:
         """`certificate` is a descriptor of the key and the chain. The metrics' listener never uses it."""
         self._certfiles = {} if certificate is None else {listener: f"/proc/self/fd/{certificate}"}
         self._routes = Routes(service, access, allowed_origins)
         self._apps: dict[socket.socket, ASGIApp] = {listener: self._routes.app}
+        self._at_close = ExitStack()
+        if traces_endpoint:
+            from launcher.frontend.tracing.collector import Collector  # It needs an extra.
+
+            collector = self._at_close.enter_context(closing(Collector(traces_endpoint)))
+            self._apps[listener] = collector.watch(self._routes.app)
         views = Views(service)
         views.add_to(self._routes, access)
         if metrics_listener:
@@ -102,6 +109,7 @@ class ApiServer:
         for task in self._state.tasks:
             task.cancel()
         await self._settle(_UNWIND_S)
+        self._at_close.close()
 
     def _connections(self) -> list[Connection]:
         return [each for each in self._state.connections if isinstance(each, Connection)]

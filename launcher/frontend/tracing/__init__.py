@@ -1,0 +1,1 @@
+"""A trace of each request, for OpenTelemetry. Only `spans` and `collector` import its SDK."""
