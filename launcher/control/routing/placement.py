@@ -14,7 +14,7 @@ from launcher.control.journal import Journal, Lease, LeaseState
 from launcher.control.routing.fleet import Fleet
 from launcher.control.routing.leases import Leases
 from launcher.control.state import State
-from launcher.control.units import Replica
+from launcher.control.units import Phase, Replica
 from launcher.protocol.jobs import Closed, Failure, Output
 
 
@@ -60,7 +60,7 @@ class Placement:
             if lease.state is LeaseState.RUNNING and (journal.releasing or not lease.replica.takes_requests):
                 lease.state = LeaseState.LEAVING
                 self.leases.tell_worker(lease, Withdraw(lease.id))
-                if not journal.releasing:
+                if lease.replica.phase is Phase.DRAINING and not journal.releasing:
                     self.leases.trace(lease, "asked to move")
         if journal.releasing:
             if any(lease.has_writer for lease in journal.leases):

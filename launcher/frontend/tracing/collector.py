@@ -57,7 +57,7 @@ class Collector:
         return with_spans(app, self._provider.get_tracer("paddock", VERSION))
 
     def close(self) -> None:
-        """The last spans get a moment, unless the collector is known to be down. The SDK's own flush has no deadline."""
+        """The last spans get a moment, unless the collector is known to be down. The SDK's flush has no deadline."""
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()
         if time.monotonic() - self._complaints.heard_at > _FAILING_S:

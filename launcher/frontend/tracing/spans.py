@@ -36,7 +36,8 @@ def with_spans(app: ASGIApp, tracer: Tracer) -> ASGIApp:
             for index, course in enumerate(timeline.courses):
                 _add_stages(tracer, span, index, course, course.ended or now, clock)
             span.update_name(f"{operation} {timeline.model}".strip())
-            span.set_attributes(_of_reply(reply, scope["path"]) | _of_timeline(timeline))
+            span.set_attributes(_of_reply(reply, scope["path"]))
+            span.set_attributes(_of_timeline(timeline))
             if reply.status >= 500:
                 span.set_status(StatusCode.ERROR, reply.cause)
             span.end(clock(now))
