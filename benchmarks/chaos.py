@@ -1,4 +1,4 @@
-"""Kills and stops workers and cache managers at random under load, and compares every answer with its calm twin."""
+"""Kills and stops workers, cache managers and the controller under load, and compares each answer with its twin."""
 
 import argparse
 import os
@@ -40,6 +40,7 @@ def footprint(server, requests):
         "descriptors": sum(process.num_fds() for process in processes),
         "PSS MB": memory_mb,
         "launcher's MB": processes[0].memory_info().rss >> 20,
+        "front end's MB": server.front_end().memory_info().rss >> 20,
     }
 
 
@@ -49,12 +50,15 @@ def strike(server, faults):
         wait_until(lambda: server.status()["state"] == "ready")
     time.sleep(random.uniform(0, 0.6))
     status = server.status()
-    victims = [each for each in status["workers"] * 2 + status["cache_managers"] if each["pid"]]
+    victims = [
+        each for each in status["workers"] * 2 + status["cache_managers"] + [status["controller"]] * 2 if each["pid"]
+    ]
     if victims:
         victim, number = random.choice(victims), random.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP])
         with suppress(ProcessLookupError):
             os.kill(victim["pid"], number)
-            faults[f"{number.name} of a {'worker' if 'rank' in victim else 'cache manager'}"] += 1
+            kind = "worker" if "rank" in victim else "cache manager" if "pools" in victim else "controller"
+            faults[f"{number.name} of a {kind}"] += 1
 
 
 def main():

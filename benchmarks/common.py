@@ -153,6 +153,9 @@ class Paddock(Server):
         with self.request("/v1/cluster") as response:
             return json.load(response)
 
+    def front_end(self):
+        return psutil.Process(self.status()["front_ends"][0]["pid"])
+
     def settle(self):
         """Wait until all is ready and idle, and the spares have done their imports."""
 

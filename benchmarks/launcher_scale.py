@@ -1,14 +1,14 @@
-"""The launcher's cost for each token and each routing decision, from 8 to 512 workers.
+"""What the controller, a front end and the first launcher spend on each streamed token, from 8 to 512 workers.
 
-A real launcher serves real HTTP streams. Its hosts, of 8 workers each, are stand-ins in this process: they join over
-CURVE and speak the agents', cache managers' and workers' protocol, but compute nothing.
+A real first host serves real HTTP streams. Its other hosts, of 8 workers each, are stand-ins in this process: they join
+over CURVE and speak the launchers', cache managers' and workers' protocol, but compute nothing.
 """
 
 import argparse
-import itertools
 import json
 import os
 import random
+import resource
 import secrets
 import selectors
 import socket
@@ -20,35 +20,30 @@ import psutil
 import zmq
 from common import MODEL, PADDOCK, Server, print_machine, wait_until
 
-from cache_manager.keys import chain
 from ipc.channel import frames, open_socket
 from ipc.codec import decode, encode
 from ipc.curve import secure_client, stretch
 from ipc.kv import KVShape
-from ipc.leases import Filled, KeyChanges, Open, Place, Progress, Report, Withdraw
-from ipc.messages import Attach, Listening, Loaded, Manage, OpenPools, PeerSettings, Pools, Ready
-from ipc.sampling import Sampling, Token
+from ipc.leases import Filled, Open, Place, Progress, Released, Report, Survey, Withdraw
+from ipc.messages import Attach, Listening, Loaded, OpenPools, PeerSettings, Pools, Ready
 from ipc.version import VERSION
-from launcher.control.routing.router import Router
 from launcher.devices.inventory import Inventory
-from launcher.host.report import HostReport, ProcessReport
-from launcher.host.vitals import Vitals
 from launcher.model.files import content_digest, prepare_model
-from launcher.planning.plan import ReplicaPlan
-from launcher.protocol.hosts import Beat, Join, Offer, Relayed, StartManager, Status, Welcome
-from launcher.protocol.jobs import Job
+from launcher.protocol.control import Census, FreeMemory, StartReplica, TakeCensus
+from launcher.protocol.hosts import Beat, Dismiss, HostReport, Join, Mail, Offer, Vitals, Welcome
+from launcher.protocol.jobs import MAX_OPEN_JOBS
+from launcher.protocol.mail import Envelope
+from launcher.protocol.names import CONTROLLER, LAUNCHER
 from launcher.settings.config import Config
 from launcher.settings.rules import resolve
 
-WORKERS_PER_HOST, STREAMS_PER_WORKER, BLOCK = 8, 8, 64
-STEADY_RATE, FLOOD_RATE = 4000, 40_000  # tokens a second
+WORKERS_PER_HOST, SEQUENCES, BLOCK = 8, 32, 64
 SHAPE = KVShape(1, 1, 0, 1, 1, "stand-in")
 
 
 class StandInHost:
     def __init__(self, port, secret, files, content, steps):
         self.files, self.content, self.steps, self.sequences = files, content, steps, {}
-        self.processes = []
         self.socket = open_socket(zmq.DEALER)
         secure_client(self.socket, secret)
         self.socket.connect(f"tcp://127.0.0.1:{port}")
@@ -57,6 +52,9 @@ class StandInHost:
     def say(self, message):
         self.socket.send(encode(message))
 
+    def post(self, sender, message):
+        self.say(Mail([Envelope("", sender, CONTROLLER, encode(message))]))
+
     def obey(self, message):
         match message:
             case Welcome():
@@ -64,49 +62,51 @@ class StandInHost:
                 peers, name = PeerSettings("zmq", "", "127.0.0.1", 0, b""), secrets.token_hex(4)
                 self.say(Offer(name, name, None, inventory, 0, self.files.config, self.content, BLOCK, peers, ""))
             case Beat():
-                self.say(Status(HostReport(self.processes, []), 1 << 40))
-            case StartManager():
-                self.say(Status(HostReport([], []), 1 << 40))
-            case ReplicaPlan():
-                self.processes.append(ProcessReport(f"{message.name}.0", 1, True, 0, 0, Vitals()))
-                self.say(Relayed(f"{message.name}.0", Loaded(SHAPE, 0, "a stand-in")))
-            case Relayed(name, inner):
-                for answer in self.answer(name, inner):
-                    self.say(Relayed(name, answer))
-            case _:  # The launcher was not ready.
+                self.say(HostReport([], [], [], Vitals()))
+            case Mail():
+                for envelope in message.envelopes:
+                    self.answer(envelope.receiver, decode(envelope.data))
+            case Dismiss():  # The first launcher was not ready.
                 time.sleep(0.05)
                 self.say(Join(VERSION))
 
     def answer(self, name, message):
         match message:
-            case Manage():
-                yield Listening("", "")
-            case OpenPools():
-                yield Pools(message.replica, [SHAPE], [], message.attempt)
-            case Attach():
+            case TakeCensus():
+                self.post(LAUNCHER, Census(message.epoch, [], [], FreeMemory(1 << 40)))
+            case StartReplica(plan):
+                for rank in range(len(plan.devices)):
+                    self.post(f"{plan.name}.{rank}", Loaded(SHAPE, 0, "a stand-in"))
+            case Survey() if name.startswith("cache-"):
+                self.post(name, Listening(message.epoch, ""))
+            case Survey():
                 self.sequences[name] = {}
                 self.steps.append((self, name))
-                yield Ready()
+                self.post(name, Released(message.epoch, [], []))
+            case OpenPools():
+                self.post(name, Pools(message.replica, [SHAPE], [], message.attempt))
+            case Attach():
+                self.post(name, Ready())
             case Open():
-                yield Filled(message.lease, [1], 0)
+                self.post(name, Filled(message.lease, [1], 0))
             case Place():
                 self.sequences[name][message.lease] = len(message.tokens)
             case Withdraw():
-                yield Report([Progress(message.lease, self.sequences[name].pop(message.lease) - 1, [], None, True)])
+                computed = self.sequences[name].pop(message.lease) - 1
+                self.post(name, Report([Progress(message.lease, computed, [], None, True)]))
 
     def step(self, name):
         running = self.sequences[name]
-        tokens = [
-            Progress(lease, count, [], Token(random.randrange(1000, 9000)), False) for lease, count in running.items()
-        ]
-        self.say(Relayed(name, Report(tokens, 0.01)))
+        plain = [number for lease, count in running.items() for number in (lease, count, random.randrange(1000, 9000))]
+        wants_ack = next(iter(running.values()), 1) % (BLOCK // 2) == 0
+        self.post(name, Report([], 0.01, plain, wants_ack=wants_ack))
         for lease in running:
             running[lease] += 1
-        return len(tokens)
+        return len(running)
 
 
 class StandIns(threading.Thread):
-    """The workers take turns, at one total rate whatever their number."""
+    """The replicas take turns, at one total rate whatever their number."""
 
     def __init__(self, count, rate, *arguments):
         super().__init__(daemon=True)
@@ -123,109 +123,84 @@ class StandIns(threading.Thread):
             for each, _ in poller.poll(1):
                 for (data,) in frames(each):
                     by_socket[each].obey(decode(data))
-            due = max(due, time.monotonic() - 0.1)
-            now = time.monotonic()
-            while self.stepping and due < now:
+            if self.stepping and due < (now := time.monotonic()):
                 self.steps.rotate()
                 host, name = self.steps[0]
-                due += max(host.step(name), 1) / self.rate
+                due = max(due, now - 0.002) + max(host.step(name), 1) / self.rate  # It never catches up in a burst.
         for each in by_socket:
             each.close()
 
 
 def read_streams(selector, seconds):
-    until = time.monotonic() + seconds
+    """Returns the number of events that arrived."""
+    until, events = time.monotonic() + seconds, 0
     while time.monotonic() < until:
         for key, _ in selector.select(0.1):
-            assert key.fileobj.recv(1 << 16), "a stream ended"
+            assert (data := key.fileobj.recv(1 << 16)), "a stream ended"
+            events += data.count(b"\n\n\r\n")  # the end of a chunk
+    return events
 
 
 def totals(server):
+    """Tokens, and the CPU seconds of the controller, the front end and the first launcher."""
     with server.request("/v1/cluster") as response:
         status = json.load(response)
-    cpu_s = sum(psutil.Process(server.process.pid).cpu_times()[:2])
-    return cpu_s, status["requests"]["generated_tokens"], status["time"]
+    processes = status["controller"], status["front_ends"][0], status["launcher"]
+    return status["requests"]["generated_tokens"], *(sum(psutil.Process(p["pid"]).cpu_times()[:2]) for p in processes)
 
 
-def stream(workers, rate, files, content, seconds):
-    """The launcher's CPU seconds for each token, all its upkeep included, and the tokens a second that it carried."""
+def measure(workers, rate, files, content, seconds):
+    """The tokens in a chunk, and each process's tokens for a second of its CPU time, all its upkeep included."""
     hosts, token = workers // WORKERS_PER_HOST, secrets.token_hex(16)
+    streams = min(workers * SEQUENCES, MAX_OPEN_JOBS)
+    replicas = streams // SEQUENCES
     os.environ["PADDOCK_CLUSTER_TOKEN"] = token
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     stand_ins = StandIns(hosts, rate, port, stretch(token), files, content)
     stand_ins.start()
     command = f"{PADDOCK} serve {MODEL} --port {{port}} --served-model-name peer --device cpu --device-ids none"
-    command += f" --data-parallel-size {workers} --listen 127.0.0.1:{port} --nnodes {hosts + 1} --drain-timeout 0"
-    with Server(f"{command} --host-timeout 60") as server, selectors.DefaultSelector() as selector:
-        for i in range(workers * STREAMS_PER_WORKER):
+    command += f" --data-parallel-size {replicas} --tensor-parallel-size {workers // replicas} --api-server-count 1"
+    command += f" --listen 127.0.0.1:{port} --nnodes {hosts + 1} --drain-timeout 0 --host-timeout 60"
+    with Server(command) as server, selectors.DefaultSelector() as selector:
+        for i in range(streams):
             body = json.dumps({"prompt": [1000 + i] * 32, "max_tokens": 8000, "stream": True, "ignore_eos": True})
             client = socket.create_connection(("127.0.0.1", server.port))
             head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
             client.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
             selector.register(client, selectors.EVENT_READ)
-        placed = lambda: sum(len(host.sequences[name]) for host, name in stand_ins.steps)  # noqa: E731
-        wait_until(lambda: placed() == workers * STREAMS_PER_WORKER)
+        wait_until(lambda: sum(len(host.sequences[name]) for host, name in stand_ins.steps) == streams)
         stand_ins.stepping = True
         read_streams(selector, 2)
         before = totals(server)
-        read_streams(selector, seconds)
-        cpu_s, tokens, wall_s = (now - then for now, then in zip(totals(server), before, strict=True))
+        chunks = read_streams(selector, seconds)
+        tokens, *cpu_s = (now - then for now, then in zip(totals(server), before, strict=True))
         stand_ins.ended = True
         stand_ins.join()
         for key in list(selector.get_map().values()):
             key.fileobj.close()
-    return cpu_s / tokens, tokens / wall_s
-
-
-class Outbox(deque):
-    def send(self, name, message):
-        self.append(message)
-
-
-def routing_cost(workers):
-    """CPU seconds to choose a replica for a 512-token prompt, and place it. Every replica holds its first half."""
-    outbox, rng = Outbox(), random.Random(0)
-    router = Router(resolve(Config(model="none", device="cpu")), outbox)
-    shared, open_jobs, spent = [1] * 256, deque(), 0.0
-    for i in range(workers):
-        router.add(ReplicaPlan(f"mixed-{i}", "mixed", ["cpu:0"], [[0]], f"host-{i // WORKERS_PER_HOST}"))
-        router.set_ready(f"mixed-{i}", True)
-    for i in itertools.count(-workers * STREAMS_PER_WORKER):
-        if i == 4000:
-            return spent / i
-        job = Job(shared + rng.choices(range(9), k=256), Sampling(), 10, [])
-        began = time.thread_time()
-        open_jobs.append(router.submit(job, lambda _: None))
-        opened = outbox[-1]
-        router.handle("cache", Filled(opened.lease, [1], 256))
-        spent += (time.thread_time() - began) * (i >= 0)
-        router.handle("cache", KeyChanges(opened.replica, list(chain(opened.root, job.prompt, BLOCK)), []))
-        outbox.clear()
-        if i >= 0:
-            router.cancel(open_jobs.popleft())
-            for withdrawn in [each for each in outbox if isinstance(each, Withdraw)]:
-                router.handle("mixed-0", Report([Progress(withdrawn.lease, 256, [], None, True)]))
+    return tokens / chunks, [tokens / each for each in cpu_s]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64, 512])
+    parser.add_argument("--rate", type=int, default=8000, help="tokens a second that the stand-ins offer in all")
     parser.add_argument("--seconds", type=float, default=8)
     arguments = parser.parse_args()
     print_machine()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     files = prepare_model(resolve(Config(model=MODEL, device="cpu")))
-    content, first = content_digest(files), None
+    content = content_digest(files)
     for workers in arguments.workers:
-        costs = stream(workers, STEADY_RATE, files, content, arguments.seconds)[0], routing_cost(workers)
-        first = first or costs
+        per_chunk, (controller, front_end, launcher) = measure(
+            workers, arguments.rate, files, content, arguments.seconds
+        )
         print(
-            f"{workers:4} workers: {costs[0] * 1e6:.0f} us a token ({costs[0] / first[0]:.2f}x); "
-            f"{costs[1] * 1e6:.0f} us a routing decision ({costs[1] / first[1]:.2f}x)",
+            f"{workers:4} workers, {per_chunk:.2f} tokens in a chunk. Tokens a second through a core: "
+            f"controller {controller:,.0f}, front end {front_end:,.0f}, first launcher {launcher:,.0f}",
             flush=True,
         )
-    cost, carried = stream(64, FLOOD_RATE, files, content, arguments.seconds)
-    print(f"offered up to {FLOOD_RATE} tokens/s, it carries {carried:.0f}, on {cost * carried:.0%} of a core")
 
 
 if __name__ == "__main__":
