@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from ipc.codec import decode, encode
@@ -64,7 +65,7 @@ class Host:
             config, inventory.threads, self.processes, ports, post=post, tell=self._tell, on_line=self._on_line
         )
         self._reporter = Reporter(inventory)
-        self._memory_wait_s = 0.0
+        self._free_bytes, self._memory_wait_s = free_memory(), 0.0
         self._is_closing = False
 
     def deliver(self, envelope: Envelope) -> None:
@@ -134,7 +135,9 @@ class Host:
         self._post(Envelope(OWN_NODE, LAUNCHER, receiver, encode(message)))
 
     def _free_memory(self) -> FreeMemory:
-        return FreeMemory(free_memory(), self._reporter.cards)
+        with suppress(OSError):  # With no descriptor to spare, the last figure stands.
+            self._free_bytes = free_memory()
+        return FreeMemory(self._free_bytes, self._reporter.cards)
 
     def _tell_free_memory(self) -> None:
         self._memory_wait_s = _MEMORY_INTERVAL_S

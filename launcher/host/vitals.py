@@ -31,7 +31,7 @@ class _Probe:
     def read_memory(self, share: float) -> None:
         """The kernel walks the process's page tables, under a lock that a hung process may hold for ever."""
         began = time.thread_time()
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             self._memory_bytes = self._process.memory_full_info().pss
         self.memory_due = time.monotonic() + max(_MEMORY_INTERVAL_S, (time.thread_time() - began) / share)
 
@@ -46,7 +46,7 @@ class Sampler:
         result = dict.fromkeys(pids, Vitals())
         known, self._probes = self._probes, {}
         for pid in result:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):  # It has ended, or the launcher has no descriptor to spare.
                 self._probes[pid] = known.get(pid) or _Probe(pid)
                 result[pid] = self._probes[pid].vitals()
         due = [probe for probe in self._probes.values() if probe.memory_due <= time.monotonic()]
