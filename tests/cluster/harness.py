@@ -78,6 +78,11 @@ def is_alive(pid):
     return False
 
 
+def children(status):
+    """The processes that have a name."""
+    return [status["controller"], *status["front_ends"], *status["cache_managers"], *status["workers"]]
+
+
 @dataclass
 class Answer:
     """Two answers are equal when all that a client sees of them is, but for how much was cached."""
@@ -150,8 +155,7 @@ class Server:
         return HTTP.get(f"{self.url}/v1/cluster").raise_for_status().json()
 
     def child(self, name):
-        status = self.status()
-        return next(each for each in status["workers"] + status["cache_managers"] if each["name"] == name)
+        return next(each for each in children(self.status()) if each["name"] == name)
 
     def total(self, counter, role=None):
         workers = self.status()["workers"]

@@ -221,19 +221,19 @@ def test_a_waiting_stream_gets_comments_and_a_full_queue_429(cluster):
 def test_a_thousand_open_streams(cluster):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    launcher = psutil.Process(cluster.status()["launcher"]["pid"])
-    descriptors = launcher.num_fds()
+    front_end = psutil.Process(cluster.status()["front_ends"][0]["pid"])
+    descriptors = front_end.num_fds()
     with ExitStack() as stack:
         with connect(cluster) as blocker:  # keeps the others waiting, so that all are open at once
             assert send(blocker, stream=True, **ENDLESS).getresponse().status == 200
             body = {"prompt": "a", "max_tokens": 4, "ignore_eos": True, "stream": True}
             connections = [send(stack.enter_context(connect(cluster)), **body) for _ in range(1100)]
             streams = [connection.getresponse() for connection in connections]
-            assert launcher.num_fds() > 1100
+            assert front_end.num_fds() > 1100
             assert HTTP.get(f"{cluster.url}/health").status_code == 200
         for stream in streams:
             assert stream.read().endswith(b"data: [DONE]\n\n")
-    wait_for(lambda: launcher.num_fds() <= descriptors)
+    wait_for(lambda: front_end.num_fds() <= descriptors)
 
 
 def test_without_keys_a_foreign_page_cannot_control_the_cluster(cluster):

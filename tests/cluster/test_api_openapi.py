@@ -6,7 +6,6 @@ from unittest.mock import Mock
 import jsonschema
 import pytest
 
-from launcher.frontend.http.access import Access
 from launcher.frontend.http.routes import Routes
 from launcher.frontend.http.views import Views
 from tests.chats import TOOLS
@@ -34,8 +33,8 @@ def fits(document, value, schema):
 
 
 def test_it_lists_every_route_and_no_other(document):
-    routes, access = Routes(Mock(), Access([], None), Mock()), Access([], None)
-    Views(Mock(), Mock()).add_to(routes, access)
+    routes = Routes(Mock(), Mock())
+    Views(Mock()).add_to(routes, Mock())
     served = {(route.path_format, method.lower()) for route in routes._starlette.routes for method in route.methods}
     listed = {(path, method) for path, methods in document["paths"].items() for method in methods}
     assert listed == {route for route in served if route[1] != "head"}

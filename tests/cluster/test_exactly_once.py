@@ -44,7 +44,7 @@ def count_pools(server, host_pool, draft_model=False):
         for worker in workers:
             assert mapped_pools(worker["pid"]) == {(name, everything[name]) for name in names[worker["name"]]}
             assert owned_pools(worker["pid"]) == []
-    for other in [status["launcher"], *status["spares"]]:
+    for other in [status["launcher"], status["controller"], *status["front_ends"], *status["spares"]]:
         assert not owned_pools(other["pid"]) and not mapped_pools(other["pid"])
     return everything
 

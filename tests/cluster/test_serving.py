@@ -19,6 +19,7 @@ from tests.cluster.harness import (
     TINY,
     Server,
     assert_conforms,
+    children,
     is_alive,
     prompt,
     varied_requests,
@@ -156,7 +157,7 @@ def test_the_cluster_class():
             cluster.generate([11] * 5000)
         status, url = cluster.status(), cluster.url
         assert len(status["workers"]) == 2
-    assert not any(is_alive(each["pid"]) for each in [status["launcher"], *status["workers"]])
+    assert not any(is_alive(each["pid"]) for each in [status["launcher"], *children(status)])
     with pytest.raises(httpx.ConnectError):
         HTTP.get(f"{url}/ping")
     with pytest.raises(RuntimeError, match="did you mean 'max_num_seqs'"), Cluster(TINY, max_num_seq=2):

@@ -13,6 +13,7 @@ from tests.cluster.harness import (
     TINY,
     RequestFailed,
     Server,
+    children,
     in_background,
     paddock,
     prompt,
@@ -77,7 +78,7 @@ def test_a_long_step_a_slow_load_and_a_suspended_cluster_are_not_hangs():
             time.sleep(HANG_TIMEOUT_S + 0.5)
         answer.result()
         status = server.status()
-        pids = [server.process.pid, *(each["pid"] for each in status["workers"] + status["cache_managers"])]
+        pids = [server.process.pid, *(each["pid"] for each in children(status))]
         for pid in pids:
             os.kill(pid, signal.SIGSTOP)
         time.sleep(HANG_TIMEOUT_S + 0.5)

@@ -4,8 +4,13 @@ import pytest
 
 from launcher.frontend.errors import ApiError
 from launcher.frontend.http.access import Access
+from launcher.protocol.front_ends import hash_keys
 
-REMOTE = "192.0.2.7"
+REMOTE, OWNER = "192.0.2.7", "the owner's token"
+
+
+def access_with(api_keys=(), admin_key=None, *, is_first_host=True):
+    return Access(hash_keys(list(api_keys), admin_key), OWNER, is_first_host=is_first_host)
 
 
 def status(check, key=None, peer="127.0.0.1", **headers):
@@ -30,17 +35,24 @@ def status(check, key=None, peer="127.0.0.1", **headers):
     ],
 )
 def test_keys(api_keys, admin_key, use, control):
-    access = Access(api_keys, admin_key)
+    access = access_with(api_keys, admin_key)
     keys = [None, "wröng", "chat", "admin"]
     assert [status(access.check_use, key) for key in keys] == use
     assert [status(access.check_control, key) for key in keys] == control
     assert [status(access.check_use, **{"x-api-key": key or ""}) for key in keys] == use
     assert [status(access.check_control, **{"x-api-key": key or ""}) for key in keys] == control
-    assert status(access.check_use, access.owner_token) == status(access.check_control, access.owner_token) == 200
+    assert status(access.check_use, OWNER) == status(access.check_control, OWNER) == 200
 
 
 def test_the_admin_key_works_from_anywhere():
-    assert status(Access([], "admin").check_control, "admin", REMOTE, host="paddock.example") == 200
+    assert status(access_with([], "admin").check_control, "admin", REMOTE, host="paddock.example") == 200
+
+
+def test_a_joined_host_gives_control_to_the_admin_key_alone():
+    keyless, keyed = (access_with(["chat"] if key else [], key, is_first_host=False) for key in (None, "admin"))
+    assert [status(keyless.check_control, key) for key in (None, OWNER)] == [403, 403]
+    assert [status(keyed.check_control, key) for key in (OWNER, "admin")] == [401, 200]
+    assert status(keyed.check_use, OWNER) == 200
 
 
 @pytest.mark.parametrize(
@@ -61,4 +73,4 @@ def test_the_admin_key_works_from_anywhere():
     ],
 )
 def test_without_keys_control_is_for_this_host_and_no_foreign_page(request_fields, expected):
-    assert status(Access([], None).check_control, **request_fields) == expected
+    assert status(access_with().check_control, **request_fields) == expected

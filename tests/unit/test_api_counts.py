@@ -9,8 +9,8 @@ from launcher.frontend import replies
 from launcher.frontend.dialects.completions.formatters import CompletionFormatter
 from launcher.frontend.http import connection
 from launcher.frontend.replies import REPLIES, Replies, Reply
-from launcher.protocol.jobs import Failure, QueueFull
-from tests.unit.test_api_requests import COMPLETIONS, client, request, serving
+from launcher.protocol.jobs import QUEUE_FULL, Accepted, Failure
+from tests.unit.test_api_requests import COMPLETIONS, answer_at_once, client, request, serving
 
 NAMED = "X-Request-Id: mine\r\n"
 WHOLE, STREAM = (request(COMPLETIONS, {"prompt": "a", "stream": stream}, NAMED) for stream in (False, True))
@@ -18,15 +18,18 @@ CHUNKED = f"POST {COMPLETIONS} HTTP/1.1\r\n{NAMED}Transfer-Encoding: chunked\r\n
 
 
 def fail(jobs, deliver):
+    deliver(0, Accepted())
     deliver(0, Failure(503, "No replica is left."))
     return [0]
 
 
 def refuse(jobs, deliver):
-    raise QueueFull
+    deliver(0, Failure(429, QUEUE_FULL))
+    return [0]
 
 
 def stall(jobs, deliver):
+    deliver(0, Accepted())
     return [0]
 
 
@@ -34,12 +37,9 @@ def exchange(data, submit=None):
     """Sends `data`, and leaves once the reply has begun. Gives its head, and the counts that grew."""
 
     async def run():
-        async with serving() as server:
-            if submit:
-                server._routes._service.submit = submit
-            async with client(server) as (reader, writer):
-                writer.write(data)
-                return await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 60)
+        async with serving(submit or answer_at_once) as server, client(server) as (reader, writer):
+            writer.write(data)
+            return await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 60)
 
     before = REPLIES.counts.copy()
     return asyncio.run(run()).decode(), REPLIES.counts - before
@@ -73,8 +73,7 @@ def test_a_reply_counts_once_by_how_it_ended(caplog, data, submit, sent, route, 
 
 def test_a_client_that_leaves_is_no_failure_of_the_server():
     async def run():
-        async with serving() as server:
-            server._routes._service.submit = stall
+        async with serving(stall) as server:
             async with client(server) as (reader, writer):
                 writer.write(STREAM)
                 await reader.readuntil(b"\r\n\r\n")

@@ -11,9 +11,9 @@ from launcher.frontend.dialects.anthropic.exchanges import CreateMessage
 from launcher.frontend.dialects.completions.exchanges import ChatCompletion
 from launcher.frontend.dialects.responses.exchange import CreateResponse
 from launcher.frontend.errors import ApiError
-from launcher.frontend.model import ServedModel
 from launcher.frontend.vocabulary import Vocabulary
 from tests.chats import TAGGED_TEMPLATE, WORD, chat_spec, completion_spec, json_schema, named, record
+from tests.served import served_model
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 TEMPLATE = TAGGED_TEMPLATE.replace("<|start|>assistant\n", "{{ '<|start|>assistant\\n' * add_generation_prompt }}")
@@ -21,7 +21,7 @@ TOKENIZER = json.loads((TINY / "tokenizer.json").read_bytes())
 TOKENIZER["post_processor"]["single"].insert(0, {"SpecialToken": {"id": "first", "type_id": 0}})
 TOKENIZER["post_processor"]["special_tokens"]["first"] = {"id": "first", "ids": [1], "tokens": ["<|start|>"]}
 MODEL = replace(
-    ServedModel.load(TINY, name="m", vocab_size=384, max_model_len=999, config={}, chat_template=TEMPLATE),
+    served_model(TINY, max_model_len=999, chat_template=TEMPLATE),
     vocabulary=Vocabulary(json.dumps(TOKENIZER)),  # It puts a token before each text.
 )
 SCHEMA = record(city=WORD)

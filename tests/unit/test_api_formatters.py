@@ -9,14 +9,14 @@ import pytest
 from ipc.sampling import Token
 from launcher.frontend.dialects.completions.formatters import ChatFormatter, CompletionFormatter
 from launcher.frontend.errors import ApiError
-from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Delta, Usage
 from launcher.frontend.reply.parts import Part
 from launcher.frontend.spec import MAX_LOGPROBS
 from tests.chats import chat_spec, completion_spec
+from tests.served import served_model
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
-MODEL = ServedModel.load(TINY, name="tiny", vocab_size=384, max_model_len=64, config={}, chat_template=None)
+MODEL = served_model(TINY, name="tiny")
 AWKWARD = -(0.1 + 0.2)
 TOKEN = Token(2, AWKWARD, [1, 0], [-5e-324, float("-inf")])
 DELTA = Delta(0, True, [Part("content", "a\u2028b")], [TOKEN], [0], "stop")

@@ -9,9 +9,9 @@ import pytest
 
 from ipc.errors import Refused
 from launcher.frontend.errors import ApiError
-from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.template import ChatTemplate
 from tests.chats import TOOLS, chat_spec, completion_spec, prompt_of
+from tests.served import served_model
 
 DATA = Path(__file__).parents[1] / "data"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -24,9 +24,7 @@ def folder(tmp_path):
 
 
 def load(folder, chat_template=None, **config):
-    return ServedModel.load(
-        folder, name="tiny", vocab_size=384, max_model_len=4096, config=config, chat_template=chat_template
-    )
+    return served_model(folder, name="tiny", max_model_len=4096, config=config, chat_template=chat_template)
 
 
 def write(path, **settings):

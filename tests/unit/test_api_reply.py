@@ -9,25 +9,16 @@ import pytest
 
 from ipc.sampling import Token
 from launcher.frontend.dialects.completions.formatters import ChatFormatter
-from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Choice
 from launcher.protocol.jobs import Output
 from tests.chats import BARE_TEMPLATE, TAGGED_TEMPLATE, TOOLS, add_up, calls_of, chat_spec
+from tests.served import served_model
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 TAGGED, BARE = (
-    ServedModel.load(TINY, name="m", vocab_size=384, max_model_len=4096, config={}, chat_template=template)
-    for template in (TAGGED_TEMPLATE, BARE_TEMPLATE)
+    served_model(TINY, max_model_len=4096, chat_template=template) for template in (TAGGED_TEMPLATE, BARE_TEMPLATE)
 )
-LISTED = ServedModel.load(
-    TINY,
-    name="m",
-    vocab_size=384,
-    max_model_len=4096,
-    config={},
-    chat_template=TAGGED_TEMPLATE,
-    tool_call_parser="granite",
-)
+LISTED = served_model(TINY, max_model_len=4096, chat_template=TAGGED_TEMPLATE, tool_call_parser="granite")
 OSLO, TIME = '{"name": "weather", "arguments": {"city": "Oslo"}}', '{"name": "time", "arguments": {}}'
 BARE_OSLO, BARE_TIME = (call.replace("arguments", "parameters") for call in (OSLO, TIME))
 OSLO_CALL, TIME_CALL = ("weather", '{"city": "Oslo"}'), ("time", "{}")

@@ -7,19 +7,22 @@ import socket
 import time
 import tracemalloc
 from contextlib import asynccontextmanager
-from unittest.mock import Mock
+from functools import partial
 
 import pytest
 
 from ipc.sampling import Token
 from launcher.frontend import memory
 from launcher.frontend.http import connection, preparation
+from launcher.frontend.http.access import Access
 from launcher.frontend.http.server import ApiServer
 from launcher.frontend.memory import MEMORY
-from launcher.frontend.model import ServedModel
-from launcher.protocol.jobs import Output
+from launcher.frontend.service import Service
+from launcher.protocol.front_ends import Standing, hash_keys
+from launcher.protocol.jobs import Accepted, Output
 from tests.cluster.harness import DATA
 from tests.pictures import noise, question, saved
+from tests.served import served_model
 
 FOLDER = DATA / "models/tiny-paddleocr_vl"
 CONFIG = json.loads((FOLDER / "config.json").read_text())
@@ -29,6 +32,7 @@ MIB = 1 << 20
 
 
 def answer_at_once(jobs, deliver):
+    deliver(0, Accepted())
     for index, job in enumerate(jobs):
         for left in reversed(range(job.max_tokens)):
             deliver(index, Output(Token(94), None if left else "length", 0))
@@ -36,19 +40,19 @@ def answer_at_once(jobs, deliver):
 
 
 @asynccontextmanager
-async def serving():
-    service = Mock(submit=answer_at_once, unready_reason=lambda: None)
+async def serving(submit=answer_at_once):
+    service = Service(Standing(hash_keys([], None), has_served=True, unready=None), send=lambda *_: None)
+    soon = asyncio.get_running_loop().call_soon
+    service.journals.submit = lambda jobs, deliver: submit(jobs, partial(soon, deliver))
     listener = socket.create_server(("127.0.0.1", 0))
-    server = ApiServer(service, listener, api_keys=[], admin_key=None, monitor=Mock(), metrics_listener=None)
-    server.model = ServedModel.load(
-        FOLDER, name="m", vocab_size=384, max_model_len=4096, config=CONFIG, chat_template=None
-    )
-    server.address, server.clients_wait = listener.getsockname(), service.drain_while.call_args.args[0]
+    server = ApiServer(service, Access(service.standing.keys, "owner", is_first_host=True), listener)
+    service.model = server.model = served_model(FOLDER, max_model_len=4096, config=CONFIG)
+    server.address = listener.getsockname()
     await server.start()
     try:
         yield server
     finally:
-        await server.close()
+        await server.close("The cluster stopped.")
 
 
 def request(path, fields, headers=""):
@@ -113,7 +117,7 @@ def test_an_offer_of_h2c_is_declined_and_its_request_served(cut):
 
 
 @pytest.mark.parametrize("sent_first", [0, 20, -5], ids=["idle", "head", "body"])
-def test_a_stall_of_the_launcher_is_not_held_against_a_client(sent_first, monkeypatch):
+def test_a_stall_of_the_front_end_is_not_held_against_a_client(sent_first, monkeypatch):
     data = request(COMPLETIONS, {"prompt": "a"})
 
     async def scenario(server):
@@ -192,7 +196,7 @@ def test_no_image_is_decoded_for_a_request_that_is_refused_or_whose_client_has_l
         async with client(server) as (_, writer):
             writer.write(request(CHAT, {"messages": question(photo + bytes(5 * MIB))}))
             await until(lambda: media._decoding._waiting)
-        await until(lambda: not media._decoding._waiting and not server.clients_wait())
+        await until(lambda: not media._decoding._waiting and not server.owes_answers)
         assert not decoded
 
     run(scenario)
@@ -219,8 +223,8 @@ def test_a_request_that_is_being_prepared_when_the_drain_ends_gets_a_503():
     async def scenario(server):
         async with client(server) as (reader, writer):
             writer.write(request(COMPLETIONS, {"prompt": "a"})[:-5])
-            await until(server.clients_wait)
-            closing = asyncio.create_task(server.close())
+            await until(lambda: server.owes_answers)
+            closing = asyncio.create_task(server.close("The cluster stopped."))
             assert (await reply(reader))[0] == 503
         await closing
 

@@ -12,11 +12,11 @@ from openai.types.completion_create_params import CompletionCreateParamsBase
 from ipc.codec import decode, encode
 from launcher.frontend.dialects.completions.schema import ChatBody, CompletionBody
 from launcher.frontend.errors import ApiError
-from launcher.frontend.model import ServedModel
 from tests.chats import chat_spec, completion_spec
+from tests.served import served_model
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
-MODEL = ServedModel.load(TINY, name="tiny", vocab_size=384, max_model_len=64, config={}, chat_template=None)
+MODEL = served_model(TINY, name="tiny")
 NAN, INFINITY, SURROGATE = float("nan"), float("inf"), "\ud83d"
 
 

@@ -10,7 +10,6 @@ from ipc.errors import Refused
 from ipc.sampling import Token
 from launcher.frontend.dialects.completions.formatters import ChatFormatter
 from launcher.frontend.errors import ApiError
-from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Choice
 from launcher.frontend.reply.formats import FORMATS
 from launcher.frontend.reply.parts import Part
@@ -27,6 +26,7 @@ from tests.chats import (
     record,
     tool,
 )
+from tests.served import served_model
 
 TINY = Path(__file__).parents[1] / "data/models/tiny-llama"
 HI = {"role": "user", "content": "hi"}
@@ -39,9 +39,8 @@ HISTORY += [{"role": "tool", "tool_call_id": "a", "content": "rain"}]
 
 
 def load(template=None, parser=None, folder=TINY):
-    return ServedModel.load(
+    return served_model(
         folder,
-        name="m",
         vocab_size=400,
         max_model_len=4096,
         config={"eos_token_id": 2},

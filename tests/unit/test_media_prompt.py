@@ -1,7 +1,6 @@
 """From URLs to a prompt's pictures. Whatever is fetched comes from servers that these tests start on loopback."""
 
 import asyncio
-import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,7 +16,7 @@ from launcher.frontend.prompt.media.prompt import MAX_IMAGES, Media
 from launcher.frontend.turns import Turns
 from tests.cluster.harness import DATA
 from tests.pictures import data_url, noise, saved
-from worker.models.images import load_preprocessor
+from tests.served import preprocessor_of
 
 FOLDER = DATA / "models/tiny-paddleocr_vl"
 FILES = [saved(noise(112, 56, seed)) for seed in range(3)]  # 8 tokens each
@@ -26,7 +25,7 @@ PIXEL_BYTES = 112 * 56 * 3
 
 
 def load(folder):
-    return load_preprocessor(folder, json.loads((folder / "config.json").read_text()))
+    return preprocessor_of(folder)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -14,11 +15,15 @@ import pytest
 from launcher.cli.layout import unstyled
 from launcher.cli.tables import print_status
 from launcher.cli.top import Screen
+from launcher.frontend.replies import Replies, Reply
 from launcher.host.vitals import Sampler, Vitals
 from launcher.log import console, figures, logbook, output
+from launcher.log.forwarding import log_event
 from launcher.log.logbook import Logbook
-from launcher.monitor.totals import Reading, Totals
-from launcher.protocol.events import note
+from launcher.monitor.monitor import MAX_EVENTS, Monitor
+from launcher.monitor.totals import Totals
+from launcher.protocol.events import Event
+from launcher.settings.config import Config
 from tests.cluster.harness import ROOT, wait_for
 
 log = logging.getLogger("launcher.test")
@@ -44,7 +49,7 @@ def test_lines_are_found_by_process_replica_and_request(book):
     log.debug("c", extra={"source": "mixed-1.1", "request": "r"})
     cursor = book.cursor
     log.info("d", extra={"source": "mixed-10.0"})
-    note("ready", "mixed-1", "e")
+    log_event(Event("ready", "mixed-1", "e"))
     assert texts(book) == list("abcde")
     assert (texts(book, "mixed-1"), texts(book, "mixed-1.0"), texts(book, "launcher")) == (
         list("ace"),
@@ -72,24 +77,26 @@ def test_a_talkative_process_pushes_out_only_its_own_lines(book):
 
 
 def test_events_are_bounded_and_only_the_log_has_their_details(book):
-    for number in range(logbook.MAX_EVENTS + 5):
-        note("died", "mixed-0.0", f"death {number}", logging.ERROR, "\n    | a line")
-    events = book.events()
-    assert (len(events), events[0]["text"], events[0]["level"]) == (logbook.MAX_EVENTS, "death 5", "error")
-    assert book.event_counts["died"] == logbook.MAX_EVENTS + 5
+    monitor = Monitor(Config(model="m"), time.monotonic, list, print)
+    logging.getLogger().removeHandler(monitor._logbook)
+    for number in range(MAX_EVENTS + 5):
+        monitor.note(Event("died", "mixed-0.0", f"death {number}", logging.ERROR, "\n    | a line"))
+    events = monitor._events
+    assert (len(events), events[0]["text"], events[0]["level"]) == (MAX_EVENTS, "death 5", "error")
+    assert monitor._snapshots.totals.sum("events", "died") == MAX_EVENTS + 5
     assert texts(book, "mixed-0")[-1].endswith("| a line")
-    for _ in range(logbook.MAX_EVENTS):
-        note("refused", "cluster", "the same host again")
-    assert [event["kind"] for event in book.events()[-2:]] == ["died", "refused"]
+    for _ in range(MAX_EVENTS):
+        monitor.note(Event("refused", "cluster", "the same host again"))
+    assert [event["kind"] for event in events][-2:] == ["died", "refused"]
 
 
 def test_the_file_rotates_and_each_record_is_one_line_of_json(tmp_path):
     script = f"""
 import logging
-from launcher.log import console
-from launcher.log import output
+from launcher.log import console, forwarding, output
 output.FILE_BYTES = 1000
 console.open_log({str(tmp_path)!r}, "json")
+forwarding.set_logs_prompts(False)
 log = logging.getLogger("launcher.test")
 for number in range(100):
     log.info("two\\nlines %d", number)
@@ -106,11 +113,13 @@ log.debug("placed", extra={{"request": "r", "source": "mixed-0.0"}})
     assert (last["level"], last["process"], last["request"], last["text"]) == ("debug", "mixed-0.0", "r", "placed")
 
 
-def test_totals_carry_on_when_their_keeper_is_replaced():
-    totals = Totals()
-    for readings, wanted in [([("a", 5)], 5), ([("a", 7), ("b", 1)], 8), ([], 8), ([("c", 9)], 17), ([("c", 9)], 17)]:
-        totals.update(Reading("key", keeper, {"n": n}) for keeper, n in readings)
-        assert totals.sums["key"]["n"] == wanted
+def test_totals_add_up_what_each_process_has_counted_since_its_last_report():
+    totals, first, second = Totals(), Replies(), Replies()
+    for replies, ended, wanted in [(first, 5, 5), (second, 1, 6), (first, 2, 8), (first, 0, 8), (Replies(), 9, 17)]:
+        for _ in range(ended):
+            replies.end(Reply("id", "GET /health", "/health"), 200)
+        totals.add({"replies": replies.take_counts()})
+        assert totals.by_subject["replies"]["/health"]["200"] == totals.sum("replies", "200") == wanted
 
 
 def test_a_shared_page_counts_once():

@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 from ipc.errors import Refused
-from worker.models.images import IMAGE_SETTINGS, load_preprocessor, with_image_settings
+from tests.served import preprocessor_of
+from worker.models.images import IMAGE_SETTINGS, with_image_settings
 from worker.models.paddleocr_vl.preprocess import read_settings
 from worker.models.spec import describe
 
@@ -28,7 +29,7 @@ def config_of(folder, vision=None, **images):
 
 
 def preprocessor(folder, vision=None, **images):
-    return load_preprocessor(folder, config_of(folder, vision, **images))
+    return preprocessor_of(folder, config_of(folder, vision, **images))
 
 
 def test_the_launcher_can_preprocess_without_paddle():
@@ -37,8 +38,8 @@ def test_the_launcher_can_preprocess_without_paddle():
 
 
 def test_a_text_model_has_no_preprocessor():
-    assert load_preprocessor(DATA, {"architectures": ["LlamaForCausalLM"]}) is None
-    assert load_preprocessor(DATA, {}) is None
+    assert preprocessor_of(DATA, {"architectures": ["LlamaForCausalLM"]}) is None
+    assert preprocessor_of(DATA, {}) is None
 
 
 def test_smolvlm_cuts_as_many_tiles_as_transformers():
@@ -59,7 +60,7 @@ def test_paddleocr_resizes_as_transformers():
 @pytest.mark.parametrize(("least", "most"), [(3136, 50176), (50176, 50176), (784, 784), (384**2, 1536**2)])
 def test_no_picture_is_larger_than_the_worker_allows_for(least, most):
     config = config_of(OCR, min_pixels=least, max_pixels=most)
-    ocr, random = load_preprocessor(OCR, config), np.random.default_rng(0)
+    ocr, random = preprocessor_of(OCR, config), np.random.default_rng(0)
     heights = (2 ** random.uniform(0, 11, 3000)).astype(int)
     widths = (heights * 199.9 ** random.uniform(0, 1.2, 3000).clip(max=1)).astype(int)
     largest = max(
@@ -98,7 +99,7 @@ def test_the_first_published_layout_of_paddleocr_means_the_same(tmp_path):
     images = config_of(OCR)[IMAGE_SETTINGS] | {"size": None, "min_pixels": 3136, "max_pixels": 50176}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(images), encoding="utf-8-sig")
     assert describe(flat) == describe(nested)
-    assert load_preprocessor(tmp_path, flat).settings == load_preprocessor(OCR, nested).settings
+    assert preprocessor_of(tmp_path, flat).settings == preprocessor_of(OCR, nested).settings
 
 
 @pytest.mark.parametrize(

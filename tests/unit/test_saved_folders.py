@@ -11,13 +11,13 @@ from safetensors.numpy import save_file
 
 from ipc.errors import Refused
 from ipc.sampling import Token
-from launcher.frontend.model import ServedModel
 from launcher.frontend.reply.choice import Choice
 from launcher.model.files import content_digest, prepare_model
 from launcher.protocol.jobs import Output
 from launcher.settings.config import Config
 from launcher.settings.rules import resolve
 from tests.chats import chat_spec, completion_spec
+from tests.served import served_model
 from tests.unit.runner_harness import Replica, Sequence
 from tests.unit.test_api_text import sentencepiece_json
 from worker.models.checkpoint import Checkpoint
@@ -36,7 +36,7 @@ def load(folder, tokenizer=TOKENIZER, **files):
     for name, content in {"tokenizer": tokenizer, **files}.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     template = "{{ messages[0].content }}"
-    return ServedModel.load(folder, name="m", vocab_size=386, max_model_len=64, config={}, chat_template=template)
+    return served_model(folder, vocab_size=386, chat_template=template)
 
 
 def ids_of(model, text):
@@ -111,7 +111,7 @@ def test_the_map_of_special_tokens_counts_only_in_the_older_layout(tmp_path):
     for newer, expected in [({}, "<|start|>"), (listing(), "<|pad|>")]:
         settings = {"bos_token": "<|pad|>", "chat_template": "{{ bos_token }}"} | newer
         load(tmp_path, tokenizer_config=settings, special_tokens_map={"bos_token": "<|start|>"})
-        model = ServedModel.load(tmp_path, name="m", vocab_size=384, max_model_len=64, config={}, chat_template=None)
+        model = served_model(tmp_path)
         assert model.template.render([], {}) == expected
 
 
@@ -184,7 +184,7 @@ def prepare(folder):
 
 
 def greedy(files):
-    model = ServedModel.load(files.folder, name="m", vocab_size=384, max_model_len=64, config={}, chat_template=None)
+    model = served_model(files.folder)
     replica, sequence = Replica(files.folder, config=files.config), Sequence()
     tokens, answered = ids_of(model, "The quick brown fox jumps over the lazy dog"), []
     while len(answered) < 6:
@@ -234,9 +234,7 @@ def test_an_image_models_settings_may_be_nested(tmp_path):
     config = json.loads((TINY / "config.json").read_bytes())
     assert describe(config | {"tie_word_embeddings": True, "text_config": config}).tied_embeddings
     load(tmp_path, processor_config={"chat_template": "{{ messages }}"})
-    model = ServedModel.load(
-        tmp_path, name="m", vocab_size=384, max_model_len=64, config={"text_config": config}, chat_template=None
-    )
+    model = served_model(tmp_path, config={"text_config": config})
     assert model.end_tokens == [2] and model.template
 
 

@@ -10,8 +10,9 @@ import pytest
 from PIL import Image
 
 from ipc.errors import Refused
+from tests.served import preprocessor_of
 from tests.unit.runner_harness import DATA, MEAN_TOLERANCE, TOLERANCE, Replica, Sequence, log_softmax
-from worker.models.images import load_preprocessor, with_image_settings
+from worker.models.images import with_image_settings
 from worker.ops.choice import runnable
 from worker.runner import Encoder
 
@@ -44,7 +45,7 @@ def grid_positions(length, slots):
 def reference_errors(folder, cases, ranks):
     """Feed each case its prompt and its reference answer. Return the errors of every step's top five, in nats."""
     replica, errors = Replica(folder, ranks, threads=2), []
-    preprocessor = load_preprocessor(folder, json.loads((folder / "config.json").read_text()))
+    preprocessor = preprocessor_of(folder)
     for case in cases:
         slots, pictures = zip(*pictures_of(case, preprocessor), strict=True)
         tokens = case["prompt_token_ids"] + case["token_ids"][:-1]
