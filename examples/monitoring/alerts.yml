@@ -46,6 +46,19 @@ groups:
         annotations:
           summary: "Processes of {{ $labels.instance }} keep dying or hanging. `paddock logs` has their last lines."
 
+      # The requests that it cuts off are in no counter, so PaddockRequestsFailing misses them.
+      - alert: PaddockFrontEndRestarted
+        expr: increase(paddock:frontend_restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A front end of {{ $labels.instance }} has died or hung, which closed its clients' connections. `paddock status` gives the cause."
+
+      - alert: PaddockControllerKeepsRestarting
+        expr: increase(paddock:controller_restarts_total[1h]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The controller of {{ $labels.instance }} keeps restarting, and each time all streams pause. `paddock logs controller` has the causes."
+
       - alert: PaddockHostLost
         expr: paddock:missing_replicas > 0
         for: 2m

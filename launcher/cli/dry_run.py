@@ -33,9 +33,9 @@ from launcher.planning.plan import (
     worker_name,
 )
 from launcher.planning.sizing import kv_shapes, shorten_to_fit, size_pools
-from launcher.protocol.names import manager_name
+from launcher.protocol.names import CONTROLLER, LAUNCHER, front_end_name, manager_name
 from launcher.settings.config import BUILT_IN_RUNNER, Config, flag, roles
-from launcher.settings.rules import Default, Resolved, has_other_hosts
+from launcher.settings.rules import Default, Resolved, count_front_ends, has_other_hosts
 from worker.models.schemes import FOUND_UNQUANTIZED
 from worker.models.spec import describe
 
@@ -73,11 +73,13 @@ def make_plan(config: Config) -> dict[str, Any]:
         if (devices := [device for plan in replicas if plan.role == role for device in plan.devices])
     ]
     processes = _list_processes(replicas, managers, inventory)
+    front_ends = count_front_ends(config, count_workers(config), inventory.threads)
     return {
         "config": config.model_dump() | hidden,
         "replicas": list(map(asdict, replicas)),
         "cache_managers": managers,
         "processes": processes,
+        "front_ends": list(map(front_end_name, range(front_ends))),
         "pools": [pool for manager in managers for pool in _list_pools(manager, processes)],
         "rules": [
             {"setting": each.setting, "value": to_jsonable_python(each.value), "reason": each.reason}
@@ -89,7 +91,8 @@ def make_plan(config: Config) -> dict[str, Any]:
 
 
 def format_plan(plan: dict[str, Any]) -> str:
-    processes = [
+    processes = [[name, *[""] * 5] for name in (LAUNCHER, CONTROLLER, *plan["front_ends"])]
+    processes += [
         [
             each["name"],
             each["role"],

@@ -62,6 +62,9 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
     if links:
         text = "; ".join(f"{name} gets no KV from {source}" for name, source in links)
         lines.insert(0, labelled("blocked", text, width, most_lines, "red"))
+    if (state := snapshot.get("controller", {}).get("state")) in ("silent", "restarting"):
+        text = f"the controller is {state}: replicas and pools are as last seen"
+        lines.insert(0, labelled("stale", text, width, most_lines, "red"))
     return [title, *(line for each in lines for line in each)]
 
 
@@ -71,8 +74,8 @@ def tables(snapshot: Json) -> list[list[str]]:
 
 def exits(snapshot: Json, width: int, most_lines: int) -> list[str]:
     """Why the processes that ended last did so, and why a replica was given up."""
-    processes, lines = snapshot["cache_managers"] + snapshot["workers"], []
-    ended = [each["last_exit"] | {"name": each["name"]} for each in processes if each["last_exit"]]
+    processes, lines = _children(snapshot), []
+    ended = [each["last_exit"] | {"name": each["name"]} for each in processes if each.get("last_exit")]
     for last in sorted(ended, key=lambda each: -each["time"])[:_MOST_EXITS]:
         lines += labelled(age(snapshot["time"] - last["time"]), f"{last['name']} {last['cause']}", width, most_lines)
     for failure in dict.fromkeys(each["failure"] for each in processes if each["state"] == "failed"):
@@ -89,6 +92,14 @@ def events(newest: list[Json], width: int, most_lines: int) -> list[str]:
 
 def clock(unix_time: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(unix_time))
+
+
+def _children(snapshot: Json) -> list[Json]:
+    """A launcher from before an upgrade has no controller and no front ends."""
+    control = [snapshot["controller"]] if "controller" in snapshot else []
+    if spare := control and control[0]["spare"]:
+        control.append(spare | {"name": "  its spare"})
+    return [*control, *snapshot.get("front_ends", []), *snapshot["cache_managers"], *snapshot["workers"]]
 
 
 def _replicas(snapshot: Json) -> Iterator[Row]:
@@ -111,7 +122,7 @@ def _replicas(snapshot: Json) -> Iterator[Row]:
 def _processes(snapshot: Json) -> Iterator[Row]:
     launcher = snapshot["launcher"] | {"name": "launcher", "state": "up"}
     spares = [spare | {"name": "spare"} for spare in snapshot["spares"]]
-    processes = [launcher, *snapshot["cache_managers"], *snapshot["workers"], *spares]
+    processes = [launcher, *_children(snapshot), *spares]
     for host in snapshot["hosts"]:
         yield from _heading(host, snapshot)
         for process in (each for each in processes if each["node"] == host["name"]):

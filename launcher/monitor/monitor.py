@@ -111,7 +111,8 @@ class Monitor:
         controller = snapshot["controller"]
         if controller["state"] == "ready" and _CONTROLLER not in self._polls.responsive:
             controller["state"] = "silent"  # So what the snapshot says of replicas and requests is out of date.
-        is_whole = self._snapshots.view.get("is_whole") and controller["state"] == "ready"
+        lacks_front_end = any(each["state"] == "restarting" for each in snapshot["front_ends"])
+        is_whole = self._snapshots.view.get("is_whole") and controller["state"] == "ready" and not lacks_front_end
         state = "draining" if self.is_draining else "starting" if not self.has_served else "ready"
         return {
             "state": "degraded" if state == "ready" and not is_whole else state,

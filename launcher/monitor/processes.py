@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from launcher.protocol.events import Json
 from launcher.protocol.hosts import HostReport, ProcessReport, ServiceReport, Vitals
-from launcher.protocol.names import CONTROLLER, WORKER_MODULE, is_front_end, on_node
+from launcher.protocol.names import CONTROLLER, CONTROLLER_MODULE, WORKER_MODULE, is_front_end, on_node
 
 
 class HostView(NamedTuple):
@@ -37,13 +37,14 @@ class ProcessLists:
             for host in hosts
             for each in host.report.services
         ]
+        controller = next(each for each in services if each["name"] == CONTROLLER)
         return {
             "hosts": [_host(host) for host in hosts],
-            "controller": next(each for each in services if each["name"] == CONTROLLER),
+            "controller": controller | {"spare": next(iter(_spares(hosts[0], CONTROLLER_MODULE)), None)},
             "front_ends": [each for each in services if is_front_end(each["name"])],
             "cache_managers": list(map(process, view.get("cache_managers", []))),
             "workers": list(map(process, view.get("workers", []))),
-            "spares": [spare for host in hosts for spare in _spares(host)],
+            "spares": [spare for host in hosts for spare in _spares(host, WORKER_MODULE)],
             "replicas": list(map(with_host, view.get("replicas", []))),
         }
 
@@ -80,9 +81,9 @@ def _host(host: HostView) -> Json:
     return {"name": host.name, "address": host.address, "state": host.state, "cards": cards}
 
 
-def _spares(host: HostView) -> list[Json]:
+def _spares(host: HostView, module: str) -> list[Json]:
     return [
         {"pid": each.pid, "node": host.name, "state": "ready" if each.has_imported else "starting"} | vars(each.vitals)
         for each in host.report.processes
-        if each.kind == WORKER_MODULE and not each.name
+        if each.kind == module and not each.name
     ]

@@ -120,7 +120,7 @@ def test_a_worker_goes_down_and_comes_back(page):
     with Server(runner=HASH_RUNNER, prefill=1, decode=1, device_ids="0,1", spares=False) as server:
         page.goto(server.url)
         worker, verdict = page.locator("[data-process='decode-0.0']"), page.locator(".verdict")
-        expect(page.locator(".role h3")).to_have_text(["Prefill", "Decode"])
+        expect(page.locator("#cluster .role h3")).to_have_text(["Prefill", "Decode"])
         expect(worker.locator(".state")).to_have_text("ready")
         expect(verdict).to_contain_text("2 of 2 workers ready")
         expect(page.locator(".mark:not(.info)")).to_have_count(0)
@@ -203,6 +203,25 @@ def test_a_lost_launcher_shows_until_it_is_back(page, locked):
         locked.process.send_signal(signal.SIGCONT)
     expect(notice).to_be_hidden()
     expect(page).to_have_title("Healthy · Paddock")
+
+
+def test_a_hung_controller_and_a_killed_front_end_show(page, locked):
+    unlock(page, locked, ADMIN_KEY)
+    controller, front_end = (page.locator(f"[data-process='{name}']") for name in ("controller", "frontend-0"))
+    status = HTTP.get(f"{locked.url}/v1/cluster", headers={"Authorization": f"Bearer {API_KEY}"}).json()
+    os.kill(status["controller"]["pid"], signal.SIGSTOP)
+    try:
+        expect(controller.locator(".state")).to_have_text("silent")
+        expect(page.locator(".verdict")).to_contain_text(re.compile("Degraded.*controller is silent"))
+        expect(page.locator("#link")).to_have_text("live")
+    finally:
+        os.kill(status["controller"]["pid"], signal.SIGCONT)
+    os.kill(status["front_ends"][0]["pid"], signal.SIGKILL)
+    expect(front_end).to_contain_text("killed by SIGKILL")
+    expect(page.locator(".verdict")).to_contain_text("Healthy")
+    front_end.click()
+    expect(fact(page, "Restarts")).to_have_text("1")
+    expect(page.locator("#log")).to_contain_text("frontend-0 was killed by SIGKILL")
 
 
 def test_the_box_follows_a_long_answer_and_says_why_it_ended(page, locked):

@@ -105,10 +105,16 @@ def test_each_pool_has_exactly_one_owner(tmp_path):
 
 def test_a_plan_for_absent_cards_reads_as_text():
     flags = ["--device=xpu", "--device-ids=0,1,2,3", "--tensor-parallel-size=2", "--data-parallel-size=2"]
-    ((status, text, _),) = run_all([[OCR, "--dry-run", *flags]])
+    ((status, text, _),) = run_all([[OCR, "--dry-run", *flags, "--api-server-count=2"]])
     rows = [" ".join(line.split()) for line in text.splitlines()]
     assert status == 0
     assert any(row.startswith("mixed-1.1 mixed xpu:3") and row.endswith("XPU_VISIBLE_DEVICES=0,1,2,3") for row in rows)
+    assert [row.split()[0] for row in rows if row.endswith("- - - - -")] == [
+        "launcher",
+        "controller",
+        "frontend-0",
+        "frontend-1",
+    ]
     assert "device xpu:3 cache-mixed mixed-1.1" in rows
     assert any(row.startswith("--enable-prefix-caching False it is unproven") for row in rows)
 

@@ -1,4 +1,4 @@
-"""The snapshot, the logs, the metrics and the commands that show them, on one real prefill/decode cluster."""
+"""The snapshot, the logs, the metrics and the commands that show them, on one cluster with two front ends."""
 
 import json
 import os
@@ -10,12 +10,16 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
+import httpx
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ipc.version import VERSION
+from launcher.protocol.jobs import MAX_OPEN_JOBS
 from tests.cluster.harness import (
     DEADLINE_S,
     HASH_RUNNER,
@@ -24,6 +28,7 @@ from tests.cluster.harness import (
     ROOT,
     TINY,
     Server,
+    children,
     in_background,
     paddock,
     prompt,
@@ -33,6 +38,7 @@ from tests.cluster.harness import (
 from tests.cluster.runners import CRASH_TOKEN
 
 EXAMPLES = ROOT / "examples/monitoring"
+FRONT_ENDS = ["frontend-0", "frontend-1"]
 PRIVATE = "a prompt that is nobody's business"
 
 
@@ -40,7 +46,7 @@ PRIVATE = "a prompt that is nobody's business"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitoring")
     settings = {"prefill": 1, "decode": 1, "num_gpu_blocks_override": 128, "num_cpu_blocks": 32, "max_restarts": 50}
-    settings |= {"kvcache_storage_backend": "file", "kvcache_storage_url": folder / "store"}
+    settings |= {"kvcache_storage_backend": "file", "kvcache_storage_url": folder / "store", "api_server_count": 2}
     with Server(runner=HASH_RUNNER, log_dir=folder, hang_timeout=4, device_ids="0,1,2", **settings) as server:
         server.log_file = folder / "paddock.log"
         yield server
@@ -51,7 +57,11 @@ def get(server, route, **query):
 
 
 def scrape(server):
-    families = text_string_to_metric_families(HTTP.get(f"{server.url}/metrics").raise_for_status().text)
+    return samples_in(HTTP.get(f"{server.url}/metrics").raise_for_status().text)
+
+
+def samples_in(text):
+    families = text_string_to_metric_families(text)
     return {(each.name, *each.labels.items()): each.value for family in families for each in family.samples}
 
 
@@ -117,7 +127,7 @@ def test_the_snapshot_tells_what_died_and_why(server, crash):
 
     def is_measured():
         status = server.status()
-        processes = [status["launcher"], *status["workers"], *status["cache_managers"]]
+        processes = [status["launcher"], *children(status)]
         return all(each["memory_bytes"] and each["cpu_percent"] is not None for each in processes)
 
     wait_for(is_measured, "every process's vitals")
@@ -177,6 +187,10 @@ def test_the_alerts_fire_when_they_should(tmp_path):
         return case("PaddockLowAvailability", fires, series)
 
     cases = [
+        case("PaddockFrontEndRestarted", True, {"frontend_restarts_total{": "0x4 1x9"}),
+        case("PaddockFrontEndRestarted", False, {"frontend_restarts_total{": "1x14"}),
+        case("PaddockControllerKeepsRestarting", True, {"controller_restarts_total{": "0x3 1 2 3x8"}),
+        case("PaddockControllerKeepsRestarting", False, {"controller_restarts_total{": "0x4 1x9"}),
         hosts(True, "1 2x3 1x9"),
         hosts(False, "1 2x3 1 2x8"),  # It came back.
         hosts(False, "1 2x3 1x9", lost="0x14"),  # It was asked to leave.
@@ -215,7 +229,8 @@ def test_a_request_id_finds_its_path_and_no_log_holds_its_prompt(server):
     server.ask(prompt(5))
     lines = [json.loads(line) for line in server.run("logs", "--request", "mine", "--json").stdout.splitlines()]
     assert {line["request"] for line in lines} == {"mine"}
-    assert list(dict.fromkeys(line["process"] for line in lines)) == ["launcher", "prefill-0.0", "decode-0.0"]
+    front_end, *workers = dict.fromkeys(line["process"] for line in lines)
+    assert front_end in FRONT_ENDS and workers == ["prefill-0.0", "decode-0.0"]
     everything = server.run("logs").stdout + server.log_file.read_text()
     assert everything.count("[prefill-0.0] request mine: ") >= 2 and "request mine" not in server.log
     assert PRIVATE not in everything + server.log
@@ -295,17 +310,16 @@ def test_a_followed_log_gets_what_a_crash_in_native_code_printed(server):
     assert "Segmentation fault" in own and "SIGSEGV" in own and "[prefill-0.0]" not in own
 
 
-def test_top_shows_a_hang_as_it_happens(server):
+@contextmanager
+def running_top(server):
+    """Yields its terminal. It must leave when it is told to."""
     terminal, child_end = pty.openpty()
     environment = os.environ | {"LINES": "50", "COLUMNS": "100"}
     with subprocess.Popen(
         [*PADDOCK, "top", "--url", server.url], stdin=child_end, stdout=child_end, env=environment
     ) as top:
         try:
-            assert "hung" not in read_until(terminal, "q quits")
-            server.kill("prefill-0.0", signal.SIGSTOP)
-            wait_for(lambda: (server.child("prefill-0.0")["silent_s"] or 0) > 0.5, "the silence to show")
-            read_until(terminal, "prefill-0.0 hung")
+            yield terminal
             os.write(terminal, b"q")
             read_until(terminal, "\x1b[?1049l")
             assert top.wait(DEADLINE_S) == 0
@@ -313,6 +327,14 @@ def test_top_shows_a_hang_as_it_happens(server):
             top.kill()
             os.close(terminal)
             os.close(child_end)
+
+
+def test_top_shows_a_hang_as_it_happens(server):
+    with running_top(server) as terminal:
+        assert "hung" not in read_until(terminal, "q quits")
+        server.kill("prefill-0.0", signal.SIGSTOP)
+        wait_for(lambda: (server.child("prefill-0.0")["silent_s"] or 0) > 0.5, "the silence to show")
+        read_until(terminal, "prefill-0.0 hung")
     assert "hung" in [event["kind"] for event in server.status()["events"]]
     server.wait_idle()
 
@@ -362,6 +384,89 @@ def test_counters_outlast_a_cache_manager_and_a_replica(server):
     assert "scaled" in [event["kind"] for event in events_since(server, snapshot)]
 
 
+@contextmanager
+def client_of_each(server, front_ends):
+    """Yields a client for each front end, which keeps its connection. The others are stopped while it connects."""
+    pids = [each["pid"] for each in front_ends]
+    with ExitStack() as stack:
+        clients = [stack.enter_context(httpx.Client(base_url=server.url, timeout=DEADLINE_S)) for _ in pids]
+        for client, pid in zip(clients, pids, strict=True):
+            with ExitStack() as stopped:
+                for other in map(psutil.Process, set(pids) - {pid}):
+                    other.suspend()
+                    stopped.callback(other.resume)
+                    wait_for(lambda other=other: other.status() == psutil.STATUS_STOPPED)
+                client.get("/ping").raise_for_status()
+        yield clients
+
+
+def test_each_front_end_gives_the_metrics_and_the_logs_of_all(server):
+    before, status = scrape(server), server.status()
+    assert [(each["name"], each["state"]) for each in status["front_ends"]] == [(name, "ready") for name in FRONT_ENDS]
+    body = {"prompt": prompt(10), "max_tokens": 5, "ignore_eos": True}
+    with client_of_each(server, status["front_ends"]) as clients:
+        for client, name in zip(clients, FRONT_ENDS, strict=True):
+            client.post("/v1/completions", json=body, headers={"X-Request-Id": f"to-{name}"}).raise_for_status()
+        for client, other in zip(clients, reversed(FRONT_ENDS), strict=True):
+            after = samples_in(client.get("/metrics").text)
+            growth = [
+                total(after, name) - total(before, name) for name in ("requests_total", "generation_tokens_total")
+            ]
+            assert growth == [2, 10]
+            lines = client.get("/v1/cluster/logs", params={"name": other, "request": f"to-{other}"}).json()["lines"]
+            assert lines[-1]["process"] == other and lines[-1]["text"].startswith("200 for POST")
+
+
+def test_the_limit_on_open_choices_is_for_all_front_ends_together(server):
+    body = {"prompt": prompt(2), "n": 128, "max_tokens": 9, "stream": True}
+    quarter = body | {"prompt": [prompt(2)] * (MAX_OPEN_JOBS // 4 // body["n"])}
+    front_ends = server.status()["front_ends"]
+    with client_of_each(server, front_ends * 3) as clients, server.gate(1), ExitStack() as streams:
+        statuses = [
+            streams.enter_context(client.stream("POST", "/v1/completions", json=each)).status_code
+            for client, each in zip(clients, [quarter] * 4 + [body] * 2, strict=True)
+        ]
+        assert statuses == [200] * 4 + [429] * 2
+    server.wait_idle()
+
+
+def test_the_views_answer_while_the_controller_hangs_and_counters_outlast_it(server):
+    before, pid = scrape(server), server.child("controller")["pid"]
+    with running_top(server) as terminal:
+        assert re.search(r"(?s)controller .*ready.*frontend-1 ", read_until(terminal, "q quits"))
+        os.kill(pid, signal.SIGSTOP)
+        status = server.status()
+        assert (status["state"], status["controller"]["state"], len(status["workers"])) == ("degraded", "silent", 2)
+        during = scrape(server)
+        assert get(server, "/v1/cluster/logs")["lines"]
+        read_until(terminal, "the controller is silent")
+        read_until(terminal, "controller hung")
+    server.wait_restarts("controller", 1)
+    after = scrape(server)
+    assert_never_back(before, during)
+    assert_never_back(during, after)
+    assert total(after, "controller_restarts_total") == 1
+    assert "controller hung" in server.run("logs", "controller").stdout
+
+
+@pytest.mark.parametrize(("name", "counter"), [("controller", "controller"), ("frontend-1", "frontend")])
+def test_counters_go_on_from_where_they_were_after_a_kill(server, name, counter):
+    server.ask_all(varied_requests(4, 20, 4))()
+    server.wait_idle()
+    before, restarts = scrape(server), server.child(name)["restarts"]
+    server.kill(name)
+    wait_for(lambda: f"{name} was killed by SIGKILL" in server.log)
+    assert_never_back(before, scrape(server))
+    server.wait_restarts(name, restarts + 1)
+    server.ask(prompt(20, seed=len(name)), max_tokens=7)
+    server.wait_idle()
+    after = scrape(server)
+    assert_never_back(before, after)
+    wanted = {f"{counter}_restarts": 1, "restarts": 0, "requests": 1, "generation_tokens": 7, "hand_offs": 1}
+    assert {each: total(after, f"{each}_total") - total(before, f"{each}_total") for each in wanted} == wanted
+    assert f"{name} was killed by SIGKILL" in server.run("status").stdout.partition("REPLICA")[0]
+
+
 def test_with_no_keys_a_foreign_page_cannot_read_the_logs(server):
     def status_of(route, **headers):
         return HTTP.get(server.url + route, headers=headers).status_code
@@ -379,16 +484,25 @@ def test_keys_the_metrics_port_and_a_json_log_with_prompts():
         refused = paddock("serve", "any", "--port=0", f"--metrics-port={port}")
         assert refused.returncode == 2 and "--metrics-port" in refused.stderr
     settings = {"api_key": "chat", "metrics_port": port, "log_format": "json", "log_prompts": True, "spares": False}
+    settings["api_server_count"] = 2
     with Server(runner=HASH_RUNNER, env={"PADDOCK_ADMIN_KEY": "admin"}, wait=False, **settings) as server:
         server.url = wait_for(lambda: re.search(r'ready: (http[^"]+)', server.log), "the cluster to start")[1]
 
-        def statuses(route):
+        def statuses(route, client=HTTP):
             keys = [{}, {"Authorization": "Bearer chat"}, {"Authorization": "Bearer admin"}]
-            return [HTTP.get(server.url + route, headers=headers).status_code for headers in keys]
+            return [client.get(server.url + route, headers=headers).status_code for headers in keys]
 
         assert statuses("/") == statuses("/static/index.html") == [200, 200, 200]
         assert statuses("/metrics") == statuses("/v1/cluster/history") == [401, 200, 200]
         assert statuses("/v1/cluster/logs") == [401, 403, 200]
+
+        def ready_front_ends():
+            listed = HTTP.get(f"{server.url}/v1/cluster", headers={"Authorization": "Bearer chat"}).json()["front_ends"]
+            return all(each["state"] == "ready" for each in listed) and listed
+
+        with client_of_each(server, wait_for(ready_front_ends)) as clients:
+            assert [statuses("/v1/cluster/logs", client) for client in clients] == [[401, 403, 200]] * 2
+            assert [statuses("/v1/models", client) for client in clients] == [[401, 200, 200]] * 2
         assert "default-src 'none'" in HTTP.get(server.url).headers["content-security-policy"]
         assert "paddock:cluster_state" in HTTP.get(f"http://127.0.0.1:{port}/metrics").text
         assert {HTTP.get(f"http://127.0.0.1:{port}{route}").status_code for route in ("/", "/v1/cluster")} == {404}

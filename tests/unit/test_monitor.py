@@ -181,6 +181,8 @@ def crowded_snapshot():
         "time": 1e6,
         "missing_replicas": 3,
         "launcher": process,
+        "controller": process | {"name": "controller", "spare": process | {"last_exit": None}},
+        "front_ends": [process | {"name": f"frontend-255@{node}"}],
         "hosts": [{"name": node, "state": "up", "cards": [card]}, {"name": HOSTILE, "state": "up", "cards": []}],
         "cache_managers": [process | {"name": f"cache-prefill@{node}", "store": {"state": "down"}, "state": "failed"}],
         "workers": [process | {"name": f"prefill-100.{rank}", "device": "cpu:1023"} for rank in range(16)],
@@ -201,9 +203,18 @@ def test_the_status_fits_80_columns_and_stays_text(capsys):
         word in "".join(lines)
         for word in ("degraded", "prefill-100.15", "store   down", "given up", "3 replica(s)", "[bold]{x}")
     )
+    assert all(
+        any(line.startswith(word) for line in lines) for word in ("stale", "controller", "  its", "frontend-255")
+    )
     assert console.format_line(
         {"time": 0, "level": "info"} | dict.fromkeys(["process", "request", "text"], HOSTILE)
     ).isprintable()
+
+
+def test_the_status_of_a_launcher_from_before_an_upgrade_is_shown(capsys):
+    print_status({name: each for name, each in crowded_snapshot().items() if name not in ("controller", "front_ends")})
+    shown = capsys.readouterr().out
+    assert "prefill-100.15" in shown and "controller" not in shown
 
 
 @pytest.mark.parametrize(("width", "height"), [(80, 24), (200, 90), (50, 20)])

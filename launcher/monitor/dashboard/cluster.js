@@ -1,4 +1,5 @@
 // The cluster as it is built: roles hold replicas and a cache manager for each host, and replicas hold workers.
+// The controller and the front ends belong to no role.
 
 import { find, h, render } from "./dom.js";
 import { bytes, count, cpu, duration, latency, percent, plural, rate } from "./format.js";
@@ -19,7 +20,9 @@ function poolBar(label, pool) {
 
 function trouble(process, now) {
   const { state, failure, last_exit: exit, silent_s, running, stuck_copies, blocked_links } = process;
-  if (running && silent_s >= NOTABLE_SILENCE_S) return `No progress for ${duration(silent_s)}`;
+  if (state === "silent") return "It does not answer, so replicas and pools are as last seen";
+  const mustProgress = running || process.role === "frontend";
+  if (mustProgress && silent_s >= NOTABLE_SILENCE_S) return `No progress for ${duration(silent_s)}`;
   if (state === "failed" && failure) return failure;
   if (stuck_copies) return `Stuck copies: ${count(stuck_copies)}`;
   if (blocked_links?.length) return `Gets no KV from ${blocked_links.join(", ")}`;
@@ -88,9 +91,19 @@ function roleCard(role, snapshot) {
   );
 }
 
+function servicesCard({ controller, front_ends, hosts, time }) {
+  const card = (process, kind) => processCard(process, hosts.length > 1 ? `${kind} on ${process.node}` : kind, time);
+  return h(
+    "section.role",
+    h("header", h("h3", "Routing and HTTP"), h("span.note", plural(front_ends.length, "front end"))),
+    h("div.cards", card(controller, "controller"), front_ends.map((each) => card(each, "front end"))),
+  );
+}
+
 export function showCluster(snapshot) {
   const roles = Object.keys(ROLES).filter((role) => snapshot.replicas.some((replica) => replica.role === role));
   const handOff = h("div.hand-off", h("i"), h("b", count(snapshot.requests.hand_offs)), "hand-offs");
   const cards = roles.map((role, index) => [index > 0 && handOff, roleCard(role, snapshot)]);
   render(find("#cluster"), roles.length ? cards : h("p.note", "No replica has been placed yet."));
+  render(find("#services"), servicesCard(snapshot));
 }

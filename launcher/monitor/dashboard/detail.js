@@ -26,7 +26,7 @@ const FACTS = [
 
 function showFacts() {
   const launcher = { name: "launcher", state: snapshot.state, ...snapshot.launcher };
-  const processes = [launcher, ...snapshot.workers, ...snapshot.cache_managers];
+  const processes = [launcher, snapshot.controller, ...snapshot.front_ends, ...snapshot.workers, ...snapshot.cache_managers];
   const process = processes.find((each) => each.name === shownName) ?? { state: "removed" };
   const { last_exit: exit, failure } = process;
   render(find("#detail-name"), shownName);

@@ -34,10 +34,11 @@ function cardMemory({ used_bytes: used, total_bytes: total }) {
   return used == null ? `– of ${bytes(total)}` : gauge(total, used / total);
 }
 
-export function showHosts({ hosts, launcher, workers, cache_managers, spares }) {
+export function showHosts({ hosts, launcher, controller, front_ends, workers, cache_managers, spares }) {
+  const services = [launcher, controller, controller.spare, ...front_ends].filter(Boolean);
   const rows = hosts.flatMap((host) => {
     const here = (processes) => processes.filter((process) => process.node === host.name);
-    const all = here([launcher, ...workers, ...cache_managers, ...spares]);
+    const all = here([...services, ...workers, ...cache_managers, ...spares]);
     const total = (name) => all.reduce((sum, process) => sum + (process[name] ?? 0), 0);
     const cards = host.cards.map((card) => [
       h("span.card", `${card.device} ${card.name}`),

@@ -8,10 +8,10 @@ const HEADLINES = { ready: "Healthy", degraded: "Degraded", starting: "Starting"
 const SIGNS = { good: "✓", busy: "…" };
 const MOST_NAMED = 3;
 
-function listProblems({ cache_managers, replicas, missing_replicas: missing }) {
+function listProblems({ controller, front_ends, cache_managers, replicas, missing_replicas: missing }) {
   return [
     ...(missing ? [`${plural(missing, "replica")} waiting for a host`] : []),
-    ...[...cache_managers, ...replicas]
+    ...[controller, ...front_ends, ...cache_managers, ...replicas]
       .filter((each) => each.state !== "ready")
       .map((each) => `${each.name} ${each.state === "failed" ? "has failed" : `is ${each.state}`}`),
     ...(cache_managers.some((manager) => manager.store?.state === "down") ? ["the store is down"] : []),
@@ -28,7 +28,8 @@ function explain({ workers, launcher }, problems) {
 }
 
 export function showSummary(snapshot) {
-  const { state, requests, restarts } = snapshot;
+  const { state, requests, controller, front_ends } = snapshot;
+  const restarts = [controller, ...front_ends].reduce((sum, each) => sum + each.restarts, snapshot.restarts);
   const problems = listProblems(snapshot);
   const mood = state === "ready" && problems.length ? "warn" : tone(state);
   const headline = state === "ready" && problems.length ? "Serving" : HEADLINES[state] ?? state;

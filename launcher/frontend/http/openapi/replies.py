@@ -172,6 +172,8 @@ REPLIES: dict[str, Json] = {
         dropped_frames=COUNT,
         dropped_log_lines=COUNT,
         launcher=record(pid=COUNT),
+        controller=record(**_PROCESS, spare=or_null(record(pid=COUNT, state=TEXT))),
+        front_ends=array(record(**_PROCESS)),
         cache_managers=array(record(**_PROCESS, **_CACHE)),
         workers=array(record(**_PROCESS, replica=TEXT, rank=COUNT, device=TEXT, **_WORK)),
     ),
