@@ -1,6 +1,7 @@
 """Keeps a front end or the controller running. These hold nothing that is worth a restart budget: none is given up."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 
 from ipc.codec import decode, encode
@@ -39,6 +40,7 @@ class Service:
         self._spare: Process | None = None
         self._restarts = 0
         self._last_exit: str | None = None
+        self._exited_at = time.monotonic()
         self._wait_s = 0.0  # until the next process may be spawned
 
     @property
@@ -79,7 +81,7 @@ class Service:
 
     def describe(self) -> ServiceReport:
         state = "ready" if self.is_ready else "restarting" if self._restarts else "starting"
-        return ServiceReport(self.name, state, self._restarts, self._last_exit)
+        return ServiceReport(self.name, state, self._restarts, self._last_exit, time.monotonic() - self._exited_at)
 
     def on_message(self, process: Process, data: bytes) -> None:
         for envelope in decode(data):
@@ -95,6 +97,7 @@ class Service:
         if not self._is_wanted:
             return
         self._restarts, self._last_exit, self._wait_s = self._restarts + 1, death.cause, 0 if was_ready else _RETRY_S
+        self._exited_at = time.monotonic()
         subject, kind = on_node(self.name, self._node), "hung" if death.cause.startswith("hung") else "died"
         details = "".join(f"\n    | {line}" for line in death.last_lines)
         self._report(Event(kind, subject, f"{subject} {death.cause}", logging.ERROR, details))

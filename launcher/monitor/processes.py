@@ -57,7 +57,7 @@ class ProcessLists:
             "state": service.state,
             "restarts": service.restarts,
             **_signs(report),
-            "last_exit": self._date(name, cause, service.restarts, 0) if cause else None,
+            "last_exit": self._date(name, cause, service.restarts, service.since_exit_s) if cause else None,
         }
 
     def _date(self, name: str, cause: str, which: object, ago_s: float) -> Json:

@@ -104,6 +104,7 @@ class ServiceReport:
     state: str  # starting, ready or restarting
     restarts: int
     last_exit: str | None = None  # its cause
+    since_exit_s: float = 0.0
 
 
 @message

@@ -69,6 +69,10 @@ def total(samples, name):
     return sum(value for key, value in samples.items() if key[0] == f"paddock:{name}")
 
 
+def increases(before, after, *counters):
+    return [total(after, f"{name}_total") - total(before, f"{name}_total") for name in counters]
+
+
 def assert_never_back(before, after):
     counters = [key for key in before if key[0].endswith(("_total", "_bucket", "_count", "_sum"))]
     assert counters and [key for key in counters if after.get(key, -1) < before[key]] == []
@@ -409,10 +413,7 @@ def test_each_front_end_gives_the_metrics_and_the_logs_of_all(server):
             client.post("/v1/completions", json=body, headers={"X-Request-Id": f"to-{name}"}).raise_for_status()
         for client, other in zip(clients, reversed(FRONT_ENDS), strict=True):
             after = samples_in(client.get("/metrics").text)
-            growth = [
-                total(after, name) - total(before, name) for name in ("requests_total", "generation_tokens_total")
-            ]
-            assert growth == [2, 10]
+            assert increases(before, after, "requests", "generation_tokens") == [2, 10]
             lines = client.get("/v1/cluster/logs", params={"name": other, "request": f"to-{other}"}).json()["lines"]
             assert lines[-1]["process"] == other and lines[-1]["text"].startswith("200 for POST")
 
@@ -463,7 +464,7 @@ def test_counters_go_on_from_where_they_were_after_a_kill(server, name, counter)
     after = scrape(server)
     assert_never_back(before, after)
     wanted = {f"{counter}_restarts": 1, "restarts": 0, "requests": 1, "generation_tokens": 7, "hand_offs": 1}
-    assert {each: total(after, f"{each}_total") - total(before, f"{each}_total") for each in wanted} == wanted
+    assert increases(before, after, *wanted) == list(wanted.values())
     assert f"{name} was killed by SIGKILL" in server.run("status").stdout.partition("REPLICA")[0]
 
 

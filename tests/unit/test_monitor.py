@@ -21,8 +21,10 @@ from launcher.log import console, figures, logbook, output
 from launcher.log.forwarding import log_event
 from launcher.log.logbook import Logbook
 from launcher.monitor.monitor import MAX_EVENTS, Monitor
+from launcher.monitor.processes import HostView, ProcessLists
 from launcher.monitor.totals import Totals
 from launcher.protocol.events import Event
+from launcher.protocol.hosts import HostReport, ServiceReport
 from launcher.settings.config import Config
 from tests.cluster.harness import ROOT, wait_for
 
@@ -120,6 +122,13 @@ def test_totals_add_up_what_each_process_has_counted_since_its_last_report():
             replies.end(Reply("id", "GET /health", "/health"), 200)
         totals.add({"replies": replies.take_counts()})
         assert totals.by_subject["replies"]["/health"]["200"] == totals.sum("replies", "200") == wanted
+
+
+def test_a_services_exit_is_dated_by_when_it_happened_and_only_once():
+    lists, ended = ProcessLists(), ServiceReport("controller", "ready", 1, "was killed by SIGKILL", since_exit_s=3600)
+    host = HostView("", "here", "", "up", HostReport([], [], [ended], Vitals()))
+    first, second = (lists.describe({}, [host], 0)["controller"]["last_exit"] for _ in range(2))
+    assert first == second and first["time"] < time.time() - 3599
 
 
 def test_a_shared_page_counts_once():
