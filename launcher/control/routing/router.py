@@ -32,7 +32,8 @@ class Router:
             counts["kept_draft_tokens"] += report.drafts_kept
         for progress in report.progress:
             self._hear_progress(replica, progress)
-        counts["generated_tokens"] += self._pass_on(replica, report.plain)
+        passed = self._pass_on(replica, report.plain)  # It adds the other tokens to the count itself.
+        counts["generated_tokens"] += passed
         if report.wants_ack:
             self._effects.send(replica.leader, Ack())
 
