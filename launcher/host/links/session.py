@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ipc.version import VERSION
-from launcher.host.clock import Clock
+from launcher.host.clock import TICK_S, Clock
 from launcher.host.links.uplink import Uplink
 from launcher.protocol.hosts import RETRY, Dismiss, Join, Mail, Welcome
 from launcher.protocol.outbox import Outbox
@@ -26,12 +26,12 @@ class Session:
         """None if it has ended instead."""
         self.send(Join(VERSION))
         while not (self.welcome or self.check_end(_WELCOME_S)):
-            self._uplink.silent_s += await self._clock.tick(_LOOK_S)
+            await self._pass_time(_LOOK_S)
         return self.welcome
 
     async def await_end(self, timeout_s: float) -> Dismiss:
         while not (end := self.check_end(timeout_s)):
-            self._uplink.silent_s += await self._clock.tick()
+            await self._pass_time(TICK_S)
         return end
 
     def send(self, message: object) -> None:
@@ -52,6 +52,10 @@ class Session:
         elif uplink.silent_s > timeout_s:
             self.end = Dismiss(RETRY, f"it was silent for {timeout_s:g} s")
         return self.end
+
+    async def _pass_time(self, seconds: float) -> None:
+        elapsed_s = await self._clock.tick(seconds)  # A message may end the silence meanwhile.
+        self._uplink.silent_s += elapsed_s
 
     def _receive(self, message: Any) -> None:
         if self.end:
