@@ -102,7 +102,9 @@ def test_a_link_is_cut_and_healed_under_load(split, agent):
         with second.cut_off():
             assert results() == answers
             assert "silent" in events(server, "lost")[-1]
-            wait_for(lambda: not is_alive(worker), "the agent to stop its workers")
+            wait_for(lambda: "not joined" in agent.log, "the agent to notice")
+            assert is_alive(worker)  # For all that it knows, the first host is being replaced.
+    wait_for(lambda: not is_alive(worker), "the worker that was given up as lost to be ended")
     server.wait_state("ready")
     before = server.total("generated_tokens", "decode")
     assert under_load(server)() == answers

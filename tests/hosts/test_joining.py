@@ -12,7 +12,8 @@ from ipc.codec import decode, encode
 from ipc.curve import secure_client, stretch
 from ipc.leases import Report
 from ipc.version import VERSION
-from launcher.protocol.hosts import MAX_AGENT_FRAME_BYTES, Dismiss, Join, Leave, Relayed, Status, Welcome
+from launcher.protocol.hosts import MAX_FRAME_BYTES, Dismiss, HostReport, Join, Leave, Mail, Vitals, Welcome
+from launcher.protocol.mail import Envelope
 from tests.cluster.harness import HASH_RUNNER, TINY, Server, paddock, prompt, wait_for
 from tests.hosts.network import TOKEN, Joined, Machine, join_port
 
@@ -84,8 +85,9 @@ def test_the_servers_public_key_alone_opens_nothing(server, socket):
 def test_bad_frames_are_dropped_and_counted(server, socket):
     socket.connect(f"tcp://127.0.0.1:{join_port(server)}")
     rng = random.Random(0)
-    frames = [[b""], [encode(Join(VERSION)), b"more"], [encode([1, 2])], [bytes(MAX_AGENT_FRAME_BYTES + 1)]]
-    frames += [[encode(each)] for each in (Status(None, 0), Relayed("a", 1), Relayed("a", Report([None])))]
+    frames = [[b""], [encode(Join(VERSION)), b"more"], [encode([1, 2])], [bytes(MAX_FRAME_BYTES + 1)]]
+    ill_typed = HostReport(None, [], [], Vitals()), Mail([1]), Mail([Envelope("", "a", "b", "text")]), Report([None])
+    frames += [[encode(each)] for each in ill_typed]
     frames += [[rng.randbytes(rng.randrange(1, 40))] for _ in range(100)]
     for parts in frames:
         socket.send_multipart(parts)
