@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,8 +29,11 @@ def call(url: str, path: str, body: dict[str, Any] | None, *, key: str | None, t
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         with closing(kind(parts.hostname or "", parts.port, timeout=timeout_s)) as connection:
             connection.connect()
-            key = token_for(connection.sock) or key
-            headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+            token = token_for(connection.sock)
+            bearer = {"Authorization": f"Bearer {token or key}"} if token or key else {}
+            headers: dict[str, str | bytes] = {"Content-Type": "application/json", **bearer}
+            if token and key:  # A joined host's token gives no control.
+                headers["X-Api-Key"] = os.fsencode(key)
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
             connection.request(method, parts.path.rstrip("/").removesuffix("/v1") + path, data, headers)
             response = connection.getresponse()
