@@ -102,9 +102,7 @@ class FirstLauncher:
 
     def stop(self, *, at_once: bool = False, may_be_replaced: bool = False) -> None:
         """With `may_be_replaced`, the cluster goes on if another host serves clients."""
-        if at_once:
-            self._drain_until = self._clock.now
-        elif self._drain_until is None:
+        if self._drain_until is None or (self._only_leaves and not may_be_replaced):
             self._drain_until = self._clock.now + self._config.drain_timeout
             self._only_leaves = may_be_replaced and self.roster.serving_hosts > 0
             text = f"stopping, once {self._monitor.open_requests} open request(s) have finished"
@@ -113,6 +111,8 @@ class FirstLauncher:
             self.note(Event("stopping", "cluster", text, details="; a second signal stops at once"))
             self._host.front_ends.drain()
             self._publish()
+        if at_once:
+            self._drain_until = self._clock.now
 
     def fail(self, cause: str) -> None:
         self._failure = self._failure or cause
@@ -132,7 +132,7 @@ class FirstLauncher:
         return self._standing.has_served
 
     def _is_drained(self) -> bool:
-        return self._host.front_ends.is_drained and (self._only_leaves or self.roster.is_drained)
+        return self._host.front_ends.is_drained and self.roster.is_drained(only_leavers=self._only_leaves)
 
     def _find_failure(self) -> str | None:
         controller, front_ends, health = self._controller, self._host.front_ends, self._controller.health

@@ -23,6 +23,10 @@ class RemoteHost:
         self._record: Record | None = None
         self._standing: Standing | None = None
 
+    @property
+    def is_drained(self) -> bool:
+        return self.report.is_drained or not self.serves_clients
+
     def tell(self, message: object) -> None:
         self.outbox.flush()
         self._send(message)

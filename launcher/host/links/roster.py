@@ -80,9 +80,9 @@ class Roster:
         """Those that have front ends, and stay."""
         return sum(host.serves_clients and not host.is_leaving for host in self.hosts.values())
 
-    @property
-    def is_drained(self) -> bool:
-        return all(host.report.is_drained or not host.serves_clients for host in self.hosts.values())
+    def is_drained(self, *, only_leavers: bool) -> bool:
+        """A host that is leaving would not see a new first launcher, so its requests must end under this one."""
+        return all(host.is_drained for host in self.hosts.values() if host.is_leaving or not only_leavers)
 
     def listen(self, address: str, token: str) -> Gate:
         config = self._config
@@ -107,7 +107,7 @@ class Roster:
                 host.share_record(record)
         for host in list(self.hosts.values()):
             host.silent_s += elapsed_s
-            if host.is_vacated and (host.report.is_drained or not host.serves_clients):
+            if host.is_vacated and host.is_drained:
                 self._dismiss(host, Dismiss(STOP, "its requests have moved away"), "left with its host")
             elif not host.is_connected:
                 self._lose(host, "its connection closed")
