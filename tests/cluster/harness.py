@@ -67,8 +67,8 @@ def flags(**settings):
     return words
 
 
-def paddock(*words, cwd=ROOT, env=None):
-    command = [*PADDOCK, *map(str, words)]
+def paddock(*words, cwd=ROOT, env=None, command=PADDOCK):
+    command = [*command, *map(str, words)]
     return subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=240)
 
 

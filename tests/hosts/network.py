@@ -28,6 +28,7 @@ def can_isolate():
 class Machine:
     def __init__(self, ip, ipv6, prefix):
         self.ip, self.ipv6, self.prefix = ip, ipv6, prefix
+        self.paddock = [*prefix, *PADDOCK]
 
     def run(self, script):
         subprocess.run([*self.prefix, "sh", "-ec", script], check=True, timeout=DEADLINE_S)
