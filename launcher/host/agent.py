@@ -15,7 +15,7 @@ from launcher.host.links.session import WRONG_TOKEN, Session
 from launcher.host.links.uplink import find_route
 from launcher.host.member import Member
 from launcher.host.ports import Ports
-from launcher.protocol.hosts import REFUSED, RESET, RETRY, STOP, Dismiss
+from launcher.protocol.hosts import REFUSED, RESET, RETRY, STOP, Admitted, Dismiss
 from launcher.settings.config import Config
 
 log = logging.getLogger(__name__)
@@ -32,16 +32,17 @@ class Agent:
         self._secret = stretch(read_token())
         self._id = secrets.token_hex(16)
         self._clock = Clock()
-        self._ports: Ports | None = None
         self._member: Member | None = None
+        self._first_launcher: str | None = None  # the last that admitted this host
+        self._replaced: set[str] = set()  # first launchers that it must never obey again
         self._has_joined = False
         self._signals = 0
         self._leave_by: float | None = None
 
     async def run(self) -> None:
         """Returns after a requested stop. Raises `Refused`."""
-        if "port" in self._joining.own_settings:
-            self._ports = Ports(self._own.host, self._own.port, None)
+        if ports := self._open_ports():  # A port that is taken is refused before any download.
+            ports.close()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         Hangups(self._on_hangup)
@@ -52,11 +53,13 @@ class Agent:
             log.info("stopped: %s", done.pop().result())
             is_clean = True
         finally:
-            if self._ports:
-                self._ports.close()
             for task in tasks:
                 task.cancel()
             await self._drop_member(_STOPPED, flush=is_clean)
+
+    def _open_ports(self) -> Ports | None:
+        """They are open only while this host has a cluster, so that no client waits for front ends that do not run."""
+        return Ports(self._own.host, self._own.port, None) if "port" in self._joining.own_settings else None
 
     def _on_signal(self) -> None:
         self._signals += 1
@@ -129,18 +132,23 @@ class Agent:
         if not (welcome := await session.greet()):
             assert session.end
             return session.end
-        if self._member and welcome.launcher in self._member.replaced:
-            return Dismiss(RETRY, "what answers there is a first launcher that has been replaced")
+        if welcome.launcher in self._replaced:
+            return Dismiss(RETRY, "the launcher there was replaced by another: stop it, and start a new one")
         if self._member and welcome.cluster != self._member.cluster:
             await self._drop_member("The cluster was started again with another model or other flags.")
         if not self._member:
             # After an earlier cluster, memory that looks taken may be that cluster's weights, which are about to go.
             prepared = await prepare(self._joining, welcome, checks_room=not self._has_joined)
-            self._member = Member(self._id, self._joining, prepared, welcome, self._ports)
-        session.send(self._member.offer(welcome, own_ip, first_host_ip, self._secret))
+            self._member = Member(self._id, self._joining, prepared, welcome, self._open_ports())
+        is_successor = welcome.launcher != self._first_launcher
+        session.send(self._member.offer(own_ip, first_host_ip, self._secret, with_record=is_successor))
         return await session.await_end(self._member.config.host_timeout)
 
     def _obey(self, session: Session, message: object) -> None:
+        if isinstance(message, Admitted) and session.welcome:
+            if self._first_launcher not in (None, session.welcome.launcher):
+                self._replaced.add(self._first_launcher)
+            self._first_launcher = session.welcome.launcher
         if self._member:
             self._member.obey(session, message)
 
@@ -150,4 +158,4 @@ class Agent:
             if reason is not _STOPPED:
                 log.warning("ending this host's processes. %s", reason)
             self._member = None
-            await asyncio.shield(member.host.close(reason, flush=flush))
+            await asyncio.shield(member.close(reason, flush=flush))

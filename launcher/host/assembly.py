@@ -1,7 +1,8 @@
 """Decides when the first controller starts, and from which record.
 
-A first launcher cannot know whether it replaces another. If it does, the hosts bring the record as they join again,
-and all that kept their processes are back within `--host-timeout`.
+A first launcher cannot know whether it replaces another. If it does, the hosts bring the record as they join again.
+The first to come is proof that this launcher can be reached, and the others then have `--host-timeout` to notice the
+loss of the last one, and follow.
 """
 
 import logging
@@ -9,12 +10,13 @@ import logging
 from launcher.host.clock import Clock
 from launcher.host.controller_keeper import ControllerKeeper
 from launcher.host.links.roster import Roster
+from launcher.host.links.uplink import CONNECT_S
 from launcher.planning.plan import OWN_NODE
 from launcher.protocol.control import Record
 from launcher.settings.config import Config
 
 log = logging.getLogger(__name__)
-_REJOIN_S = 2.0  # that a host may take to join, once it has noticed the loss of the last first launcher
+_REJOIN_S = CONNECT_S + 1  # that a host may take to join, once it has noticed the loss of the last first launcher
 
 
 class Assembly:
@@ -43,8 +45,8 @@ class Assembly:
         log.info("taking over the cluster that other hosts have kept running")
         self._controller.service.stop()
         self._controller.record = self._inherited = record
-        skipped_s = max(record.now - self._clock.now, 0)  # The record's times must not lie ahead.
-        self._clock.now, self._began_at, self.is_over = self._clock.now + skipped_s, self._began_at + skipped_s, False
+        self._clock.now = self._began_at = max(self._clock.now, record.now)  # The record's times must not lie ahead.
+        self.is_over = False
 
     def tick(self) -> None:
         if self.is_over or self._began_at is None:

@@ -19,7 +19,7 @@ class Member:
     def __init__(
         self, launcher: str, joining: Joining, prepared: Prepared, welcome: Welcome, ports: Ports | None
     ) -> None:
-        """`launcher` is this process's random id."""
+        """`launcher` is this process's random id. It closes `ports` when it ends."""
         self._launcher, self._joining, self._prepared, self._ports = launcher, joining, prepared, ports
         self.config, self.cluster = prepared.config, welcome.cluster
         self.host = Host(prepared.config, prepared.inventory, ports, self._post, self._report)
@@ -27,13 +27,11 @@ class Member:
         self.host.front_ends.set_model(welcome.model)
         self.session: Session | None = None  # while it is admitted
         self.away_s = 0.0  # since it last was
-        self.replaced: set[str] = set()  # first launchers that it must never obey again
-        self._first_launcher: str | None = None
         self._record: Record | None = None
         self._is_leaving = self._has_announced = False
         self._report_wait_s = 0.0
 
-    def offer(self, welcome: Welcome, own_ip: str, first_host_ip: str, secret: bytes) -> Offer:
+    def offer(self, own_ip: str, first_host_ip: str, secret: bytes, *, with_record: bool) -> Offer:
         config, inventory, files = self.config, self._prepared.inventory, self._prepared.files
         protocol, port = config.cache_transfer_protocol, config.cache_transfer_port
         return Offer(
@@ -51,7 +49,7 @@ class Member:
             draft_content=files.settings.draft.content if files.settings.draft else b"",
             serves_clients=self._ports is not None,
             node=self.host.front_ends.node or None,
-            record=None if welcome.launcher == self._first_launcher else self._record,
+            record=self._record if with_record else None,
         )
 
     def obey(self, session: Session, message: object) -> None:
@@ -84,11 +82,13 @@ class Member:
             self._has_announced = True
             log.info("serving clients at %s", self._ports.url)
 
+    async def close(self, reason: str, *, flush: bool) -> None:
+        if self._ports:
+            self._ports.close()
+        await self.host.close(reason, flush=flush)
+
     def _enter(self, session: Session, node: str) -> None:
-        assert session.welcome
-        if self._first_launcher not in (None, session.welcome.launcher):
-            self.replaced.add(self._first_launcher)
-        self._first_launcher, self.session, self.host.front_ends.node = session.welcome.launcher, session, node
+        self.session, self.host.front_ends.node = session, node
         self.host.front_ends.recall(None)  # Even the same controller has let go of their jobs.
         log.info("joined the cluster")
         self._report()

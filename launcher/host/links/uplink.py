@@ -16,13 +16,13 @@ from ipc.pump import Pump
 from launcher.protocol.hosts import MAX_FRAME_BYTES, MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
-_CONNECT_S = 3.0
+CONNECT_S = 3.0
 _ZMQ_GREETING = b"\xff"
 
 
 def find_route(host: str, port: int) -> tuple[str, str]:
     """Look the name up anew. Returns this host's address and the launcher's, on a route that works."""
-    with socket.create_connection((host, port), _CONNECT_S) as probe:
+    with socket.create_connection((host, port), CONNECT_S) as probe:
         if probe.recv(1) != _ZMQ_GREETING:  # A port forwarder accepts even while nothing is behind it.
             raise ConnectionError("what answers there is not a launcher's --listen port")
         return probe.getsockname()[0], probe.getpeername()[0]
