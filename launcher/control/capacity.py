@@ -39,7 +39,9 @@ class Capacity:
         host.is_member = True
         if not state.has_started:
             return
-        plans, devices = self.try_out({}, {node}), len(host.offer.inventory.devices)
+        # Late hosts' replicas may make up the counts, but a new first host still runs what the last one did.
+        as_before = Counter(state.counts) | (state.placed + host.predecessors_replicas)
+        plans, devices = self.try_out(as_before, {node}), len(host.offer.inventory.devices)
         if node != OWN_NODE and not any(plan.node == node for plan in plans):
             sizes = {role: ranks for role, (_, ranks) in roles(state.config).items() if ranks <= devices}
             role = host.offer.role or list(sizes)[-1]

@@ -6,6 +6,7 @@ The first controller and a replacement start the same way:
 3. Each front end submits its open jobs again (`intake`), and each job takes over its old lease (`orphans`).
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
 from ipc.errors import Refused
@@ -22,7 +23,7 @@ from launcher.control.state import HostState, Sizing, State
 from launcher.control.supervision.adoption import Adoption
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase, Replica
-from launcher.planning.plan import count_workers
+from launcher.planning.plan import OWN_NODE, count_workers
 from launcher.protocol.control import (
     Census,
     Death,
@@ -79,6 +80,7 @@ class Controller:
     def _take_over(self, task: Govern) -> None:
         saved = record.restore(self.state, task.record.data) if task.record else {}
         launchers = {host.node: host.launcher for host in task.hosts}
+        first_hosts_replicas = Counter(plan.role for plan in self.state.plans if plan.node == OWN_NODE)
         for node in [node for node, host in saved.items() if launchers.get(node) != host.launcher]:
             del saved[node]
             self._lose_host(node, "was lost with its host")
@@ -86,6 +88,8 @@ class Controller:
             host = self._add_host(offer)
             if offer.node in saved:
                 host.is_member, host.is_leaving = saved[offer.node].is_member, saved[offer.node].is_leaving
+            elif offer.node == OWN_NODE:
+                host.predecessors_replicas = first_hosts_replicas
 
     # Events
 

@@ -23,6 +23,7 @@ class HostState:
     has_left: bool = False  # Only its front ends are still in the cluster, until their last requests end.
     has_strays: bool = False  # processes that the record does not name, by its last census
     strays_since: float | None = None
+    predecessors_replicas: Counter[str] = field(default_factory=Counter)  # by role, if it replaces a first host
 
     @property
     def spec(self) -> HostSpec:
