@@ -63,7 +63,7 @@ class Controller:
         self._adoption = Adoption(state, effects, self._supervisor.stops, task.suspect)
         self._capacity = Capacity(state, effects, self._supervisor)
         self._changes = Changes(state, effects, self._supervisor, self._capacity, self._pool_tasks)
-        self._record = task.record
+        self._record, self._hosts_awaited = task.record, task.hosts_awaited
         self._health: Health | None = None
         self._has_news = self._has_ticked = self._has_lost_hosts = False
         self._take_over(task)
@@ -186,19 +186,24 @@ class Controller:
 
     def _plan(self) -> None:
         state = self.state
-        for node, host in state.hosts.items():
-            if host.is_surveyed and not (host.is_member or host.is_leaving or host.has_left):
-                self._capacity.join(node)
         if not (state.has_started or state.fatal):
+            self._let_join(list(state.hosts)[: self._hosts_awaited])
             cores = sum(host.inventory.threads for host in state.members.values() if host.inventory.devices)
             self._effects.report(Stage("load", f"{count_workers(state.config)} worker(s) on {cores} core(s)"))
             self._capacity.scale({})
+        self._let_join(state.hosts)
         if self._has_lost_hosts:
             self._has_lost_hosts = False
             self._capacity.fill_idle_hosts()
         self._pool_tasks.note_replicas()
         self._capacity.retire_hosts()
         self._changes.begin()
+
+    def _let_join(self, nodes: Iterable[str]) -> None:
+        for node in nodes:
+            host = self.state.hosts[node]
+            if host.is_surveyed and not (host.is_member or host.is_leaving or host.has_left):
+                self._capacity.join(node)
 
     # Reports
 

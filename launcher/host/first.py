@@ -150,7 +150,8 @@ class FirstLauncher:
 
     def _controllers_task(self) -> Govern:
         assert self._task
-        return replace(self._task, now=self._clock.now, hosts=self.roster.offers)
+        awaited = self.assembly.hosts_awaited
+        return replace(self._task, now=self._clock.now, hosts=self.roster.offers, hosts_awaited=awaited)
 
     def _on_new_controller(self) -> None:
         for host in self.roster.hosts.values():

@@ -50,6 +50,7 @@ class Govern:
     hosts: list[HostJoined]
     record: Record | None = None
     suspect: int = 0  # see `Recall`
+    hosts_awaited: int | None = None  # The first plan is for so many. Others count as late, however soon they came.
 
 
 @message
