@@ -20,6 +20,7 @@ from tests.hosts.network import TOKEN, Joined, Machine, join_port
 from tests.otlp_receiver import ERROR, attributes, receiving, traceparent
 
 NUMBERS = itertools.count(1)
+PROMPTLY = {"OTEL_BSP_SCHEDULE_DELAY": "20"}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def server(files, client, receiver, tmp_path_factory):
     certfile, keyfile = (shutil.copy(each, tmp_path_factory.mktemp("copy")) for each in files)
     settings = {"ssl_certfile": certfile, "ssl_keyfile": keyfile, "otlp_traces_endpoint": receiver.url}
     settings |= {"runner": HASH_RUNNER, "prefill": 1, "decode": 1, "spares": False, "listen": "127.0.0.1:0"}
-    with Server(env=TOKEN | {"OTEL_BSP_SCHEDULE_DELAY": "20"}, **settings) as server:
+    with Server(env=TOKEN | PROMPTLY, **settings) as server:
         os.unlink(certfile)
         shutil.copy(make_certificate(tmp_path_factory.mktemp("new") / "new")[1], keyfile)
         yield server
@@ -144,14 +145,15 @@ def test_a_joined_host_has_a_certificate_of_its_own_and_sends_traces(server, rec
     here, address = Machine("127.0.0.1", "::1", []), f"127.0.0.1:{join_port(server)}"
     trusting = httpx.Client(verify=ssl.create_default_context(cafile=certfile), timeout=DEADLINE_S, trust_env=False)
     for settings, scheme in [({"ssl_certfile": certfile, "ssl_keyfile": keyfile}, "https"), ({}, "http")]:
-        with Joined(here, server, address, port=0, **settings) as agent:
+        with Joined(here, server, address, env=PROMPTLY, port=0, **settings) as agent:
             url = wait_for(lambda: re.search(r"serving clients at (\S+)", agent.log))[1]
             number, _ = ask(trusting, url)
-        assert url.startswith(f"{scheme}://127.0.0.1:") and receiver.trace(number)[1][0].name == "queue"
+            assert url.startswith(f"{scheme}://127.0.0.1:") and receiver.trace(number)[1][0].name == "queue"
 
 
 @pytest.mark.heavy
-def test_the_commands_reach_a_locked_cluster_as_its_owner(files, client, tmp_path):
+def test_the_commands_reach_a_locked_cluster_as_its_owner(files, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDOCK_TEST_CONTROL", str(tmp_path))
     line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 2}}
     (tmp_path / "in").write_text(json.dumps(line))
     bench = ["bench", "--requests=2", "--prompt-tokens=8", "--output-tokens=2"]

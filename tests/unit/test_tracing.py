@@ -1,6 +1,8 @@
 """What a trace holds, and what a collector's failure costs."""
 
 import asyncio
+import io
+import logging
 import socket
 import subprocess
 import sys
@@ -24,6 +26,13 @@ def receiver(monkeypatch):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "5")
     with receiving() as receiver:
         yield receiver
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """What a front end would forward. `caplog` also hears the loggers that keep to themselves."""
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(text := io.StringIO())])
+    return text.getvalue
 
 
 def traced(path, fields, number, flags="01", more=""):
@@ -80,7 +89,7 @@ def test_a_span_has_the_requests_figures_and_none_of_its_text(receiver):
     assert b"secret" not in receiver.received
 
 
-def test_refusals_and_failures_are_traced_unless_the_caller_wants_no_trace(receiver, caplog):
+def test_refusals_and_failures_are_traced_unless_the_caller_wants_no_trace(receiver, log):
     wanted = []
 
     def fail(jobs, deliver):
@@ -101,11 +110,11 @@ def test_refusals_and_failures_are_traced_unless_the_caller_wants_no_trace(recei
     assert (attributes(failed)["error.type"], failed.status.code, waiting.name) == ("503", ERROR, "queue")
     assert wanted == [False, True, True] and not receiver.spans[-1].parent_span_id
     ask_all(None, requests[2:3], fail)
-    assert not wanted[-1] and b"secret" not in receiver.received and "secret" not in caplog.text
+    assert not wanted[-1] and b"secret" not in receiver.received and "secret" not in log()
 
 
 @pytest.mark.parametrize("fault", ["hangs", "refuses"])
-def test_a_failed_collector_holds_nothing_up_and_gets_one_line(receiver, monkeypatch, caplog, fault):
+def test_a_failed_collector_holds_nothing_up_and_gets_one_line(receiver, monkeypatch, log, fault):
     for name in ("OTEL_BSP_MAX_QUEUE_SIZE", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE"):
         monkeypatch.setenv(name, "4")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "3600" if fault == "hangs" else "0.1")
@@ -113,9 +122,9 @@ def test_a_failed_collector_holds_nothing_up_and_gets_one_line(receiver, monkeyp
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = receiver.url if fault == "hangs" else f"http://127.0.0.1:{closed.getsockname()[1]}"
-        replies = ask_all(url, [request(COMPLETIONS, {"prompt": "a"})] * 20, settled=lambda: url in caplog.text)
+        replies = ask_all(url, [request(COMPLETIONS, {"prompt": "a"})] * 20, settled=lambda: url in log())
     assert {status for status, _ in replies} == {200} and not receiver.spans
-    assert caplog.text.count(url) == caplog.text.count("WARNING") == 1
+    assert len(log().splitlines()) == 1
 
 
 @pytest.mark.parametrize(
