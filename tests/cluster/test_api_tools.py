@@ -165,8 +165,8 @@ def test_the_older_functions_get_the_older_form_of_call(server):
 
 
 def test_bad_words_that_leave_a_grammar_no_token_are_the_requests_fault(server):
-    fields = {"guided_choice": ["a"], "bad_words": ["a"]}
-    whole, streamed = post(server, **fields), post(server, stream=True, **fields)
+    body = {"prompt": "hi", "guided_choice": ["a"], "bad_words": ["a"]}  # A chat here could begin with a thought.
+    whole, streamed = (HTTP.post(f"{server.url}/v1/completions", json=body | {"stream": it}) for it in (False, True))
     error = whole.json()["error"]
     assert (whole.status_code, error["type"], error["code"]) == (400, "invalid_request_error", "no_token_allowed")
     assert "bad_words" in error["message"] and json.loads(streamed.text.rpartition("data: ")[2])["error"] == error
