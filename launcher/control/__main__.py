@@ -37,8 +37,7 @@ def main(child: Child) -> None:
     line, task = child.launcher, child.await_task(Govern)
     set_title(CONTROLLER)
     child.pulse.begin_watch()
-    config = Resolved.model_validate(task.config | {"may_shorten": task.may_shorten})
-    controller = Controller(task, config.model_copy(update={"draft": task.draft}), child.pulse)
+    controller = Controller(task, Resolved.model_validate(task.config), child.pulse)
     gc.freeze()
     while True:
         child.pulse.note_work()

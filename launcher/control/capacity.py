@@ -31,7 +31,7 @@ class Capacity:
         plans = self.try_out(asked)
         self._state.counts |= asked
         self._state.has_started = True
-        self._follow(plans)
+        self.follow(plans)
 
     def join(self, node: str) -> None:
         """A late host takes missing replicas. If there are none for it, it brings the workers that it asks for."""
@@ -41,13 +41,14 @@ class Capacity:
             return
         # Late hosts' replicas may make up the counts, but a new first host still runs what the last one did.
         as_before = Counter(state.counts) | (state.placed + host.predecessors_replicas)
-        plans, devices = self.try_out(as_before, {node}), len(host.offer.inventory.devices)
-        if node != OWN_NODE and not any(plan.node == node for plan in plans):
-            sizes = {role: ranks for role, (_, ranks) in roles(state.config).items() if ranks <= devices}
+        plans, devices = self.try_out(as_before, {node}), len(state.members[node].inventory.devices)
+        sizes = {role: ranks for role, (_, ranks) in roles(state.config).items() if ranks <= devices}
+        may_bring = node != OWN_NODE and (host.offer.role in sizes if host.offer.role else sizes)  # It may be drained.
+        if may_bring and not any(plan.node == node for plan in plans):
             role = host.offer.role or list(sizes)[-1]
             room = min(max(host.offer.workers, sizes[role]), MAX_WORKERS - sum(len(plan.devices) for plan in plans))
             plans = self.try_out({role: state.placed[role] + max(room, 0) // sizes[role]}, {node})
-        self._follow(plans)
+        self.follow(plans)
 
     def lose(self, node: str, cause: str) -> None:
         """Call `fill_idle_hosts` afterwards."""
@@ -57,7 +58,7 @@ class Capacity:
     def fill_idle_hosts(self) -> None:
         state = self._state
         if state.has_started:
-            self._follow(self.try_out({}, state.members.keys() - state.leaving - {plan.node for plan in state.plans}))
+            self.follow(self.try_out({}, state.members.keys() - state.leaving - {plan.node for plan in state.plans}))
 
     def retire_hosts(self) -> None:
         """Empty the hosts that want to leave. Requests that have nowhere to move first get the time to finish."""
@@ -75,7 +76,7 @@ class Capacity:
                 self._supervisor.lose_host(node, "left with its host")
                 host.is_member, host.is_leaving, host.has_left = False, False, True
 
-    def _follow(self, plans: list[ReplicaPlan]) -> None:
+    def follow(self, plans: list[ReplicaPlan]) -> None:
         before = self._state.plans
         for node, workers in Counter(plan.node for plan in plans for _ in plan.devices).items():
             cores, where = self._state.hosts[node].offer.inventory.threads, node and f" on {node}"

@@ -1,16 +1,17 @@
-"""The restarts and scalings that operators ask for. Each is answered once the replicas are at rest again.
+"""The restarts, scalings and drains that operators ask for. Each is answered once the replicas are at rest again.
 
 A change is in the record, so that it is not made twice when its front end asks a new controller for it again.
 """
 
 from ipc.errors import Refused
 from launcher.control.capacity import Capacity
+from launcher.control.drains import Drains
 from launcher.control.effects import Effects
 from launcher.control.pool_tasks import PoolTasks
 from launcher.control.state import Change, State
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase
-from launcher.protocol.control import Restart, Scale
+from launcher.protocol.control import ChangeRequest, Drain, Restart, Scale, Undrain
 from launcher.protocol.events import Answer
 from launcher.protocol.mail import Address
 from launcher.settings.config import COUNT_SETTINGS, flag, roles
@@ -28,8 +29,9 @@ class Changes:
     ) -> None:
         self._state, self._effects = state, effects
         self._supervisor, self._capacity, self._pool_tasks = supervisor, capacity, pool_tasks
+        self._drains = Drains(state, effects, capacity)
 
-    def hear(self, asker: Address, request: Restart | Scale) -> None:
+    def hear(self, asker: Address, request: ChangeRequest) -> None:
         self._state.askers[request.id] = asker
         if request.id not in self._state.changes:
             self._state.requests.append(request)
@@ -41,7 +43,7 @@ class Changes:
             try:
                 if len(state.changes) >= _MOST_CHANGES:
                     raise _NotNow(f"{_MOST_CHANGES} changes are under way: try again when they have ended.")
-                starting = self._restart(request.name) if isinstance(request, Restart) else self._scale(request.counts)
+                starting = self._make(request)
             except (Refused, _NotNow) as error:
                 self._answer(request.id, 400 if isinstance(error, Refused) else 503, str(error))
             else:
@@ -64,6 +66,20 @@ class Changes:
         self._state.changes.pop(change, None)
         if asker := self._state.askers.pop(change, None):
             self._effects.tell_front_end(asker, Answer(change, status=status, error=error))
+
+    def _make(self, request: ChangeRequest) -> list[str]:
+        """Returns the replicas that must start."""
+        if self._state.is_updating:
+            raise _NotNow("An update is under way: try again when it has ended.")
+        match request:
+            case Restart():
+                return self._restart(request.name)
+            case Scale():
+                return self._scale(request.counts)
+            case Drain():
+                return self._drains.drain(request.name)
+            case Undrain():
+                return self._drains.undrain(request.name)
 
     def _restart(self, name: str | None) -> list[str]:
         known = [plan.name for plan in self._state.plans]

@@ -15,17 +15,19 @@ from launcher.control.capacity import Capacity
 from launcher.control.changes import Changes
 from launcher.control.effects import Effect, Effects
 from launcher.control.pool_tasks import PoolTasks
+from launcher.control.rollout import Rollout
 from launcher.control.routing.intake import Intake
 from launcher.control.routing.orphans import Orphans
 from launcher.control.routing.placement import Placement, Suspects
 from launcher.control.routing.router import Router
-from launcher.control.state import HostState, Sizing, State
+from launcher.control.state import HostState, ModelState, State
 from launcher.control.supervision.adoption import Adoption
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase, Replica
 from launcher.planning.plan import OWN_NODE, count_workers
 from launcher.protocol.control import (
     Census,
+    ChangeRequest,
     Death,
     FreeMemory,
     FrontEndGone,
@@ -35,13 +37,12 @@ from launcher.protocol.control import (
     HostLeaving,
     HostLost,
     Record,
-    Restart,
-    Scale,
     Tick,
 )
 from launcher.protocol.events import Counts, Figures, Poll, Stage
 from launcher.protocol.front_ends import AWAITS_HOST, STARTING
 from launcher.protocol.mail import Address
+from launcher.protocol.models import BeginUpdate, ModelFetched
 from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER, is_front_end
 from launcher.settings.config import roles
 from launcher.settings.rules import Resolved
@@ -49,20 +50,21 @@ from launcher.settings.rules import Resolved
 
 class Controller:
     def __init__(self, task: Govern, config: Resolved, suspects: Suspects) -> None:
-        assert config.max_model_len
         counts = {role: count for role, (count, _) in roles(config).items()}
-        state = State(config=config, epoch=task.epoch, now=task.now, counts=counts, sizing=Sizing(config.max_model_len))
+        models = {task.model.number: ModelState.of(task.model, config)}
+        state = State(config=config, epoch=task.epoch, now=task.now, counts=counts, models=models)
         self.state, self._effects = state, Effects()
         effects = self._effects
         self._placement = Placement(state, effects, suspects)
         self._orphans = Orphans(state, effects, self._placement.leases)
         self._intake = Intake(state, effects, self._placement, self._orphans)
-        self._pool_tasks = PoolTasks(state, effects, task.content)
+        self._pool_tasks = PoolTasks(state, effects)
         router = Router(state, effects, self._placement)
-        self._supervisor = Supervisor(state, effects, router, self._orphans, self._pool_tasks, task.vocab_size)
+        self._supervisor = Supervisor(state, effects, router, self._orphans, self._pool_tasks)
         self._adoption = Adoption(state, effects, self._supervisor.stops, task.suspect)
         self._capacity = Capacity(state, effects, self._supervisor)
         self._changes = Changes(state, effects, self._supervisor, self._capacity, self._pool_tasks)
+        self._rollout = Rollout(state, effects, self._supervisor)
         self._record, self._hosts_awaited = task.record, task.hosts_awaited
         self._health: Health | None = None
         self._has_news = self._has_ticked = self._has_lost_hosts = False
@@ -126,6 +128,9 @@ class Controller:
                 self._add_host(message)
             case HostLeaving() if host := state.hosts.get(message.node):
                 host.is_leaving = self._has_news = True
+            case BeginUpdate():
+                self._rollout.begin(message.model)
+                self._has_news = True
             case HostLost():
                 self._lose_host(message.node, message.cause)
 
@@ -135,6 +140,9 @@ class Controller:
                 self._has_news |= self._adoption.hear(node, host, message)
             case FreeMemory():
                 host.memory = message
+            case ModelFetched() if host.is_surveyed:
+                self._rollout.hear(node, message)
+                self._has_news = True
             case FrontEndGone():
                 self._intake.lose(Address(node, message.name))
             case Death() if host.is_surveyed and (unit := self.state.unit_of(message.name)) and unit.node == node:
@@ -142,7 +150,7 @@ class Controller:
                 self._has_news = True
 
     def _hear_front_end(self, front_end: Address, message: object) -> None:
-        if not isinstance(message, Restart | Scale):
+        if not isinstance(message, ChangeRequest):
             self._intake.hear(front_end, message)
         elif front_end in self.state.front_ends:
             self._changes.hear(front_end, message)
@@ -177,7 +185,9 @@ class Controller:
         except Refused as error:
             state.fatal, state.is_refusal = str(error), True
         self._changes.finish()
-        if had_news or self._effects.count > effects_before:  # Most ticks change nothing, and a large record is slow.
+        if (
+            had_news or state.is_updating or self._effects.count > effects_before
+        ):  # Most ticks change nothing, and a large record is slow.
             self._save()
         self._orphans.check_recovery()
         self._intake.unpark()
@@ -198,6 +208,7 @@ class Controller:
         self._pool_tasks.note_replicas()
         self._capacity.retire_hosts()
         self._changes.begin()
+        self._rollout.advance()
 
     def _let_join(self, nodes: Iterable[str]) -> None:
         for node in nodes:
@@ -226,14 +237,16 @@ class Controller:
 
     def _report_health(self) -> None:
         state, leaving = self.state, self.state.leaving
-        can_serve = any(
+        can_serve = state.is_updating or any(
             each.phase is not Phase.GIVEN_UP and each.node not in leaving for each in state.replicas.values()
         )
         health = Health(
             has_served=state.has_served,
             is_recovering=state.is_recovering,
             unready=state.fatal or (STARTING if not state.has_served else None if can_serve else AWAITS_HOST),
-            max_model_len=state.sizing.max_model_len,
+            model=state.models[state.serving].spec,
+            max_model_len=state.models[state.serving].sizing.max_model_len,
+            update=self._rollout.describe(),
             fatal=state.fatal,
             is_refusal=state.is_refusal,
         )

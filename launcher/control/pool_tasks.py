@@ -8,7 +8,8 @@ from ipc.errors import Refused
 from ipc.messages import Loaded, Manage, PeerSettings
 from ipc.sizes import readable
 from launcher.control.effects import Effects
-from launcher.control.state import State
+from launcher.control.state import ModelState, Sizing, State
+from launcher.control.units import Manager
 from launcher.planning.plan import Place, ReplicaPlan, runs_draft_model, with_counts
 from launcher.planning.sizing import PoolSizes, draft_blocks, pool_room, size_pools, weight_bytes
 from launcher.protocol.control import HostJoined
@@ -18,45 +19,45 @@ from launcher.protocol.names import manager_name
 _READING_LAG_S = 10.0  # A card's reading can be a few seconds old, and another host's comes later still.
 
 
-def peers_of(host: HostJoined, role: str) -> PeerSettings | None:
-    """A host has up to two cache managers, and each takes three ports."""
-    peers = host.peers
-    return replace(peers, port=peers.port + 3) if peers and peers.port and role == "decode" else peers
+def peers_of(host: HostJoined, role: str, serial: int) -> PeerSettings | None:
+    """A model has up to two cache managers on a host, and each takes three ports. The next model's come after them."""
+    index = (1 if role == "decode" else 0) + (0 if serial % 2 else 2)
+    return replace(host.peers, port=host.peers.port + 3 * index) if host.peers and host.peers.port else host.peers
 
 
 class PoolTasks:
-    def __init__(self, state: State, effects: Effects, content: bytes) -> None:
-        self._state, self._effects, self._content = state, effects, content
+    def __init__(self, state: State, effects: Effects) -> None:
+        self._state, self._effects = state, effects
         self._last_seen: dict[tuple[str, frozenset[Place]], tuple[ReplicaPlan, float]] = {}
 
-    def make(self, node: str, replicas: list[tuple[str, list[Loaded]]]) -> dict[str, Manage]:
+    def make(self, model: ModelState, node: str, replicas: list[tuple[str, list[Loaded]]]) -> dict[str, Manage]:
         """`replicas` has each one's role, and its ranks' reports. The tasks are by role."""
-        state, effects, config, first = self._state, self._effects, self._state.config, replicas[0][1][0]
-        if state.sizing.whole is None:
+        effects, config, first = self._effects, model.config, replicas[0][1][0]
+        if model.sizing.whole is None:
             text = f"{first.description}; steps need up to {readable(first.working_bytes)} on each device"
-            effects.report(Stage("profile", text))
-        elif first.shape.whole() != state.sizing.whole:
-            raise Refused(f"Its workers keep KV as {first.shape.whole()}, and the cluster's as {state.sizing.whole}.")
+            self._tell_stage("profile", text)
+        elif first.shape.whole() != model.sizing.whole:
+            raise Refused(f"Its workers keep KV as {first.shape.whole()}, and the cluster's as {model.sizing.whole}.")
         for words in dict.fromkeys(filter(None, (ranks[0].speculation for _, ranks in replicas))):
             effects.log(f"speculation{node and f' on host {node}'}: {words}")
         try:
-            sizes = self._size(node, replicas)
+            sizes = self._size(model, node, replicas)
         except Refused as error:
             raise Refused(f"On host {node}: {error}" if node else str(error)) from None
         shapes, blocks, size = sizes.shapes, sizes.device_blocks, config.block_size
         if choice := sizes.shortened:
             effects.log(f"chose {node and f'for host {node} '}{choice}", choice.level)
-            state.sizing = replace(state.sizing, max_model_len=choice.value)
-        if state.sizing.whole is None:
+            model.sizing = replace(model.sizing, max_model_len=choice.value)
+        if model.sizing.whole is None:
             total = sum(sizes.replica_bytes(role, config) for role, _ in replicas)
             tier = f"; {sizes.host_blocks} blocks in each host pool" if sizes.host_blocks else ""
             tier += f"; {draft_blocks(blocks, size)} blocks in each draft pool" if config.draft else ""
             text = f"{blocks} blocks of {size} tokens on each device, up to {readable(total)} in all{tier}"
-            effects.report(Stage("pool", text))
+            self._tell_stage("pool", text)
             whole = first.shape.whole()
             kv = f"{config.runner} {whole.layout} {whole.layers} {whole.heads} {whole.head_bytes} {size}"
-            state.sizing = replace(state.sizing, whole=whole, model_identity=digest(self._content, kv.encode()))
-        identity = state.sizing.model_identity
+            model.sizing = replace(model.sizing, whole=whole, model_identity=digest(model.spec.content, kv.encode()))
+        identity = model.sizing.model_identity
         tasks = {
             role: Manage(role, size, shapes[role], blocks, sizes.host_blocks, None, "", identity) for role in shapes
         }
@@ -67,19 +68,22 @@ class PoolTasks:
                 )
         return tasks
 
-    def with_secrets(self, task: Manage, node: str) -> Manage:
+    def with_secrets(self, task: Manage, manager: Manager) -> Manage:
         """The record has each task without the store's URL and the secret of the hosts' links."""
-        config, peers = self._state.config, peers_of(self._state.hosts[node].offer, task.role)
+        state, config = self._state, self._state.config
+        peers = peers_of(state.hosts[manager.node].offer, task.role, state.models[manager.model].spec.serial)
         return replace(
             task, store_backend=config.kvcache_storage_backend, store_url=config.kvcache_storage_url, peers=peers
         )
 
-    def _size(self, node: str, replicas: list[tuple[str, list[Loaded]]]) -> PoolSizes:
+    def _size(self, model: ModelState, node: str, replicas: list[tuple[str, list[Loaded]]]) -> PoolSizes:
         state, host = self._state, self._state.hosts[node]
         # Once it has served, clients rely on the limit, and any request may move to these pools.
-        may_shorten = state.config.may_shorten and not state.has_served
-        config = with_counts(state.config, Counter(role for role, _ in replicas)).model_copy(
-            update={"max_model_len": state.sizing.max_model_len, "may_shorten": may_shorten}
+        may_shorten = (
+            model.config.may_shorten and not model.sizing.is_final and (state.is_updating or not state.has_served)
+        )
+        config = with_counts(model.config, Counter(role for role, _ in replicas)).model_copy(
+            update={"max_model_len": model.sizing.max_model_len, "may_shorten": may_shorten}
         )
         free, by_card = host.memory.host_bytes, defaultdict(list)
         for rank in (rank for _, ranks in replicas for rank in ranks):
@@ -87,6 +91,10 @@ class PoolTasks:
                 free -= rank.working_bytes
             else:
                 by_card[rank.device].append(rank)
+        # In an update the replicas load one at a time, and must leave room for the rest.
+        workers = sum(len(ranks) for _, ranks in replicas)
+        if state.is_updating:
+            free = free * workers // max(sum(len(plan.devices) for plan in state.plans if plan.node == node), workers)
         with_pools = (each for each in state.replicas.values() if each.node == node and each.name in each.manager.pools)
         pools = Counter(device for each in with_pools for device in each.plan.devices)
         cards = [
@@ -100,10 +108,20 @@ class PoolTasks:
             taken = sizes.replica_bytes(role, config) + sum(rank.working_bytes for rank in ranks)
             if by_card:
                 weights = weight_bytes(by_card[ranks[0].device])
-                state.sizing.card_bytes[manager_name(role, node)] = taken // len(ranks) + weights
+                model.sizing.card_bytes[manager_name(role, node)] = taken // len(ranks) + weights
             else:
-                state.sizing.host_bytes[manager_name(role, node)] = taken  # Its workers map the weights that are there.
+                model.sizing.host_bytes[manager_name(role, node)] = taken  # Its workers map the weights that are there.
         return sizes
+
+    def _tell_stage(self, name: str, text: str) -> None:
+        if self._state.has_served:
+            self._effects.log(f"{name} of the new model: {text}")
+        else:
+            self._effects.report(Stage(name, text))
+
+    @property
+    def _sizing(self) -> Sizing:
+        return self._state.models[self._state.serving].sizing
 
     def note_replicas(self) -> None:
         """The cards' readings may still count the memory of a replica that has only just left."""
@@ -130,7 +148,7 @@ class PoolTasks:
         """The bytes that they take, by host."""
         taken: Counter[str] = Counter()
         for plan in plans:
-            taken[plan.node] += self._state.sizing.host_bytes.get(manager_name(plan.role, plan.node), 0)
+            taken[plan.node] += self._sizing.host_bytes.get(manager_name(plan.role, plan.node), 0)
         return taken
 
     def _on_cards(self, plans: list[ReplicaPlan]) -> Counter[tuple[str, str]]:
@@ -138,7 +156,7 @@ class PoolTasks:
         taken: Counter[tuple[str, str]] = Counter()
         for plan in plans:
             for card in plan.devices:
-                taken[plan.node, card] += self._state.sizing.card_bytes.get(manager_name(plan.role, plan.node), 0)
+                taken[plan.node, card] += self._sizing.card_bytes.get(manager_name(plan.role, plan.node), 0)
         return taken
 
 

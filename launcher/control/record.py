@@ -4,13 +4,15 @@ It holds what is wanted, and what has been ordered and spent. How far a running 
 controller leads each unit through its start-up again. It is sent only between processes of one version.
 """
 
+from dataclasses import replace
+
 from ipc.codec import decode, encode, message
 from ipc.messages import Manage
 from launcher.control.budget import RestartBudget
-from launcher.control.state import Change, Sizing, State
+from launcher.control.state import Change, ModelState, Sizing, State, Update
 from launcher.control.units import AT_REST, Closing, Exit, Manager, Phase, Replica, Unit
 from launcher.planning.plan import ReplicaPlan
-from launcher.protocol.names import manager_name
+from launcher.protocol.models import ModelSpec
 
 
 @message
@@ -18,6 +20,7 @@ class SavedUnit:
     name: str
     role: str
     node: str
+    model: int
     phase: str
     due: float
     start: int
@@ -39,8 +42,10 @@ class SavedManager:
 @message
 class SavedReplica:
     unit: SavedUnit
+    manager: str
     plan: ReplicaPlan
     wanted: ReplicaPlan | None
+    wanted_model: int
     stale: bool
     doubted: bool
 
@@ -53,10 +58,19 @@ class SavedHost:
 
 
 @message
+class SavedModel:
+    spec: ModelSpec
+    sizing: Sizing
+
+
+@message
 class Saved:
     counts: dict[str, int]
     changes: list[Change]
-    sizing: Sizing
+    models: list[SavedModel]
+    serving: int
+    update: Update | None
+    drained: dict[str, str]
     hosts: dict[str, SavedHost]
     managers: list[SavedManager]
     replicas: list[SavedReplica]
@@ -71,14 +85,19 @@ def save(state: State) -> bytes:
     saved = Saved(
         counts=state.counts,
         changes=list(state.changes.values()),
-        sizing=state.sizing,
+        models=[SavedModel(model.spec, model.sizing) for model in state.models.values()],
+        serving=state.serving,
+        update=state.update,
+        drained=state.drained,
         hosts={node: SavedHost(host.offer.launcher, host.is_member, host.is_leaving) for node, host in hosts.items()},
         managers=[
             SavedManager(_save_unit(each), each.task, each.is_listening, each.closing)
             for each in state.managers.values()
         ],
         replicas=[
-            SavedReplica(_save_unit(each), each.plan, each.wanted, each.stale, each.doubted)
+            SavedReplica(
+                _save_unit(each), each.manager.name, each.plan, each.wanted, each.wanted_model, each.stale, each.doubted
+            )
             for each in state.replicas.values()
         ],
         exits=state.exits,
@@ -92,7 +111,11 @@ def save(state: State) -> bytes:
 def restore(state: State, data: bytes) -> dict[str, SavedHost]:
     """Returns the hosts that the record names. Which processes are alive is for their censuses to say."""
     saved: Saved = decode(data)
-    state.counts, state.sizing, state.exits = saved.counts, saved.sizing, saved.exits
+    state.counts, state.drained, state.exits = saved.counts, saved.drained, saved.exits
+    state.models = {
+        each.spec.number: replace(ModelState.of(each.spec, state.config), sizing=each.sizing) for each in saved.models
+    }
+    state.serving, state.update = saved.serving, saved.update
     state.changes = {change.id: change for change in saved.changes}
     state.has_started, state.has_served, state.first_cause = saved.has_started, saved.has_served, saved.first_cause
     for manager in saved.managers:
@@ -105,9 +128,10 @@ def restore(state: State, data: bytes) -> dict[str, SavedHost]:
     for replica in saved.replicas:
         state.replicas[replica.unit.name] = Replica(
             **vars(_restore_unit(state, replica.unit)),
-            manager=state.managers[manager_name(replica.unit.role, replica.unit.node)],
+            manager=state.managers[replica.manager],
             plan=replica.plan,
             wanted=replica.wanted,
+            wanted_model=replica.wanted_model,
             stale=replica.stale,
             doubted=replica.doubted,
             has_computed=replica.unit.serving_since is not None,
@@ -121,6 +145,7 @@ def _save_unit(unit: Unit) -> SavedUnit:
         name=unit.name,
         role=unit.role,
         node=unit.node,
+        model=unit.model,
         phase=(Phase.LOADING if runs else unit.phase).name,
         due=0.0 if runs else unit.due,
         start=unit.start,
@@ -138,6 +163,7 @@ def _restore_unit(state: State, saved: SavedUnit) -> Unit:
         name=saved.name,
         role=saved.role,
         node=saved.node,
+        model=saved.model,
         budget=RestartBudget(state.config.max_restarts, saved.recent_failures, saved.failures_in_a_row),
         phase=phase,
         due=state.now + state.config.startup_timeout if phase is Phase.LOADING else saved.due,

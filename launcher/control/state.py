@@ -1,16 +1,19 @@
 """The controller's state: plain data, in one place. It changes only within `Controller.handle`."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ipc.codec import message
 from ipc.kv import KVShape
 from launcher.control.journal import Journal, Lease
 from launcher.control.units import Exit, Manager, Phase, Replica
 from launcher.planning.plan import HostSpec, ReplicaPlan, in_order
-from launcher.protocol.control import FreeMemory, HostJoined, Restart, Scale
+from launcher.protocol.control import ChangeRequest, FreeMemory, HostJoined
 from launcher.protocol.mail import Address
+from launcher.protocol.models import DONE, FAILED, FETCHING, FIRST_MODEL, ROLLING, KeepModels, ModelSpec
+from launcher.protocol.names import on_node
 from launcher.settings.rules import Resolved
+from launcher.settings.updates import with_live_settings
 
 
 @dataclass(eq=False)
@@ -24,17 +27,16 @@ class HostState:
     has_strays: bool = False  # processes that the record does not name, by its last census
     strays_since: float | None = None
     predecessors_replicas: Counter[str] = field(default_factory=Counter)  # by role, if it replaces a first host
-
-    @property
-    def spec(self) -> HostSpec:
-        return HostSpec(self.offer.inventory, self.offer.role)
+    models: set[int] = field(default_factory=set)  # that it has
+    told_to_keep: KeepModels | None = None
 
 
 @message
 class Sizing:
-    """What sizing the first pools has settled for the whole cluster."""
+    """What sizing the first pools has settled for all of a model's."""
 
     max_model_len: int
+    is_final: bool = False  # A replica has served, so clients rely on the length.
     whole: KVShape | None = None
     model_identity: bytes = b""
     # What one more replica takes, by its cache manager's name: on the host, or on each of its cards.
@@ -42,9 +44,34 @@ class Sizing:
     card_bytes: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class ModelState:
+    spec: ModelSpec
+    config: Resolved  # the cluster's, with this model's settings
+    sizing: Sizing
+
+    @classmethod
+    def of(cls, spec: ModelSpec, cluster: Resolved) -> "ModelState":
+        draft = spec.worker.speculation.draft if spec.worker.speculation else None
+        found = {"may_shorten": spec.may_shorten, "draft": draft}
+        config = with_live_settings(cluster, spec.settings).model_copy(update=found)
+        return cls(spec, config, Sizing(spec.worker.max_model_len))
+
+
+@message
+class Update:
+    name: str  # of the new model
+    old: int
+    new: int
+    state: str  # see `UpdateStatus`
+    due: float  # for its next step
+    given_up: list[str]  # the replicas that were, before it began. If they fail again, that is not its fault.
+    error: str | None = None
+
+
 @message
 class Change:
-    """A restart or a scaling whose end an operator waits for."""
+    """A restart, a scaling or a drain whose end an operator waits for."""
 
     id: int
     replicas: list[str]  # that must start
@@ -53,7 +80,7 @@ class Change:
 
 @dataclass(eq=False, kw_only=True)
 class State:
-    config: Resolved
+    config: Resolved  # What an update can change is to be read from a model's own.
     epoch: int
     now: float = 0.0
     last_id: int = 0
@@ -61,9 +88,12 @@ class State:
     # What is wanted
     counts: dict[str, int]  # of replicas, by role
     changes: dict[int, Change] = field(default_factory=dict)
-    requests: list[Restart | Scale] = field(default_factory=list)  # for changes that have yet to begin
+    requests: list[ChangeRequest] = field(default_factory=list)  # for changes that have yet to begin
     askers: dict[int, Address] = field(default_factory=dict)  # of each change
-    sizing: Sizing
+    models: dict[int, ModelState]  # by number
+    serving: int = FIRST_MODEL  # the one that new requests are for
+    update: Update | None = None  # the latest
+    drained: dict[str, str] = field(default_factory=dict)  # by device, the name that it was drained under
 
     # What runs
     hosts: dict[str, HostState] = field(default_factory=dict)
@@ -114,7 +144,30 @@ class State:
 
     @property
     def members(self) -> dict[str, HostSpec]:
-        return {node: host.spec for node, host in self.hosts.items() if host.is_member}
+        """With the devices that may be used."""
+        members = {}
+        for node, host in self.hosts.items():
+            inventory = host.offer.inventory
+            devices = [device for device in inventory.devices if on_node(device, node) not in self.drained]
+            if host.is_member:
+                members[node] = HostSpec(replace(inventory, devices=devices), host.offer.role)
+        return members
+
+    @property
+    def is_updating(self) -> bool:
+        return bool(self.update and self.update.state not in (DONE, FAILED))
+
+    @property
+    def next_model(self) -> int:
+        """For a replica that is added now."""
+        if not (self.update and self.is_updating):
+            return self.serving
+        return self.update.new if self.update.state == ROLLING else self.update.old
+
+    def fail_update(self, cause: str) -> None:
+        """The first cause stands."""
+        if self.update and self.update.state in (FETCHING, ROLLING) and not self.update.error:
+            self.update = replace(self.update, error=cause)
 
     @property
     def leaving(self) -> set[str]:
@@ -139,6 +192,9 @@ class State:
     def is_changing(self) -> bool:
         """Whether a replica has yet to start, be replaced or leave."""
         return any(
-            replica.wanted is None or replica.stale or replica.phase not in (Phase.READY, Phase.GIVEN_UP)
+            replica.wanted is None
+            or replica.stale
+            or replica.phase not in (Phase.READY, Phase.GIVEN_UP)
+            or (replica.model != replica.wanted_model and not replica.alive)
             for replica in self.replicas.values()
         )

@@ -10,6 +10,7 @@ from launcher.control.budget import RestartBudget
 from launcher.control.journal import Lease
 from launcher.planning.plan import ReplicaPlan, worker_name
 from launcher.protocol.mail import Address
+from launcher.protocol.models import FIRST_MODEL
 
 
 class Phase(Enum):
@@ -58,6 +59,7 @@ class Unit:
     role: str
     node: str
     budget: RestartBudget
+    model: int = FIRST_MODEL
     phase: Phase = Phase.DOWN
     due: float = 0.0  # when the phase's wait ends
     alive: set[str] = field(default_factory=set)  # its processes that have not been reaped
@@ -103,6 +105,7 @@ class Replica(Unit):
     manager: Manager
     plan: ReplicaPlan  # as it was last started
     wanted: ReplicaPlan | None  # None once it is to leave
+    wanted_model: int = FIRST_MODEL
     stale: bool = False  # It is to be replaced when its turn comes.
     loaded: dict[str, Loaded] = field(default_factory=dict)
     attached: set[str] = field(default_factory=set)

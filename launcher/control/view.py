@@ -13,14 +13,18 @@ def describe(state: State) -> Json:
     return {
         "is_whole": state.all_ready and not state.missing,
         "missing_replicas": state.missing,
+        "drained": list(state.drained),
         "load": {"running": running, "waiting": len(journals) - running},
         "cache_managers": [_manager(state, manager) for manager in state.managers.values()],
         "workers": [worker for replica in replicas for worker in _workers(state, replica)],
-        "replicas": [
-            _unit(replica) | {"name": replica.name, "running": replica.running, "waiting": replica.waiting}
-            for replica in replicas
-        ],
+        "replicas": [_replica(state, replica) for replica in replicas],
     }
+
+
+def _replica(state: State, replica: Replica) -> Json:
+    load = {"running": replica.running, "waiting": replica.waiting}
+    fingerprint = state.models[replica.model].spec.system_fingerprint
+    return {"name": replica.name, **_unit(replica), **load, "system_fingerprint": fingerprint}
 
 
 def _manager(state: State, manager: Manager) -> Json:

@@ -19,7 +19,7 @@ from launcher.frontend.traffic import TRAFFIC
 from launcher.log.forwarding import forward_log, set_logs_prompts
 from launcher.planning.plan import OWN_NODE
 from launcher.protocol.events import Answer, Poll
-from launcher.protocol.front_ends import Close, Drained, ModelTexts, Serve, Serving, Standing, Unfit
+from launcher.protocol.front_ends import Close, Drained, ForgetModel, ModelLoaded, ModelTexts, Serve, Serving, Standing
 from launcher.protocol.jobs import JobEvent, Recall, Tokens
 from launcher.protocol.mail import Envelope
 from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER
@@ -38,17 +38,23 @@ class FrontEnd:
         listener = SharedListener(fileno=task.listener)
         metrics_listener = None if task.metrics_listener is None else SharedListener(fileno=task.metrics_listener)
         self._server = ApiServer(
-            self._service, self._access, listener, metrics_listener, task.allowed_origins, certificate=task.certificate, traces_endpoint=task.traces_endpoint
+            self._service,
+            self._access,
+            listener,
+            metrics_listener,
+            task.allowed_origins,
+            certificate=task.certificate,
+            traces_endpoint=task.traces_endpoint,
         )
         self._closed: asyncio.Future[str] = self._loop.create_future()
-        self._loading: asyncio.Task[None] | None = None
+        self._loading: dict[int, asyncio.Task[None]] = {}
         self._has_announced = False
         self._pump = Pump(child.launcher.socket, self._receive)
         forward_log(lambda line: self._loop.call_soon_threadsafe(self._send, LAUNCHER, line))
         self._set_standing(task.standing)
 
-    async def run(self, model: ModelTexts | None) -> None:
-        if model:  # Until it has the model, connections wait in the queue or go to another front end.
+    async def run(self, models: list[ModelTexts]) -> None:
+        for model in models:  # Until it has them, connections wait in the queue or go to another front end.
             await self._load(model)
         await self._server.start()
         self._beat()
@@ -92,19 +98,25 @@ class FrontEnd:
                 if begins_to_drain:
                     self._await_drain()
             case ModelTexts():
-                self._loading = asyncio.create_task(self._load(message))
+                self._loading[message.number] = asyncio.create_task(self._load(message))
+            case ForgetModel(number):
+                if loading := self._loading.pop(number, None):
+                    loading.cancel()
+                service.forget_model(number)
             case Close() if not self._closed.done():
                 self._closed.set_result(message.reason)
 
     async def _load(self, texts: ModelTexts) -> None:
         try:
-            self._service.set_model(await asyncio.to_thread(load_model, texts))
+            self._service.add_model(await asyncio.to_thread(load_model, texts))
         except Exception as error:
             if not isinstance(error, Refused):
                 logging.getLogger(__name__).exception("the model could not be loaded")
-            self._send(LAUNCHER, Unfit(str(error)))
+            self._send(LAUNCHER, ModelLoaded(texts.number, str(error)))
             return
-        gc.freeze()
+        self._send(LAUNCHER, ModelLoaded(texts.number))
+        if not self._has_announced:  # Later, it would freeze what open requests hold.
+            gc.freeze()
         self._child.pulse.begin_watch()
         self._announce()
 
@@ -127,7 +139,7 @@ class FrontEnd:
 
 
 async def _serve(child: Child, task: Serve) -> None:
-    await FrontEnd(child, task).run(task.model)
+    await FrontEnd(child, task).run(task.models)
 
 
 def main(child: Child) -> None:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from launcher.frontend.errors import ApiError, drop_frames
 from launcher.frontend.journals import Journals
 from launcher.frontend.memory import Claim
+from launcher.frontend.model import ServedModel
 from launcher.frontend.replies import Reply
 from launcher.frontend.reply.choice import Choice, Delta, Usage
 from launcher.frontend.spec import RequestSpec
 from launcher.frontend.traffic import Meter
-from launcher.frontend.vocabulary import Vocabulary
 from launcher.protocol.jobs import Accepted, Failure, Output, Waypoint
 
 log = logging.getLogger(__name__)
@@ -43,25 +43,31 @@ def _score_bytes(spec: RequestSpec) -> int:
 class Generation:
     """Tokens are judged as they arrive, not as they are sent, so a slow reader holds no job past its stop string."""
 
-    def __init__(self, journals: Journals, spec: RequestSpec, vocabulary: Vocabulary, reply: Reply) -> None:
+    def __init__(
+        self, journals: Journals, spec: RequestSpec, model: ServedModel, reply: Reply, *, was_accepted: bool = False
+    ) -> None:
         """Submit the jobs. Raises `ApiError`. Once it has not, `close` it."""
         self.spec = spec
         self.deltas: deque[Delta] = deque()  # bounded by the claim
         self.changed = asyncio.Event()
         self.error: ApiError | None = None
-        self.is_accepted = False
+        self.is_accepted = was_accepted
+        self.has_begun = self.is_superseded = False
         self._journals = journals
-        self._choices = [Choice(index, vocabulary, spec) for index in range(len(spec.jobs))]
+        self._choices = [Choice(index, model.vocabulary, spec) for index in range(len(spec.jobs))]
         self._running = set(range(len(spec.jobs)))
         self._timeline = reply.timeline
-        jobs = [replace(job, request_id=reply.request_id, is_traced=bool(self._timeline)) for job in spec.jobs]
-        self._meter = Meter(jobs, vocabulary.bytes_of, reply.reply_id)
+        jobs = [
+            replace(job, request_id=reply.request_id, model=model.number, is_traced=bool(self._timeline))
+            for job in spec.jobs
+        ]
+        self._meter = Meter(jobs, model.vocabulary.bytes_of, reply.reply_id)
         self._token_bytes = _score_bytes(spec) + _DELTA_BYTES
         self._claim = Claim()
         self._claim.grow(held_bytes(spec))
         if self._timeline:
             self._timeline.begin(jobs)
-        self._job_ids = journals.submit(jobs, self._deliver)
+        self._job_ids = journals.submit(jobs, self._deliver, was_accepted=was_accepted)
 
     @property
     def ended(self) -> bool:
@@ -75,6 +81,13 @@ class Generation:
                 self._cancel(index)
             self.changed.set()
 
+    def supersede(self) -> None:
+        """New requests are for another model by now. So is this one, unless its answer has begun."""
+        if self._running and not self.has_begun:
+            self.is_superseded = True
+            self._cancel_jobs()
+            self.changed.set()
+
     def sent(self, delta: Delta) -> None:
         self._claim.shrink(len(delta.tokens) * (self._token_bytes - _ID_BYTES))  # Its journal keeps the ids.
 
@@ -82,6 +95,10 @@ class Generation:
         """`error` is for a generation that has not ended."""
         self.fail(error)
         self.deltas.clear()
+        self._claim.close()
+
+    def discard(self) -> None:
+        """Of one that was superseded. Its successor counts in its place."""
         self._claim.close()
 
     def usage(self) -> Usage:
@@ -99,6 +116,9 @@ class Generation:
         if self._timeline:
             self._timeline.hear(index, event)
         if isinstance(event, Output):
+            if not self.has_begun:
+                self.has_begun = True
+                self.changed.set()
             self._take(index, event)
         elif isinstance(event, Failure):
             self.fail(ApiError(event.status, event.reason, code=event.code))
@@ -138,6 +158,10 @@ class Generation:
             self._meter.end(self.usage(), self.error.status if self.error else None)
             if self._timeline:
                 self._timeline.usage = self.usage()
+
+    def _cancel_jobs(self) -> None:
+        for job_id in self._job_ids:
+            self._journals.cancel(job_id)
 
     def _cancel(self, index: int) -> None:
         self._end(index)

@@ -70,9 +70,9 @@ class Journals:
     def __len__(self) -> int:
         return len(self._open)
 
-    def submit(self, jobs: Sequence[Job], deliver: Deliver) -> list[int]:
-        """Returns the jobs' ids. The first event is `Accepted`, or a `Failure` that stands for all of them."""
-        request = _Request(deliver)
+    def submit(self, jobs: Sequence[Job], deliver: Deliver, *, was_accepted: bool = False) -> list[int]:
+        """Returns the jobs' ids. A new request's first event is `Accepted`, or a `Failure` that stands for all jobs."""
+        request = _Request(deliver, is_accepted=was_accepted)
         for index, job in enumerate(jobs):
             journal = _Journal(self._make_id(), index, request, job)
             self._open[journal.id] = request.journals[journal.id] = journal

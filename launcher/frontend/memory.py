@@ -99,6 +99,11 @@ class Claim:
         self.size += more
         MEMORY.add(more)
 
+    def take_over(self, size: int) -> None:
+        """Of what was claimed until a moment ago, and so is not refused."""
+        self.size += size
+        MEMORY.add(size)
+
     def shrink(self, less: int) -> None:
         self.size -= less
         MEMORY.add(-less)

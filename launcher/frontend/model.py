@@ -17,6 +17,7 @@ from launcher.frontend.reply.formats import CallFormat, choose_format
 from launcher.frontend.request import SamplingFields
 from launcher.frontend.vocabulary import Vocabulary
 from launcher.protocol.front_ends import ModelTexts
+from launcher.protocol.models import FIRST_MODEL
 from worker.models.images import load_preprocessor
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class ServedModel:
     sampling_defaults: dict[str, Any]  # a value for each of `SamplingFields`
     aliases: Sequence[str] = ()
     system_fingerprint: str = ""
+    number: int = FIRST_MODEL  # see `ModelSpec`
 
     @property
     def names(self) -> list[str]:
@@ -86,6 +88,7 @@ def load_model(texts: ModelTexts) -> ServedModel:
         sampling_defaults=_sampling_defaults(generation_config),
         aliases=texts.names[1:],
         system_fingerprint=texts.system_fingerprint,
+        number=texts.number,
     )
 
 

@@ -9,10 +9,11 @@ from launcher.frontend.deadlines import move_on_after
 from launcher.frontend.errors import ApiError, unavailable
 from launcher.frontend.journals import Journals, new_id
 from launcher.frontend.model import ServedModel
-from launcher.protocol.control import Restart, Scale
+from launcher.protocol.control import ChangeRequest
 from launcher.protocol.events import Answer, Json, Query
 from launcher.protocol.front_ends import AWAITS_HOST, Standing, StopCluster
 from launcher.protocol.jobs import Recall
+from launcher.protocol.models import AskUpdate
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
 
 ANSWER_DEADLINE_S = 5.0
@@ -22,10 +23,12 @@ class Service:
     def __init__(self, standing: Standing, send: Callable[[str, object], None]) -> None:
         """`send` takes the receiver's name, and a message."""
         self.standing, self._send = standing, send
-        self.model: ServedModel | None = None  # The model's routes answer 503 until it is set.
+        self.model: ServedModel | None = None  # for new requests. Without one, the model's routes answer 503.
+        self.on_new_model: Callable[[], None] = lambda: None
+        self._models: dict[int, ServedModel] = {}
         self.journals = Journals(partial(send, CONTROLLER))
         self._answers: dict[int, asyncio.Future[Answer]] = {}
-        self._changes: dict[int, Restart | Scale] = {}
+        self._changes: dict[int, ChangeRequest] = {}
 
     # For the routes. Each raises `ApiError`.
 
@@ -36,7 +39,13 @@ class Service:
         """Returns once the cluster has begun to drain."""
         await self._ask_first_launcher(StopCluster(new_id()))
 
-    async def change(self, request: Restart | Scale) -> None:
+    async def update(self, settings: Json) -> Json:
+        """Returns once it has begun."""
+        if reason := self._why_it_cannot_change():
+            raise unavailable(reason)
+        return await self._ask_first_launcher(AskUpdate(new_id(), settings))
+
+    async def change(self, request: ChangeRequest) -> None:
         """Waits for its end. The controller keeps the deadline, and the launcher one for the controller."""
         if reason := self._why_it_cannot_change():
             raise unavailable(reason)
@@ -48,13 +57,16 @@ class Service:
 
     # From the launcher
 
-    def set_model(self, model: ServedModel) -> None:
-        self.model = replace(model, max_model_len=self.standing.max_model_len or model.max_model_len)
+    def add_model(self, model: ServedModel) -> None:
+        self._models[model.number] = model
+        self._choose_model()
+
+    def forget_model(self, number: int) -> None:
+        self._models.pop(number, None)
 
     def set_standing(self, standing: Standing) -> None:
         self.standing = standing
-        if self.model:
-            self.set_model(self.model)
+        self._choose_model()
         if reason := self._why_it_cannot_change():
             for change in self._changes:
                 self.hear_answer(Answer(change, status=503, error=reason))
@@ -69,18 +81,27 @@ class Service:
         if (awaited := self._answers.get(answer.id)) and not awaited.done():
             awaited.set_result(answer)
 
+    def _choose_model(self) -> None:
+        """`model` stays the same object for as long as what was prepared for it holds good."""
+        last, model = self.model, self._models.get(self.standing.model)
+        length = self.standing.max_model_len or (model.max_model_len if model else 0)
+        if not (last and model and (last.number, last.max_model_len) == (model.number, length)):
+            self.model = model and replace(model, max_model_len=length)
+            if self.model:
+                self.on_new_model()
+
     def _why_it_cannot_change(self) -> str | None:
         """A cluster that waits for a host can still be restarted or scaled."""
         return None if self.standing.unready == AWAITS_HOST else self.standing.unready
 
-    async def _ask_first_launcher(self, question: Query | StopCluster) -> Json:
+    async def _ask_first_launcher(self, question: Query | StopCluster | AskUpdate) -> Json:
         with move_on_after(ANSWER_DEADLINE_S):
             return await self._ask(FIRST_LAUNCHER, question)
         raise unavailable(
             f"The first host has not answered for {ANSWER_DEADLINE_S:g} s: see that `paddock serve` runs."
         )
 
-    async def _ask(self, receiver: str, question: Query | StopCluster | Restart | Scale) -> Json:
+    async def _ask(self, receiver: str, question: Query | StopCluster | AskUpdate | ChangeRequest) -> Json:
         self._answers[question.id] = asyncio.get_running_loop().create_future()
         try:
             self._send(receiver, question)

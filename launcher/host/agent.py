@@ -60,7 +60,11 @@ class Agent:
 
     def _open_ports(self) -> Ports | None:
         """They are open only while this host has a cluster, so that no client waits for front ends that do not run."""
-        return Ports(self._own.host, self._own.port, None, read_certificate(self._own)) if "port" in self._joining.own_settings else None
+        return (
+            Ports(self._own.host, self._own.port, None, read_certificate(self._own))
+            if "port" in self._joining.own_settings
+            else None
+        )
 
     def _on_signal(self) -> None:
         self._signals += 1

@@ -14,26 +14,29 @@ from launcher.host.controller_keeper import ControllerKeeper
 from launcher.host.host import Host
 from launcher.host.links.roster import Roster
 from launcher.host.ports import Ports
+from launcher.host.updates import Updates, has_changed_on_disk
 from launcher.log.console import stage
 from launcher.log.forwarding import log_line
-from launcher.model.files import ModelFiles, worker_settings
+from launcher.model.versions import LocalModel
 from launcher.monitor.monitor import Monitor
 from launcher.monitor.processes import HostView
 from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, lay_out
 from launcher.protocol.control import Expel, Govern, Health, HostJoined, HostLeaving, HostLost, Record, Tick, Vacated
 from launcher.protocol.events import Answer, Event, Figures, LogLine, Query, Stage
-from launcher.protocol.front_ends import DRAINING, STARTING, ModelTexts, Standing, StopCluster, hash_keys
+from launcher.protocol.front_ends import DRAINING, STARTING, Standing, StopCluster, hash_keys
 from launcher.protocol.hosts import RESET, RETRY, STOP, Dismiss, HostReport
 from launcher.protocol.mail import Address, Envelope
+from launcher.protocol.models import FIRST_MODEL, AskUpdate, ModelSpec
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
-from launcher.settings.config import Config
+from launcher.settings.rules import Resolved
+from launcher.settings.updates import with_live_settings
 
 log = logging.getLogger(__name__)
 _BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
 
 
 class FirstLauncher:
-    def __init__(self, config: Config, ports: Ports) -> None:
+    def __init__(self, config: Resolved, ports: Ports) -> None:
         self._config, self._ports, self._clock = config, ports, Clock()
         inventory = self.inventory = take_inventory(config.device, config.device_ids, count_workers(config))
         self._host = Host(config, inventory, ports, self._route)
@@ -46,7 +49,11 @@ class FirstLauncher:
         )
         self.roster = Roster(config, inventory, self)
         self.assembly = Assembly(config, self._clock, self.roster, self._controller)
-        self._monitor = Monitor(config, lambda: self._clock.now, self._describe_hosts, self._send)
+        self._monitor = Monitor(
+            config, lambda: self._clock.now, self._describe_hosts, self._send, lambda: self._updates.status
+        )
+        self._updates = Updates(config, self._controller, self.note)
+        self._offered_model = FIRST_MODEL  # to hosts that join
         self._standing = Standing(hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY")))
         self._task: Govern | None = None  # once the model is here
         self._drain_until: float | None = None
@@ -61,23 +68,13 @@ class FirstLauncher:
 
     # Its life
 
-    def start(self, files: ModelFiles, texts: ModelTexts, content: bytes) -> None:
-        """`content` is the digest of the weights."""
-        config, settings = files.settings, worker_settings(files)
-        self._host.workers.settings = settings
-        self._host.front_ends.set_model(texts)
-        self._monitor.weights, self._monitor.quantization = files.weights, files.quantization
-        self._task = Govern(
-            epoch=0,
-            now=0.0,
-            config=config.model_dump(exclude={"api_key"}),
-            may_shorten=config.may_shorten,
-            draft=config.draft,
-            vocab_size=files.vocab_size,
-            content=content,
-            hosts=[],
-        )
-        self.roster.open(config, settings, texts, content)
+    def start(self, config: Resolved, spec: ModelSpec, model: LocalModel) -> None:
+        """`config` has all that depends on the model resolved."""
+        self._host.models.add(model)
+        self._task = Govern(0, 0.0, config.model_dump(exclude={"api_key"}), spec, [])
+        self._monitor.model = spec
+        self._offered_model = spec.number
+        self.roster.open(config, model.settings, model.texts, spec.content)
         self.assembly.begin()
 
     async def supervise(self, ready: asyncio.Event) -> str | None:
@@ -93,6 +90,8 @@ class FirstLauncher:
             self.assembly.tick()
             controller.service.tick(elapsed_s)
             controller.tell(Tick(clock.now))
+            self._updates.tick()
+            self._follow_model()
             self._monitor.tick()
             if self._host.front_ends.has_served:
                 ready.set()
@@ -169,6 +168,7 @@ class FirstLauncher:
             has_served=bool(health and health.has_served),
             unready=DRAINING if is_draining else health.unready if health else STARTING,
             is_draining=is_draining,
+            model=health.model.number if health else FIRST_MODEL,
             max_model_len=health.max_model_len if health else None,
             workers=-(-(record.workers if record else count_workers(self._config)) // (1 + self.roster.serving_hosts)),
         )
@@ -177,6 +177,15 @@ class FirstLauncher:
             self._host.front_ends.set_standing(standing)
         self.roster.publish(standing)
         self._monitor.has_served, self._monitor.is_draining = standing.has_served, is_draining
+
+    def _follow_model(self) -> None:
+        """A host that joins need get only the model that is served by then."""
+        if not (health := self._controller.health):
+            return
+        spec = self._monitor.model = health.model
+        if spec.number != self._offered_model and (model := self._host.models.local.get(spec.number)):
+            self._offered_model = spec.number
+            self.roster.open(with_live_settings(self._config, spec.settings), model.settings, model.texts, spec.content)
 
     # Mail
 
@@ -205,6 +214,11 @@ class FirstLauncher:
                 log_line(message)
             case Figures():
                 self._monitor.take_in(sender, message)
+            case Query(topic="weights"):
+                model = self._monitor.model
+                self._send(sender, Answer(message.id, {"have_changed": bool(model and has_changed_on_disk(model))}))
+            case AskUpdate():
+                self._send(sender, self._updates.hear(message))
             case Query():
                 self._monitor.answer(sender, message)
             case Event():
@@ -220,6 +234,7 @@ class FirstLauncher:
             case Health() | Record():
                 self._monitor.expect(sender)
                 self._publish()
+                self._follow_model()
             case Stage():
                 stage(message.name, message.detail)
             case Vacated():

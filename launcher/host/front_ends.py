@@ -4,12 +4,23 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ipc.codec import decode
+from ipc.errors import Refused
 from launcher.host.ports import Ports
 from launcher.host.processes import Processes
 from launcher.host.services import Service
 from launcher.protocol.control import Death, FrontEndGone
 from launcher.protocol.events import LogLine
-from launcher.protocol.front_ends import DRAINING, Close, Drained, ModelTexts, Serve, Serving, Standing, Unfit
+from launcher.protocol.front_ends import (
+    DRAINING,
+    Close,
+    Drained,
+    ForgetModel,
+    ModelLoaded,
+    ModelTexts,
+    Serve,
+    Serving,
+    Standing,
+)
 from launcher.protocol.jobs import Recall
 from launcher.protocol.mail import Envelope
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER, FRONT_END_MODULE, LAUNCHER, front_end_name
@@ -35,9 +46,10 @@ class FrontEnds:
         self.node = ""
         self.services: dict[str, Service] = {}
         self.has_served = False
-        self.unfit: str | None = None  # why they cannot use the model's files
         self.failure: str | None = None  # why one ended before any had served
-        self._model: ModelTexts | None = None
+        self._models: dict[int, ModelTexts] = {}  # by number
+        self._loaded: dict[int, set[str]] = {}  # those that have each
+        self._unfit: dict[int, str] = {}  # why they cannot use a model's files
         self._standing: Standing | None = None
         self._recall: Recall | None = None
         self._is_leaving = False
@@ -48,9 +60,26 @@ class FrontEnds:
         is_draining = self._is_leaving or bool(self._standing and self._standing.is_draining)
         return is_draining and all(name in self._drained or not each.is_ready for name, each in self.services.items())
 
-    def set_model(self, model: ModelTexts) -> None:
-        self._model = model
-        self._tell_all(model)
+    @property
+    def unfit(self) -> str | None:
+        """Why they cannot use the model that the cluster serves."""
+        return self._unfit.get(self._standing.model) if self._standing else None
+
+    def add_model(self, model: ModelTexts) -> None:
+        if model.number not in self._models:
+            self._models[model.number], self._loaded[model.number] = model, set()
+            self._tell_all(model)
+
+    def forget_model(self, number: int) -> None:
+        for by_number in (self._models, self._loaded, self._unfit):
+            by_number.pop(number, None)
+        self._tell_all(ForgetModel(number))
+
+    def have_loaded(self, number: int) -> bool:
+        """Raises `Refused` if one could not."""
+        if number in self._unfit:
+            raise Refused(self._unfit[number])
+        return self._loaded[number] >= self.services.keys()
 
     def set_standing(self, standing: Standing) -> None:
         """The first call starts them. Their number never falls, since each has clients."""
@@ -58,7 +87,9 @@ class FrontEnds:
         standing, last = replace(standing, front_ends=count), self._standing
         if last and last.has_served and not (standing.has_served or standing.is_draining):
             # A new first launcher has yet to take over. Requests wait for that, as they did while it was away.
-            standing = replace(standing, has_served=True, unready=None, max_model_len=last.max_model_len)
+            standing = replace(
+                standing, has_served=True, unready=None, model=last.model, max_model_len=last.max_model_len
+            )
         self._standing = replace(standing, is_draining=True, unready=DRAINING) if self._is_leaving else standing
         self._tell_all(self._standing)
         while self._ports and len(self.services) < count:
@@ -117,7 +148,7 @@ class FrontEnds:
             allowed_origins=self._config.allowed_origins,
             traces_endpoint=self._config.otlp_traces_endpoint,
             standing=self._standing,
-            model=self._model,
+            models=list(self._models.values()),
         )
         service.send(task)
         if self._recall:
@@ -132,8 +163,10 @@ class FrontEnds:
                 self._on_line(replace(message, source=service.name))
             case Serving():
                 service.is_ready = self.has_served = True
-            case Unfit():
-                self.unfit = message.reason
+            case ModelLoaded(number, error) if error:
+                self._unfit[number] = error
+            case ModelLoaded(number) if number in self._loaded:
+                self._loaded[number].add(service.name)
             case Drained():
                 self._drained.add(service.name)
 

@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from ipc.codec import decode, encode
 from launcher.devices.inventory import Inventory
 from launcher.devices.machine import free_memory
 from launcher.host.front_ends import FrontEnds
+from launcher.host.models import Models
 from launcher.host.ports import Ports
 from launcher.host.processes import Processes
 from launcher.host.report import Reporter
@@ -30,6 +32,7 @@ from launcher.protocol.events import Event, LogLine
 from launcher.protocol.hosts import HostReport
 from launcher.protocol.jobs import Recall
 from launcher.protocol.mail import Envelope
+from launcher.protocol.models import KeepModels
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER, FRONT_END_MODULE, LAUNCHER, is_front_end, on_node
 from launcher.settings.config import Config
 
@@ -64,6 +67,7 @@ class Host:
         self.front_ends = FrontEnds(
             config, inventory.threads, self.processes, ports, post=post, tell=self._tell, on_line=self._on_line
         )
+        self.models = Models(config, self.workers, self.front_ends, partial(self._tell, CONTROLLER))
         self._reporter = Reporter(inventory)
         self._free_bytes, self._memory_wait_s = free_memory(), 0.0
         self._is_closing = False
@@ -113,16 +117,19 @@ class Host:
         match order:
             case TakeCensus(epoch, suspect):
                 serving = [name for name, each in self.front_ends.services.items() if each.is_ready]
-                self._tell(CONTROLLER, Census(epoch, self.workers.census, serving, self._free_memory()))
+                models = list(self.models.local)
+                self._tell(CONTROLLER, Census(epoch, self.workers.census, serving, self._free_memory(), models))
                 self.front_ends.recall(Recall(epoch, suspect))
-            case StartReplica(plan, start):
+            case StartReplica(plan, start, model):
                 if self.front_ends.node:  # The first host's log has the controller's line.
                     log.info("starting %s on %s", plan.name, ", ".join(plan.devices))
-                self.workers.start_replica(plan, start)
+                self.workers.start_replica(plan, start, model)
                 self._on_change()
             case StartManager(name, start):
                 self.workers.start_manager(name, start)
                 self._on_change()
+            case KeepModels():
+                self.models.keep(order)
             case Kill(name):
                 self.workers.kill(name)
 

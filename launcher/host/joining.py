@@ -1,7 +1,7 @@
 """What a host does before it can offer itself to a cluster: it finds its devices and its copy of the model."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from ipc.errors import Refused
@@ -10,6 +10,7 @@ from launcher.devices.discovery import require
 from launcher.devices.inventory import Inventory, take_inventory
 from launcher.model.draft_files import DraftRefused
 from launcher.model.files import ModelFiles, content_digest, prepare_model
+from launcher.model.versions import with_own_files
 from launcher.planning.plan import HostSpec, count_workers
 from launcher.planning.room import NoRoom, check_joining_host
 from launcher.protocol.hosts import Welcome
@@ -59,13 +60,7 @@ async def prepare(joining: Joining, welcome: Welcome, *, checks_room: bool) -> P
         raise Refused(f"{error} If this host keeps it elsewhere, name it with --draft-model.") from None
     except Refused as error:
         raise Refused(f"{error} If this host keeps the cluster's model elsewhere, name it with --model.") from None
-    speculation = welcome.settings.speculation
-    settings = replace(
-        welcome.settings,
-        model_path=str(files.folder),
-        fingerprint=files.fingerprint,
-        speculation=speculation and replace(speculation, draft=files.settings.draft),
-    )
+    settings = with_own_files(welcome.settings, files)
     return Prepared(config, inventory, files, await asyncio.to_thread(content_digest, files), settings)
 
 

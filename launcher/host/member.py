@@ -7,6 +7,7 @@ from launcher.host.joining import Joining, Prepared
 from launcher.host.links.addresses import peer_settings
 from launcher.host.links.session import Session
 from launcher.host.ports import Ports
+from launcher.model.versions import LocalModel
 from launcher.protocol.control import Record
 from launcher.protocol.front_ends import Standing
 from launcher.protocol.hosts import BEAT_S, Admitted, Leave, Mail, Offer, Welcome
@@ -23,8 +24,11 @@ class Member:
         self._launcher, self._joining, self._prepared, self._ports = launcher, joining, prepared, ports
         self.config, self.cluster = prepared.config, welcome.cluster
         self.host = Host(prepared.config, prepared.inventory, ports, self._post, self._report)
-        self.host.workers.settings = prepared.settings
-        self.host.front_ends.set_model(welcome.model)
+        self.host.models.add(LocalModel(prepared.settings, welcome.model))
+        speculation = welcome.settings.speculation
+        names = welcome.config["model"], speculation.draft.name if speculation and speculation.draft else ""
+        own = joining.own_settings.get("model"), joining.draft_model
+        self.host.models.own_copies = {name: str(folder) for name, folder in zip(names, own, strict=True) if folder}
         self.session: Session | None = None  # while it is admitted
         self.away_s = 0.0  # since it last was
         self._record: Record | None = None

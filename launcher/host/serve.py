@@ -24,13 +24,13 @@ from launcher.host.links.addresses import TOKEN_VARIABLE, join_address, read_tok
 from launcher.host.ports import Ports
 from launcher.host.process import prepare_to_spawn
 from launcher.log.console import open_log, stage
-from launcher.model.files import ModelFiles, content_digest, prepare_model
-from launcher.model.texts import read_texts
+from launcher.model.files import prepare_model
+from launcher.model.versions import LocalModel, describe_model
 from launcher.planning.room import check_own_host
 from launcher.protocol.events import Event
-from launcher.protocol.front_ends import ModelTexts
+from launcher.protocol.models import ModelSpec
 from launcher.settings.config import Config
-from launcher.settings.rules import has_other_hosts
+from launcher.settings.rules import Resolved, has_other_hosts
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Failed(Exception):
     """The cluster could not go on. `paddock serve` exits with status 1."""
 
 
-def serve(config: Config, owner_fd: int | None) -> None:
+def serve(config: Resolved, owner_fd: int | None) -> None:
     """Run until asked to stop. `owner_fd` is a `Cluster`'s socket: it gets the URL, and its closing is a stop."""
     set_title(f"launcher {config.model}")
     open_log(config.log_dir, config.log_format)
@@ -48,7 +48,7 @@ def serve(config: Config, owner_fd: int | None) -> None:
     asyncio.new_event_loop().run_until_complete(_run(config, owner_fd))
 
 
-async def _run(config: Config, owner_fd: int | None) -> None:
+async def _run(config: Resolved, owner_fd: int | None) -> None:
     ports = Ports(config.host, config.port, config.metrics_port, read_certificate(config))
     makes_token = config.ray_address and TOKEN_VARIABLE not in os.environ  # Ray hands it to the agents.
     token = secrets.token_hex(32) if makes_token else read_token() if has_other_hosts(config) else ""
@@ -61,10 +61,10 @@ async def _run(config: Config, owner_fd: int | None) -> None:
 
     async def start() -> None:
         stage("download", f"{config.model}, unless it is already here")
-        files, texts, content = await asyncio.to_thread(_get_model, config, launcher.inventory)
+        found = await asyncio.to_thread(_get_model, config, launcher.inventory)
         if config.ray_address:
             await _place_on_ray(config, launcher, token)
-        launcher.start(files, texts, content)
+        launcher.start(*found)
         gc.freeze()
         await ready.wait()
         _announce(config, ports.url, owner_fd)
@@ -85,11 +85,9 @@ async def _run(config: Config, owner_fd: int | None) -> None:
     log.info("stopped")
 
 
-def _get_model(config: Config, inventory: Inventory) -> tuple[ModelFiles, ModelTexts, bytes]:
+def _get_model(config: Config, inventory: Inventory) -> tuple[Resolved, ModelSpec, LocalModel]:
     files = prepare_model(config, check_room=partial(check_own_host, inventory))
-    texts = read_texts(files.settings, files.folder, files.config, files.vocab_size, files.system_fingerprint)
-    is_shared = config.kvcache_storage_backend or has_other_hosts(config)
-    return files, texts, content_digest(files) if is_shared else b""
+    return files.settings, *describe_model(files)
 
 
 async def _place_on_ray(config: Config, launcher: FirstLauncher, token: str) -> None:

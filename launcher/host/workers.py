@@ -1,9 +1,9 @@
 """This host's workers and cache managers, with their spares and packed weights. The controller says which run."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from ipc.codec import decode, encode
 from ipc.errors import CaptureFailed
@@ -22,6 +22,20 @@ _SPARE_DELAY_S = 0.5  # Resumed requests get the cores before a new spare's impo
 _SPARE_RETRY_S = 5.0
 
 
+@dataclass
+class _Model:
+    settings: WorkerSettings
+    weights: dict[int, list[Memfd]] = field(default_factory=dict)  # packed, by number of ranks and then rank
+    draft_weights: Memfd | None = None
+
+    def weights_for(self, ranks: int) -> list[Memfd]:
+        if ranks not in self.weights:
+            self.weights[ranks] = [Memfd(f"weights-{rank}-of-{ranks}", 0) for rank in range(ranks)]
+        if self.settings.speculation and self.settings.speculation.draft and not self.draft_weights:
+            self.draft_weights = Memfd("weights-draft", 0)
+        return self.weights[ranks]
+
+
 class Workers:
     def __init__(
         self,
@@ -36,11 +50,10 @@ class Workers:
     ) -> None:
         self._config, self._inventory, self._processes = config, inventory, processes
         self._relay, self._on_loaded, self._on_death, self._on_line = relay, on_loaded, on_death, on_line
-        self.settings: WorkerSettings | None = None  # set before the first replica starts
+        self._models: dict[int, _Model] = {}  # by number
         self._named: dict[str, Process] = {}
         self._states: dict[str, ProcessState] = {}  # the dead ones in the order of their deaths
-        self._weights: dict[int, list[Memfd]] = {}  # by number of ranks, then rank
-        self._draft_weights: Memfd | None = None
+        self._lacks_graphs = False  # A worker could not capture them.
         self._used_devices: set[str] = set()
         self._spares_wanted = 0
         self._spares_wait_s = 0.0
@@ -60,30 +73,41 @@ class Workers:
         except OSError as error:
             self._note_failed_spare(f"could not be started: {error}")
 
-    def start_replica(self, plan: ReplicaPlan, start: int) -> None:
-        assert self.settings
-        ranks = len(plan.devices)
+    def add_model(self, number: int, settings: WorkerSettings) -> None:
+        self._models[number] = _Model(settings)
+
+    def keep_models(self, numbers: Collection[int], packed: Collection[int]) -> None:
+        """A host that is to keep no weights needs no spares either."""
+        known = {number: model for number, model in self._models.items() if number in numbers}
+        self._models = {number: each if number in packed else _Model(each.settings) for number, each in known.items()}
+        if self._states and not packed:
+            self._spares_wanted = 0
+            for spare in self._spares:
+                spare.kill()
+
+    def start_replica(self, plan: ReplicaPlan, start: int, number: int) -> None:
+        ranks, model = len(plan.devices), self._models[number]
+        settings = model.settings
+        if self._lacks_graphs and settings.graphs_optional:
+            settings = replace(settings, use_cudagraph=False)
         names = [worker_name(plan.name, rank) for rank in range(ranks)]
         self._spares_wanted = max(self._spares_wanted, ranks * self._config.spares)
         self._spares_wait_s = max(self._spares_wait_s, _SPARE_DELAY_S)  # A restart can fit between two ticks.
         with self._starting(names, start):
             group = create_group(ranks)
-            if ranks not in self._weights:
-                self._weights[ranks] = [Memfd(f"weights-{rank}-of-{ranks}", 0) for rank in range(ranks)]
-            if self._config.draft_model and not self._draft_weights:
-                self._draft_weights = Memfd("weights-draft", 0)
-            draft_weights = self._draft_weights.handle if self._draft_weights else None
+            weights = model.weights_for(ranks)
+            draft_weights = model.draft_weights.handle if model.draft_weights else None
             self._spawn_spares(ranks)
             for rank, (name, process) in enumerate(zip(names, self._spares, strict=False)):
                 self._named[name], process.group = process, group
                 process.take_name(name)
-                process.has_optional_graphs = self.settings.use_cudagraph and self.settings.graphs_optional
+                process.has_optional_graphs = settings.use_cudagraph and settings.graphs_optional
                 device = plan.devices[rank]
                 is_alone = device not in self._used_devices and self._inventory.slots(device) == 1
                 self._used_devices.add(device)
-                place = device, plan.cores[rank], self._weights[ranks][rank].handle, group.handle
+                place = device, plan.cores[rank], weights[rank].handle, group.handle
                 draft = draft_weights if runs_draft_model(plan.role, rank) else None
-                task = Assign(name, plan.name, rank, ranks, *place, self.settings, plan.threads[rank], is_alone, draft)
+                task = Assign(name, plan.name, rank, ranks, *place, settings, plan.threads[rank], is_alone, draft)
                 self.send(name, encode(task))
 
     def start_manager(self, name: str, start: int) -> None:
@@ -151,8 +175,7 @@ class Workers:
     def _without_graphs(self, process: Process, death: Death) -> Death:
         if not process.has_optional_graphs:
             return replace(death, cause=f"{death.cause}; --no-use-cudagraph serves without graphs")
-        assert self.settings
-        self.settings = replace(self.settings, use_cudagraph=False)
+        self._lacks_graphs = True
         return replace(death, drops_graphs=True)
 
     # Starting

@@ -169,7 +169,8 @@ def _counter(name: str, text: str, samples: Samples) -> Metric:
 
 
 def _filled(metric: Metric, suffix: str, samples: Samples) -> Metric:
-    for labels, value in samples:
+    """During an update a role has two cache managers on a host. A series may come only once, so the newer counts."""
+    for labels, value in {tuple(labels.items()): value for labels, value in samples}.items():
         if value is not None:
             metric.add_sample(metric.name + suffix, dict(labels), value)
     return metric

@@ -15,8 +15,10 @@ from launcher.monitor.snapshot import Snapshots
 from launcher.planning.plan import OWN_NODE
 from launcher.protocol.events import Answer, Counts, Event, Figures, Json, Query
 from launcher.protocol.mail import Address
+from launcher.protocol.models import ModelSpec, UpdateStatus
 from launcher.protocol.names import CONTROLLER, LAUNCHER
 from launcher.settings.config import Config
+from launcher.settings.updates import with_live_settings
 
 MAX_EVENTS = 100
 _CONTROLLER = Address(OWN_NODE, CONTROLLER)
@@ -29,11 +31,12 @@ class Monitor:
         read_clock: Callable[[], float],
         describe_hosts: Callable[[], list[HostView]],
         send: Callable[[Address, object], None],
+        read_update: Callable[[], UpdateStatus | None],
     ) -> None:
         """The clock is the controller's. The first of the hosts is this one."""
         self._read_clock, self._describe_hosts, self._send = read_clock, describe_hosts, send
-        self.weights: str | None = None  # once they have been found
-        self.quantization: str | None = None
+        self._config, self._read_update = config, read_update
+        self.model: ModelSpec | None = None  # once it has been found
         self.has_served = self.is_draining = False
         self._logbook = Logbook()
         logging.getLogger().addHandler(self._logbook)
@@ -108,7 +111,7 @@ class Monitor:
 
     def _snapshot(self) -> Json:
         snapshot = self._snapshots.take(self._describe_hosts(), self._read_clock())
-        controller = snapshot["controller"]
+        controller, model, update = snapshot["controller"], self.model, self._read_update()
         if controller["state"] == "ready" and _CONTROLLER not in self._polls.responsive:
             controller["state"] = "silent"  # So what the snapshot says of replicas and requests is out of date.
         lacks_front_end = any(each["state"] == "restarting" for each in snapshot["front_ends"])
@@ -117,8 +120,10 @@ class Monitor:
         return {
             "state": "degraded" if state == "ready" and not is_whole else state,
             **snapshot,
-            "weights": self.weights,
-            "quantization": self.quantization,
+            "model": with_live_settings(self._config, model.settings if model else {}).model_names[0],
+            "weights": model and model.weights,
+            "quantization": model and model.quantization,
+            "update": update and vars(update),
             "events": list(self._events),
         }
 

@@ -72,7 +72,6 @@ class Snapshots:
         lists, replicas = self._lists.describe(self.view, hosts, controllers_time), totals.by_subject["replica"]
         launcher = {"pid": os.getpid(), "node": hosts[0].name, "uptime_s": round(now - self._began, 1)}
         return {
-            "model": self._config.model_names[0],
             "version": VERSION,
             "time": round(time.time(), 3),
             "launcher": launcher | vars(hosts[0].report.launcher),
@@ -80,6 +79,7 @@ class Snapshots:
             "workers": [each | {n: replicas[each["replica"]][n] for n in _WORKER_COUNTS} for each in lists["workers"]],
             "replicas": [each | self._replica(each["name"], pools.get("device", [])) for each in lists["replicas"]],
             "missing_replicas": self.view.get("missing_replicas", 0),
+            "drained": self.view.get("drained", []),
             "restarts": totals.sum("replica", "restarts") + totals.sum("manager", "restarts"),
             "dropped_frames": totals.sum("cluster", "dropped_frames") + totals.sum("manager", "dropped_frames"),
             "dropped_log_lines": dropped_lines(),

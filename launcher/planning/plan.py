@@ -71,10 +71,13 @@ def lay_out(
     only_on: Collection[str] | None = None,
     reserved_names: Collection[str] = (),
 ) -> list[ReplicaPlan]:
-    """Give every rank a device and cores. A running replica keeps its devices, unless its host has gone.
+    """Give every rank a device and cores. A running replica keeps its devices, while its host offers them.
 
     With `only_on`, new replicas go to those hosts, and any that do not fit are left out instead of refused.
     """
+    running = [
+        plan for plan in running if plan.node in hosts and {*plan.devices} <= {*hosts[plan.node].inventory.devices}
+    ]
     plans: list[ReplicaPlan] = []
     for role, (count, _) in roles(config).items():
         plans += [plan for plan in running if plan.role == role and plan.node in hosts][:count]

@@ -3,11 +3,12 @@
 from dataclasses import field
 
 from ipc.codec import message
-from ipc.messages import DraftSettings, Loaded, PeerSettings
+from ipc.messages import Loaded, PeerSettings
 from launcher.devices.cards import Card
 from launcher.devices.inventory import Inventory
 from launcher.planning.plan import ReplicaPlan
 from launcher.protocol.events import Json
+from launcher.protocol.models import FIRST_MODEL, ModelSpec, UpdateStatus
 
 KILL_DEADLINE_S = 10.0
 
@@ -34,6 +35,7 @@ class HostJoined:
     workers: int = 0  # that it would like to run, if it joins late; 0 for one replica
     peers: PeerSettings | None = None  # None in a cluster of one host
     first_host_address: str = ""  # at which it reached the first host
+    name: str = ""  # of the first host, whose node is empty
 
 
 @message
@@ -43,10 +45,7 @@ class Govern:
     epoch: int  # No two controllers of a cluster have the same.
     now: float
     config: Json
-    may_shorten: bool
-    draft: DraftSettings | None
-    vocab_size: int
-    content: bytes  # the digest of the weights, if blocks are shared with a store or other hosts
+    model: ModelSpec  # that the flags describe. The record may name another.
     hosts: list[HostJoined]
     record: Record | None = None
     suspect: int = 0  # see `Recall`
@@ -81,7 +80,9 @@ class Health:
     has_served: bool
     is_recovering: bool  # It waits for answers by short deadlines, and needs a finer clock.
     unready: str | None  # why no new request can be served
+    model: ModelSpec  # that new requests are for
     max_model_len: int
+    update: UpdateStatus | None = None  # the latest
     fatal: str | None = None  # why the cluster cannot go on
     is_refusal: bool = False  # That is the fault of its settings.
 
@@ -113,6 +114,7 @@ class TakeCensus:
 class StartReplica:
     plan: ReplicaPlan
     start: int  # It names this start of these processes, and is never used again.
+    model: int = FIRST_MODEL
 
 
 @message
@@ -170,6 +172,7 @@ class Census:
     processes: list[ProcessState]
     front_ends: list[str]
     memory: FreeMemory
+    models: list[int] = field(default_factory=lambda: [FIRST_MODEL])  # that it has
 
 
 @message
@@ -190,3 +193,18 @@ class Restart:
 class Scale:
     id: int
     counts: dict[str, int]  # by role
+
+
+@message
+class Drain:
+    id: int
+    name: str
+
+
+@message
+class Undrain:
+    id: int
+    name: str
+
+
+ChangeRequest = Restart | Scale | Drain | Undrain

@@ -66,7 +66,7 @@ class Query:
     """Front end to first launcher."""
 
     id: int
-    topic: str  # snapshot, metrics, history or logs
+    topic: str  # snapshot, metrics, history, logs or weights
     arguments: Json = field(default_factory=dict)
 
 

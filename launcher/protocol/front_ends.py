@@ -7,6 +7,7 @@ from dataclasses import field
 from typing import Any
 
 from ipc.codec import message
+from launcher.protocol.models import FIRST_MODEL
 
 STARTING = "The cluster is starting."
 AWAITS_HOST = "The cluster is waiting for a host to join."
@@ -42,6 +43,7 @@ class Standing:
     has_served: bool = False
     unready: str | None = STARTING  # why a request that arrives now gets a 503
     is_draining: bool = False
+    model: int = FIRST_MODEL  # that new requests are for
     max_model_len: int | None = None  # if the pools have lowered it
     workers: int = 0  # of the cluster, for each host that serves clients
     front_ends: int = 1  # on this host, which share its memory
@@ -64,11 +66,12 @@ class ModelTexts:
     templates: dict[str, list[str]]  # each one's origin and text, by its name
     tool_call_parser: str | None
     media_domains: list[str]
+    number: int = FIRST_MODEL  # see `ModelSpec`
 
 
 @message
 class Serve:
-    """A front end's task. One that replaces another gets the model with it, and accepts no connection before that."""
+    """A front end's task. One that replaces another gets the models with it, and accepts no connection before that."""
 
     name: str
     listener: int  # a descriptor that it has inherited
@@ -79,7 +82,7 @@ class Serve:
     allowed_origins: list[str]
     traces_endpoint: str | None
     standing: Standing
-    model: ModelTexts | None
+    models: list[ModelTexts]
 
 
 @message
@@ -88,10 +91,18 @@ class Serving:
 
 
 @message
-class Unfit:
-    """Front end to launcher: the model's files cannot be used."""
+class ModelLoaded:
+    """Front end to launcher."""
 
-    reason: str
+    number: int
+    error: str | None = None  # why its files cannot be used
+
+
+@message
+class ForgetModel:
+    """Launcher to front end."""
+
+    number: int
 
 
 @message

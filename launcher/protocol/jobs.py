@@ -11,6 +11,7 @@ from typing import Literal
 from ipc.codec import message
 from ipc.pictures import Picture
 from ipc.sampling import Sampling, Token
+from launcher.protocol.models import FIRST_MODEL
 
 MAX_OPEN_JOBS = 4096  # running and waiting, over the whole cluster
 QUEUE_FULL = f"The queue is full, at {MAX_OPEN_JOBS} open choices: try again later."
@@ -31,6 +32,7 @@ class Job:
     request_id: str = ""  # `X-Request-Id`, for the log
     pictures: Sequence[Picture] = ()
     pixels: Sequence[bytes] = ()  # of each picture. They stay in the front end until a worker asks for them.
+    model: int = FIRST_MODEL  # for which it was prepared. No other may compute it.
     is_traced: bool = False  # Its front end wants each `Waypoint`.
 
     def for_choice(self, choice: int) -> "Job":

@@ -9,8 +9,9 @@ WORKER_MODULE, MANAGER_MODULE = "worker", "cache_manager"
 CONTROLLER_MODULE, FRONT_END_MODULE = "launcher.control", "launcher.frontend"
 
 
-def manager_name(role: str, node: str = "") -> str:
-    return on_node(f"cache-{role}", node)
+def manager_name(role: str, node: str = "", serial: int = 1) -> str:
+    """`serial` is its model's."""
+    return on_node(f"cache-{role}" if serial == 1 else f"cache-{role}-v{serial}", node)
 
 
 def front_end_name(index: int) -> str:

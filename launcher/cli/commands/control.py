@@ -1,6 +1,7 @@
 """The commands that look at a running cluster, or change it."""
 
 import json
+import sys
 import time
 from contextlib import suppress
 from typing import Annotated, Any
@@ -9,22 +10,23 @@ import typer
 
 from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, Json, Url, call_cluster, leave
 from launcher.client.calls import ClusterError
+from launcher.log.console import printable
 
 Count = Annotated[int | None, typer.Option(help="The new number of replicas.")]
-_CHANGE_TIMEOUT_S = 3600.0  # The launcher keeps the closer deadlines.
+CHANGE_TIMEOUT_S = 3600.0  # The launcher keeps the closer deadlines.
 
 
 def status(url: Url = DEFAULT_URL, as_json: Json = False) -> None:
     """Show a cluster's processes, load, cache and latest events. The exit status is 0 only if it is ready."""
     snapshot = call_cluster(url, "", None, READ_TIMEOUT_S)
-    _print_status(snapshot, as_json)
+    print_snapshot(snapshot, as_json)
     leave(0 if snapshot["state"] == "ready" else 1)
 
 
 def stop(url: Url = DEFAULT_URL) -> None:
     """Let open requests finish, then stop a cluster."""
     call_cluster(url, "/stop", {}, READ_TIMEOUT_S)
-    deadline = time.monotonic() + _CHANGE_TIMEOUT_S
+    deadline = time.monotonic() + CHANGE_TIMEOUT_S
     with suppress(ClusterError):
         while call_cluster(url, "", None, READ_TIMEOUT_S)["state"] == "draining":
             if time.monotonic() > deadline:
@@ -38,7 +40,10 @@ def restart(
     url: Url = DEFAULT_URL,
 ) -> None:
     """Replace replicas one at a time, with no failed request. This also brings back one that was given up."""
-    _print_status(call_cluster(url, "/restart", {"name": name}, _CHANGE_TIMEOUT_S), False)
+    snapshot = call_cluster(url, "/restart", {"name": name}, CHANGE_TIMEOUT_S)
+    print_snapshot(snapshot)
+    if warning := snapshot.get("warning"):
+        print(f"paddock: {printable(warning)}", file=sys.stderr)
 
 
 def scale(
@@ -46,10 +51,10 @@ def scale(
 ) -> None:
     """Change the number of replicas in a running cluster."""
     body = {"data_parallel_size": data_parallel_size, "prefill": prefill, "decode": decode}
-    _print_status(call_cluster(url, "/scale", body, _CHANGE_TIMEOUT_S), False)
+    print_snapshot(call_cluster(url, "/scale", body, CHANGE_TIMEOUT_S))
 
 
-def _print_status(snapshot: dict[str, Any], as_json: bool) -> None:
+def print_snapshot(snapshot: dict[str, Any], as_json: bool = False) -> None:
     if as_json or "events" not in snapshot:  # A launcher from before an upgrade lacks the tables' figures.
         print(json.dumps(snapshot, indent=2))
     else:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +13,8 @@ from launcher.settings.config import REPEATABLE, Config, flag, is_switch, make_c
 ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file of these settings. Flags win over it.")]
 
 
-def with_settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Each field of `Config` becomes a flag, which reaches the command in its `**flags`.
+def with_settings_as_flags(command: Callable[..., None], only: Container[str] | None = None) -> Callable[..., None]:
+    """Each field of `Config` becomes a flag, which reaches the command in its `**flags`. The help may show `only` some.
 
     Values go on as text, so that flags and files get the same checks.
     """
@@ -25,7 +25,8 @@ def with_settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
         names = f"{flag(name)}/{flag('no_' + name)}" if is_switch(name) else flag(name)
         shown = ("on" if field.default else "off") if is_switch(name) else field.default
         default = "" if field.default in (None, "", []) else f" Default: {shown}."
-        option = typer.Option(None, names, help=f"{field.description}{default}", metavar="VALUE", show_default=False)
+        text, is_hidden = f"{field.description}{default}", only is not None and name not in only
+        option = typer.Option(None, names, help=text, metavar="VALUE", show_default=False, hidden=is_hidden)
         kind = bool | None if is_switch(name) else list[str] | None if name in REPEATABLE else str | None
         own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind))
         command.__annotations__[name] = kind

@@ -36,7 +36,7 @@ class Adoption:
         if strays := [each for each in census.processes if each.is_alive and starts.get(each.name) != each.start]:
             self._kill(node, host, strays)
             return False
-        host.is_surveyed, host.memory = True, census.memory
+        host.is_surveyed, host.memory, host.models = True, census.memory, set(census.models)
         if not state.is_assembled:
             front_ends = (Address(node, name) for name in census.front_ends)
             state.awaited.update(each for each in front_ends if each not in state.front_ends)

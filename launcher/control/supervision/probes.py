@@ -22,17 +22,15 @@ def is_probe(lease: int) -> bool:
 
 
 class Probes:
-    def __init__(self, state: State, effects: Effects, vocab_size: int) -> None:
+    def __init__(self, state: State, effects: Effects) -> None:
         self._state, self._effects = state, effects
-        self._max_len = min(_PROMPT_TOKENS + _ANSWER_TOKENS, state.sizing.max_model_len)
-        # Special tokens are at a vocabulary's ends, so the prompt comes from its middle.
-        self._prompt = [vocab_size // 2] * max(self._max_len - _ANSWER_TOKENS, 1)
 
     def begin(self, replica: Replica) -> None:
-        lease = replica.probe = -self._state.new_id()
+        lease, (prompt, max_len) = -self._state.new_id(), self._request(replica)
+        replica.probe = lease
         self._effects.send(
             replica.manager.address,
-            Open(lease, replica.name, 0, b"probe", False, self._prompt, self._max_len, None, private=True, urgent=True),
+            Open(lease, replica.name, 0, b"probe", False, prompt, max_len, None, private=True, urgent=True),
         )
 
     def hear_manager(self, message: Filled | Preempt) -> None:
@@ -42,8 +40,8 @@ class Probes:
             self.end(replica)
             self.begin(replica)
         else:
-            prompt = self._prompt
-            place = Place(message.lease, prompt, len(prompt), self._max_len, [], Sampling(), message.blocks, 0, False)
+            prompt, max_len = self._request(replica)
+            place = Place(message.lease, prompt, len(prompt), max_len, [], Sampling(), message.blocks, 0, False)
             self._effects.send(replica.leader, place)
 
     def sift(self, replica: Replica, report: Report) -> tuple[Report, Progress | None]:
@@ -59,3 +57,9 @@ class Probes:
         if replica.probe:
             self._effects.send(replica.manager.address, End(replica.probe, False))
         replica.probe = 0
+
+    def _request(self, replica: Replica) -> tuple[list[int], int]:
+        """Special tokens are at a vocabulary's ends, so the prompt comes from its middle."""
+        model = self._state.models[replica.model]
+        max_len = min(_PROMPT_TOKENS + _ANSWER_TOKENS, model.sizing.max_model_len)
+        return [model.spec.vocab_size // 2] * max(max_len - _ANSWER_TOKENS, 1), max_len

@@ -1,4 +1,4 @@
-"""Keeps every ready cache manager told of the others' pools, so that any lease can be the source of any other.
+"""Keeps every ready cache manager told of the pools of its model, so that any lease can be the source of any other.
 
 A pool's memory lasts until its owner and all that map it have let go, so this also knows which places are busy.
 """
@@ -23,21 +23,22 @@ class Sharing:
         reader.closing = [each for each in reader.closing if each.plan.name not in reader.kept_pools]
         for name in [*(each.plan.name for each in reader.closing), *sorted(closed)]:
             self._effects.send(reader.address, ClosePools(name))
-        for owner in self._ready():
+        for owner in self._ready(reader.model):
             for pools in owner.pools.values():
                 self._introduce(pools, owner, reader)
 
     def open(self, owner: Manager, pools: Pools) -> None:
         if owner.pools.setdefault(pools.replica, pools) is pools:
-            for reader in self._ready():
+            for reader in self._ready(owner.model):
                 self._introduce(pools, owner, reader)
 
     def close(self, replica: Replica) -> None:
         replica.manager.pools.pop(replica.name, None)
-        for manager in self._ready():
+        for manager in self._ready(replica.model):
             self._effects.send(manager.address, ClosePools(replica.name))
         for manager in self._state.managers.values():
-            if manager.node == replica.node and (manager.is_listening or manager.phase is Phase.STOPPING):
+            may_have_it = manager.is_listening or manager.phase is Phase.STOPPING
+            if may_have_it and (manager.node, manager.model) == (replica.node, replica.model):
                 manager.closing.append(Closing(replica.plan, self._state.now + _CLOSE_DEADLINE_S))
 
     def closed(self, manager: Manager, replica: str) -> None:
@@ -62,5 +63,5 @@ class Sharing:
             address = address.replace(tcp_address(wildcard, 0)[:-1], tcp_address(reached_at, 0)[:-1])
         return address
 
-    def _ready(self) -> list[Manager]:
-        return [manager for manager in self._state.managers.values() if manager.phase is Phase.READY]
+    def _ready(self, model: int) -> list[Manager]:
+        return [each for each in self._state.managers.values() if each.phase is Phase.READY and each.model == model]

@@ -48,21 +48,21 @@ class StartUp:
         replica.plan, replica.stale = plan, False
         replica.loaded, replica.attached, replica.suspect = {}, set(), 0
         self._begin(replica, "replica", replica.name)
-        self._effects.tell_host(replica.node, StartReplica(plan, replica.start))
+        self._effects.tell_host(replica.node, StartReplica(plan, replica.start, replica.model))
 
     def size_pools(self) -> None:
         """A host's new cache managers get their tasks together, once all their replicas have loaded."""
         waiting = defaultdict(list)
         for replica in self._state.replicas.values():
             if not replica.manager.task and replica.manager.phase is Phase.LOADING and replica.phase in STARTING:
-                waiting[replica.node].append(replica)
-        for node, replicas in waiting.items():
+                waiting[replica.node, replica.model].append(replica)
+        for (node, model), replicas in waiting.items():
             if any(len(replica.loaded) < len(replica.plan.devices) for replica in replicas):
                 continue
             managers = dict.fromkeys(replica.manager for replica in replicas)
             reports = [(each.role, [each.loaded[name] for name in each.processes]) for each in replicas]
             try:
-                tasks = self._pool_tasks.make(node, reports)
+                tasks = self._pool_tasks.make(self._state.models[model], node, reports)
             except Refused as error:
                 if not self._state.has_served:
                     raise
@@ -75,7 +75,7 @@ class StartUp:
     def lead_manager(self, manager: Manager) -> None:
         if manager.phase is Phase.LOADING and manager.task:
             manager.phase = Phase.OPENING
-            self._effects.send(manager.address, self._pool_tasks.with_secrets(manager.task, manager.node))
+            self._effects.send(manager.address, self._pool_tasks.with_secrets(manager.task, manager))
             self._effects.send(manager.address, Survey(self._state.epoch))
 
     def lead_replica(self, replica: Replica) -> None:
@@ -90,7 +90,8 @@ class StartUp:
         elif replica.phase is Phase.PROBING and not replica.doubted:
             replica.phase = Phase.READY
             if replica.serving_since is None:
-                replica.serving_since = self._state.now
+                replica.serving_since, model = self._state.now, self._state.models[replica.model]
+                model.sizing = replace(model.sizing, is_final=self._state.has_served)
                 self._effects.note("ready", replica.name, f"{replica.name} is ready")
             self._router.set_ready(replica, True)
 

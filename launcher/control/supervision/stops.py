@@ -39,6 +39,9 @@ class Stops:
     def fail(self, unit: Unit, cause: str, kind: str, subject: str, last_lines: Sequence[str] = ()) -> None:
         self._effects.note(kind, subject, cause, logging.ERROR, "".join(f"\n    | {line}" for line in last_lines))
         unit.failure, self._state.first_cause = cause, self._state.first_cause or cause
+        # A worker that is killed from outside says nothing of its model, until it has spent its budget.
+        if unit.serving_since is None and kind != "hung" and "was killed by SIGKILL" not in cause:
+            self._doubt_update(unit, cause)
         if kind == "hung" and unit.serving_since is not None:  # It has served nobody while it hung.
             unit.serving_since += self._state.config.hang_timeout
         self.stop(unit, cause)
@@ -101,6 +104,10 @@ class Stops:
                 replica.failure = None  # The leases that could take the blame have gone, so the manager alone pays.
             elif replica.phase not in AT_REST:
                 self.stop(replica, reason)
+
+    def _doubt_update(self, unit: Unit, cause: str) -> None:
+        if (update := self._state.update) and unit.model == update.new and unit.name not in update.given_up:
+            self._state.fail_update(f"The new model did not start: {cause}.")
 
     def _seal(self, replica: Replica) -> None:
         self._probes.end(replica)

@@ -15,7 +15,7 @@ from launcher.control.supervision.sharing import Sharing
 from launcher.control.supervision.start_up import StartUp
 from launcher.control.supervision.stops import Stops
 from launcher.control.supervision.usage import note_usage
-from launcher.control.units import AT_REST, Exit, Manager, Phase, Replica
+from launcher.control.units import AT_REST, STARTING, Exit, Manager, Phase, Replica
 from launcher.planning.plan import ReplicaPlan
 from launcher.protocol.names import manager_name
 
@@ -23,32 +23,40 @@ _DRAIN_DEADLINE_S = 60.0  # A replica lets go within one step, unless it is hung
 
 
 class Supervisor:
-    def __init__(
-        self, state: State, effects: Effects, router: Router, orphans: Orphans, pool_tasks: PoolTasks, vocab_size: int
-    ) -> None:
+    def __init__(self, state: State, effects: Effects, router: Router, orphans: Orphans, pool_tasks: PoolTasks) -> None:
         self._state, self._effects, self._router, self._orphans = state, effects, router, orphans
-        self._probes, self._sharing = Probes(state, effects, vocab_size), Sharing(state, effects)
+        self._probes, self._sharing = Probes(state, effects), Sharing(state, effects)
         self.stops = Stops(state, effects, router, self._sharing, self._probes)
         self._start_up = StartUp(state, effects, router, orphans, self._sharing, self.stops, pool_tasks)
 
     # What is wanted
 
     def set_plan(self, plans: list[ReplicaPlan]) -> None:
-        managers, replicas = self._state.managers, self._state.replicas
+        replicas, model = self._state.replicas, self._state.next_model
         for replica in replicas.values():
             replica.wanted = None
         for plan in plans:
-            name, role, node, owner = plan.name, plan.role, plan.node, manager_name(plan.role, plan.node)
-            if owner not in managers:
-                managers[owner] = Manager(name=owner, role=role, node=node, budget=self._new_budget())
-            if name not in replicas:
-                manager, budget = managers[owner], self._new_budget()
-                replicas[name] = Replica(
-                    name=name, role=role, node=node, budget=budget, manager=manager, plan=plan, wanted=plan
+            if plan.name not in replicas:
+                replicas[plan.name] = Replica(
+                    name=plan.name,
+                    role=plan.role,
+                    node=plan.node,
+                    budget=self._new_budget(),
+                    model=model,
+                    manager=self._manager_for(plan, model),
+                    plan=plan,
+                    wanted=plan,
+                    wanted_model=model,
                 )
-            replica = replicas[name]
+            replica = replicas[plan.name]
             replica.wanted = plan
             replica.stale |= plan != replica.plan and replica.phase is not Phase.GIVEN_UP
+
+    def change_model(self, replica: Replica, model: int) -> None:
+        """It starts again on the same devices, under that model's cache manager."""
+        replica.wanted_model, replica.stale = model, replica.phase is not Phase.GIVEN_UP
+        if replica.phase in STARTING and replica.model != model:
+            self.stops.stop(replica, "its model is not wanted")
 
     def replace(self, replica: Replica) -> None:
         """Restart a replica when its turn comes, also one that was given up."""
@@ -57,6 +65,11 @@ class Supervisor:
                 unit.phase, unit.due = Phase.DOWN, 0.0
                 unit.budget.reset()
         replica.stale = replica.phase is not Phase.GIVEN_UP
+
+    def _manager_for(self, plan: ReplicaPlan, model: int) -> Manager:
+        name = manager_name(plan.role, plan.node, self._state.models[model].spec.serial)
+        manager = Manager(name=name, role=plan.role, node=plan.node, budget=self._new_budget(), model=model)
+        return self._state.managers.setdefault(name, manager)
 
     def _new_budget(self) -> RestartBudget:
         return RestartBudget(self._state.config.max_restarts)
@@ -99,6 +112,10 @@ class Supervisor:
             case Preempt() if message.lease not in self._state.leases:
                 self._orphans.note_preemption(message.lease)
                 return True
+            case KeyChanges() if (
+                replica := self._state.replicas.get(message.replica)
+            ) and replica.manager is not manager:
+                pass  # It has changed its model since.
             case Filled() | Preempt() | KeyChanges():
                 self._router.hear_manager(message)
             case Pools() | NoPools():
@@ -146,22 +163,24 @@ class Supervisor:
             state.fatal = f"Start-up failed: {state.first_cause}."
             return
         self._start_up.size_pools()
+        in_use = {replica.manager for replica in state.replicas.values()}
         for manager in list(state.managers.values()):
-            self._correct_manager(manager)
+            self._correct_manager(manager, has_replicas=manager in in_use)
         for replica in list(state.replicas.values()):
             self._correct_replica(replica)
+        may_recover = state.missing or state.is_updating
         if state.all_ready:
             state.has_served, state.first_cause = True, None
-        elif all(replica.phase is Phase.GIVEN_UP for replica in state.replicas.values()) and not state.missing:
+        elif all(replica.phase is Phase.GIVEN_UP for replica in state.replicas.values()) and not may_recover:
             state.fatal = f"No replica is left to serve. The first cause: {state.first_cause}."
 
-    def _correct_manager(self, manager: Manager) -> None:
+    def _correct_manager(self, manager: Manager, *, has_replicas: bool) -> None:
         state = self._state
-        if not manager.task and all(replica.manager is not manager for replica in state.replicas.values()):
-            # Its replicas left before they had loaded, so it would wait for a task for ever.
+        if not has_replicas:
             if not manager.alive:
                 del state.managers[manager.name]
-            elif manager.phase is not Phase.STOPPING:
+                state.exits.pop(manager.name, None)
+            elif manager.phase not in (Phase.STOPPING, Phase.GIVEN_UP):
                 self.stops.stop(manager, "it had no replica")
         elif manager.phase is Phase.DOWN and state.now >= manager.due:
             self._start_up.start_manager(manager)
@@ -176,11 +195,11 @@ class Supervisor:
             self._router.set_ready(replica, False)
         if replica.phase is Phase.DRAINING and (not replica.running or now > replica.due):
             self.stops.stop(replica, "was asked")
-        if replica.phase in AT_REST and replica.wanted is None:
+        if replica.phase in AT_REST and (replica.wanted is None or replica.wanted_model != replica.model):
             self._retire(replica)
         elif replica.phase is Phase.DOWN and manager.phase is Phase.GIVEN_UP:
             replica.phase, replica.stale, replica.failure = Phase.GIVEN_UP, False, manager.failure
-        elif replica.phase is Phase.DOWN and replica.wanted and now >= replica.due and self._has_devices(replica):
+        elif replica.phase is Phase.DOWN and replica.wanted and now >= replica.due and self._may_start(replica):
             self._start_up.start_replica(replica, replica.wanted)
         else:
             self._start_up.lead_replica(replica)
@@ -194,9 +213,25 @@ class Supervisor:
         is_late = state.now > replica.due + _DRAIN_DEADLINE_S
         if replica.leases and is_late and any(plan.places & replica.plan.places for plan in wanted):
             self._router.vacate(replica)
-        if not (replica.leases or replica.orphans or replica.alive or replica.manager.owes_survey):
+        if replica.leases or replica.orphans or replica.alive or replica.manager.owes_survey:
+            return
+        if replica.wanted:
+            self._hand_over(replica)
+        else:
             self._remove(replica)
             self._effects.note("left", replica.name, f"{replica.name} has left")
+
+    def _hand_over(self, replica: Replica) -> None:
+        """It takes no request for its new model until it has passed a probe."""
+        self._sharing.close(replica)
+        self._router.remove(replica)
+        replica.model, replica.manager = replica.wanted_model, self._manager_for(replica.plan, replica.wanted_model)
+        replica.phase, replica.due, replica.doubted = Phase.DOWN, 0.0, True
+        replica.budget.reset()
+        self._effects.note("replaced", replica.name, f"{replica.name} changes its model")
+
+    def _may_start(self, replica: Replica) -> bool:
+        return replica.model in self._state.hosts[replica.node].models and self._has_devices(replica)
 
     def _may_replace(self) -> bool:
         """One replica at a time."""

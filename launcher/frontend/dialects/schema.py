@@ -193,6 +193,14 @@ class RestartBody(JsonObject):
     name: str | None = Field(None, max_length=256)
 
 
+class DrainBody(JsonObject):
+    name: str = Field(min_length=1, max_length=256, description="A device, a host, or a replica.")
+
+
+class UpdateBody(JsonObject):
+    settings: dict[str, Any] = Field({}, description="The flags of `paddock update`, with underscores, and `model`.")
+
+
 class ScaleBody(JsonObject):
     data_parallel_size: int | None = Field(None, ge=0, le=MAX_WORKERS)
     prefill: int | None = Field(None, ge=0, le=MAX_WORKERS)

@@ -38,6 +38,10 @@ class Access:
             )
             raise ApiError(403, advice, code="admin_key_required")
 
+    def check_update(self, headers: Mapping[str, str], peer: str) -> None:
+        """An update makes the cluster read any folder or download any model, so loopback alone is not enough."""
+        self.check_control(headers, "")
+
     def _bears(self, headers: Mapping[str, str], *hashes: bytes | None) -> bool:
         scheme, _, credential = headers.get("authorization", "").partition(" ")
         sent = [credential if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

@@ -32,7 +32,7 @@ async def wait_until_gone(receive: Receive) -> None:
 class Preparation:
     def __init__(self, request: Request) -> None:
         self.claim = Claim()
-        self._request = request
+        self.request = request
         self._scope = anyio.CancelScope()
         self._watcher: asyncio.Task[None] | None = None
         self._error: ApiError | None = None
@@ -54,7 +54,11 @@ class Preparation:
         self._scope.cancel()
 
     async def read_body(self, limit: int, claim: Claim) -> bytearray:
-        request, body = self._request, bytearray()
+        """The request's state keeps the body until it is let go, so that it can be prepared for another model."""
+        request, body = self.request, bytearray()
+        kept: bytearray | None = request.scope["state"].get("body")
+        if kept:
+            return kept
         _check_size(int(request.headers.get("content-length", 0)), limit)
         try:
             with fail_after(BODY_DEADLINE_S):
@@ -69,11 +73,12 @@ class Preparation:
                     body += message["body"]
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {BODY_DEADLINE_S:.0f} seconds.") from None
+        request.state.body = body
         self._watcher = asyncio.create_task(self._watch_client())
         return body
 
     async def _watch_client(self) -> None:
-        await wait_until_gone(self._request.receive)
+        await wait_until_gone(self.request.receive)
         self.fail(client_left())
 
 

@@ -9,11 +9,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from launcher.frontend.deadlines import move_on_after
-from launcher.frontend.dialects.exchange import Formatter, StreamedRefusal, to_json
+from launcher.frontend.dialects.exchange import StreamedRefusal, to_json
 from launcher.frontend.dialects.paths import error_body
 from launcher.frontend.errors import ApiError
 from launcher.frontend.fields import Json
 from launcher.frontend.generation import Generation
+from launcher.frontend.http.answering import Answering
 from launcher.frontend.http.preparation import BODY_DEADLINE_S, body_was_read, client_left, wait_until_gone
 from launcher.frontend.http.request_id import end_with_error, reply_of
 from launcher.frontend.reply.choice import Delta
@@ -65,37 +66,35 @@ class ErrorResponse(Response):
 class AnswerResponse(Response):
     """Sends a generation. However that ends, its jobs end too."""
 
-    def __init__(self, generation: Generation, formatter: Formatter, open_generations: set[Generation]) -> None:
+    def __init__(self, answer: Answering, open_answers: set[Answering]) -> None:
         super().__init__()
-        self._generation = generation
-        self._formatter = formatter
-        self._open_generations = open_generations
+        self._answer, self._open_answers = answer, open_answers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._open_generations.add(generation := self._generation)
+        self._open_answers.add(answer := self._answer)
         sending = anyio.CancelScope()
         watcher = asyncio.create_task(_cancel_once_gone(receive, sending))
         try:
             with sending:
-                while not (generation.is_accepted or generation.ended):  # A refusal needs a status of its own.
-                    await _next_change(generation)
-                if generation.spec.stream and generation.is_accepted:
-                    await _Stream(generation, self._formatter).send_to(scope, send)
+                while not (answer.generation.is_accepted or answer.generation.ended):  # A refusal has its own status.
+                    await answer.next_change()
+                if answer.generation.spec.stream and answer.generation.is_accepted:
+                    await _Stream(answer).send_to(scope, send)
                 else:
                     await self._send_whole(scope, receive, send)
         finally:
             watcher.cancel()
-            generation.close(client_left())
-            self._open_generations.remove(generation)
+            answer.close(client_left())
+            self._open_answers.remove(answer)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._generation
-        while not generation.ended:
-            await _next_change(generation)
+        while not self._answer.generation.ended:
+            await self._answer.next_change()
+        generation = self._answer.generation
         if generation.error:
             await ErrorResponse(generation.error)(scope, receive, send)
             return
-        writes = _writes(self._formatter.whole(_in_order(generation), generation.usage()))
+        writes = _writes(self._answer.formatter.whole(_in_order(generation), generation.usage()))
         start, headers = bytearray(), [(b"content-type", b"application/json")]
         for data in writes:
             start += data
@@ -144,25 +143,24 @@ async def _send_each(send: Send, writes: Iterable[bytes]) -> None:
 class _Stream:
     """Server-sent events. One timer for the whole stream keeps it alive, so a token costs none."""
 
-    def __init__(self, generation: Generation, formatter: Formatter) -> None:
-        self._generation = generation
-        self._formatter = formatter
+    def __init__(self, answer: Answering) -> None:
+        self._answer = answer
         self._has_opened = False  # The opening waits for the first token, since clients time the first chunk.
         self._wrote_since_tick = False
         self._keep_alive_due = False
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_INTERVAL_S, self._tick)
 
     async def send_to(self, scope: Scope, send: Send) -> None:
-        generation = self._generation
+        answer = self._answer
         try:
             await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
-            while generation.deltas or not generation.ended:
-                if generation.deltas or self._keep_alive_due:
+            while answer.generation.deltas or not answer.generation.ended:
+                if answer.generation.deltas or self._keep_alive_due:
                     await _send_each(send, _writes(self._next_events()))
                 else:
-                    await _next_change(generation)
-            if generation.error:  # It counts by its error, and not by the 200 that began it.
-                end_with_error(reply_of(scope), generation.error)
+                    await answer.next_change()
+            if answer.generation.error:  # It counts by its error, and not by the 200 that began it.
+                end_with_error(reply_of(scope), answer.generation.error)
             await send({"type": "http.response.body", "body": self._last_events().encode()})
         finally:
             self._timer.cancel()
@@ -170,28 +168,26 @@ class _Stream:
     def _tick(self) -> None:
         if not self._wrote_since_tick:
             self._keep_alive_due = True
-            self._generation.changed.set()
+            self._answer.generation.changed.set()
         self._wrote_since_tick = False
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_INTERVAL_S, self._tick)
 
     def _next_events(self) -> Iterator[str]:
         if self._keep_alive_due:
             self._keep_alive_due = False
-            yield self._formatter.keep_alive()
-        while self._generation.deltas:
+            yield self._answer.formatter.keep_alive()
+        while self._answer.generation.deltas:
             self._wrote_since_tick = True
             if not self._has_opened:
                 self._has_opened = True
-                yield self._formatter.opening(self._generation.usage())
-            yield from self._formatter.events(delta := self._generation.deltas.popleft())
-            self._generation.sent(delta)
+                yield self._answer.formatter.opening(self._answer.generation.usage())
+            yield from self._answer.formatter.events(delta := self._answer.generation.deltas.popleft())
+            self._answer.generation.sent(delta)
 
     def _last_events(self) -> str:
-        error = self._generation.error
-        return self._formatter.failure(error) if error else self._formatter.ending(self._generation.usage())
-
-
-async def _next_change(generation: Generation) -> None:
-    """A job fails after --startup-timeout without a replica or a controller. It may wait its turn for longer."""
-    generation.changed.clear()
-    await generation.changed.wait()
+        error = self._answer.generation.error
+        return (
+            self._answer.formatter.failure(error)
+            if error
+            else self._answer.formatter.ending(self._answer.generation.usage())
+        )

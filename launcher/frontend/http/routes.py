@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,27 +19,27 @@ from launcher.frontend.dialects.completions.exchanges import ChatCompletion, Tex
 from launcher.frontend.dialects.exchange import ChatExchange, CountExchange, Formatter
 from launcher.frontend.dialects.paths import why_lacking
 from launcher.frontend.dialects.responses.exchange import CreateResponse
-from launcher.frontend.dialects.schema import RestartBody, ScaleBody, parse
 from launcher.frontend.dialects.tokenizer import Tokenize, detokenize
 from launcher.frontend.errors import ApiError, drop_frames, printable, unavailable
 from launcher.frontend.fields import Json
 from launcher.frontend.generation import Generation, held_bytes
 from launcher.frontend.http.access import Access
+from launcher.frontend.http.answering import Answering
 from launcher.frontend.http.intake import Intake
 from launcher.frontend.http.origins import with_origins
 from launcher.frontend.http.preparation import Preparation
 from launcher.frontend.http.request_id import reply_of, with_request_ids
 from launcher.frontend.http.responses import AnswerResponse, ErrorResponse, json_response
-from launcher.frontend.journals import new_id
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt.grammar.checker import GrammarChecker
 from launcher.frontend.prompt.media.prompt import Prompt
 from launcher.frontend.service import Service
 from launcher.frontend.spec import RequestSpec, check_model_name
-from launcher.protocol.control import Restart, Scale
 from launcher.protocol.front_ends import STARTING
 
 Handler = Callable[[Request], Awaitable[Response]]
+Prepare = Callable[[ServedModel, Preparation], Awaitable[tuple[RequestSpec, Formatter]]]
+T = TypeVar("T")
 Check = Callable[[Mapping[str, str], str], None]
 
 
@@ -49,13 +50,14 @@ class Routes:
         self._intake = Intake()
         self._grammars = GrammarChecker()
         self._preparations: set[Preparation] = set()
-        self._open_generations: set[Generation] = set()
+        self._open_answers: set[Answering] = set()
+        service.on_new_model = self._supersede
 
         table: list[tuple[str, str, Check | None, Handler]] = [
-            ("POST", "/v1/chat/completions", access.check_use, partial(self._chat, ChatCompletion)),
-            ("POST", "/v1/completions", access.check_use, self._complete),
-            ("POST", "/v1/responses", access.check_use, partial(self._chat, CreateResponse)),
-            ("POST", "/v1/messages", access.check_use, partial(self._chat, CreateMessage)),
+            ("POST", "/v1/chat/completions", access.check_use, self._chat(ChatCompletion)),
+            ("POST", "/v1/completions", access.check_use, partial(self._answer, self._read_completion)),
+            ("POST", "/v1/responses", access.check_use, self._chat(CreateResponse)),
+            ("POST", "/v1/messages", access.check_use, self._chat(CreateMessage)),
             ("POST", "/v1/messages/count_tokens", access.check_use, partial(self._count, CountTokens)),
             ("POST", "/tokenize", access.check_use, partial(self._count, Tokenize)),
             ("POST", "/detokenize", access.check_use, self._detokenize),
@@ -64,10 +66,6 @@ class Routes:
             ("GET", "/v1/models", access.check_use, self._list_models),
             ("GET", "/v1/models/{name:path}", access.check_use, self._get_model),
             ("GET", "/openapi.json", access.check_use, self._openapi),
-            ("GET", "/v1/cluster", access.check_use, self._cluster),
-            ("POST", "/v1/cluster/stop", access.check_control, self._stop),
-            ("POST", "/v1/cluster/restart", access.check_control, self._restart),
-            ("POST", "/v1/cluster/scale", access.check_control, self._scale),
         ]
         app = self._starlette = Starlette()
         app.router.redirect_slashes = False
@@ -81,9 +79,18 @@ class Routes:
         self._starlette.add_route(path, endpoint(path, check, handler), [method])
 
     def close(self, reason: str) -> None:
-        for request in self._preparations | self._open_generations:
+        for request in self._preparations | {answer.generation for answer in self._open_answers}:
             request.fail(ApiError(503, reason))
         self._grammars.close()
+
+    async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
+        """The body of a request that is not for the model."""
+        with self._preparing(request) as preparation:
+            return await self._intake.take(preparation, parse)
+
+    def _supersede(self) -> None:
+        for answer in self._open_answers:
+            answer.generation.supersede()
 
     def _model(self) -> ServedModel:
         if self._service.model is None:
@@ -110,28 +117,47 @@ class Routes:
         finally:
             self._preparations.remove(preparation)
 
-    async def _chat(self, dialect: type[ChatExchange], request: Request) -> Response:
-        model = self._admit(request)
-        with self._preparing(request) as preparation:
-            (exchange, chat), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
-            exchange.log_omissions(reply_of(request.scope).request_id)
+    async def _answer(self, prepare: Prepare, request: Request) -> Response:
+        """The one place where a request's jobs are submitted, whatever its dialect."""
 
-            async def check(prompt: Prompt) -> None:
-                await self._check(preparation, chat_spec(model, chat, prompt))
+        async def begin(was_accepted: bool) -> tuple[Generation, Formatter]:
+            model = None
+            while not model or model is not self._model():  # An update may change it meanwhile.
+                model = self._model()
+                with self._preparing(request) as preparation:
+                    spec, formatter = await prepare(model, preparation)
+            reply = reply_of(request.scope)
+            reply.reply_id = formatter.id
+            if reply.timeline:
+                reply.timeline.model = model.name
+            return Generation(self._service.journals, spec, model, reply, was_accepted=was_accepted), formatter
 
-            with exchange.in_own_terms():
-                spec = chat_spec(model, chat, await with_images(model, chat, lifted, check))
-                if not chat.images:
-                    await self._check(preparation, spec)
-        return await self._answer(request, model, spec, exchange.formatter(model, spec))
+        self._admit(request)
+        return AnswerResponse(Answering(*await begin(False), begin, request.scope["state"]), self._open_answers)
 
-    async def _complete(self, request: Request) -> Response:
-        model = self._admit(request)
-        with self._preparing(request) as preparation:
-            exchange, spec = await self._intake.take(preparation, partial(TextCompletion.read, model))
-            with exchange.in_own_terms():
+    async def _read_chat(
+        self, dialect: type[ChatExchange], model: ServedModel, preparation: Preparation
+    ) -> tuple[RequestSpec, Formatter]:
+        (exchange, chat), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
+        exchange.log_omissions(reply_of(preparation.request.scope).request_id)
+
+        async def check(prompt: Prompt) -> None:
+            await self._check(preparation, chat_spec(model, chat, prompt))
+
+        with exchange.in_own_terms():
+            spec = chat_spec(model, chat, await with_images(model, chat, lifted, check))
+            if not chat.images:
                 await self._check(preparation, spec)
-        return await self._answer(request, model, spec, exchange.formatter(model, spec))
+        return spec, exchange.formatter(model, spec)
+
+    async def _read_completion(self, model: ServedModel, preparation: Preparation) -> tuple[RequestSpec, Formatter]:
+        exchange, spec = await self._intake.take(preparation, partial(TextCompletion.read, model))
+        with exchange.in_own_terms():
+            await self._check(preparation, spec)
+        return spec, exchange.formatter(model, spec)
+
+    def _chat(self, dialect: type[ChatExchange]) -> Handler:
+        return partial(self._answer, partial(self._read_chat, dialect))
 
     async def _count(self, dialect: type[CountExchange], request: Request) -> Response:
         model = self._admit(request)
@@ -151,15 +177,6 @@ class Routes:
         preparation.claim.grow(held_bytes(spec))
         if spec.grammar:
             await self._grammars.check(spec.grammar)
-
-    async def _answer(self, request: Request, model: ServedModel, spec: RequestSpec, formatter: Formatter) -> Response:
-        """The one place where a request's jobs are submitted, whatever its dialect."""
-        reply = reply_of(request.scope)
-        reply.reply_id = formatter.id
-        if reply.timeline:
-            reply.timeline.model = model.name
-        generation = Generation(self._service.journals, spec, model.vocabulary, reply)
-        return AnswerResponse(generation, formatter, self._open_generations)
 
     async def _ping(self, request: Request) -> Response:
         return json_response({})
@@ -191,26 +208,6 @@ class Routes:
         from launcher.frontend.http.openapi.document import describe_api  # It imports routes that are added to these.
 
         return json_response(await asyncio.to_thread(describe_api, self._model()))
-
-    async def _cluster(self, request: Request) -> Response:
-        return json_response(await self._service.query("snapshot"))
-
-    async def _stop(self, request: Request) -> Response:
-        await self._service.stop()
-        return json_response({})
-
-    async def _restart(self, request: Request) -> Response:
-        with self._preparing(request) as preparation:
-            body = await self._intake.take(preparation, lambda data: parse(RestartBody, data or b"{}"))
-        await self._service.change(Restart(new_id(), body.name))
-        return await self._cluster(request)
-
-    async def _scale(self, request: Request) -> Response:
-        with self._preparing(request) as preparation:
-            body = await self._intake.take(preparation, partial(parse, ScaleBody))
-        given = {"mixed": body.data_parallel_size, "prefill": body.prefill, "decode": body.decode}
-        await self._service.change(Scale(new_id(), {role: n for role, n in given.items() if n is not None}))
-        return await self._cluster(request)
 
 
 def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:

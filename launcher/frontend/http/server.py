@@ -18,6 +18,7 @@ from uvicorn.server import ServerState
 from launcher.frontend.heap import map_large_allocations
 from launcher.frontend.http.access import Access
 from launcher.frontend.http.connection import HEAD_DEADLINE_S, Connection
+from launcher.frontend.http.control import ControlRoutes
 from launcher.frontend.http.routes import Routes
 from launcher.frontend.http.views import Views
 from launcher.frontend.service import Service
@@ -54,6 +55,7 @@ class ApiServer:
             self._apps[listener] = collector.watch(self._routes.app)
         views = Views(service)
         views.add_to(self._routes, access)
+        ControlRoutes(service, self._routes).add_to(access)
         if metrics_listener:
             self._apps[metrics_listener] = views.metrics_app()
         self._state = ServerState()

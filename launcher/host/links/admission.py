@@ -3,12 +3,12 @@
 import itertools
 import re
 from collections.abc import Container
-from dataclasses import replace
 
 from cache_manager.keys import digest
 from ipc.codec import encode
 from ipc.errors import Refused
 from ipc.messages import WorkerSettings
+from launcher.model.versions import texts_digest
 from launcher.protocol.front_ends import ModelTexts
 from launcher.protocol.hosts import Offer
 from launcher.settings.config import Config, roles
@@ -23,8 +23,8 @@ _FIRST_HOSTS_OWN = {
 def cluster_digest(config: Config, settings: WorkerSettings, texts: ModelTexts, content: bytes) -> bytes:
     """Of all that other hosts' processes were started with."""
     draft = settings.speculation.draft if settings.speculation else None
-    flags, files = config.model_dump(exclude=_FIRST_HOSTS_OWN), replace(texts, folder="", system_fingerprint="")
-    return digest(encode(flags), encode(files), content, draft.content if draft else b"")
+    flags = config.model_dump(exclude=_FIRST_HOSTS_OWN)
+    return digest(encode(flags), texts_digest(texts), content, draft.content if draft else b"")
 
 
 def check_offer(offer: Offer, config: Config, settings: WorkerSettings, content: bytes) -> None:

@@ -59,7 +59,7 @@ class Roster:
     def __init__(self, config: Config, inventory: Inventory, listener: Listener) -> None:
         self._config, self._listener = config, listener
         self.own_name = socket.gethostname()
-        self._own = HostJoined(OWN_NODE, secrets.token_hex(16), inventory)
+        self._own = HostJoined(OWN_NODE, secrets.token_hex(16), inventory, name=self.own_name)
         self.hosts: dict[str, RemoteHost] = {}  # by node
         self.gate: Gate | None = None
         self._joined: dict[bytes, RemoteHost] = {}  # by connection
@@ -94,8 +94,10 @@ class Roster:
         return gate
 
     def open(self, config: Config, settings: WorkerSettings, texts: ModelTexts, content: bytes) -> None:
+        """Call it again when another model is served. The cluster stays the same, and so does its digest."""
         if self.gate:
-            cluster, flags = cluster_digest(config, settings, texts, content), config.model_dump(exclude={"api_key"})
+            cluster = self._welcome.cluster if self._welcome else cluster_digest(config, settings, texts, content)
+            flags = config.model_dump(exclude={"api_key"})
             self._welcome, self._content = Welcome(self._own.launcher, cluster, flags, settings, texts), content
 
     def tick(self, elapsed_s: float, record: Record | None) -> None:
@@ -167,7 +169,8 @@ class Roster:
         elif isinstance(message, Join):
             gate.send(connection, self._welcome)
         elif isinstance(message, Offer):
-            check_offer(message, self._config, self._welcome.settings, self._content)
+            if not message.node:  # Otherwise it was checked when it first joined, and the model may have changed since.
+                check_offer(message, self._config, self._welcome.settings, self._content)
             self._admit(gate, connection, message)
         else:
             gate.send(connection, Dismiss(RETRY, "the launcher has given this host up as lost"))

@@ -1,0 +1,150 @@
+"""Replaces one model with another, a replica at a time. To roll back is to do the same the other way.
+
+New requests go to the new model once half of the replicas have it, so no fewer than about half are ever in use. An answer
+ends on the model that began it, so the last old replica waits until the old model has no request left.
+"""
+
+import logging
+from dataclasses import replace
+
+from launcher.control.effects import Effects
+from launcher.control.state import ModelState, State, Update
+from launcher.control.supervision.supervisor import Supervisor
+from launcher.control.units import Phase, Replica
+from launcher.planning.plan import in_order
+from launcher.protocol.control import Expel
+from launcher.protocol.models import (
+    DONE,
+    FAILED,
+    FETCHING,
+    ROLLING,
+    ROLLING_BACK,
+    KeepModels,
+    ModelFetched,
+    ModelSpec,
+    UpdateStatus,
+)
+
+
+class Rollout:
+    def __init__(self, state: State, effects: Effects, supervisor: Supervisor) -> None:
+        self._state, self._effects, self._supervisor = state, effects, supervisor
+
+    def begin(self, spec: ModelSpec) -> None:
+        state = self._state
+        if state.is_updating or (state.update and state.update.new == spec.number):
+            return
+        state.models[spec.number] = ModelState.of(spec, state.config)
+        given_up = [name for name, replica in state.replicas.items() if replica.phase is Phase.GIVEN_UP]
+        name = str(spec.settings["model"])
+        state.update = Update(name, state.serving, spec.number, FETCHING, self._next_due(), given_up)
+        self._effects.note("updating", "cluster", f"updating to {name}, with the weights {spec.weights}")
+
+    def hear(self, node: str, fetched: ModelFetched) -> None:
+        state, update = self._state, self._state.update
+        if not fetched.error:
+            state.hosts[node].models.add(fetched.number)
+        elif update and fetched.number == update.new and update.state in (FETCHING, ROLLING):
+            state.fail_update(f"{f'Host {node}' if node else 'The first host'} cannot get it. {fetched.error}")
+        elif fetched.number == state.serving:
+            self._effects.report(Expel(node, f"it cannot get the cluster's model. {fetched.error}"))
+
+    def advance(self) -> None:
+        state = self._state
+        if state.is_updating and not state.is_recovering:
+            self._check()
+            self._step()
+        self._forget_unused()
+        self._tell_hosts()
+
+    def describe(self) -> UpdateStatus | None:
+        if not (update := self._state.update):
+            return None
+        replicas = [replica for replica in self._state.replicas.values() if replica.wanted]
+        replaced = sum(each.model == update.new and each.serving_since is not None for each in replicas)
+        return UpdateStatus(update.new, update.name, update.state, replaced, len(replicas), update.error)
+
+    def _check(self) -> None:
+        state, update = self._state, self._update
+        if update.state == ROLLING_BACK:
+            return
+        for replica in state.replicas.values():
+            if replica.model == update.new and replica.phase is Phase.GIVEN_UP and replica.name not in update.given_up:
+                state.fail_update(f"{replica.name} did not start: {replica.failure}.")
+        if state.now > update.due:
+            what = "Not every host had it" if update.state == FETCHING else "The next replica was not replaced"
+            state.fail_update(f"{what} within --startup-timeout ({state.config.startup_timeout:g} s).")
+        if self._update.error:
+            self._set(state=ROLLING_BACK)
+            self._effects.note("rolling_back", "cluster", f"the update has failed. {self._update.error}", logging.ERROR)
+        elif update.state == FETCHING and all(update.new in host.models for host in state.hosts.values()):
+            self._set(state=ROLLING, due=self._next_due())
+
+    def _step(self) -> None:
+        state, update = self._state, self._update
+        if update.state == FETCHING:
+            return
+        source, target = (update.old, update.new) if update.state == ROLLING else (update.new, update.old)
+        remaining = self._in_turn([each for each in state.replicas.values() if each.wanted_model == source])
+        ready = sum(each.model == target and each.takes_requests for each in state.replicas.values())
+        if len(remaining) <= max(ready, 1):
+            state.serving = target
+        if not remaining:
+            if not state.is_changing:
+                self._finish()
+        elif self._may_replace(remaining[0], is_last=len(remaining) == 1):
+            self._supervisor.change_model(remaining[0], target)
+            self._set(due=self._next_due())
+
+    def _in_turn(self, replicas: list[Replica]) -> list[Replica]:
+        """Those that do not serve go first. The roles take turns, so that each model has both for as long as can be."""
+        by_name = {replica.name: replica for replica in replicas}
+        plans = in_order(replica.wanted for replica in replicas if replica.wanted)
+        turns = {plan.name: -sum(later.role == plan.role for later in plans[i:]) for i, plan in enumerate(plans)}
+        return sorted(map(by_name.__getitem__, turns), key=lambda each: (each.takes_requests, turns[each.name]))
+
+    def _may_replace(self, replica: Replica, *, is_last: bool) -> bool:
+        state = self._state
+        if is_last and replica.phase is not Phase.GIVEN_UP:
+            has_requests = any(journal.job.model == replica.wanted_model for journal in state.journals.values())
+            if has_requests or state.awaited:
+                return False
+        return not (replica.takes_requests and state.is_changing)
+
+    def _finish(self) -> None:
+        update = self._update
+        if update.state == ROLLING:
+            self._set(state=DONE)
+            self._effects.note("updated", "cluster", f"updated to {update.name}")
+        else:
+            self._set(state=FAILED)
+            self._effects.note("rolled_back", "cluster", "the old model serves again", logging.WARNING)
+
+    def _forget_unused(self) -> None:
+        state = self._state
+        if not state.is_updating and len(state.models) > 1:
+            used = {state.serving, *(unit.model for unit in state.units)}
+            state.models = {number: model for number, model in state.models.items() if number in used}
+
+    def _tell_hosts(self) -> None:
+        """Packed weights stay on a host while it has replicas, so that a roll-back needs no file."""
+        state = self._state
+        specs, in_use = [model.spec for model in state.models.values()], {unit.node for unit in state.units}
+        for node, host in state.hosts.items():
+            order = KeepModels(specs, list(state.models) if node in in_use else [])
+            if host.is_surveyed and order != host.told_to_keep:
+                host.told_to_keep = order
+                host.models.intersection_update(state.models)
+                self._effects.tell_host(node, order)
+
+    @property
+    def _update(self) -> Update:
+        assert self._state.update
+        return self._state.update
+
+    def _set(self, *, state: str | None = None, due: float | None = None) -> None:
+        update = self._update
+        self._state.update = replace(update, state=state or update.state, due=due or update.due)
+
+    def _next_due(self) -> float:
+        return self._state.now + self._state.config.startup_timeout

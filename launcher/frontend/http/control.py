@@ -1,0 +1,62 @@
+"""The routes that show a cluster, and change it."""
+
+import json
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from launcher.frontend.dialects.schema import DrainBody, RestartBody, ScaleBody, UpdateBody, parse
+from launcher.frontend.http.access import Access
+from launcher.frontend.http.responses import json_response
+from launcher.frontend.http.routes import Routes
+from launcher.frontend.journals import new_id
+from launcher.frontend.service import Service
+from launcher.protocol.control import Drain, Restart, Scale, Undrain
+
+_KEPT_WEIGHTS = "The weights have changed on disk, but a restart keeps the old ones: `paddock update` loads the new."
+
+
+class ControlRoutes:
+    def __init__(self, service: Service, routes: Routes) -> None:
+        self._service, self._routes = service, routes
+
+    def add_to(self, access: Access) -> None:
+        add = self._routes.add
+        add("GET", "/v1/cluster", access.check_use, self._cluster)
+        add("POST", "/v1/cluster/stop", access.check_control, self._stop)
+        add("POST", "/v1/cluster/restart", access.check_control, self._restart)
+        add("POST", "/v1/cluster/scale", access.check_control, self._scale)
+        add("POST", "/v1/cluster/drain", access.check_control, partial(self._drain, Drain))
+        add("POST", "/v1/cluster/undrain", access.check_control, partial(self._drain, Undrain))
+        add("POST", "/v1/cluster/update", access.check_update, self._update)
+
+    async def _cluster(self, request: Request) -> Response:
+        return json_response(await self._service.query("snapshot"))
+
+    async def _stop(self, request: Request) -> Response:
+        await self._service.stop()
+        return json_response({})
+
+    async def _restart(self, request: Request) -> Response:
+        body = await self._routes.read(request, lambda data: parse(RestartBody, data or b"{}"))
+        await self._service.change(Restart(new_id(), body.name))
+        warning = {"warning": _KEPT_WEIGHTS} if (await self._service.query("weights"))["have_changed"] else {}
+        return json_response(await self._service.query("snapshot") | warning)
+
+    async def _scale(self, request: Request) -> Response:
+        body = await self._routes.read(request, partial(parse, ScaleBody))
+        given = {"mixed": body.data_parallel_size, "prefill": body.prefill, "decode": body.decode}
+        await self._service.change(Scale(new_id(), {role: n for role, n in given.items() if n is not None}))
+        return await self._cluster(request)
+
+    async def _drain(self, kind: type[Drain | Undrain], request: Request) -> Response:
+        body = await self._routes.read(request, partial(parse, DrainBody))
+        await self._service.change(kind(new_id(), body.name))
+        return await self._cluster(request)
+
+    async def _update(self, request: Request) -> Response:
+        body = await self._routes.read(request, lambda data: parse(UpdateBody, data or b"{}"))
+        # As text, like flags: no number is then too large to be sent on, and refused by its setting's own check.
+        settings = json.loads(json.dumps(body.settings), parse_int=str)
+        return json_response(await self._service.update(settings))

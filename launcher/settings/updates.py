@@ -1,0 +1,58 @@
+"""Which settings `paddock update` can change, and what the cluster's settings are after it."""
+
+from typing import Any, TypeVar
+
+from ipc.errors import Refused
+from launcher.settings.config import COUNT_SETTINGS, Config, flag, make_config
+from launcher.settings.rules import Resolved, resolve
+
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+LIVE_SETTINGS = {
+    *("model", "revision", "served_model_name", "quantization", "chat_template", "tool_call_parser"),
+    *("max_num_seqs", "max_model_len", "max_num_batched_tokens", "use_cudagraph", "speculative_config"),
+    *("gpu_memory_utilization", "num_gpu_blocks_override", "enable_prefix_caching", "swap_space", "num_cpu_blocks"),
+    "min_remote_prefill_tokens",
+}
+_NAME_CODE = ("runner", "kvcache_storage_backend")
+
+
+def with_live_settings(config: AnyConfig, settings: dict[str, Any]) -> AnyConfig:
+    checked = Config.model_validate({"model": config.model} | settings)
+    return config.model_copy(update={name: getattr(checked, name) for name in settings})
+
+
+def plan_update(
+    started: Resolved, earlier: dict[str, Any], current: Config, asked: dict[str, Any]
+) -> tuple[Resolved, dict[str, Any]]:
+    """The new settings, and all that updates have now given. `earlier` is what the last ones gave. Raises `Refused`.
+
+    What was left open at the start is chosen again, since it may depend on the model.
+    """
+    flags = {name: getattr(started, name) for name in Config.model_fields}
+    flags = {name: value for name, value in flags.items() if name == "device" or not started.is_default(name)}
+    asked = {name: None if _asks_for_default(name, value) else value for name, value in asked.items()}
+    wanted = make_config({"model": current.model} | _without_nulls(asked))
+    for name in asked.keys() - LIVE_SETTINGS:
+        if getattr(wanted, name, None) not in (getattr(started, name, ()), "auto"):
+            raise Refused(f"{flag(name)} cannot change while the cluster runs{_advice(name)}.")
+    given = earlier | {name: value for name, value in asked.items() if name in LIVE_SETTINGS}
+    if wanted.model != current.model and "revision" not in asked:
+        given["revision"] = None
+    is_named_by_model = current.model_names[0] == current.model
+    names = wanted.served_model_name or ([wanted.model] if is_named_by_model else [])
+    given["served_model_name"] = list(dict.fromkeys([*names, *current.model_names]))  # The old names stay, as aliases.
+    return resolve(make_config(_without_nulls(flags | given))), given
+
+
+def _asks_for_default(name: str, value: object) -> bool:
+    return name in LIVE_SETTINGS - {"model", "served_model_name"} and str(value).lower() == "none"
+
+
+def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _advice(name: str) -> str:
+    if name in COUNT_SETTINGS.values():
+        return " this way: use `paddock scale`"
+    return f"{', as it names code to run' if name in _NAME_CODE else ''}: stop it, and start it with the new value"
