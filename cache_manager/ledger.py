@@ -1,8 +1,8 @@
 """The ledger: which lease holds which block, and where a new lease's KV comes from. It does no I/O.
 
 A block is held by every lease that has it and every transfer that touches it, and is reused only when all have let
-go. Leases are served in order of priority, growth before admission; when growth finds no block, the last in that
-order is preempted. So the first always finishes.
+go. Growth comes before admission, and when it finds no block, the last in `Precedence` is preempted. So some lease always
+goes on. A lease that waits has another preempted only if that one has more than its share.
 """
 
 from bisect import insort
@@ -11,6 +11,7 @@ from itertools import takewhile
 
 from cache_manager.block_index import BlockIndex
 from cache_manager.keys import chain
+from cache_manager.precedence import Precedence
 from cache_manager.records import Allocation, Move, PoolAccount
 from cache_manager.stores.protocol import BlockRun
 from cache_manager.tier_counts import TierCounts
@@ -122,10 +123,10 @@ class Ledger:
             self._enrol(lease)
             self._report_filled(lease, source.count)
         else:
-            insort(lease.pool.waiting, lease, key=lambda waiting: waiting.opened.priority)
+            insort(lease.pool.waiting, lease, key=lambda waiting: waiting.opened.arrival)
 
     def _admit_all(self, pool: PoolAccount) -> None:
-        for lease in list(pool.waiting):
+        for lease in Precedence(pool).waiting() if len(pool.waiting) > 1 else list(pool.waiting):
             origins, count = self._find(lease)
             if self._is_coming(lease, len(origins)):
                 continue
@@ -139,8 +140,7 @@ class Ledger:
                 needed -= origins.pop().block not in pool.index.holds
                 count = len(origins) * self.block_size
             if needed > pool.index.available:
-                if lease.opened.urgent:
-                    self._make_room(pool)
+                self._make_room(pool, None if lease.opened.urgent else lease, needed)
                 return
             pool.waiting.remove(lease)
             self._admit(lease, origins, shared, count, total)
@@ -174,7 +174,7 @@ class Ledger:
         if block >= len(lease.keys):
             return False
         key = lease.keys[block]
-        if lease.opened.source is None and key in lease.pool.promised:
+        if lease.opened.source is None and lease.promise(key) in lease.pool.promised:
             return True
         return any(key in move.spills and not move.stuck for move in self.moves.values())
 
@@ -209,7 +209,7 @@ class Ledger:
     def _enrol(self, lease: Allocation) -> None:
         lease.pool.admitted.add(lease)
         lease.promised = set(lease.keys)
-        lease.pool.promised.update(lease.promised)
+        lease.pool.promised.update(map(lease.promise, lease.promised))
 
     def _feed(self, lease: Allocation, source: Source) -> None:
         move = Move(lease, fills=True)
@@ -227,7 +227,7 @@ class Ledger:
     # Growth and preemption
 
     def _grow_all(self, pool: PoolAccount) -> bool:
-        for lease in sorted(pool.growing, key=lambda growing: growing.opened.priority):
+        for lease in sorted(pool.growing, key=lambda growing: growing.opened.arrival):
             missing = pool.growing[lease] - len(lease.blocks)
             if missing > pool.index.available:
                 self._make_room(pool)
@@ -249,10 +249,13 @@ class Ledger:
 
         self._start(move, grant)
 
-    def _make_room(self, pool: PoolAccount) -> None:
+    def _make_room(self, pool: PoolAccount, waiting: Allocation | None = None, needed: int = 0) -> None:
+        """For a lease that is `waiting`, only at the cost of one that owes it room."""
         moving = any(index is pool.index for move in self.moves.values() if not move.stuck for index, _ in move.held)
-        if pool.admitted and not moving and not any(lease.preempted for lease in pool.admitted):
-            self._preempt(max(pool.admitted, key=lambda lease: (lease.opened.priority, lease.id)))
+        if not moving and not any(lease.preempted for lease in pool.admitted):
+            order = Precedence(pool)
+            if lease := order.owing(waiting, needed) if waiting else order.last(pool.admitted):
+                self._preempt(lease)
 
     def _preempt(self, lease: Allocation) -> None:
         lease.preempted = True
@@ -291,10 +294,10 @@ class Ledger:
 
     def _withdraw_promises(self, lease: Allocation, keys: set[bytes]) -> None:
         lease.promised -= keys
-        for key in keys:
-            lease.pool.promised[key] -= 1
-            if not lease.pool.promised[key]:
-                del lease.pool.promised[key]
+        for promise in map(lease.promise, keys):
+            lease.pool.promised[promise] -= 1
+            if not lease.pool.promised[promise]:
+                del lease.pool.promised[promise]
 
     # Moves
 

@@ -8,6 +8,8 @@ from cache_manager.block_index import BlockIndex
 from cache_manager.transfer import Transfer
 from ipc.leases import HeldLease, Open
 
+Promise = tuple[bytes, str, int]
+
 
 @dataclass(eq=False)
 class Allocation:
@@ -26,6 +28,14 @@ class Allocation:
     @property
     def id(self) -> int:
         return self.opened.lease
+
+    @property
+    def may_give_way(self) -> bool:
+        return self.published >= self.opened.blocks_owed
+
+    def promise(self, key: bytes) -> Promise:
+        """Another tenant's prompt, or a less urgent one, may not be computed for long. So none waits for those."""
+        return key, self.opened.owner.tenant, self.opened.owner.priority
 
     def describe(self, block_size: int, *, is_filling: bool) -> HeldLease:
         opened, key_of = self.opened, self.pool.index.key_of
@@ -46,10 +56,10 @@ class Allocation:
 @dataclass(eq=False)
 class PoolAccount:
     index: BlockIndex
-    waiting: list[Allocation] = field(default_factory=list)  # by priority
+    waiting: list[Allocation] = field(default_factory=list)  # by arrival
     admitted: set[Allocation] = field(default_factory=set)
     growing: dict[Allocation, int] = field(default_factory=dict)
-    promised: Counter[bytes] = field(default_factory=Counter)  # keys that admitted leases are about to compute
+    promised: Counter[Promise] = field(default_factory=Counter)  # keys that admitted leases are about to compute
 
 
 @dataclass(eq=False)

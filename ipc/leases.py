@@ -31,12 +31,22 @@ class Source:
 
 
 @message
+class Owner:
+    """Whose a lease is. Cache managers share out blocks by it, and workers the tokens of a step."""
+
+    tenant: str = ""
+    weight: float = 1.0
+    request: int = 0  # the same for all its choices
+    priority: int = 0  # among its tenant's, lower first
+
+
+@message
 class Open:
     """Controller to cache manager. A source on the same replica is taken over whole, and must have no writer."""
 
     lease: int
     replica: str
-    priority: int  # Lower is served first and preempted last.
+    arrival: int  # Among equals, lower is served first and preempted last.
     root: bytes
     salted: bool
     tokens: list[int]
@@ -47,6 +57,8 @@ class Open:
     lends: bool = False  # It only holds what its pool has of the prefix, as another lease's source. It never waits.
     urgent: bool = False  # If the pool is full, another lease is preempted for it.
     job: int = 0  # by which a later controller finds the lease again
+    owner: Owner = field(default_factory=Owner)
+    blocks_owed: int = 0  # Until it has so many full blocks, it gives way to no lease that waits.
 
 
 @message
@@ -81,6 +93,7 @@ class Place:
     computed: int
     suspect: bool  # It may be what killed a worker: it runs in steps of its own until it has a token.
     pictures: list[Picture] = field(default_factory=list)  # in the prompt's order
+    owner: Owner = field(default_factory=Owner)
 
 
 @message

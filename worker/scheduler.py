@@ -1,5 +1,6 @@
 """Chooses what each step computes. It runs in a replica's rank 0, does no I/O, and knows no phases or roles."""
 
+import math
 from array import array
 from collections.abc import Collection, Iterable
 
@@ -12,6 +13,7 @@ from ipc.sampling import Token
 from worker.bans import bans_of
 from worker.choosing import after_token, draw_of, edits_of
 from worker.embedding_cache import EmbeddingCache
+from worker.prompt_order import by_tenant, in_turn
 from worker.sequence import Chunk, HeldPicture, Sequence
 
 MAX_HELD_PICTURES = 4  # on their way, as pixels or as embeddings, over all sequences
@@ -83,18 +85,19 @@ class Scheduler:
         # One-token gaps go first, so that a long prompt slows the open streams but never stops them.
         chunks = decodes[: min(self._max_num_seqs, self._budget)]
         budget, logit_rows = self._budget - len(chunks), self._max_num_seqs - len(chunks)
-        for chunk in prompts[: self._max_num_seqs - len(chunks)]:
-            if not (budget and logit_rows):
-                break
-            sequence = chunk.sequence
-            length = min(chunk.end - chunk.start, budget, logit_rows if sequence.is_scoring else budget)
-            chunk.samples &= chunk.start + length == chunk.end
-            chunk.end = chunk.start + length
-            chunk.tokens = sequence.tokens[chunk.start : chunk.end]
-            chunk.scored = length - chunk.samples if sequence.is_scoring else 0
-            chunks.append(chunk)
-            budget -= length
-            logit_rows -= chunk.logit_rows
+        for gaps, share in by_tenant(prompts) if prompts else ():
+            part = math.ceil(budget * share)
+            for chunk in in_turn(gaps, part)[: self._max_num_seqs - len(chunks)]:
+                if not (part and logit_rows):
+                    break
+                sequence = chunk.sequence
+                length = min(chunk.end - chunk.start, part, logit_rows if sequence.is_scoring else part)
+                chunk.samples &= chunk.start + length == chunk.end
+                chunk.end = chunk.start + length
+                chunk.tokens = sequence.tokens[chunk.start : chunk.end]
+                chunk.scored = length - chunk.samples if sequence.is_scoring else 0
+                chunks.append(chunk)
+                budget, part, logit_rows = budget - length, part - length, logit_rows - chunk.logit_rows
         return chunks
 
     def _gaps(self, running: Collection[Chunk]) -> tuple[list[Chunk], list[Chunk], list[Chunk]]:

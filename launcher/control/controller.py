@@ -73,7 +73,7 @@ class Controller:
         if self._has_news or self._has_ticked:
             self._reconcile()
         self._intake.unpark()
-        self._placement.dispatch()
+        self._placement.share_out()
         return self._effects.take()
 
     def _take_over(self, task: Govern) -> None:
@@ -112,6 +112,7 @@ class Controller:
         match message:
             case Tick():
                 state.now, self._has_ticked = message.now, True
+                state.queue.has_changed = True  # The tenants' service has.
                 self._adoption.ask_again()
             case Poll():
                 described = view.describe(state) if state.is_assembled else {}

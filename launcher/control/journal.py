@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ipc.leases import Source
+from ipc.leases import Owner, Source
 from ipc.sampling import Token
+from launcher.control.shares import Request
 from launcher.protocol.jobs import Job, Notes
 from launcher.protocol.mail import Address
 
@@ -64,8 +65,9 @@ class Journal:
     job_id: int  # by which its front end knows it
     job: Job
     tokens: list[int]
+    request: Request
     root: bytes = b""
-    keys: list[bytes] = field(default_factory=list)  # of the prompt's full blocks
+    keys: list[bytes] = field(default_factory=list)  # of the prompt's full blocks, or of all once it has given way
     scores: list[Token] = field(default_factory=list)  # of the prompt's tokens, from the second
     home: Lease | None = None
     donor: Lease | None = None
@@ -74,6 +76,9 @@ class Journal:
     deserted: bool = False  # Its client has left.
     lacks_pixels: bool = False  # They have gone with its front end.
     releasing: bool = False  # Its leases are to end: it has ended, or starts again from its tokens.
+    gives_way: bool = False  # That is why it is releasing.
+    blocks_owed: int = 0  # It gives way again only once it has so many full blocks: one more than it had then.
+    charged: int = 0  # the position up to which its tenant has paid, or need not
     private: bool = False  # It finds only its own blocks, and leaves none behind.
     keep_blocks: bool = True  # those that it computed
     may_borrow: bool = True
@@ -93,6 +98,11 @@ class Journal:
     @property
     def leases(self) -> list[Lease]:
         return [lease for lease in (self.home, self.donor) if lease]
+
+    @property
+    def owner(self) -> Owner:
+        request = self.request
+        return Owner(request.share.name, request.share.weight, request.id, request.priority)
 
     @property
     def notes(self) -> Notes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ipc.codec import message
 from ipc.kv import KVShape
 from launcher.control.journal import Journal, Lease
+from launcher.control.shares import Queue
 from launcher.control.units import Exit, Manager, Phase, Replica
 from launcher.planning.plan import HostSpec, ReplicaPlan, in_order
 from launcher.protocol.control import FreeMemory, HostJoined, Restart, Scale
@@ -82,7 +83,7 @@ class State:
     front_ends: dict[Address, dict[int, Journal]] = field(default_factory=dict)  # each one's journals, by job id
     journals: dict[int, Journal] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
-    queue: list[Journal] = field(default_factory=list)  # those with no home, oldest first
+    queue: Queue = field(default_factory=Queue)
     parked: dict[int, Journal] = field(default_factory=dict)  # those that wait to learn of their old leases
     awaited: set[Address] = field(default_factory=set)  # front ends that have yet to submit their jobs again
 

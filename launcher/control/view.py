@@ -9,11 +9,16 @@ def describe(state: State) -> Json:
     replicas = sorted(state.replicas.values(), key=lambda each: (each.role == "decode", len(each.name), each.name))
     # A request in a hand-off is on two replicas, and counts once here.
     journals = [journal for journal in state.journals.values() if not (journal.ended or journal.deserted)]
-    running = sum(any(lease.has_writer for lease in journal.leases) for journal in journals)
+    tenants = {name: {"running": 0, "waiting": 0} for name in state.queue.shares}
+    for journal in journals:
+        is_running = any(lease.has_writer for lease in journal.leases)
+        tenants[journal.request.share.name]["running" if is_running else "waiting"] += 1
+    running = sum(load["running"] for load in tenants.values())
     return {
         "is_whole": state.all_ready and not state.missing,
         "missing_replicas": state.missing,
         "load": {"running": running, "waiting": len(journals) - running},
+        "tenants": tenants,
         "cache_managers": [_manager(state, manager) for manager in state.managers.values()],
         "workers": [worker for replica in replicas for worker in _workers(state, replica)],
         "replicas": [

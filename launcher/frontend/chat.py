@@ -17,6 +17,7 @@ from launcher.frontend.reply.parser import ReplyRules
 from launcher.frontend.request import Conversation
 from launcher.frontend.spec import RequestSpec, blank_job, check_model_name, make_spec
 from launcher.protocol.jobs import Job
+from launcher.protocol.tenants import Tenant
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,14 @@ def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
 
 
 async def with_images(
-    model: ServedModel, chat: Chat, lifted: Lifted, check: Callable[[Prompt], Awaitable[None]] | None = None
+    model: ServedModel,
+    chat: Chat,
+    lifted: Lifted,
+    tenant: Tenant,
+    check: Callable[[Prompt], Awaitable[None]] | None = None,
 ) -> Prompt:
     """`check` sees a prompt that has images before they are decoded, and may refuse it."""
-    salt, scaling = chat.conversation.options.cache_salt, chat.conversation.mm_processor_kwargs
+    salt, scaling = tenant.salt(chat.conversation.options.cache_salt), chat.conversation.mm_processor_kwargs
     return await model.media.expand(chat.tokens, chat.images, lifted, salt, scaling, check)
 
 

@@ -50,10 +50,12 @@ class Generation:
         self.changed = asyncio.Event()
         self.error: ApiError | None = None
         self.is_accepted = False
+        self.may_wait_s: float | None = None  # see `Accepted`
         self._journals = journals
         self._choices = [Choice(index, vocabulary, spec) for index in range(len(spec.jobs))]
         self._running = set(range(len(spec.jobs)))
-        jobs = [replace(job, request_id=reply.request_id) for job in spec.jobs]
+        salt = reply.tenant.salt(spec.jobs[0].cache_salt)
+        jobs = [replace(job, request_id=reply.request_id, tenant=reply.tenant, cache_salt=salt) for job in spec.jobs]
         self._meter = Meter(jobs, vocabulary.bytes_of, reply.reply_id)
         self._token_bytes = _score_bytes(spec) + _DELTA_BYTES
         self._claim = Claim()
@@ -98,7 +100,7 @@ class Generation:
         elif isinstance(event, Failure):
             self.fail(ApiError(event.status, event.reason, code=event.code))
         else:
-            self.is_accepted = True
+            self.is_accepted, self.may_wait_s = True, event.may_wait_s
             self.changed.set()
 
     def _take(self, index: int, event: Output) -> None:
@@ -127,8 +129,11 @@ class Generation:
 
     def _end(self, index: int) -> None:
         self._running.remove(index)
-        if self.is_accepted and not self._running:
-            self._meter.end(self.usage(), self.error.status if self.error else None)
+        status = self.error.status if self.error else None
+        if not self._running and status == 429:
+            self._meter.refuse()
+        elif not self._running and self.is_accepted:
+            self._meter.end(self.usage(), status)
 
     def _cancel(self, index: int) -> None:
         self._end(index)

@@ -5,6 +5,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from launcher.protocol.tenants import Tenant
+
 log = logging.getLogger(__name__)
 
 NO_ROUTE = "other"
@@ -30,6 +32,7 @@ class Reply:
     cause: str = ""  # of an error
     began: float = field(default_factory=time.monotonic)
     has_ended: bool = False
+    tenant: Tenant = field(default_factory=Tenant)  # once its key has been checked
 
 
 class Replies:

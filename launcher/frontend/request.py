@@ -63,6 +63,7 @@ class Options:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
+    priority: int = 0
     stream: bool = False
     include_usage: bool = False
     return_token_ids: bool = False

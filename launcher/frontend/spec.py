@@ -93,7 +93,7 @@ def blank_job(model: ServedModel, options: Options, grammar: Grammar | None, ech
             model.vocabulary, model.vocab_size, end_tokens, options.bad_words, options.bad_words_token_ids
         ),
     )
-    return Job([], sampling, 0, end_tokens, options.cache_salt)
+    return Job([], sampling, 0, end_tokens, options.cache_salt, priority=options.priority)
 
 
 def make_spec(

@@ -54,12 +54,18 @@ class Traffic:
         self.first_token, self.between_tokens, self.whole = Durations(), Durations(), Durations()
         self.outcomes: Counter[str] = Counter()
         self.tokens: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by replica
+        self.tenants: defaultdict[str, Counter[str]] = defaultdict(Counter)  # their tokens and outcomes
+        self.tenants_first_token, self.tenants_whole = Durations(), Durations()  # by tenant, in place of replica
 
     def take(self, number: int, replies: dict[str, dict[str, float]]) -> Figures:
         waits = {"first_token": self.first_token, "between_tokens": self.between_tokens, "whole": self.whole}
         counts: Counts = {kind: durations.take_counts() for kind, durations in waits.items()}
         counts["replica"] = {replica: dict(tokens) for replica, tokens in self.tokens.items()}
         counts["requests"], counts["replies"] = {"": dict(self.outcomes)}, replies
+        counts["tenant"] = {tenant: dict(own) for tenant, own in self.tenants.items()}
+        counts["tenant_first_token"] = self.tenants_first_token.take_counts()
+        counts["tenant_whole"] = self.tenants_whole.take_counts()
+        self.tenants.clear()
         self.outcomes.clear()
         self.tokens.clear()
         return Figures(number, counts, waits={kind: durations.take_newest() for kind, durations in waits.items()})
@@ -75,6 +81,7 @@ class Meter:
         self._began = time.monotonic()
         self._token_times: list[float | None] = [None] * len(jobs)  # of each choice's latest
         self._replica = ""  # of the latest token
+        self._tenant = jobs[0].tenant.name
         self._extra = {"request": jobs[0].request_id}
         prompts = [job.prompt for job in jobs if job.sampling.choice == 0]
         text = f"received: {sum(map(len, prompts))} prompt tokens, {len(jobs)} choice(s), for {reply_id}"
@@ -89,8 +96,10 @@ class Meter:
         now, before = time.monotonic(), self._token_times[index]
         self._token_times[index], self._replica = now, output.replica
         TRAFFIC.tokens[output.replica]["completion_tokens"] += 1
+        TRAFFIC.tenants[self._tenant]["completion_tokens"] += 1
         if before is None:
             TRAFFIC.first_token.add(output.replica, now - self._began)
+            TRAFFIC.tenants_first_token.add(self._tenant, now - self._began)
         else:
             TRAFFIC.between_tokens.add(output.replica, now - before)
 
@@ -98,13 +107,20 @@ class Meter:
         """A replica has computed a prompt for which no token was asked."""
         self._replica = replica
 
+    def refuse(self) -> None:
+        """In place of `end`, for a request that a limit has turned away."""
+        TRAFFIC.tenants[self._tenant]["refused"] += 1
+
     def end(self, usage: Usage, error_status: int | None) -> None:
         """Call it once. A status below 500 means that the client left."""
         now = time.monotonic()
         outcome = "finished" if error_status is None else "cancelled" if error_status < 500 else "failed"
         TRAFFIC.outcomes[outcome] += 1
+        TRAFFIC.tenants[self._tenant][outcome] += 1
         if self._replica:  # Otherwise no replica is known to have computed its prompt.
             TRAFFIC.tokens[self._replica].update(prompt_tokens=usage.prompt, cached_tokens=usage.cached)
+            TRAFFIC.tenants[self._tenant].update(prompt_tokens=usage.prompt, cached_tokens=usage.cached)
         if error_status is None:
             TRAFFIC.whole.add(self._replica, now - self._began)
+            TRAFFIC.tenants_whole.add(self._tenant, now - self._began)
         log.debug("%s: %d tokens in %.3f s", outcome, usage.generated, now - self._began, extra=self._extra)

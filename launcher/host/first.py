@@ -22,11 +22,12 @@ from launcher.monitor.processes import HostView
 from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, lay_out
 from launcher.protocol.control import Expel, Govern, Health, HostJoined, HostLeaving, HostLost, Record, Tick, Vacated
 from launcher.protocol.events import Answer, Event, Figures, LogLine, Query, Stage
-from launcher.protocol.front_ends import DRAINING, STARTING, ModelTexts, Standing, StopCluster, hash_keys
+from launcher.protocol.front_ends import DRAINING, STARTING, Keys, ModelTexts, Standing, StopCluster, hash_keys
 from launcher.protocol.hosts import RESET, RETRY, STOP, Dismiss, HostReport
 from launcher.protocol.mail import Address, Envelope
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
 from launcher.settings.config import Config
+from launcher.settings.tenants_file import read_tenants
 
 log = logging.getLogger(__name__)
 _BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
@@ -35,6 +36,7 @@ _BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
 class FirstLauncher:
     def __init__(self, config: Config, ports: Ports) -> None:
         self._config, self._ports, self._clock = config, ports, Clock()
+        self._keys = self._read_keys()
         inventory = self.inventory = take_inventory(config.device, config.device_ids, count_workers(config))
         self._host = Host(config, inventory, ports, self._route)
         self._controller = ControllerKeeper(
@@ -47,7 +49,7 @@ class FirstLauncher:
         self.roster = Roster(config, inventory, self)
         self.assembly = Assembly(config, self._clock, self.roster, self._controller)
         self._monitor = Monitor(config, lambda: self._clock.now, self._describe_hosts, self._send)
-        self._standing = Standing(hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY")))
+        self._standing = Standing(self._keys)
         self._task: Govern | None = None  # once the model is here
         self._drain_until: float | None = None
         self._only_leaves = False  # The other hosts are to keep their processes, and wait for a new first launcher.
@@ -114,6 +116,22 @@ class FirstLauncher:
             self._host.front_ends.drain()
             self._publish()
 
+    def reload_tenants(self) -> None:
+        if not self._config.tenants:
+            return
+        try:
+            self._keys = self._read_keys()
+        except Refused as error:
+            self.note(Event("tenants_refused", "cluster", f"{error} The tenants stay as they were.", logging.ERROR))
+            return
+        self._publish()
+        count = len({tenant.name for tenant in self._keys.tenants})
+        self.note(Event("tenants_read", "cluster", f"read {self._config.tenants} again: there are {count} tenant(s)"))
+
+    def _read_keys(self) -> Keys:
+        config = self._config
+        return hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY"), read_tenants(config.tenants))
+
     def fail(self, cause: str) -> None:
         self._failure = self._failure or cause
 
@@ -164,6 +182,7 @@ class FirstLauncher:
         is_draining = self._drain_until is not None and not self._only_leaves
         standing = replace(
             self._standing,
+            keys=self._keys,
             logs_prompts=self._config.log_prompts,
             has_served=bool(health and health.has_served),
             unready=DRAINING if is_draining else health.unready if health else STARTING,
@@ -175,6 +194,7 @@ class FirstLauncher:
             self._standing = standing
             self._host.front_ends.set_standing(standing)
         self.roster.publish(standing)
+        self._monitor.tenants = self._keys.tenants
         self._monitor.has_served, self._monitor.is_draining = standing.has_served, is_draining
 
     # Mail

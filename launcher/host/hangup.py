@@ -1,4 +1,4 @@
-"""SIGHUP has two senders: a tool that has moved the log file away, and a terminal that is closing."""
+"""SIGHUP has two senders: a tool that has changed a file, and a terminal that is closing."""
 
 import asyncio
 import logging
@@ -39,13 +39,13 @@ def hold_hangups() -> None:
 
 
 class Hangups:
-    """Reopens the log file at each SIGHUP, and calls `stop` once if one comes as the terminal goes.
+    """Reopens the log file and calls `reload` at each SIGHUP, and calls `stop` once if one comes as the terminal goes.
 
     A process that was meant to outlive its terminal, by `nohup` or `disown`, is not stopped by a later rotation.
     """
 
-    def __init__(self, stop: Callable[[], None]) -> None:
-        self._stop, self._loop = stop, asyncio.get_running_loop()
+    def __init__(self, stop: Callable[[], None], reload: Callable[[], None] = lambda: None) -> None:
+        self._stop, self._reload, self._loop = stop, reload, asyncio.get_running_loop()
         is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         self._terminals = set() if is_ignored else _held.terminals | _terminals()
         self._looks_since_signal = _LOOKS_APART
@@ -59,6 +59,7 @@ class Hangups:
     def _on_signal(self) -> None:
         log.info("received SIGHUP")
         reopen_log_file()
+        self._reload()
         self._looks_since_signal = 0
 
     def _look(self) -> None:

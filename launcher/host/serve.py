@@ -126,7 +126,7 @@ def _stop_on_signals(launcher: FirstLauncher, owner_fd: int | None) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal, number)
-    Hangups(launcher.stop)
+    Hangups(launcher.stop, launcher.reload_tenants)
     if owner_fd is not None:
         loop.add_reader(owner_fd, on_owner_gone, owner_fd)
 
@@ -139,6 +139,6 @@ def _announce(config: Config, url: str, owner_fd: int | None) -> None:
         return
     body = json.dumps({"model": config.model_names[0], "messages": [{"role": "user", "content": "Hello!"}]})
     shown = "$PADDOCK_API_KEY" if os.environ.get("PADDOCK_API_KEY") in (config.api_key or []) else "YOUR_KEY"
-    key = f' -H "Authorization: Bearer {shown}"' if config.api_key else ""
+    key = f' -H "Authorization: Bearer {shown}"' if config.api_key or config.tenants else ""
     request = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}"
     print(f"\nPaddock is serving at {url}. Try:\n\n  {request}\n", flush=True)

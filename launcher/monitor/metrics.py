@@ -27,7 +27,7 @@ _REPLICA_COUNTERS = {
     "restarts": ("restarts", "Restarts of the replica, asked for or not."),
     "resumed_requests": ("resumed", "Requests that went on here after losing their worker."),
     "hand_offs": ("hand_offs", "Requests that came to the replica from a prefill replica."),
-    "preemptions": ("preemptions", "Requests that gave way because the pool was full."),
+    "preemptions": ("preemptions", "Requests that gave way to others, for a slot or for blocks."),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens of drafts that the replica checked."),
     "spec_decode_num_accepted_tokens": ("kept_draft_tokens", "Tokens of drafts that were kept."),
 }
@@ -40,6 +40,11 @@ _HISTOGRAMS = {
     "time_to_first_token_seconds": ("first_token", "From a request's acceptance to each choice's first token."),
     "time_per_output_token_seconds": ("between_tokens", "From one token of a choice to its next."),
     "e2e_request_latency_seconds": ("whole", "From a request's acceptance to its last token."),
+}
+_TENANT_GAUGES = {
+    "num_requests_running": ("running", "The tenant's choices that a replica is computing."),
+    "num_requests_waiting": ("waiting", "The tenant's choices that no replica is computing."),
+    "weight": ("weight", "The tenant's weight."),
 }
 _TIER_COUNTERS = {
     "asked_tokens": "Tokens sought in the tier, because no nearer one had them.",
@@ -73,7 +78,7 @@ class _Scrape(Collector):
         return self._totals.get(subject, {})
 
     def collect(self) -> Iterable[Metric]:
-        return [*self._cluster(), *self._replicas(), *self._cache(), *self._processes()]
+        return [*self._cluster(), *self._replicas(), *self._tenants(), *self._cache(), *self._processes()]
 
     def _cluster(self) -> Iterator[Metric]:
         snapshot = self._snapshot
@@ -109,7 +114,20 @@ class _Scrape(Collector):
         for name, (field, text) in (_REPLICA_COUNTERS | _USAGE_COUNTERS).items():
             yield _counter(name, text, [(_labels(each), totals[each].get(field, 0)) for each in totals])
         for name, (field, text) in _HISTOGRAMS.items():
-            yield _histogram(name, text, {each: self._sums(field).get(each, {}) for each in totals})
+            yield _histogram(name, text, [(_labels(each), self._sums(field).get(each, {})) for each in totals])
+
+    def _tenants(self) -> Iterator[Metric]:
+        tenants = [({"tenant": each["name"]}, each) for each in self._snapshot["tenants"]]
+        for name, (field, text) in _TENANT_GAUGES.items():
+            yield _gauge(f"tenant_{name}", text, [(labels, each[field]) for labels, each in tenants])
+        for name, (field, text) in (_USAGE_COUNTERS | {"preemptions": _REPLICA_COUNTERS["preemptions"]}).items():
+            yield _counter(f"tenant_{name}", text, [(labels, each[field]) for labels, each in tenants])
+        outcomes = [(labels | {"outcome": n}, each[n]) for labels, each in tenants for n in (*OUTCOMES, "refused")]
+        yield _counter("tenant_requests", "The tenant's requests that have ended, or that a limit refused.", outcomes)
+        for name in ("time_to_first_token_seconds", "e2e_request_latency_seconds"):
+            field, text = _HISTOGRAMS[name]
+            sums = self._sums(f"tenant_{field}")
+            yield _histogram(f"tenant_{name}", text, [(labels, sums.get(each["name"], {})) for labels, each in tenants])
 
     def _cache(self) -> Iterator[Metric]:
         managers = self._snapshot["cache_managers"]
@@ -175,12 +193,12 @@ def _filled(metric: Metric, suffix: str, samples: Samples) -> Metric:
     return metric
 
 
-def _histogram(name: str, text: str, histograms: dict[str, dict[str, float]]) -> Metric:
-    metric = HistogramMetricFamily(_PREFIX + name, text, labels=["role", "replica"])
+def _histogram(name: str, text: str, histograms: list[tuple[dict[str, str], dict[str, float]]]) -> Metric:
+    metric = HistogramMetricFamily(_PREFIX + name, text, labels=list(histograms[0][0]) if histograms else [])
     bounds = [*(str(float(bound)) for bound in BOUNDS_S), "+Inf"]
-    for replica, histogram in histograms.items():
+    for labels, histogram in histograms:
         buckets = list(
             zip(bounds, accumulate(histogram.get(str(bucket), 0) for bucket in range(len(bounds))), strict=True)
         )
-        metric.add_metric(list(_labels(replica).values()), buckets, histogram.get("sum", 0))
+        metric.add_metric(list(labels.values()), buckets, histogram.get("sum", 0))
     return metric

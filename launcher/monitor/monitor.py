@@ -12,10 +12,12 @@ from launcher.log.logbook import Logbook, shorten
 from launcher.monitor.polls import Polls
 from launcher.monitor.processes import HostView
 from launcher.monitor.snapshot import Snapshots
+from launcher.monitor.tenants import describe_tenants
 from launcher.planning.plan import OWN_NODE
 from launcher.protocol.events import Answer, Counts, Event, Figures, Json, Query
 from launcher.protocol.mail import Address
 from launcher.protocol.names import CONTROLLER, LAUNCHER
+from launcher.protocol.tenants import Tenant
 from launcher.settings.config import Config
 
 MAX_EVENTS = 100
@@ -35,6 +37,7 @@ class Monitor:
         self.weights: str | None = None  # once they have been found
         self.quantization: str | None = None
         self.has_served = self.is_draining = False
+        self.tenants: list[Tenant] = []
         self._logbook = Logbook()
         logging.getLogger().addHandler(self._logbook)
         self._events: deque[Json] = deque(maxlen=MAX_EVENTS)
@@ -118,6 +121,7 @@ class Monitor:
             **snapshot,
             "weights": self.weights,
             "quantization": self.quantization,
+            "tenants": describe_tenants(self.tenants, self._snapshots.view.get("tenants", {}), self._snapshots.totals),
             "events": list(self._events),
         }
 

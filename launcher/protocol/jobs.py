@@ -11,6 +11,7 @@ from typing import Literal
 from ipc.codec import message
 from ipc.pictures import Picture
 from ipc.sampling import Sampling, Token
+from launcher.protocol.tenants import Tenant
 
 MAX_OPEN_JOBS = 4096  # running and waiting, over the whole cluster
 QUEUE_FULL = f"The queue is full, at {MAX_OPEN_JOBS} open choices: try again later."
@@ -28,6 +29,8 @@ class Job:
     request_id: str = ""  # `X-Request-Id`, for the log
     pictures: Sequence[Picture] = ()
     pixels: Sequence[bytes] = ()  # of each picture. They stay in the front end until a worker asks for them.
+    priority: int = 0  # among its tenant's, lower first
+    tenant: Tenant = field(default_factory=Tenant)
 
     def for_choice(self, choice: int) -> "Job":
         return self if choice == self.sampling.choice else replace(self, sampling=replace(self.sampling, choice=choice))
@@ -99,6 +102,8 @@ class Resubmitted:
 @message
 class Accepted:
     """It comes for a request's first job, and stands for all."""
+
+    may_wait_s: float | None = None  # If it has not begun after so long, it is turned away after all.
 
 
 @message

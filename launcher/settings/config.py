@@ -76,6 +76,15 @@ class Config(BaseModel):
     host: str = _setting("127.0.0.1", "Address to listen on.", min_length=1)
     port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     api_key: Texts = _setting(None, "Key that clients must send; repeat it for more. PADDOCK_API_KEY stands in for it.")
+    tenants: str | None = _setting(
+        None, "A YAML file of tenants, with their keys, weights and limits. SIGHUP reads it again.", min_length=1
+    )
+    max_concurrency: Int | None = _setting(
+        None, "Requests that may be open at once, running or waiting; one more gets a 429.", ge=1, lt=2**31
+    )
+    max_waiting_time: Float = _setting(
+        -1.0, "Seconds after which a request that has not begun gets a 429; -1 is no limit.", ge=-1, lt=2**31
+    )
     metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
     api_server_count: Int | None = _setting(
         None, "Front ends, the processes that serve HTTP on this host. Default: by the cluster's size.", ge=1, le=256

@@ -34,6 +34,7 @@ def serve(
     from launcher.devices.discovery import require
     from launcher.host import serve as server
     from launcher.settings.rules import resolve
+    from launcher.settings.tenants_file import read_tenants
 
     try:
         settings = {name: value for name, value in (flags | {"model": model}).items() if value is not None}
@@ -44,6 +45,7 @@ def serve(
         resolved = resolve(gather_config(config, settings))
         if resolved.kvcache_storage_backend:
             check_store(resolved.kvcache_storage_backend, resolved.kvcache_storage_url)
+        read_tenants(resolved.tenants)
         if dry_run:
             from launcher.cli.dry_run import format_plan, make_plan
 

@@ -136,7 +136,7 @@ _ROWS: dict[str, Rule] = {
     "device_memory_utilization": _renamed("gpu_memory_utilization"),
     "kv_offloading_size": _renamed("swap_space"),
     "kv_cache_memory_bytes": _lacks("give the pool's size in blocks, with --num-gpu-blocks-override"),
-    "scheduling_policy": _only("fcfs", "requests run in the order of their arrival"),
+    "scheduling_policy": _drop("requests always run by their `priority`, and then in the order of their arrival"),
     "async_scheduling num_scheduler_steps use_v2_block_manager preemption_mode max_seq_len_to_capture use_warmup "
     "attention_backend optimization_level cuda_graph_sizes cudagraph_capture_sizes max_cudagraph_capture_size "
     "disable_custom_all_reduce enable_custom_all_reduce disable_cascade_attn prefix_caching_hash_algo "
@@ -162,7 +162,6 @@ _ROWS: dict[str, Rule] = {
         "put a proxy in front"
     ),
     "allow_credentials allowed_methods allowed_headers": _lacks("of CORS, only --allowed-origins can be set"),
-    "max_concurrency max_waiting_time": _lacks("the limits on open requests are fixed"),
     "otlp_traces_endpoint collect_detailed_traces": _lacks("there is no tracing"),
     "enable_log_requests": _becomes(log_prompts=True),
     "disable_log_requests max_log_len": _drop("prompts are logged only with --log-prompts"),

@@ -6,12 +6,12 @@ from cache_manager.keys import chain, digest
 from ipc.pictures import Pixels
 from launcher.control.effects import Effects
 from launcher.control.journal import Journal, LeaseState
+from launcher.control.routing.limits import find_refusal, take_overdue, waited_too_long
 from launcher.control.routing.orphans import Orphans
 from launcher.control.routing.placement import Placement
+from launcher.control.shares import Request
 from launcher.control.state import State
 from launcher.protocol.jobs import (
-    MAX_OPEN_JOBS,
-    QUEUE_FULL,
     Accepted,
     Cancel,
     Failure,
@@ -74,28 +74,40 @@ class Intake:
             for journal in state.journals.values():
                 self._placement.conclude(journal, Failure(503, f"No replica has been ready for {timeout_s:g} s."))
             self._placement.advance_all()
+        for request in take_overdue(state):
+            for journal in list(request.jobs):
+                self._placement.conclude(journal, waited_too_long(state))
+                self._placement.advance(journal)
 
-    def _submit(self, front_end: Address, request: Submit) -> None:
-        state, first = self._state, request.prompts[0].entries[0].job_id
-        if not request.was_accepted:
-            is_full = len(state.journals) + sum(len(each.entries) for each in request.prompts) > MAX_OPEN_JOBS
-            verdict = Failure(429, QUEUE_FULL, "queue_full") if is_full else Accepted()
-            self._effects.tell_front_end(front_end, JobEvent(first, verdict))
-            if is_full:
+    def _submit(self, front_end: Address, submit: Submit) -> None:
+        state, fairness, job = self._state, self._placement.fairness, submit.prompts[0].job
+        may_wait_s = None if submit.was_accepted or state.config.max_waiting_time < 0 else state.config.max_waiting_time
+        if not submit.was_accepted:
+            refusal = find_refusal(state, job.tenant, sum(len(each.entries) for each in submit.prompts))
+            verdict = JobEvent(submit.prompts[0].entries[0].job_id, refusal or Accepted(may_wait_s))
+            self._effects.tell_front_end(front_end, verdict)
+            if refusal:
                 return
-        for journal in self._journals(front_end, request):
+        request = fairness.open_request(job.tenant, job.priority)
+        if may_wait_s is not None:
+            state.queue.deadlines[request] = None
+        for journal in self._journals(front_end, submit, request):
+            fairness.add(journal)
             state.journals[journal.id] = state.parked[journal.id] = journal
             state.front_ends[front_end][journal.job_id] = journal
 
-    def _journals(self, front_end: Address, request: Submit) -> Iterable[Journal]:
-        for choices in request.prompts:
+    def _journals(self, front_end: Address, submit: Submit, request: Request) -> Iterable[Journal]:
+        for choices in submit.prompts:
             for entry in choices.entries:
                 job, notes = choices.job.for_choice(entry.choice), entry.notes
-                journal = Journal(self._state.new_id(), front_end, entry.job_id, job, job.prompt + entry.output)
+                journal = Journal(
+                    self._state.new_id(), front_end, entry.job_id, job, job.prompt + entry.output, request
+                )
                 journal.strikes, journal.convictions = notes.strikes, notes.convictions
                 journal.cached_tokens = notes.cached_tokens
                 if entry.output:
                     journal.note_earlier_progress()
+                    journal.charged, request.has_begun = len(journal.tokens) - 1, True
                 yield journal
 
     def _find_keys(self, journal: Journal, last: Journal | None) -> None:

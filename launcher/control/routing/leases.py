@@ -5,6 +5,7 @@ import logging
 from ipc.leases import Advance, End, Filled, Open, Place, Source
 from launcher.control.effects import Effects
 from launcher.control.journal import STRIKES_TO_SUSPECT, Journal, Lease, LeaseState
+from launcher.control.routing.fairness import Fairness
 from launcher.control.routing.fleet import Fleet
 from launcher.control.routing.hits import count_hits
 from launcher.control.state import State
@@ -13,8 +14,8 @@ from launcher.protocol.events import LogLine
 
 
 class Leases:
-    def __init__(self, state: State, effects: Effects, fleet: Fleet) -> None:
-        self._state, self._effects, self._fleet = state, effects, fleet
+    def __init__(self, state: State, effects: Effects, fleet: Fleet, fairness: Fairness) -> None:
+        self._state, self._effects, self._fleet, self._fairness = state, effects, fleet, fairness
         self._block_size = state.config.block_size
 
     def open(
@@ -27,7 +28,7 @@ class Leases:
         message = Open(
             lease=lease.id,
             replica=replica.name,
-            priority=journal.id,
+            arrival=journal.id,
             root=journal.root,
             salted=bool(journal.job.cache_salt),
             tokens=list(journal.tokens),
@@ -37,6 +38,8 @@ class Leases:
             private=journal.private,
             lends=lends,
             job=0 if lends else journal.job_id,
+            owner=journal.owner,
+            blocks_owed=journal.blocks_owed,
         )
         self.tell_manager(lease, message)
         return lease
@@ -50,6 +53,7 @@ class Leases:
         journal = lease.journal
         lease.state = LeaseState.SEALED if lease.lends else LeaseState.FILLED
         lease.blocks, lease.count = list(filled.blocks), filled.count
+        journal.charged = max(journal.charged, lease.count)
         for tier, tokens in filled.found.items():
             journal.found[tier] = journal.found.get(tier, 0) + tokens
         if not journal.releasing:  # Otherwise its source may have been reused under the copy.
@@ -57,7 +61,8 @@ class Leases:
 
     def place(self, lease: Lease, max_len: int) -> None:
         journal, job = lease.journal, lease.journal.job
-        lease.state = LeaseState.RUNNING
+        lease.state, journal.request.has_begun = LeaseState.RUNNING, True
+        self._state.queue.deadlines.pop(journal.request, None)
         if journal.first_computed is None:
             count_hits(self._state, (journal.home or lease).replica.role, len(job.prompt), lease.count, journal.found)
             journal.first_computed = lease.count
@@ -76,6 +81,7 @@ class Leases:
             computed=lease.count,
             suspect=journal.strikes >= STRIKES_TO_SUSPECT,
             pictures=list(job.pictures),
+            owner=journal.owner,
         )
         self.tell_worker(lease, place)
         self.trace(lease, "resumed" if journal.interrupted else "placed")
@@ -84,6 +90,7 @@ class Leases:
         journal.interrupted = False
 
     def publish(self, lease: Lease) -> None:
+        self._fairness.charge(lease)
         if (full_blocks := lease.count // self._block_size) > lease.blocks_published:
             tokens = lease.journal.tokens
             self.tell_manager(lease, Advance(lease.id, lease.count, tokens[lease.tokens_told :]))

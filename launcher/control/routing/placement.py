@@ -1,16 +1,17 @@
 """Places each request on replicas until it has ended.
 
 Events only record what has happened. `advance` then takes a request's next step, from whatever state it is in: so a
-first submission, preemption, a crash, a drain and the hand-off from prefill to decode are all one path.
+first submission, giving way, a crash, a drain and the hand-off from prefill to decode are all one path.
 """
 
 import math
-from bisect import bisect_left, insort
 from typing import Protocol
 
+from cache_manager.keys import chain
 from ipc.leases import Feed, Withdraw
 from launcher.control.effects import Effects
 from launcher.control.journal import Journal, Lease, LeaseState
+from launcher.control.routing.fairness import Fairness
 from launcher.control.routing.fleet import Fleet
 from launcher.control.routing.leases import Leases
 from launcher.control.state import State
@@ -27,8 +28,8 @@ class Suspects(Protocol):
 class Placement:
     def __init__(self, state: State, effects: Effects, suspects: Suspects) -> None:
         self._state, self._effects, self.suspects = state, effects, suspects
-        self.fleet = Fleet()
-        self.leases = Leases(state, effects, self.fleet)
+        self.fleet, self.fairness = Fleet(), Fairness(state)
+        self.leases = Leases(state, effects, self.fleet, self.fairness)
 
     def conclude(self, journal: Journal, last: Output | Failure) -> None:
         if not (journal.ended or journal.deserted):
@@ -45,15 +46,52 @@ class Placement:
         self.suspects.suspect = 0
 
     def dispatch(self) -> None:
-        """Give free slots to queued requests. Prefill replicas are homes only when no other replica is ready."""
-        queue, max_load = self._state.queue, self._state.config.max_num_seqs - 1
-        while queue and (roles := self.fleet.ready_roles):
-            role = next((role for role in roles if role != "prefill"), "prefill")
-            if self.fleet.least_load(role) > max_load:
-                return
-            journal = queue[0]
-            self._set_queued(journal, False)
+        """Give free slots to queued requests."""
+        max_load = self._state.config.max_num_seqs - 1
+        while self._state.queue and (role := self._home_role()) and self.fleet.least_load(role) <= max_load:
+            journal = self.fairness.next_job()
             self._open_home(journal, self.fleet.choose(role, journal.keys, max_load))
+
+    def share_out(self) -> None:
+        """Once no slot is free, hand on those that are owed. A worker hears of the giver's end before the taker."""
+        self.dispatch()
+        while exchange := self.fairness.find_exchange(self._can_give_way):
+            home = exchange.giver.home
+            assert home
+            self.give_way(home)
+            self._open_home(exchange.taker, home.replica)
+            self.dispatch()
+
+    def give_way(self, lease: Lease) -> None:
+        """Its job is queued again, and will find the full blocks that it has if they are still cached by then."""
+        journal = lease.journal
+        if lease.blocks and not journal.releasing:
+            self._state.tally("replica", lease.replica.name)["preemptions"] += 1
+            self._state.tally("tenant", journal.request.share.name)["preemptions"] += 1
+            self.leases.trace(lease, "preempted")
+        journal.releasing = journal.gives_way = True
+        self.fairness.file(journal)
+        self.advance(journal)
+
+    def _can_give_way(self, journal: Journal) -> bool:
+        if not (home := journal.home) or journal.releasing or not home.replica.takes_requests:
+            return False
+        is_stand_in = home.replica.role == "prefill" != self._home_role()
+        return not (is_stand_in or (journal.blocks_owed and home.blocks))
+
+    def _home_role(self) -> str | None:
+        """Prefill replicas are homes only when no other replica is ready."""
+        return min(self.fleet.ready_roles, key=lambda role: role == "prefill", default=None)
+
+    def _note_blocks(self, journal: Journal) -> None:
+        """Of a job that has given way: it must gain one more, and is drawn to the replica that has them."""
+        size, counts = self._state.config.block_size, [lease.count for lease in journal.leases if lease.blocks]
+        if counts and not journal.ended:
+            journal.blocks_owed = max(journal.blocks_owed, max(counts) // size + 1)
+            if len(self._state.replicas) > 1:
+                parent, known = journal.keys[-1] if journal.keys else journal.root, len(journal.keys)
+                journal.keys = [*journal.keys, *chain(parent, journal.tokens, size, journal.job.pictures, known)]
+                journal.may_borrow = True
 
     def _advance(self, journal: Journal) -> None:
         for lease in journal.leases:
@@ -63,9 +101,11 @@ class Placement:
         if journal.releasing:
             if any(lease.has_writer for lease in journal.leases):
                 return
+            if journal.gives_way:
+                self._note_blocks(journal)
             for lease in journal.leases:
                 self.leases.end(lease)
-            journal.releasing = False
+            journal.releasing = journal.gives_way = False
         if journal.ended:
             self._forget(journal)
         elif journal.id not in self._state.parked:
@@ -75,7 +115,7 @@ class Placement:
 
     def _forget(self, journal: Journal) -> None:
         state = self._state
-        self._set_queued(journal, False)
+        self.fairness.remove(journal)
         del state.journals[journal.id]
         state.parked.pop(journal.id, None)
         if (jobs := state.front_ends.get(journal.front_end, {})).get(journal.job_id) is journal:
@@ -93,10 +133,10 @@ class Placement:
         if home and not home.blocks and (not home.replica.takes_requests or way_back not in (None, home.replica)):
             self.leases.end(home)
             home = None
-        if not home:
-            self._set_queued(journal, way_back is None)
-            if way_back:
-                self._open_home(journal, way_back)
+        if not home and way_back:
+            self._open_home(journal, way_back)
+        else:
+            self.fairness.file(journal, queued=not home, seated=bool(home))
         return home if home and home.state is LeaseState.FILLED else None
 
     def _feed_home(self, journal: Journal, home: Lease) -> bool:
@@ -139,14 +179,7 @@ class Placement:
         else:
             self.leases.place(home, journal.max_len)
 
-    def _set_queued(self, journal: Journal, queued: bool) -> None:
-        queue = self._state.queue
-        if queued and not journal.queued:
-            insort(queue, journal, key=lambda each: each.id)
-        elif journal.queued and not queued:
-            del queue[bisect_left(queue, journal.id, key=lambda each: each.id)]
-        journal.queued = queued
-
     def _open_home(self, journal: Journal, replica: Replica) -> None:
+        self.fairness.file(journal, seated=True)
         source = journal.donor.as_source(journal.donor.count) if journal.donor else None
         journal.home = self.leases.open(journal, replica, journal.max_len, source)

@@ -105,10 +105,7 @@ class Router:
                 self._leases.fill(lease, message)
                 self._placement.advance(lease.journal)
             case Preempt() if lease := self._state.leases.get(message.lease):
-                lease.journal.releasing = True
-                self._state.tally("replica", lease.replica.name)["preemptions"] += 1
-                self._leases.trace(lease, "preempted")
-                self._placement.advance(lease.journal)
+                self._placement.give_way(lease)
             case KeyChanges() if replica := self._state.replicas.get(message.replica):
                 self._fleet.note_keys(replica, message.gained, message.lost)
 

@@ -14,6 +14,7 @@ from launcher.frontend.errors import ApiError, invalid, printable
 from launcher.frontend.fields import INT32_END, Body, JsonObject, PlainJson, Text, validate, well_formed
 from launcher.frontend.prompt.token_rules import MAX_BAD_WORDS, MAX_STOP_TOKENS
 from launcher.frontend.request import AnswerFormat, Options, SamplingFields
+from launcher.protocol.tenants import MAX_SALT_CHARACTERS
 from launcher.settings.config import MAX_WORKERS
 
 MAX_MESSAGES = 4096
@@ -21,7 +22,6 @@ MAX_CONTENT_PARTS = 256
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_BIASED_TOKENS = 1024
-MAX_SALT_CHARACTERS = 1024
 _MANY_VALUES = 20_000
 _MOST_DIGITS = 4000
 
@@ -88,6 +88,7 @@ class OptionFields(SamplingFields, GuidedFields):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
     min_tokens: int = Field(0, ge=0, lt=INT32_END)
     stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKENS, fail_fast=True)
     include_stop_str_in_output: bool = False
@@ -112,6 +113,7 @@ class OptionFields(SamplingFields, GuidedFields):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             cache_salt=self.cache_salt,
+            priority=self.priority,
             min_tokens=self.min_tokens,
             stop_token_ids=self.stop_token_ids,
             includes_stop=self.include_stop_str_in_output,

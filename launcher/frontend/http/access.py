@@ -7,19 +7,33 @@ from urllib.parse import urlsplit
 
 from launcher.frontend.errors import ApiError
 from launcher.protocol.front_ends import Keys, hash_key
+from launcher.protocol.tenants import Tenant
+from launcher.settings.tenants_file import ADMIN
 
 
 class Access:
     """Each check takes a request's headers and its peer's address, and raises `ApiError` to refuse it."""
 
     def __init__(self, keys: Keys, owner_token: str, *, is_first_host: bool) -> None:
-        self.keys = keys
         self._owner_token, self._is_first_host = owner_token.encode(), is_first_host
+        self.keys = keys
 
-    def check_use(self, headers: Mapping[str, str], peer: str) -> None:
-        keys = self.keys
-        if keys.api and not self._bears(headers, *keys.api, keys.admin, hash_key(keys.salt, self._owner_token)):
-            raise ApiError(401, "Send a valid API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+    @property
+    def keys(self) -> Keys:
+        return self._keys
+
+    @keys.setter
+    def keys(self, keys: Keys) -> None:
+        operators = dict.fromkeys((keys.admin, hash_key(keys.salt, self._owner_token)), Tenant(ADMIN, has_rivals=True))
+        self._keys, self._tenants = keys, operators | dict(zip(keys.api, keys.tenants, strict=True))
+
+    def check_use(self, headers: Mapping[str, str], peer: str) -> Tenant:
+        """The hashes have a secret salt, so the time of a look-up says nothing of a key."""
+        if not self.keys.api:
+            return Tenant()
+        if tenant := next(filter(None, map(self._tenants.get, self._hashes(headers))), None):
+            return tenant
+        raise ApiError(401, "Send a valid API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
 
     def check_control(self, headers: Mapping[str, str], peer: str) -> None:
         """Whoever may run a host that joins need not own the cluster."""
@@ -38,10 +52,12 @@ class Access:
             raise ApiError(403, advice, code="admin_key_required")
 
     def _bears(self, headers: Mapping[str, str], *hashes: bytes | None) -> bool:
+        return any(hmac.compare_digest(each, known) for each in self._hashes(headers) for known in hashes if known)
+
+    def _hashes(self, headers: Mapping[str, str]) -> list[bytes]:
         scheme, _, credential = headers.get("authorization", "").partition(" ")
         sent = [credential if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        given = [hash_key(self.keys.salt, each.strip(" ").encode("latin-1")) for each in sent]  # the headers' own bytes
-        return any(hmac.compare_digest(each, known) for each in given for known in hashes if known)
+        return [hash_key(self.keys.salt, each.strip(" ").encode("latin-1")) for each in sent]  # the headers' own bytes
 
 
 def _is_local(headers: Mapping[str, str], peer: str) -> bool:

@@ -37,9 +37,10 @@ from launcher.frontend.service import Service
 from launcher.frontend.spec import RequestSpec, check_model_name
 from launcher.protocol.control import Restart, Scale
 from launcher.protocol.front_ends import STARTING
+from launcher.protocol.tenants import Tenant
 
 Handler = Callable[[Request], Awaitable[Response]]
-Check = Callable[[Mapping[str, str], str], None]
+Check = Callable[[Mapping[str, str], str], Tenant | None]
 
 
 class Routes:
@@ -120,7 +121,9 @@ class Routes:
                 await self._check(preparation, chat_spec(model, chat, prompt))
 
             with exchange.in_own_terms():
-                spec = chat_spec(model, chat, await with_images(model, chat, lifted, check))
+                spec = chat_spec(
+                    model, chat, await with_images(model, chat, lifted, reply_of(request.scope).tenant, check)
+                )
                 if not chat.images:
                     await self._check(preparation, spec)
         return await self._answer(request, model, spec, exchange.formatter(model, spec))
@@ -138,8 +141,9 @@ class Routes:
         with self._preparing(request) as preparation:
             (exchange, written), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
             with exchange.in_own_terms():
-                tokens = (await with_images(model, written, lifted)).tokens if isinstance(written, Chat) else written
-        return json_response(exchange.reply(model, tokens))
+                if isinstance(written, Chat):
+                    written = (await with_images(model, written, lifted, reply_of(request.scope).tenant)).tokens
+        return json_response(exchange.reply(model, written))
 
     async def _detokenize(self, request: Request) -> Response:
         model = self._admit(request)
@@ -217,8 +221,8 @@ def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:
     async def respond(request: Request) -> Response:
         reply_of(request.scope).route = route
         try:
-            if check:
-                check(request.headers, request.client.host if request.client else "")
+            if check and (tenant := check(request.headers, request.client.host if request.client else "")):
+                reply_of(request.scope).tenant = tenant
             return await handler(request)
         except (ApiError, Refused) as error:
             drop_frames(error)

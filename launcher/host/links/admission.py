@@ -15,7 +15,7 @@ from launcher.settings.config import Config, roles
 
 # A new first launcher may differ from the last in these, and still take over the other hosts' processes.
 _FIRST_HOSTS_OWN = {
-    *("host", "port", "metrics_port", "api_key", "api_server_count", "device_ids"),
+    *("host", "port", "metrics_port", "api_key", "tenants", "api_server_count", "device_ids"),
     *("listen", "advertise_address", "log_dir", "log_format", "log_prompts"),
 }
 

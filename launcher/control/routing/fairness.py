@@ -1,0 +1,171 @@
+"""Which queued job is next, and which running job gives way to it.
+
+Tenants are compared by the tokens that they have been served, plus those that their slots will soon bring, over their
+weights. A tenant's requests are compared by priority, then by the slots that they hold, then by whose turn it is.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from launcher.control.journal import Journal, Lease
+from launcher.control.shares import Request, Share
+from launcher.control.state import State
+from launcher.protocol.tenants import Tenant
+
+_BLOCKS_AHEAD = 4  # that a slot counts for. With fewer, slots change hands more often.
+_PROMPT_TOKEN = 0.25  # of an answer's, since a step computes many of them at once
+
+
+class Exchange(NamedTuple):
+    giver: Journal
+    taker: Journal
+
+
+class Fairness:
+    def __init__(self, state: State) -> None:
+        self._state, self._queue, self._block_size = state, state.queue, state.config.block_size
+
+    # Accounts
+
+    def open_request(self, tenant: Tenant, priority: int) -> Request:
+        queue, number = self._queue, self._state.new_id()
+        share = queue.shares.setdefault(tenant.name, Share(tenant.name, tenant.weight))
+        share.weight = tenant.weight
+        share.requests += 1
+        queue.requests += 1
+        return Request(number, share, priority, number)
+
+    def add(self, journal: Journal) -> None:
+        journal.request.jobs[journal] = None
+        journal.request.share.jobs += 1
+
+    def remove(self, journal: Journal) -> None:
+        queue, request, share = self._queue, journal.request, journal.request.share
+        self.file(journal)
+        del request.jobs[journal]
+        share.jobs -= 1
+        if not request.jobs:
+            queue.deadlines.pop(request, None)
+            queue.requests -= 1
+            share.requests -= 1
+            if not share.requests:
+                del queue.shares[share.name]
+
+    def file(self, journal: Journal, *, queued: bool = False, seated: bool = False) -> None:
+        """A job is queued, or holds a slot, or is neither while it leaves one."""
+        queue, request, share = self._queue, journal.request, journal.request.share
+        was_queued, was_seated = journal.queued, journal in request.seated
+        if (queued, seated) == (was_queued, was_seated):
+            return
+        if not share.waiting and (queued or not share.has_run):
+            self._raise_level()
+        with self._refiling(request):
+            if queued and not was_queued:
+                insort(request.queued, journal, key=_age)
+            elif was_queued and not queued:
+                del request.queued[bisect_left(request.queued, journal.id, key=_age)]
+            if seated:
+                request.seated[journal], share.has_run = None, True
+            else:
+                request.seated.pop(journal, None)
+            if seated != was_seated and request.queued and not journal.ended:
+                request.turn = self._state.new_id()
+        journal.queued, queue.has_changed = queued, True
+        queue.length += queued - was_queued
+        share.slots += seated - was_seated
+        if share.waiting:
+            queue.waiting[share] = None
+        else:
+            queue.waiting.pop(share, None)
+
+    def charge(self, lease: Lease) -> None:
+        """For what a worker has computed since the last call. What is found or computed again is free."""
+        journal = lease.journal
+        if lease.count > journal.charged:
+            of_prompt = max(min(lease.count, len(journal.job.prompt)) - journal.charged, 0)
+            share = journal.request.share
+            share.service += (lease.count - journal.charged - of_prompt * (1 - _PROMPT_TOKEN)) / share.weight
+            journal.charged = lease.count
+        if 0 < journal.blocks_owed <= lease.count // self._block_size:
+            journal.blocks_owed, self._queue.has_changed = 0, True
+
+    @contextmanager
+    def _refiling(self, request: Request) -> Iterator[None]:
+        files = (request.share.waiting, request.queued), (request.share.holding, request.seated)
+        for file, jobs in files:
+            if jobs:
+                del file[bisect_left(file, request.filing)]
+        yield
+        for file, jobs in files:
+            if jobs:
+                insort(file, request.filing)
+
+    def _raise_level(self) -> None:
+        """A tenant that begins to wait is behind none that waits, and if none does, is owed a slot."""
+        queue, shares = self._queue, self._queue.shares.values()
+        ahead = max((self._due(share, 0) for share in shares if share.slots), default=queue.level)
+        queue.level = max(queue.level, min([ahead, *(share.service for share in queue.waiting)]))
+        for share in shares:
+            share.service = max(share.service, queue.level)
+
+    # Choices
+
+    def next_job(self) -> Journal:
+        """Of a queue that is not empty."""
+        return _first_job(min(self._queue.waiting, key=self._claim))
+
+    def find_exchange(self, can_give: Callable[[Journal], bool]) -> Exchange | None:
+        """For when no slot is free. No exchange is one that the next would undo."""
+        queue = self._queue
+        if not (queue.length and queue.has_changed):
+            return None
+        claimant = min(queue.waiting, key=self._claim)
+        for holder in self._owing_tenants(claimant):
+            if giver := _find_giver((each.request for each in reversed(holder.holding)), can_give):
+                return Exchange(giver, _first_job(claimant))
+        for share in queue.waiting:
+            if giver := _find_giver(_owing_requests(share), can_give):
+                return Exchange(giver, _first_job(share))
+        queue.has_changed = False
+        return None
+
+    def _owing_tenants(self, claimant: Share) -> list[Share]:
+        holders = [share for share in self._queue.shares.values() if share.slots]
+        if len(holders) == 1 and not claimant.has_run:  # Even the only slot is given up for a newcomer.
+            return holders
+        due = self._due(claimant, claimant.slots + 1)
+        owing = [share for share in holders if self._due(share, share.slots - 1) >= due]
+        return sorted(owing, key=lambda share: -self._due(share, share.slots - 1))
+
+    def _claim(self, share: Share) -> tuple[float, int]:
+        return self._due(share, share.slots + 1), share.waiting[0].turn
+
+    def _due(self, share: Share, slots: int) -> float:
+        """The service that it would soon have with so many slots. The first is free."""
+        return share.service + (slots - 1) * _BLOCKS_AHEAD * self._block_size / share.weight
+
+
+def _age(journal: Journal) -> int:
+    return journal.id
+
+
+def _first_job(share: Share) -> Journal:
+    return share.waiting[0].request.queued[0]
+
+
+def _owing_requests(share: Share) -> Iterator[Request]:
+    """Requests of one job each owe each other nothing, so those of one priority run in the order of their arrival."""
+    first = share.waiting[0]
+    for holder in reversed(share.holding):
+        has_all = holder.slots == share.slots and len(holder.request.jobs) > len(first.request.jobs)
+        is_ahead = holder.slots >= first.slots + 2 or (has_all and not first.request.has_begun)
+        if holder.priority < first.priority or (holder.priority == first.priority and not is_ahead):
+            return
+        yield holder.request
+
+
+def _find_giver(requests: Iterable[Request], can_give: Callable[[Journal], bool]) -> Journal | None:
+    """The job that got its slot last has least to lose."""
+    return next((job for request in requests for job in reversed(request.seated) if can_give(job)), None)

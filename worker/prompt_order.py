@@ -1,0 +1,40 @@
+"""Whose prompts a step computes, when it cannot compute them all."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from worker.sequence import Chunk
+
+
+def by_tenant(prompts: list[Chunk]) -> Iterator[tuple[list[Chunk], float]]:
+    """Each tenant's gaps, and its share of the tokens that are left by then. What one leaves goes to the others."""
+    tenants: dict[str, list[Chunk]] = {}
+    for chunk in prompts:
+        tenants.setdefault(chunk.sequence.placed.owner.tenant, []).append(chunk)
+    groups = sorted(tenants.values(), key=lambda gaps: sum(each.end - each.start for each in gaps) / _weight(gaps))
+    weights = list(map(_weight, groups))
+    for index, gaps in enumerate(groups):
+        yield gaps, weights[index] / sum(weights[index:])
+
+
+def in_turn(gaps: list[Chunk], tokens: int) -> list[Chunk]:
+    """One tenant's: by priority, then one of each request in turn. Short ones pass, for up to half of the tokens."""
+    if len(gaps) == 1:
+        return gaps
+    seen, turns = Counter[int](), {}
+    for chunk in gaps:
+        owner = chunk.sequence.placed.owner
+        turns[chunk] = owner.priority, seen[owner.request]
+        seen[owner.request] += 1
+    first, room, short, others = min(turns.values()), tokens // 2, list[Chunk](), list[Chunk]()
+    for chunk in sorted(gaps, key=turns.__getitem__):
+        if turns[chunk] == first and chunk.end - chunk.start <= room:
+            room -= chunk.end - chunk.start
+            short.append(chunk)
+        else:
+            others.append(chunk)
+    return short + others
+
+
+def _weight(gaps: list[Chunk]) -> float:
+    return gaps[-1].sequence.placed.owner.weight
