@@ -67,8 +67,8 @@ def flags(**settings):
     return words
 
 
-def paddock(*words, cwd=ROOT, env=None):
-    command = [*PADDOCK, *map(str, words)]
+def paddock(*words, cwd=ROOT, env=None, command=PADDOCK):
+    command = [*command, *map(str, words)]
     return subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=240)
 
 
@@ -76,6 +76,11 @@ def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def children(status):
+    """The processes that have a name."""
+    return [status["controller"], *status["front_ends"], *status["cache_managers"], *status["workers"]]
 
 
 @dataclass
@@ -150,8 +155,7 @@ class Server:
         return HTTP.get(f"{self.url}/v1/cluster").raise_for_status().json()
 
     def child(self, name):
-        status = self.status()
-        return next(each for each in status["workers"] + status["cache_managers"] if each["name"] == name)
+        return next(each for each in children(self.status()) if each["name"] == name)
 
     def total(self, counter, role=None):
         workers = self.status()["workers"]
