@@ -1,8 +1,8 @@
 """The ledger: which lease holds which block, and where a new lease's KV comes from. It does no I/O.
 
 A block is held by every lease that has it and every transfer that touches it, and is reused only when all have let
-go. Growth comes before admission, and when it finds no block, the last in `Precedence` is preempted. So some lease always
-goes on. A lease that waits has another preempted only if that one has more than its share.
+go. Growth comes before admission, and when it finds no block, the last in `Precedence` is preempted. So some lease
+always goes on. A lease that waits has another preempted only if that one has more than its share.
 """
 
 from bisect import insort

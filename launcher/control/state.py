@@ -10,6 +10,7 @@ from launcher.control.shares import Queue
 from launcher.control.units import Exit, Manager, Phase, Replica
 from launcher.planning.plan import HostSpec, ReplicaPlan, in_order
 from launcher.protocol.control import FreeMemory, HostJoined, Restart, Scale
+from launcher.protocol.jobs import Cancel, Submit
 from launcher.protocol.mail import Address
 from launcher.settings.rules import Resolved
 
@@ -87,6 +88,7 @@ class State:
     queue: Queue = field(default_factory=Queue)
     parked: dict[int, Journal] = field(default_factory=dict)  # those that wait to learn of their old leases
     awaited: set[Address] = field(default_factory=set)  # front ends that have yet to submit their jobs again
+    undecided: list[tuple[Address, Submit | Cancel]] = field(default_factory=list)  # until those have
 
     # Since they were last reported, by subject and label
     tallies: dict[tuple[str, str], defaultdict[str, float]] = field(default_factory=dict)

@@ -98,6 +98,9 @@ class Generation:
         if isinstance(event, Output):
             self._take(index, event)
         elif isinstance(event, Failure):
+            if event.status == 429:  # It has not begun, even if it was accepted at first.
+                self.is_accepted = False
+                self._meter.refuse()
             self.fail(ApiError(event.status, event.reason, code=event.code))
         else:
             self.is_accepted, self.may_wait_s = True, event.may_wait_s
@@ -129,11 +132,8 @@ class Generation:
 
     def _end(self, index: int) -> None:
         self._running.remove(index)
-        status = self.error.status if self.error else None
-        if not self._running and status == 429:
-            self._meter.refuse()
-        elif not self._running and self.is_accepted:
-            self._meter.end(self.usage(), status)
+        if self.is_accepted and not self._running:
+            self._meter.end(self.usage(), self.error.status if self.error else None)
 
     def _cancel(self, index: int) -> None:
         self._end(index)

@@ -24,6 +24,7 @@ def test_every_request_finishes_whatever_fails():
     faults += ["host", "leave", "lent prefix", "broken runner", "hung allocation", "failed allocation", "full card"]
     faults += ["jam", "given up", "controller killed", "controller killed in recovery", "front end killed"]
     faults += ["first host replaced", "host back with its processes"]
+    faults += ["gave a slot to a tenant", "gave a slot to a priority", "gave a slot to a request", "refused"]
     routes = [("mixed", "host"), ("host", "mixed"), ("mixed", "mixed"), ("prefill", "decode"), ("decode", "prefill")]
     assert [name for name in faults + [f"copy from {a} to {b}" for a, b in routes] if not seen[name]] == []
 
@@ -45,6 +46,7 @@ def test_every_request_finishes_whatever_fails():
         (Supervisor, "_has_devices", "busy.isdisjoint(replica.wanted.places)", "not replica.alive", "still open"),
         (Orphans, "end_unclaimed", "[] if replica.writes_orphans else ", "", "writer"),
         (Orphans, "_usable_tokens", "found.orphan.computed)", "found.orphan.computed) + 1", "wrong KV"),
+        (Placement, "_can_give_way", "journal.blocks_owed and", "False and", "without gaining a block"),
     ],
     ids=[
         "lease ended under its worker",
@@ -55,6 +57,7 @@ def test_every_request_finishes_whatever_fails():
         "busy card",
         "old lease ended under its worker",
         "old lease trusted too far",
+        "giving way for ever",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, right, wrong, caught_as):

@@ -7,6 +7,7 @@ import itertools
 import random
 import sys
 from collections import Counter, deque
+from dataclasses import replace
 from types import SimpleNamespace
 
 from ipc.sampling import Sampling
@@ -30,6 +31,7 @@ from launcher.protocol.events import Figures, Poll
 from launcher.protocol.jobs import Accepted, Failure, Job
 from launcher.protocol.mail import Address
 from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER
+from launcher.protocol.tenants import Tenant
 from launcher.settings.config import Config, roles
 from launcher.settings.rules import resolve
 from tests.simulation import invariants
@@ -42,16 +44,22 @@ TICK_S = 0.25
 MAX_LEN = 40
 BAD_LOGITS = "its replica gives only NaN"
 FIRST = Address("", FIRST_LAUNCHER)
+TENANTS = [Tenant("a", 1.0, None, False, True), Tenant("b", 3.0, has_rivals=True), Tenant("c", 0.5, 2, True, True)]
 
 
 class Client:
     def __init__(self, job):
         self.job, self.tokens, self.done = job, list(job.prompt), False
         self.alone_at_a_kill = 0
+        self.refusal = None
 
     def deliver(self, _index, event):
         assert not self.done, "an event was delivered after the last"
         if isinstance(event, Accepted):
+            return
+        if isinstance(event, Failure) and event.status == 429:
+            assert self.tokens == self.job.prompt, "a request was turned away after it had begun"
+            self.done, self.refusal = True, event.code
             return
         if isinstance(event, Failure):
             # Two kills in steps that a request had to itself are, by design, its own doing.
@@ -109,6 +117,7 @@ class World:
         self.served_version = 0  # of the first record of a cluster that had served
         self.inbox = deque()  # the controller's
         self.away_until = 0.0  # Until then the controller hangs, or there is none.
+        self.tenants = rng.choice([[Tenant()], TENANTS, TENANTS])
         self.start_controller()
 
     @property
@@ -132,6 +141,7 @@ class World:
                 process.busy_until = self.now + 1.5
         task = Govern(next(self.ids), self.now, {}, False, None, 5, b"", [h.offer for h in self.linked], self.record)
         self.controller = Controller(task, self.config, SimpleNamespace(suspect=0))
+        self.turns = invariants.Turns(self.controller._placement, self.seen)
         self.inbox += [(FIRST, HostLeaving(host.node)) for host in self.linked if host.is_leaving]
         self.is_controller_doomed = False
 
@@ -147,6 +157,7 @@ class World:
         events = [self.inbox.popleft() for _ in range(self.random.randint(1, len(self.inbox)))]
         poison = self.count_poison()
         effects = self.controller.handle(events)
+        invariants.check_shares(self.state)
         is_recovering = self.state.is_recovering or self.state.parked
         if self.fault(
             "controller killed in recovery" if is_recovering else "controller killed", 0.02 if is_recovering else 0.003
@@ -240,13 +251,32 @@ class World:
         else:
             self.lose(host, for_good=self.random.random() < 0.5)
 
-    def submit(self, prompt, max_tokens=3, end_tokens=(), front_end=None):
+    def submit(self, prompt, max_tokens=3, end_tokens=(), front_end=None, **terms):
+        return self.submit_choices(1, prompt, max_tokens, end_tokens, front_end, **terms)[0]
+
+    def submit_choices(self, n, prompt, max_tokens=3, end_tokens=(), front_end=None, **terms):
+        """`terms` are its tenant and priority. Each choice has a client of its own."""
         front_end = front_end or self.hosts[""].front_ends["frontend-0"]
-        client = Client(Job(prompt, Sampling(), max_tokens, list(end_tokens)))
-        [client.id] = front_end.journals.submit([client.job], client.deliver)
-        self.clients[client.id], client.front_end = client, front_end
-        front_end.clients.append(client)
-        return client
+        job = Job(prompt, Sampling(), max_tokens, list(end_tokens), **terms)
+        job = replace(job, cache_salt=job.tenant.salt(""))
+        clients, is_accepted = [Client(job.for_choice(choice)) for choice in range(n)], False
+
+        def deliver(index, event):
+            nonlocal is_accepted
+            if isinstance(event, Failure) and event.status == 429:
+                assert not is_accepted or event.code == "queue_timeout", "an accepted request was turned away"
+                self.seen["refused"] += 1
+            is_accepted |= isinstance(event, Accepted)
+            for client in [clients[index]] if is_accepted else [each for each in clients if not each.done]:
+                if not (client.done and isinstance(event, Accepted)):
+                    client.deliver(index, event)
+
+        for client, job_id in zip(
+            clients, front_end.journals.submit([each.job for each in clients], deliver), strict=True
+        ):
+            self.clients[job_id], client.id, client.front_end = client, job_id, front_end
+        front_end.clients += clients
+        return clients
 
     def cancel(self, client):
         client.done = True
@@ -262,7 +292,11 @@ class World:
         prompt = rng.choice(self.prefixes)[: rng.randint(1, 24)] + rng.choices(range(5), k=rng.choice([0, 0, 5]))
         prompt += [CRASH_TOKEN] * self.fault("poison", 0.01) + [NAN_TOKEN] * self.fault("nan", 0.02)
         front_end = rng.choice([each for host in self.hosts.values() for each in host.front_ends.values()])
-        self.submit(prompt, rng.randint(1, MAX_LEN - len(prompt)), rng.choice([[], [], [0]]), front_end)
+        n = 1 if {CRASH_TOKEN, NAN_TOKEN} & set(prompt) else rng.choice([1, 1, 1, 1, 4])
+        terms = {"tenant": rng.choice(self.tenants), "priority": rng.choice([0, 0, 0, -1, 1])}
+        self.submit_choices(
+            n, prompt, rng.randint(1, MAX_LEN - len(prompt)), rng.choice([[], [], [0]]), front_end, **terms
+        )
 
     def tick(self):
         self.now += TICK_S
@@ -376,6 +410,7 @@ class World:
             self.revive()
             self.advance()
         assert self.is_at_rest() and all(client.done for client in self.clients.values()), "a request never finished"
+        assert not (self.state.queue.shares or self.state.queue.deadlines or self.state.undecided), "a share leaked"
         assert self.processes.keys() == {name for unit in self.state.units for name in unit.processes}, "a stray lives"
         for host in self.hosts.values():
             assert not any(each.journals or each.changes for each in host.front_ends.values()), (

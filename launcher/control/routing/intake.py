@@ -6,8 +6,8 @@ from cache_manager.keys import chain, digest
 from ipc.pictures import Pixels
 from launcher.control.effects import Effects
 from launcher.control.journal import Journal, LeaseState
-from launcher.control.routing.limits import find_refusal, take_overdue, waited_too_long
-from launcher.control.routing.orphans import Orphans
+from launcher.control.routing.limits import find_refusal, has_limit, take_overdue, waited_too_long
+from launcher.control.routing.orphans import CLAIMS_DEADLINE_S, Orphans
 from launcher.control.routing.placement import Placement
 from launcher.control.shares import Request
 from launcher.control.state import State
@@ -36,12 +36,16 @@ class Intake:
         if (jobs := state.front_ends.get(front_end)) is None:
             return  # It speaks to an earlier controller.
         match message:
+            case Submit() if self._cannot_judge(message):
+                state.undecided.append((front_end, message))
             case Submit():
                 self._submit(front_end, message)
             case Resubmitted():
                 state.awaited.discard(front_end)
             case Cancel() if journal := jobs.get(message.job_id):
                 self._desert(journal)
+            case Cancel() if state.undecided:
+                state.undecided.append((front_end, message))
             case Pixels() if (lease := state.leases.get(message.lease)) and lease.state is LeaseState.RUNNING:
                 self._placement.leases.tell_worker(lease, message)
 
@@ -52,6 +56,10 @@ class Intake:
     def unpark(self) -> None:
         """Start the jobs that have learnt all that they can of their old leases."""
         state, last = self._state, None
+        if state.undecided and self._knows_all_jobs():
+            undecided, state.undecided = state.undecided, []
+            for front_end, message in undecided:
+                self.hear(front_end, message)
         if not state.parked or state.is_recovering or not state.sizing.model_identity:
             return
         by_job = self._orphans.by_job()
@@ -78,6 +86,16 @@ class Intake:
             for journal in list(request.jobs):
                 self._placement.conclude(journal, waited_too_long(state))
                 self._placement.advance(journal)
+
+    def _knows_all_jobs(self) -> bool:
+        state = self._state
+        return state.is_assembled and (not state.awaited or state.now > state.assembled_at + CLAIMS_DEADLINE_S)
+
+    def _cannot_judge(self, submit: Submit) -> bool:
+        """A limit also counts the requests that other front ends have yet to submit again."""
+        return not (submit.was_accepted or self._knows_all_jobs()) and has_limit(
+            self._state, submit.prompts[0].job.tenant
+        )
 
     def _submit(self, front_end: Address, submit: Submit) -> None:
         state, fairness, job = self._state, self._placement.fairness, submit.prompts[0].job
@@ -125,6 +143,7 @@ class Intake:
             journal.keys = list(chain(journal.root, job.prompt, state.config.block_size, job.pictures))
 
     def _desert_all(self, front_end: Address) -> None:
+        self._state.undecided = [each for each in self._state.undecided if each[0] != front_end]
         for journal in self._state.front_ends.pop(front_end, {}).values():
             journal.lacks_pixels = bool(journal.job.pictures)
             self._desert(journal)

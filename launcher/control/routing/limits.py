@@ -8,6 +8,10 @@ from launcher.protocol.tenants import Tenant
 _MOST_OVER_ROOM = 3  # A tenant may have so many times what is still free, so the last places are for the others.
 
 
+def has_limit(state: State, tenant: Tenant) -> bool:
+    return bool(tenant.max_concurrency or state.config.max_concurrency)
+
+
 def find_refusal(state: State, tenant: Tenant, jobs: int) -> Failure | None:
     queue, most = state.queue, state.config.max_concurrency
     share = queue.shares.get(tenant.name)
@@ -27,7 +31,7 @@ def find_refusal(state: State, tenant: Tenant, jobs: int) -> Failure | None:
 
 
 def take_overdue(state: State) -> list[Request]:
-    """Those that have not begun within --max-waiting-time. That counts from the first tick, so it is never cut short."""
+    """Those that have not begun within --max-waiting-time. It counts from the next tick, so it is never short."""
     deadlines, overdue = state.queue.deadlines, []
     for request in reversed(deadlines):
         if deadlines[request] is not None:

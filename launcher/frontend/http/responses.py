@@ -79,7 +79,8 @@ class AnswerResponse(Response):
             with sending:
                 while not (generation.is_accepted or generation.ended):  # A refusal needs a status of its own.
                     await _next_change(generation)
-                if generation.spec.stream and generation.is_accepted and await _keeps_its_place(generation):
+                await _outlast_waiting_time(generation)
+                if generation.spec.stream and generation.is_accepted:
                     await _Stream(generation, self._formatter).send_to(scope, send)
                 else:
                     await self._send_whole(scope, receive, send)
@@ -109,13 +110,12 @@ class AnswerResponse(Response):
         await send({"type": "http.response.body"})
 
 
-async def _keeps_its_place(generation: Generation) -> bool:
+async def _outlast_waiting_time(generation: Generation) -> None:
     """Under --max-waiting-time, a stream's status waits until it can no longer be a 429."""
     if generation.may_wait_s is not None:
         with move_on_after(generation.may_wait_s + KEEP_ALIVE_INTERVAL_S):
             while not (generation.deltas or generation.ended):
                 await _next_change(generation)
-    return not (generation.error and generation.error.status == 429)
 
 
 async def _cancel_once_gone(receive: Receive, sending: anyio.CancelScope) -> None:

@@ -176,6 +176,7 @@ REPLIES: dict[str, Json] = {
         front_ends=array(record(**_PROCESS)),
         cache_managers=array(record(**_PROCESS, **_CACHE)),
         workers=array(record(**_PROCESS, replica=TEXT, rank=COUNT, device=TEXT, **_WORK)),
+        tenants=array(record(name=TEXT, running=COUNT, waiting=COUNT, refused=COUNT, completion_tokens=COUNT)),
     ),
     "History": record(points=array(record(time=NUMBER))),
     "Logs": record(lines=array(record()), cursor=COUNT),
