@@ -18,7 +18,7 @@ _CODES = {
     "alarm": "1;37;41",
 }
 _STYLE = re.compile(r"(\x1b\[[\d;]*m)")
-_WORD_COLUMNS = ("PROCESS", "REPLICA", "TIER", "CARD", "MODEL", "STATE", "DEVICE")
+_WORD_COLUMNS = ("PROCESS", "REPLICA", "TENANT", "TIER", "CARD", "MODEL", "STATE", "DEVICE")
 LABEL_WIDTH = 10
 
 Row = dict[str, Any] | str  # cells by header, or a line that stands between rows

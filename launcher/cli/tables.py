@@ -69,7 +69,7 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
 
 
 def tables(snapshot: Json) -> list[list[str]]:
-    return [table(rows(snapshot)) for rows in (_replicas, _processes, _tiers, _cards)]
+    return [table(rows(snapshot)) for rows in (_replicas, _tenants, _processes, _tiers, _cards)]
 
 
 def exits(snapshot: Json, width: int, most_lines: int) -> list[str]:
@@ -116,6 +116,21 @@ def _replicas(snapshot: Json) -> Iterator[Row]:
             "STEP": styled(duration(replica["step_s"]), "yellow" if is_slow else ""),
             "POOL": percent(replica["cache_fill"]),
             "RESTARTS": replica["restarts"],
+        }
+
+
+def _tenants(snapshot: Json) -> Iterator[Row]:
+    for tenant in snapshot.get("tenants", []):  # A launcher from before an upgrade gives none.
+        yield {
+            "TENANT": tenant["name"] if len(tenant["name"]) <= 16 else tenant["name"][:13] + "...",
+            "WEIGHT": f"{tenant['weight']:.3g}" if tenant["weight"] else "-",
+            "RUNNING": tenant["running"],
+            "WAITING": tenant["waiting"],
+            "DONE": count(tenant["finished"]),
+            "429": count(tenant["refused"]),
+            "IN": count(tenant["prompt_tokens"]),
+            "OUT": count(tenant["completion_tokens"]),
+            "FIRST": duration(tenant["mean_first_token_s"]),
         }
 
 

@@ -46,7 +46,6 @@ def test_every_request_finishes_whatever_fails():
         (Supervisor, "_has_devices", "busy.isdisjoint(replica.wanted.places)", "not replica.alive", "still open"),
         (Orphans, "end_unclaimed", "[] if replica.writes_orphans else ", "", "writer"),
         (Orphans, "_usable_tokens", "found.orphan.computed)", "found.orphan.computed) + 1", "wrong KV"),
-        (Placement, "_can_give_way", "journal.blocks_owed and", "False and", "without gaining a block"),
     ],
     ids=[
         "lease ended under its worker",
@@ -57,7 +56,6 @@ def test_every_request_finishes_whatever_fails():
         "busy card",
         "old lease ended under its worker",
         "old lease trusted too far",
-        "giving way for ever",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, right, wrong, caught_as):

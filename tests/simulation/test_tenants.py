@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 
+from launcher.protocol.events import Poll
 from launcher.protocol.tenants import Tenant
 from tests.simulation.processes import BLOCK_SIZE, Worker
-from tests.simulation.world import MAX_LEN, World
+from tests.simulation.world import FIRST, MAX_LEN, World
 
 A, B = Tenant("a", shares_cache=False, has_rivals=True), Tenant("b", shares_cache=False, has_rivals=True)
 SHARING = [Tenant("key-1", has_rivals=True), Tenant("key-2", has_rivals=True)]
@@ -145,6 +146,20 @@ def test_tenants_get_tokens_by_their_weights_however_much_they_ask(weight, setti
     theirs = [world.submit(distinct(index, 4), length, tenant=heavy) for index in range(70)]
     world.steps_until(lambda: sum(map(answered, theirs)) > 700)
     assert sum(map(answered, theirs)) / (sum(map(answered, clients)) - before) == pytest.approx(weight, rel=0.25)
+
+
+@pytest.mark.parametrize("settings", [{"max_num_seqs": 1}, {"num_gpu_blocks_override": MAX_LEN // BLOCK_SIZE}])
+def test_a_request_gains_a_block_before_it_gives_way_again(settings):
+    world = Stepped(**settings)
+    long = world.submit([3] * 29, 11, tenant=A)
+    world.steps_until(lambda: answered(long))
+    for _ in range(5):
+        chat = world.submit([1] * 9, 2, tenant=B)
+        world.steps_until(lambda each=chat: each.done)
+    world.finish()
+    world.post(FIRST, Poll(1))
+    world.step()
+    assert 2 <= world.counts["preemptions"] <= 3
 
 
 def test_priority_orders_a_tenants_own_requests_and_no_others():

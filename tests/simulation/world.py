@@ -268,19 +268,20 @@ class World:
                 self.seen["refused"] += 1
             is_accepted |= isinstance(event, Accepted)
             for client in [clients[index]] if is_accepted else [each for each in clients if not each.done]:
-                if not (client.done and isinstance(event, Accepted)):
-                    client.deliver(index, event)
+                client.deliver(index, event)
 
         for client, job_id in zip(
             clients, front_end.journals.submit([each.job for each in clients], deliver), strict=True
         ):
-            self.clients[job_id], client.id, client.front_end = client, job_id, front_end
+            self.clients[job_id], client.id, client.front_end, client.choices = client, job_id, front_end, clients
         front_end.clients += clients
         return clients
 
     def cancel(self, client):
-        client.done = True
-        client.front_end.journals.cancel(client.id)
+        """Until it has a token, a choice ends only with its whole request."""
+        for each in client.choices if client.tokens == client.job.prompt else [client]:
+            each.done = True
+            each.front_end.journals.cancel(each.id)
 
     def ask(self, kind, argument):
         front_end, change = self.hosts[""].front_ends["frontend-0"], kind(next(self.ids), argument)

@@ -7,7 +7,7 @@ import { showCluster } from "./cluster.js";
 import { showDetail } from "./detail.js";
 import { find, h, render } from "./dom.js";
 import { clock, duration } from "./format.js";
-import { showEvents, showHosts, showTiers } from "./lists.js";
+import { showEvents, showHosts, showTenants, showTiers } from "./lists.js";
 import { restartLog } from "./log.js";
 import { aimPrompt } from "./prompt.js";
 import { showSummary } from "./summary.js";
@@ -17,7 +17,8 @@ const HIDDEN_POLL_MS = 10_000; // A hidden tab still shows its title, which tell
 const MOST_POINTS = 600;
 const SAME_START_S = 1;
 const PANELS = [
-  showAbout, showSummary, showCharts, showCluster, showEvents, showTiers, showHosts, showDetail, aimPrompt,
+  showAbout, showSummary, showCharts, showCluster, showEvents, showTiers, showHosts, showTenants, showDetail,
+  aimPrompt,
 ];
 const [main, lostNotice, keyForm] = ["main", "#lost", "#api-key"].map(find);
 let [points, lastHeard, lastLauncher] = [[], null, null];

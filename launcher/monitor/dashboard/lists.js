@@ -1,7 +1,7 @@
-// Events, cache tiers and hosts.
+// Events, cache tiers, hosts and tenants.
 
 import { find, h, render } from "./dom.js";
-import { bytes, clock, count, cpu, percent } from "./format.js";
+import { bytes, clock, count, cpu, latency, percent } from "./format.js";
 import { badge, meter, table } from "./parts.js";
 
 const TIERS = { device: "Device pools", host: "Host pools", peer: "Other pools", store: "Store" };
@@ -52,4 +52,16 @@ export function showHosts({ hosts, launcher, controller, front_ends, workers, ca
     return [[host.name, badge(host.state), here(workers).length, here(spares).length, ...usage], ...cards];
   });
   render(find("#hosts"), table(["Host", "State", "Workers", "Spares", "Load", "Memory"], rows));
+}
+
+export function showTenants({ tenants }) {
+  find("#tenants-panel").hidden = tenants.length === 0;
+  const rows = tenants.map((tenant) => [
+    tenant.name,
+    tenant.weight ?? "–",
+    ...["running", "waiting", "finished", "refused", "prompt_tokens", "completion_tokens"].map((n) => count(tenant[n])),
+    latency(tenant.mean_first_token_s),
+  ]);
+  const columns = ["Tenant", "Weight", "Running", "Waiting", "Finished", "Refused", "Tokens in", "Tokens out"];
+  render(find("#tenants"), table([...columns, "Mean first token"], rows));
 }
