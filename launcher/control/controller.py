@@ -64,7 +64,7 @@ class Controller:
         self._adoption = Adoption(state, effects, self._supervisor.stops, task.suspect)
         self._capacity = Capacity(state, effects, self._supervisor)
         self._changes = Changes(state, effects, self._supervisor, self._capacity, self._pool_tasks)
-        self._rollout = Rollout(state, effects, self._supervisor)
+        self._rollout = Rollout(state, effects, self._supervisor, self._placement)
         self._record, self._hosts_awaited = task.record, task.hosts_awaited
         self._health: Health | None = None
         self._has_news = self._has_ticked = self._has_lost_hosts = False
@@ -76,7 +76,7 @@ class Controller:
         if self._has_news or self._has_ticked:
             self._reconcile()
         self._intake.unpark()
-        self._placement.dispatch()
+        self._placement.share_out()
         return self._effects.take()
 
     def _take_over(self, task: Govern) -> None:
@@ -118,6 +118,7 @@ class Controller:
         match message:
             case Tick():
                 state.now, self._has_ticked = message.now, True
+                state.queue.has_changed = True  # The tenants' service has.
                 self._adoption.ask_again()
             case Poll():
                 described = view.describe(state) if state.is_assembled else {}

@@ -1,13 +1,14 @@
 """Replaces one model with another, a replica at a time. To roll back is to do the same the other way.
 
-New requests go to the new model once half of the replicas have it, so no fewer than about half are ever in use. An answer
-ends on the model that began it, so the last old replica waits until the old model has no request left.
+New requests go to the new model once half of the replicas have it, so about half are always in use. An answer ends
+on the model that began it, so the last old replica waits until the old model has no request left.
 """
 
 import logging
 from dataclasses import replace
 
 from launcher.control.effects import Effects
+from launcher.control.routing.placement import Placement
 from launcher.control.state import ModelState, State, Update
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase, Replica
@@ -27,8 +28,8 @@ from launcher.protocol.models import (
 
 
 class Rollout:
-    def __init__(self, state: State, effects: Effects, supervisor: Supervisor) -> None:
-        self._state, self._effects, self._supervisor = state, effects, supervisor
+    def __init__(self, state: State, effects: Effects, supervisor: Supervisor, placement: Placement) -> None:
+        self._state, self._effects, self._supervisor, self._placement = state, effects, supervisor, placement
 
     def begin(self, spec: ModelSpec) -> None:
         state = self._state
@@ -87,8 +88,9 @@ class Rollout:
         source, target = (update.old, update.new) if update.state == ROLLING else (update.new, update.old)
         remaining = self._in_turn([each for each in state.replicas.values() if each.wanted_model == source])
         ready = sum(each.model == target and each.takes_requests for each in state.replicas.values())
-        if len(remaining) <= max(ready, 1):
+        if len(remaining) <= max(ready, 1) and state.serving != target:
             state.serving = target
+            self._placement.advance_all()
         if not remaining:
             if not state.is_changing:
                 self._finish()

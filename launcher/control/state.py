@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from ipc.codec import message
 from ipc.kv import KVShape
 from launcher.control.journal import Journal, Lease
+from launcher.control.shares import Queue
 from launcher.control.units import Exit, Manager, Phase, Replica
 from launcher.planning.plan import HostSpec, ReplicaPlan, in_order
 from launcher.protocol.control import ChangeRequest, FreeMemory, HostJoined
+from launcher.protocol.jobs import Cancel, Submit
 from launcher.protocol.mail import Address
 from launcher.protocol.models import DONE, FAILED, FETCHING, FIRST_MODEL, ROLLING, KeepModels, ModelSpec
 from launcher.protocol.names import on_node
@@ -113,9 +115,11 @@ class State:
     front_ends: dict[Address, dict[int, Journal]] = field(default_factory=dict)  # each one's journals, by job id
     journals: dict[int, Journal] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
-    queue: list[Journal] = field(default_factory=list)  # those with no home, oldest first
+    queue: Queue = field(default_factory=Queue)
+    finishing: dict[Journal, None] = field(default_factory=dict)  # those with no home, if their model is on its way out
     parked: dict[int, Journal] = field(default_factory=dict)  # those that wait to learn of their old leases
     awaited: set[Address] = field(default_factory=set)  # front ends that have yet to submit their jobs again
+    undecided: list[tuple[Address, Submit | Cancel]] = field(default_factory=list)  # until those have
 
     # Since they were last reported, by subject and label
     tallies: dict[tuple[str, str], defaultdict[str, float]] = field(default_factory=dict)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from dataclasses import replace
+from typing import Any
 
 from launcher.frontend.errors import ApiError, drop_frames
 from launcher.frontend.journals import Journals
@@ -52,15 +53,19 @@ class Generation:
         self.changed = asyncio.Event()
         self.error: ApiError | None = None
         self.is_accepted = was_accepted
+        self.may_wait_s: float | None = None  # see `Accepted`
         self.has_begun = self.is_superseded = False
         self._journals = journals
         self._choices = [Choice(index, model.vocabulary, spec) for index in range(len(spec.jobs))]
         self._running = set(range(len(spec.jobs)))
         self._timeline = reply.timeline
-        jobs = [
-            replace(job, request_id=reply.request_id, model=model.number, is_traced=bool(self._timeline))
-            for job in spec.jobs
-        ]
+        labels: dict[str, Any] = {
+            "request_id": reply.request_id,
+            "model": model.number,
+            "is_traced": bool(self._timeline),
+        }
+        salt = reply.tenant.salt(spec.jobs[0].cache_salt)
+        jobs = [replace(job, tenant=reply.tenant, cache_salt=salt, **labels) for job in spec.jobs]
         self._meter = Meter(jobs, model.vocabulary.bytes_of, reply.reply_id)
         self._token_bytes = _score_bytes(spec) + _DELTA_BYTES
         self._claim = Claim()
@@ -121,9 +126,12 @@ class Generation:
                 self.changed.set()
             self._take(index, event)
         elif isinstance(event, Failure):
+            if event.status == 429:  # It has not begun, even if it was accepted at first.
+                self.is_accepted = False
+                self._meter.refuse()
             self.fail(ApiError(event.status, event.reason, code=event.code))
         elif isinstance(event, Accepted):
-            self.is_accepted = True
+            self.is_accepted, self.may_wait_s = True, event.may_wait_s
             self.changed.set()
 
     def _take(self, index: int, event: Output) -> None:

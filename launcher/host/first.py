@@ -23,12 +23,13 @@ from launcher.monitor.processes import HostView
 from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, lay_out
 from launcher.protocol.control import Expel, Govern, Health, HostJoined, HostLeaving, HostLost, Record, Tick, Vacated
 from launcher.protocol.events import Answer, Event, Figures, LogLine, Query, Stage
-from launcher.protocol.front_ends import DRAINING, STARTING, Standing, StopCluster, hash_keys
+from launcher.protocol.front_ends import DRAINING, STARTING, Keys, Standing, StopCluster, hash_keys
 from launcher.protocol.hosts import RESET, RETRY, STOP, Dismiss, HostReport
 from launcher.protocol.mail import Address, Envelope
 from launcher.protocol.models import FIRST_MODEL, AskUpdate, ModelSpec
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
 from launcher.settings.rules import Resolved
+from launcher.settings.tenants_file import read_tenants
 from launcher.settings.updates import with_live_settings
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ _BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
 class FirstLauncher:
     def __init__(self, config: Resolved, ports: Ports) -> None:
         self._config, self._ports, self._clock = config, ports, Clock()
+        self._keys = self._read_keys()
         inventory = self.inventory = take_inventory(config.device, config.device_ids, count_workers(config))
         self._host = Host(config, inventory, ports, self._route)
         self._controller = ControllerKeeper(
@@ -54,7 +56,7 @@ class FirstLauncher:
         )
         self._updates = Updates(config, self._controller, self.note)
         self._offered_model = FIRST_MODEL  # to hosts that join
-        self._standing = Standing(hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY")))
+        self._standing = Standing(self._keys)
         self._task: Govern | None = None  # once the model is here
         self._drain_until: float | None = None
         self._only_leaves = False  # The other hosts are to keep their processes, and wait for a new first launcher.
@@ -113,6 +115,22 @@ class FirstLauncher:
         if at_once:
             self._drain_until = self._clock.now
 
+    def reload_tenants(self) -> None:
+        if not self._config.tenants:
+            return
+        try:
+            self._keys = self._read_keys()
+        except Refused as error:
+            self.note(Event("tenants_refused", "cluster", f"{error} The tenants stay as they were.", logging.ERROR))
+            return
+        self._publish()
+        count = len({tenant.name for tenant in self._keys.tenants})
+        self.note(Event("tenants_read", "cluster", f"read {self._config.tenants} again: there are {count} tenant(s)"))
+
+    def _read_keys(self) -> Keys:
+        config = self._config
+        return hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY"), read_tenants(config.tenants))
+
     def fail(self, cause: str) -> None:
         self._failure = self._failure or cause
 
@@ -164,6 +182,7 @@ class FirstLauncher:
         is_draining = self._drain_until is not None and not self._only_leaves
         standing = replace(
             self._standing,
+            keys=self._keys,
             logs_prompts=self._config.log_prompts,
             has_served=bool(health and health.has_served),
             unready=DRAINING if is_draining else health.unready if health else STARTING,
@@ -176,6 +195,7 @@ class FirstLauncher:
             self._standing = standing
             self._host.front_ends.set_standing(standing)
         self.roster.publish(standing)
+        self._monitor.tenants = self._keys.tenants
         self._monitor.has_served, self._monitor.is_draining = standing.has_served, is_draining
 
     def _follow_model(self) -> None:

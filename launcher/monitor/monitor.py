@@ -12,11 +12,13 @@ from launcher.log.logbook import Logbook, shorten
 from launcher.monitor.polls import Polls
 from launcher.monitor.processes import HostView
 from launcher.monitor.snapshot import Snapshots
+from launcher.monitor.tenants import describe_tenants
 from launcher.planning.plan import OWN_NODE
 from launcher.protocol.events import Answer, Counts, Event, Figures, Json, Query
 from launcher.protocol.mail import Address
 from launcher.protocol.models import ModelSpec, UpdateStatus
 from launcher.protocol.names import CONTROLLER, LAUNCHER
+from launcher.protocol.tenants import Tenant
 from launcher.settings.config import Config
 from launcher.settings.updates import with_live_settings
 
@@ -38,6 +40,7 @@ class Monitor:
         self._config, self._read_update = config, read_update
         self.model: ModelSpec | None = None  # once it has been found
         self.has_served = self.is_draining = False
+        self.tenants: list[Tenant] = []
         self._logbook = Logbook()
         logging.getLogger().addHandler(self._logbook)
         self._events: deque[Json] = deque(maxlen=MAX_EVENTS)
@@ -124,6 +127,7 @@ class Monitor:
             "weights": model and model.weights,
             "quantization": model and model.quantization,
             "update": update and vars(update),
+            "tenants": describe_tenants(self.tenants, self._snapshots.view.get("tenants", {}), self._snapshots.totals),
             "events": list(self._events),
         }
 

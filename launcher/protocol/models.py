@@ -1,6 +1,6 @@
 """The models that a cluster serves. It has one, and a second while `paddock update` replaces the first.
 
-A model here is the weights with all the settings that an update can change. Each has cache managers and pools of its own.
+A model here is the weights with all the settings that an update can change. Each has its own cache managers and pools.
 """
 
 from ipc.codec import message

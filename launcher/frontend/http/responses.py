@@ -78,6 +78,7 @@ class AnswerResponse(Response):
             with sending:
                 while not (answer.generation.is_accepted or answer.generation.ended):  # A refusal has its own status.
                     await answer.next_change()
+                await _outlast_waiting_time(answer)
                 if answer.generation.spec.stream and answer.generation.is_accepted:
                     await _Stream(answer).send_to(scope, send)
                 else:
@@ -106,6 +107,14 @@ class AnswerResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _send_each(send, chain([bytes(start)], writes))
         await send({"type": "http.response.body"})
+
+
+async def _outlast_waiting_time(answer: Answering) -> None:
+    """Under --max-waiting-time, a stream's status waits until it can no longer be a 429."""
+    if answer.generation.may_wait_s is not None:
+        with move_on_after(answer.generation.may_wait_s + KEEP_ALIVE_INTERVAL_S):
+            while not (answer.generation.deltas or answer.generation.ended):
+                await answer.next_change()
 
 
 async def _cancel_once_gone(receive: Receive, sending: anyio.CancelScope) -> None:

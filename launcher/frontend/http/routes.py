@@ -36,11 +36,12 @@ from launcher.frontend.prompt.media.prompt import Prompt
 from launcher.frontend.service import Service
 from launcher.frontend.spec import RequestSpec, check_model_name
 from launcher.protocol.front_ends import STARTING
+from launcher.protocol.tenants import Tenant
 
 Handler = Callable[[Request], Awaitable[Response]]
+Check = Callable[[Mapping[str, str], str], Tenant | None]
 Prepare = Callable[[ServedModel, Preparation], Awaitable[tuple[RequestSpec, Formatter]]]
 T = TypeVar("T")
-Check = Callable[[Mapping[str, str], str], None]
 
 
 class Routes:
@@ -139,13 +140,14 @@ class Routes:
         self, dialect: type[ChatExchange], model: ServedModel, preparation: Preparation
     ) -> tuple[RequestSpec, Formatter]:
         (exchange, chat), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
-        exchange.log_omissions(reply_of(preparation.request.scope).request_id)
+        reply = reply_of(preparation.request.scope)
+        exchange.log_omissions(reply.request_id)
 
         async def check(prompt: Prompt) -> None:
             await self._check(preparation, chat_spec(model, chat, prompt))
 
         with exchange.in_own_terms():
-            spec = chat_spec(model, chat, await with_images(model, chat, lifted, check))
+            spec = chat_spec(model, chat, await with_images(model, chat, lifted, reply.tenant, check))
             if not chat.images:
                 await self._check(preparation, spec)
         return spec, exchange.formatter(model, spec)
@@ -164,8 +166,9 @@ class Routes:
         with self._preparing(request) as preparation:
             (exchange, written), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
             with exchange.in_own_terms():
-                tokens = (await with_images(model, written, lifted)).tokens if isinstance(written, Chat) else written
-        return json_response(exchange.reply(model, tokens))
+                if isinstance(written, Chat):
+                    written = (await with_images(model, written, lifted, reply_of(request.scope).tenant)).tokens
+        return json_response(exchange.reply(model, written))
 
     async def _detokenize(self, request: Request) -> Response:
         model = self._admit(request)
@@ -216,8 +219,8 @@ def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:
     async def respond(request: Request) -> Response:
         reply_of(request.scope).route = route
         try:
-            if check:
-                check(request.headers, request.client.host if request.client else "")
+            if check and (tenant := check(request.headers, request.client.host if request.client else "")):
+                reply_of(request.scope).tenant = tenant
             return await handler(request)
         except (ApiError, Refused) as error:
             drop_frames(error)
