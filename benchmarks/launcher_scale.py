@@ -136,7 +136,8 @@ def read_streams(selector, seconds):
     until, events = time.monotonic() + seconds, 0
     while time.monotonic() < until:
         for key, _ in selector.select(0.1):
-            assert (data := key.fileobj.recv(1 << 16)), "a stream ended"
+            data = key.fileobj.recv(1 << 16)
+            assert data, "a stream ended"
             events += data.count(b"\n\n\r\n")  # the end of a chunk
     return events
 

@@ -13,7 +13,9 @@ from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER
 def model_of(config, number=0, serial=1, **settings):
     """The spec of a model that has five tokens. `settings` are those that differ from the cluster's."""
     worker = WorkerSettings("", {}, {}, config.block_size, config.max_model_len, config.max_num_seqs, 1)
-    return ModelSpec(number, serial, {}, {"model": config.model} | settings, config.may_shorten, worker, 5)
+    return ModelSpec(
+        number, serial, {}, {"model": config.model} | settings, config.may_shorten, worker, 5, b"%d" % number
+    )
 
 
 class Decisions:

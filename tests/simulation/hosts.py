@@ -21,8 +21,10 @@ from launcher.protocol.control import (
     TakeCensus,
 )
 from launcher.protocol.events import Answer
+from launcher.protocol.front_ends import Standing
 from launcher.protocol.jobs import JobEvent, Recall, Tokens
 from launcher.protocol.mail import Address
+from launcher.protocol.models import FETCHING, KeepModels, ModelFetched
 from launcher.protocol.names import LAUNCHER
 from tests.simulation import invariants
 from tests.simulation.processes import Manager, Worker
@@ -35,7 +37,7 @@ class FrontEnd:
     def __init__(self, world, name):
         self.name, self.inbox, self.outbox = name, deque(), deque()
         self.journals = Journals(self.outbox.append, lambda: next(world.ids))
-        self.clients, self.changes = [], {}
+        self.clients, self.changes, self.model = [], {}, 0
 
     def read_inbox(self):
         match message := self.inbox.popleft():
@@ -45,6 +47,10 @@ class FrontEnd:
                 self.journals.hear_event(message)
             case Answer():
                 self.changes.pop(message.id, None)  # Its predecessor may have asked.
+            case Standing() if message.model != self.model:
+                self.model = message.model
+                for client in self.clients:
+                    client.begin_again()
             case Recall():
                 self.journals.recall(message)
                 self.outbox += self.changes.values()
@@ -62,10 +68,13 @@ class Host:
         self.front_ends = {name: FrontEnd(world, name) for name in ("frontend-0", "frontend-1")}
         self.down, self.up = deque(), deque()  # from and to the first launcher
         self.is_linked, self.is_leaving = True, False
+        self.models, self.fetching, self.standing = {0}, [], Standing(None)
         self.record = self.record_sent = self.recall = None
 
     def actions(self):
-        actions = [self.read_orders] * bool(self.down) + [self.send_up] * bool(self.up)
+        actions = (
+            [self.read_orders] * bool(self.down) + [self.send_up] * bool(self.up) + [self.fetch] * bool(self.fetching)
+        )
         for process in self.processes.values():
             actions += process.actions()
             if process.outbox:
@@ -112,21 +121,39 @@ class Host:
         match order:
             case Record():
                 self.record = order
+            case Standing():
+                self.standing = order
+                for front_end in self.front_ends.values():
+                    front_end.inbox.append(order)
+            case KeepModels():
+                self.models &= {spec.number for spec in order.models}
+                self.fetching = [spec.number for spec in order.models if spec.number not in self.models]
             case TakeCensus(epoch, suspect):
-                self.post(LAUNCHER, Census(epoch, list(self.states.values()), list(self.front_ends), MEMORY))
+                self.post(
+                    LAUNCHER,
+                    Census(epoch, list(self.states.values()), list(self.front_ends), MEMORY, list(self.models)),
+                )
                 if not (self.recall and self.recall.epoch == epoch):
                     self.recall = Recall(epoch, suspect)
                     for front_end in self.front_ends.values():
                         front_end.inbox.append(self.recall)
-            case StartReplica(plan, start):
+            case StartReplica(plan, start, model):
+                assert model in self.models, "a replica started before its host had the model"
                 invariants.check_places(plan, self.processes.values())
                 self.world.started[self.node, plan.name] = plan
                 for rank in range(len(plan.devices)):
-                    self.start(Worker(self.world, worker_name(plan.name, rank), plan, rank), start)
+                    self.start(Worker(self.world, worker_name(plan.name, rank), plan, rank, model), start)
             case StartManager(name, start):
                 self.start(Manager(self.world, name, self.node), start)
             case Kill(name) if name in self.processes and name not in self.world.unkillable:
                 self.processes[name].state = "killed"
+
+    def fetch(self):
+        number, update = self.fetching.pop(), self.world.health.update
+        is_new = update and update.id == number and update.state == FETCHING
+        error = "it is not here" if is_new and self.world.fault("failed fetch", 0.05) else None
+        self.models |= set() if error else {number}
+        self.post(LAUNCHER, ModelFetched(number, error))
 
     def start(self, process, start):
         assert process.name not in self.processes, "a process started before its predecessor was reaped"
@@ -153,5 +180,6 @@ class Host:
         self.front_ends[name].cut_clients()
         self.post(LAUNCHER, FrontEndGone(name))
         self.front_ends[name] = FrontEnd(self.world, name)
+        self.front_ends[name].model = self.standing.model
         if self.recall:
             self.front_ends[name].inbox.append(self.recall)

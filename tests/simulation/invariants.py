@@ -40,9 +40,12 @@ def check_shares(state):
         assert share.holding == sorted(each.filing for each in own if each.seated), "a request lost its place"
         assert (share.requests, share.slots) == (len(own), sum(len(each.seated) for each in own))
     for journal in journals:
-        if not (journal.releasing or journal.id in state.parked):
+        if journal.job.model != state.serving:
+            assert not journal.queued and (journal in state.finishing) <= (not journal.home or journal.releasing)
+        elif not (journal.releasing or journal.id in state.parked):
             assert journal.queued == (not journal.home) != (journal in journal.request.seated), "a job has no place"
     homes = [each for each in state.replicas.values() if each.takes_requests and each.role != "prefill"]
+    homes = [each for each in homes if each.model == state.serving]
     assert not queue or all(len(each.leases) >= state.config.max_num_seqs for each in homes), "a slot idles"
 
 

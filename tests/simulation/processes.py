@@ -35,12 +35,12 @@ CRASH_TOKEN, NAN_TOKEN = 99, 98
 SHAPE = KVShape(1, 1, 0, 1, 1, "simulated")
 
 
-def kv_of(tokens):
-    return list(accumulate(tokens, lambda state, token: (state * 31 + token + 1) % 1_000_003, initial=7))[1:]
+def kv_of(tokens, model=0):
+    return list(accumulate(tokens, lambda state, token: (state * 31 + token + 1) % 1_000_003, initial=7 + model))[1:]
 
 
-def next_token(tokens):
-    return kv_of(tokens)[-1] % 5
+def next_token(tokens, model=0):
+    return kv_of(tokens, model)[-1] % 5
 
 
 def new_memory():
@@ -82,9 +82,9 @@ class Guesser:
 
 
 class Worker(Process):
-    def __init__(self, world, name, plan, rank):
+    def __init__(self, world, name, plan, rank, model=0):
         super().__init__(world, name, plan.node)
-        self.plan, self.rank = plan, rank
+        self.plan, self.rank, self.model = plan, rank, model
         config = world.config
         self.scheduler = Scheduler(BLOCK_SIZE, config.max_num_seqs, config.max_num_batched_tokens)
         self.speculation = Speculation(Guesser(), 3, BLOCK_SIZE, config.max_num_batched_tokens)
@@ -135,7 +135,7 @@ class Worker(Process):
 
     def finish_step(self):
         chunks, self.step, report, self.world.touched = self.step, None, [], self.manager
-        broken = self.world.broken.get(self.plan.name)
+        broken = self.world.broken.get(self.plan.name) or self.world.broken.get(self.model)
         self.world.faults[self.plan.name] += bool(broken)
         if broken == "raises":
             self.state = "killed"
@@ -145,7 +145,7 @@ class Worker(Process):
             if CRASH_TOKEN in chunk.tokens:
                 self.state = "killed"
                 return
-            for position, value in enumerate(kv_of(sequence.tokens[: chunk.end] + chunk.drafts)):
+            for position, value in enumerate(kv_of(sequence.tokens[: chunk.end] + chunk.drafts, self.model)):
                 block = self.memory[sequence.blocks[position // BLOCK_SIZE]]
                 if position >= sequence.computed:
                     block[position % BLOCK_SIZE] = value
@@ -155,7 +155,7 @@ class Worker(Process):
                 report.append(self.scheduler.let_go(sequence, broken or "not finite", bad_logits=True))
             else:
                 texts = (sequence.tokens + chunk.drafts[:count] for count in range(chunk.logit_rows))
-                kept = chunk.keep([Token(next_token(text)) for text in texts])
+                kept = chunk.keep([Token(next_token(text, self.model)) for text in texts])
                 report += self.scheduler.complete(chunk, kept)
                 self.world.seen["kept draft"] += len(kept) > 1
                 self.world.seen["rejected draft"] += 0 < len(kept) <= len(chunk.drafts)

@@ -16,6 +16,7 @@ from launcher.control.units import Phase
 from launcher.host.watchdog import Signs, Watchdog
 from launcher.protocol.control import (
     Death,
+    Drain,
     Expel,
     Govern,
     Health,
@@ -25,11 +26,14 @@ from launcher.protocol.control import (
     Restart,
     Scale,
     Tick,
+    Undrain,
     Vacated,
 )
 from launcher.protocol.events import Figures, Poll
+from launcher.protocol.front_ends import Standing
 from launcher.protocol.jobs import Accepted, Failure, Job
 from launcher.protocol.mail import Address
+from launcher.protocol.models import BeginUpdate
 from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER
 from launcher.protocol.tenants import Tenant
 from launcher.settings.config import Config, roles
@@ -65,11 +69,18 @@ class Client:
         if isinstance(event, Failure):
             # Two kills in steps that a request had to itself are, by design, its own doing.
             is_own = {CRASH_TOKEN, NAN_TOKEN} & set(self.job.prompt) or self.alone_at_a_kill >= 2
-            assert is_own or BAD_LOGITS in event.reason or "No replica has been ready" in event.reason, event
+            assert (
+                is_own
+                or BAD_LOGITS in event.reason
+                or "No replica has been ready" in event.reason
+                or self.may_lose_model(event)
+            ), event
             self.done = True
             return
         self.tokens.append(event.token.id)
-        assert event.token.id == next_token(self.tokens[:-1]), "a token was lost, changed or delivered twice"
+        assert event.token.id == next_token(self.tokens[:-1], self.job.model), (
+            "a token was lost, changed or delivered twice"
+        )
         self.done = event.finish_reason is not None
         is_last = (
             event.token.id in self.job.end_tokens or len(self.tokens) == len(self.job.prompt) + self.job.max_tokens
@@ -183,6 +194,9 @@ class World:
                 self.record = message
             case Health():
                 self.health = message
+                self.seen[f"update {message.update and message.update.state}"] += 1
+                for host in self.linked:
+                    host.down.append((LAUNCHER, Standing(None, model=message.model.number)))
                 self.served_version = self.served_version or (message.has_served and self.record.version)
             case Figures():
                 for counts in message.counts.get("replica", {}).values():
@@ -207,6 +221,7 @@ class World:
         host = self.hosts[node] = self.hosts.get(node) or Host(self, node)
         self.seen["host back with its processes"] += bool(host.processes)
         host.is_linked, host.is_leaving = True, False
+        host.down.append((LAUNCHER, Standing(None, model=self.health.model.number)))
         self.post(FIRST, host.offer)
 
     def replace_first_host(self):
@@ -258,7 +273,7 @@ class World:
     def submit_choices(self, n, prompt, max_tokens=3, end_tokens=(), front_end=None, **terms):
         """`terms` are its tenant and priority. Each choice has a client of its own."""
         front_end = front_end or self.hosts[""].front_ends["frontend-0"]
-        job = Job(prompt, Sampling(), max_tokens, list(end_tokens), **terms)
+        job = Job(prompt, Sampling(), max_tokens, list(end_tokens), model=front_end.model, **terms)
         job = replace(job, cache_salt=job.tenant.salt(""))
         clients, is_accepted = [Client(job.for_choice(choice)) for choice in range(n)], False
 
@@ -271,10 +286,28 @@ class World:
             for client in [clients[index]] if is_accepted else [each for each in clients if not each.done]:
                 client.deliver(index, event)
 
-        for client, job_id in zip(
-            clients, front_end.journals.submit([each.job for each in clients], deliver), strict=True
-        ):
-            self.clients[job_id], client.id, client.front_end, client.choices = client, job_id, front_end, clients
+        def begin():
+            job_ids = front_end.journals.submit([each.job for each in clients], deliver, was_accepted=is_accepted)
+            for client, job_id in zip(clients, job_ids, strict=True):
+                self.clients[job_id], client.id = client, job_id
+
+        def begin_again():
+            has_begun = any(each.done or each.tokens != prompt for each in clients)
+            if not has_begun and clients[0].job.model != front_end.model:
+                self.seen["prepared again"] += 1
+                for each in clients:
+                    front_end.journals.cancel(each.id)
+                    each.job = replace(each.job, model=front_end.model)
+                self.unjudged_poison += 2 * (CRASH_TOKEN in prompt)
+                begin()
+
+        def may_lose_model(failure):
+            return "has no replica left" in failure.reason and (self.seen["given up"] or self.seen["host"])
+
+        for client in clients:
+            client.front_end, client.choices = front_end, clients
+            client.begin_again, client.may_lose_model = begin_again, may_lose_model
+        begin()
         front_end.clients += clients
         return clients
 
@@ -288,6 +321,12 @@ class World:
         front_end, change = self.hosts[""].front_ends["frontend-0"], kind(next(self.ids), argument)
         front_end.changes[change.id] = change
         front_end.outbox.append(change)
+
+    def update(self):
+        """Returns the new model's number."""
+        spec = model_of(self.config, next(self.ids), self.health.model.serial + 1)
+        self.post(FIRST, BeginUpdate(spec))
+        return spec.number
 
     def submit_any(self):
         rng = self.random
@@ -346,6 +385,14 @@ class World:
             self.change_host(rng.choice(self.nodes))
         elif plans and self.fault("restart", 0.0006):
             self.ask(Restart, rng.choice(plans).name)
+        elif not (self.is_controller_doomed or self.state.is_updating) and self.fault("update", 0.0006):
+            number = self.update()
+            if self.fault("broken model", 0.2):
+                self.broken[number] = rng.choice(["raises", BAD_LOGITS])
+        elif plans and self.fault("drain", 0.0003):
+            self.ask(Drain, rng.choice([*self.hosts, *(plan.name for plan in plans)]))
+        elif self.state.drained and self.fault("undrain", 0.001):
+            self.ask(Undrain, rng.choice(list(self.state.drained)))
         elif self.fault("scale", 0.0006):
             self.ask(Scale, {role: rng.randint(1, 3) for role in roles(self.config)})
 
@@ -382,7 +429,9 @@ class World:
         if self.is_controller_doomed or self.actions() or any(each.state != "running" for each in processes):
             return False
         has_orphans = any(replica.orphans for replica in state.replicas.values())
-        is_busy = state.is_changing or state.leaving or state.changes or state.journals or has_orphans
+        is_busy = (
+            state.is_changing or state.leaving or state.changes or state.journals or has_orphans or state.is_updating
+        )
         has_moves = any(isinstance(each, Manager) and each.ledger and each.ledger.moves for each in processes)
         is_whole = state.all_ready and all(host.is_surveyed for host in state.hosts.values())
         return is_whole and not (is_busy or has_moves)
@@ -414,6 +463,7 @@ class World:
         assert self.is_at_rest() and all(client.done for client in self.clients.values()), "a request never finished"
         assert not (self.state.queue.shares or self.state.queue.deadlines or self.state.undecided), "a share leaked"
         assert self.processes.keys() == {name for unit in self.state.units for name in unit.processes}, "a stray lives"
+        assert len(self.state.models) == 1, "a model was never forgotten"
         for host in self.hosts.values():
             assert not any(each.journals or each.changes for each in host.front_ends.values()), (
                 "a front end still waits"
@@ -423,6 +473,8 @@ class World:
 
     def revive(self):
         if not self.hosts[""].front_ends["frontend-0"].changes:
+            for device in list(self.state.drained)[:1]:
+                self.ask(Undrain, device)
             for replica in self.state.replicas.values():
                 if replica.wanted and self.given_up & {replica.name, replica.manager.name}:
                     self.ask(Restart, replica.name)
