@@ -32,7 +32,16 @@ def preprocessor(folder, vision=None, **images):
     return preprocessor_of(folder, config_of(folder, vision, **images))
 
 
-def test_the_launcher_can_preprocess_without_paddle():
+def test_the_settings_enter_the_keys_of_blocks_as_in_the_release():
+    assert preprocessor(SMOL).settings == (
+        b"Settings(encoder=EncoderSpec(layers=2, hidden_size=40, intermediate_size=72, heads=2, patch_size=8, "
+        b"trained_side=8, norm_epsilon=1e-06), rules=PixelRules(resample=1, scale=(0.00784313725490196, "
+        b"0.00784313725490196, 0.00784313725490196), shift=(-1.0, -1.0, -1.0)), merge=2, longest_edge=192, tile=64, "
+        b"splits=True)"
+    )
+
+
+def test_a_front_end_can_preprocess_without_paddle():
     modules = "worker.models.smolvlm.preprocess, worker.models.paddleocr_vl.preprocess"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('paddle' in sys.modules)"], check=True)
 

@@ -103,6 +103,11 @@ def with_image_settings(folder: Path, config: Config) -> Config:
     return config | {IMAGE_SETTINGS: settings}
 
 
+def key_of(settings: object) -> bytes:
+    """The keys of stored blocks cover these bytes, so no field or class within the settings may be renamed."""
+    return repr(settings).replace(type(settings).__name__, "Settings", 1).encode()
+
+
 def given_options(options: Config, *known: str) -> Config:
     given = without_nulls(options)
     if (unknown := next((name for name in given if name not in known), None)) is not None:

@@ -21,6 +21,7 @@ from worker.models.images import (
     Tokenize,
     bounded,
     given_options,
+    key_of,
     pixel_rules,
 )
 
@@ -83,7 +84,7 @@ def read_settings(config: Config) -> PaddleOcrSettings:
 class Preprocessor:
     def __init__(self, config: Config, tokenize: Tokenize) -> None:
         self._settings = read_settings(config)
-        self.settings = repr(self._settings).encode()
+        self.settings = key_of(self._settings)
         self._most_tokens = self._settings.most_tokens_on_request
         self.placeholder = count({"image_token_id": 100295} | config, "image_token_id", least=0)
         self.reserved = frozenset([self.placeholder])
@@ -95,7 +96,7 @@ class Preprocessor:
             raise Refused("min_pixels must not pass max_pixels")
         changed = copy(self)
         changed._settings = replace(self._settings, **areas)
-        changed.settings = repr(changed._settings).encode()
+        changed.settings = key_of(changed._settings)
         return changed
 
     def scaled_size(self, width: int, height: int) -> tuple[int, int]:

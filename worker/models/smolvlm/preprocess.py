@@ -22,6 +22,7 @@ from worker.models.images import (
     Tokenize,
     bounded,
     given_options,
+    key_of,
     pixel_rules,
 )
 
@@ -72,7 +73,7 @@ def read_settings(config: Config) -> SmolVlmSettings:
 class Preprocessor:
     def __init__(self, config: Config, tokenize: Tokenize) -> None:
         self._settings = read_settings(config)
-        self.settings = repr(self._settings).encode()
+        self.settings = key_of(self._settings)
         self.placeholder = count({"image_token_id": 128257} | config, "image_token_id", least=0)
         self.reserved = frozenset([self.placeholder])
         self._tokenize = cache(tokenize)
@@ -88,7 +89,7 @@ class Preprocessor:
             raise Refused("do_image_splitting must be true or false")
         changed = copy(self)
         changed._settings = replace(settings, splits=splits)
-        changed.settings = repr(changed._settings).encode()
+        changed.settings = key_of(changed._settings)
         return changed
 
     def layout(self, width: int, height: int) -> Layout:
