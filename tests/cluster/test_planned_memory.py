@@ -111,11 +111,12 @@ def test_what_is_refused_before_any_load(tmp_path):
     cases = {
         (vast, "--device=cpu", "--port=0", "--no-spares"): "for the weights: add --quantization wint8 or wint4",
         (no_tokenizer, "--dry-run"): "has no tokenizer.json",
-        (TINY, "--quantization=awq"): "needs no flag",
-        (TINY, "-q", "gptq"): "a quantized checkpoint needs no flag",
+        (TINY, "--quantization=awq"): f"paddock serve {TINY}",
+        (TINY, "-q", "gptq"): f"paddock serve {TINY}",
     }
     for words, (status, _, error) in zip(cases.values(), run_all(cases), strict=True):
         assert status == 2 and words in error.splitlines()[-1], error
+        assert ("a quantized checkpoint names its own format" in error) == words.startswith("paddock serve")
 
 
 @heavy

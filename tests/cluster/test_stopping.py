@@ -79,9 +79,9 @@ def test_nothing_outlives_a_killed_launcher_and_its_port_is_free():
         answer = in_background(server.ask, prompt(20))
         os.kill(held(), signal.SIGSTOP)
         server.kill("cache-mixed", signal.SIGSTOP)
-        wait_for(lambda: server.status()["spares"], "a spare")
+        wait_for(lambda: (status := server.status())["spares"] and status["controller"]["spare"], "the spares")
         pids, port = children(server), server.url.rpartition(":")[2]
-        assert len(pids) == 4
+        assert len(pids) == 7  # two workers, their cache manager, a front end, the controller, and two spares
         server.process.kill()
         wait_for(lambda: not any(map(is_alive, pids)), "the children to end")  # KV memory goes with its last user.
         assert answer.exception()
