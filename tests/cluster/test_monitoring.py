@@ -431,17 +431,10 @@ def test_the_limit_on_open_choices_is_for_all_front_ends_together(server):
     server.wait_idle()
 
 
-def test_the_views_answer_while_the_controller_hangs_and_counters_outlast_it(server):
-    before, pid = scrape(server), server.child("controller")["pid"]
-    with running_top(server) as terminal:
-        assert re.search(r"(?s)controller .*ready.*frontend-1 ", read_until(terminal, "q quits"))
-        os.kill(pid, signal.SIGSTOP)
-        status = server.status()
-        assert (status["state"], status["controller"]["state"], len(status["workers"])) == ("degraded", "silent", 2)
-        during = scrape(server)
-        assert get(server, "/v1/cluster/logs")["lines"]
-        read_until(terminal, "the controller is silent")
-        read_until(terminal, "controller hung")
+def test_counters_outlast_a_controller_that_hangs(server):
+    before = scrape(server)
+    server.kill("controller", signal.SIGSTOP)
+    during = scrape(server)
     server.wait_restarts("controller", 1)
     after = scrape(server)
     assert_never_back(before, during)
@@ -479,40 +472,64 @@ def test_with_no_keys_a_foreign_page_cannot_read_the_logs(server):
     assert {status_of(f"/static/{name}") for name in ("absent.js", "..%2Fviews.py", "%00")} == {404}
 
 
-def test_keys_the_metrics_port_and_a_json_log_with_prompts():
+@pytest.fixture(scope="module")
+def locked():
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
         refused = paddock("serve", "any", "--port=0", f"--metrics-port={port}")
         assert refused.returncode == 2 and "--metrics-port" in refused.stderr
     settings = {"api_key": "chat", "metrics_port": port, "log_format": "json", "log_prompts": True, "spares": False}
-    settings["api_server_count"] = 2
+    settings |= {"api_server_count": 2, "hang_timeout": DEADLINE_S}
     with Server(runner=HASH_RUNNER, env={"PADDOCK_ADMIN_KEY": "admin"}, wait=False, **settings) as server:
         server.url = wait_for(lambda: re.search(r'ready: (http[^"]+)', server.log), "the cluster to start")[1]
+        server.metrics_port = port
+        yield server
 
-        def statuses(route, client=HTTP):
-            keys = [{}, {"Authorization": "Bearer chat"}, {"Authorization": "Bearer admin"}]
-            return [client.get(server.url + route, headers=headers).status_code for headers in keys]
 
-        assert statuses("/") == statuses("/static/index.html") == [200, 200, 200]
-        assert statuses("/metrics") == statuses("/v1/cluster/history") == [401, 200, 200]
-        assert statuses("/v1/cluster/logs") == [401, 403, 200]
+def test_status_top_and_logs_answer_while_the_controller_hangs(locked):
+    controller = psutil.Process(json.loads(locked.run("status", "--json").stdout)["controller"]["pid"])
+    with running_top(locked) as terminal:
+        assert re.search(r"(?s)controller .*frontend-0 .*frontend-1 ", read_until(terminal, "q quits"))
+        controller.suspend()
+        try:
+            read_until(terminal, "the controller is silent")
+            shown = locked.run("status")
+            assert shown.returncode == 1 and re.search(
+                r"(?s)degraded\nstale .*controller +silent.*mixed-0.0", shown.stdout
+            )
+            assert "mixed-0 is ready" in locked.run("logs").stdout
+        finally:
+            controller.resume()
+    wait_for(lambda: locked.run("status").returncode == 0, "the cluster to be ready")
 
-        def ready_front_ends():
-            listed = HTTP.get(f"{server.url}/v1/cluster", headers={"Authorization": "Bearer chat"}).json()["front_ends"]
-            return all(each["state"] == "ready" for each in listed) and listed
 
-        with client_of_each(server, wait_for(ready_front_ends)) as clients:
-            assert [statuses("/v1/cluster/logs", client) for client in clients] == [[401, 403, 200]] * 2
-            assert [statuses("/v1/models", client) for client in clients] == [[401, 200, 200]] * 2
-        assert "default-src 'none'" in HTTP.get(server.url).headers["content-security-policy"]
-        assert "paddock:cluster_state" in HTTP.get(f"http://127.0.0.1:{port}/metrics").text
-        assert {HTTP.get(f"http://127.0.0.1:{port}{route}").status_code for route in ("/", "/v1/cluster")} == {404}
+def test_keys_the_metrics_port_and_a_json_log_with_prompts(locked):
+    server, port = locked, locked.metrics_port
 
-        body = {"prompt": PRIVATE, "max_tokens": 1, "n": 2}
-        reply = HTTP.post(f"{server.url}/v1/completions", json=body, headers={"Authorization": "Bearer chat"})
-        records = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
-        assert [each["request"] for each in records if PRIVATE in each["text"]] == [reply.headers["x-request-id"]]
-        assert PRIVATE in server.run("logs").stdout, "its owner needs no key"
+    def statuses(route, client=HTTP):
+        keys = [{}, {"Authorization": "Bearer chat"}, {"Authorization": "Bearer admin"}]
+        return [client.get(server.url + route, headers=headers).status_code for headers in keys]
+
+    assert statuses("/") == statuses("/static/index.html") == [200, 200, 200]
+    assert statuses("/metrics") == statuses("/v1/cluster/history") == [401, 200, 200]
+    assert statuses("/v1/cluster/logs") == [401, 403, 200]
+
+    def ready_front_ends():
+        listed = HTTP.get(f"{server.url}/v1/cluster", headers={"Authorization": "Bearer chat"}).json()["front_ends"]
+        return all(each["state"] == "ready" for each in listed) and listed
+
+    with client_of_each(server, wait_for(ready_front_ends)) as clients:
+        assert [statuses("/v1/cluster/logs", client) for client in clients] == [[401, 403, 200]] * 2
+        assert [statuses("/v1/models", client) for client in clients] == [[401, 200, 200]] * 2
+    assert "default-src 'none'" in HTTP.get(server.url).headers["content-security-policy"]
+    assert "paddock:cluster_state" in HTTP.get(f"http://127.0.0.1:{port}/metrics").text
+    assert {HTTP.get(f"http://127.0.0.1:{port}{route}").status_code for route in ("/", "/v1/cluster")} == {404}
+
+    body = {"prompt": PRIVATE, "max_tokens": 1, "n": 2}
+    reply = HTTP.post(f"{server.url}/v1/completions", json=body, headers={"Authorization": "Bearer chat"})
+    records = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
+    assert [each["request"] for each in records if PRIVATE in each["text"]] == [reply.headers["x-request-id"]]
+    assert PRIVATE in server.run("logs").stdout, "its owner needs no key"
 
 
 @pytest.mark.parametrize("words", [["top"], ["logs", "-f"]])
