@@ -29,6 +29,7 @@ from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
 from launcher.settings.config import Config
 
 log = logging.getLogger(__name__)
+_CONTROLLER_START_S = 30.0
 _BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
 
 
@@ -138,11 +139,13 @@ class FirstLauncher:
         controller, front_ends, health = self._controller, self._host.front_ends, self._controller.health
         if refusal := front_ends.unfit or (health and health.is_refusal and health.fatal):
             raise Refused(refusal)
+        # A short --startup-timeout is meant for workers, so it leaves a controller the time for its imports.
+        deadline_s = max(self._config.startup_timeout, _CONTROLLER_START_S)
         if controller.service.is_ready or not self.assembly.is_over:
             self._controlled_at = self._clock.now
-        elif self._clock.now > self._controlled_at + self._config.startup_timeout:
+        elif self._clock.now > self._controlled_at + deadline_s:
             last = f"; the last {controller.last_death.cause}" if controller.last_death else ""
-            self.fail(f"No controller has been ready for --startup-timeout ({self._config.startup_timeout:g} s){last}.")
+            self.fail(f"No controller has been ready for {deadline_s:g} s{last}.")
         fatal = health.fatal if health else None
         return self._failure or fatal or self.assembly.failure or controller.failure or front_ends.failure
 
