@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import signal
+from dataclasses import replace
 
 from ipc.curve import stretch
 from ipc.errors import Refused
@@ -39,8 +41,10 @@ class Agent:
         self._signals = 0
         self._leave_by: float | None = None
 
-    async def run(self) -> None:
-        """Returns after a requested stop. Raises `Refused`."""
+    async def run(self, addresses_fd: int | None) -> None:
+        """Returns after a requested stop. Raises `Refused`. Each line on `addresses_fd` is a new first host's."""
+        if addresses_fd is not None:
+            asyncio.get_running_loop().add_reader(addresses_fd, self._follow, addresses_fd)
         if ports := self._open_ports():  # A port that is taken is refused before any download.
             ports.close()
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -60,6 +64,15 @@ class Agent:
     def _open_ports(self) -> Ports | None:
         """They are open only while this host has a cluster, so that no client waits for front ends that do not run."""
         return Ports(self._own.host, self._own.port, None) if "port" in self._joining.own_settings else None
+
+    def _follow(self, addresses_fd: int) -> None:
+        if not (addresses := os.read(addresses_fd, 4096).decode().split()):
+            asyncio.get_running_loop().remove_reader(addresses_fd)
+        elif addresses[-1] != self._joining.launcher:
+            self._joining = replace(self._joining, launcher=addresses[-1])
+            self._first_host, self._port = split_address(addresses[-1], "The launcher's address")
+            if self._member and self._member.session:
+                self._member.session.end = Dismiss(RETRY, "the first host has moved")
 
     def _on_signal(self) -> None:
         self._signals += 1

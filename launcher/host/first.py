@@ -50,7 +50,7 @@ class FirstLauncher:
         self._standing = Standing(hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY")))
         self._task: Govern | None = None  # once the model is here
         self._drain_until: float | None = None
-        self._only_leaves = False  # The other hosts are to keep their processes, and wait for a new first launcher.
+        self.only_leaves = False  # The other hosts are to keep their processes, and wait for a new first launcher.
         self._controlled_at = 0.0
         self._failure: str | None = None
         if config.nnodes == 1 and inventory.devices:
@@ -102,11 +102,11 @@ class FirstLauncher:
 
     def stop(self, *, at_once: bool = False, may_be_replaced: bool = False) -> None:
         """With `may_be_replaced`, the cluster goes on if another host serves clients."""
-        if self._drain_until is None or (self._only_leaves and not may_be_replaced):
+        if self._drain_until is None or (self.only_leaves and not may_be_replaced):
             self._drain_until = self._clock.now + self._config.drain_timeout
-            self._only_leaves = may_be_replaced and self.roster.serving_hosts > 0
+            self.only_leaves = may_be_replaced and self.roster.serving_hosts > 0
             text = f"stopping, once {self._monitor.open_requests} open request(s) have finished"
-            if self._only_leaves:
+            if self.only_leaves:
                 text = "leaving, once this host's requests have finished; the other hosts wait for a new first host"
             self.note(Event("stopping", "cluster", text, details="; a second signal stops at once"))
             self._host.front_ends.drain()
@@ -120,7 +120,7 @@ class FirstLauncher:
     async def close(self, failure: str | None) -> None:
         self._controller.service.stop()
         self._ports.close()
-        if self._only_leaves and not failure:
+        if self.only_leaves and not failure:
             dismissal = Dismiss(RETRY, "the first host is leaving")
         else:
             dismissal = Dismiss(RESET, failure) if failure else Dismiss(STOP, "the cluster has stopped")
@@ -132,7 +132,7 @@ class FirstLauncher:
         return self._standing.has_served
 
     def _is_drained(self) -> bool:
-        return self._host.front_ends.is_drained and self.roster.is_drained(only_leavers=self._only_leaves)
+        return self._host.front_ends.is_drained and self.roster.is_drained(only_leavers=self.only_leaves)
 
     def _find_failure(self) -> str | None:
         controller, front_ends, health = self._controller, self._host.front_ends, self._controller.health
@@ -162,7 +162,7 @@ class FirstLauncher:
     def _publish(self) -> None:
         """Tell every front end how the cluster stands, if that has changed."""
         health, record = self._controller.health, self._controller.record
-        is_draining = self._drain_until is not None and not self._only_leaves
+        is_draining = self._drain_until is not None and not self.only_leaves
         standing = replace(
             self._standing,
             logs_prompts=self._config.log_prompts,

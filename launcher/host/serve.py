@@ -5,28 +5,25 @@ import gc
 import json
 import logging
 import os
-import secrets
 import shlex
 import signal
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 
 from ipc.child import set_title
-from ipc.errors import Refused
 from ipc.version import VERSION
 from launcher.devices.inventory import Inventory
 from launcher.host.first import FirstLauncher
 from launcher.host.hangup import Hangups
-from launcher.host.links.addresses import TOKEN_VARIABLE, join_address, read_token, wildcard
+from launcher.host.links.addresses import TOKEN_VARIABLE, read_token
+from launcher.host.links.admission import cluster_digest
 from launcher.host.ports import Ports
 from launcher.host.process import prepare_to_spawn
+from launcher.host.ray_lead import RayLead
 from launcher.log.console import open_log, stage
-from launcher.model.files import ModelFiles, content_digest, prepare_model
+from launcher.model.files import ModelFiles, content_digest, prepare_model, worker_settings
 from launcher.model.texts import read_texts
 from launcher.planning.room import check_own_host
-from launcher.protocol.events import Event
 from launcher.protocol.front_ends import ModelTexts
 from launcher.settings.config import Config
 from launcher.settings.rules import has_other_hosts
@@ -49,20 +46,20 @@ def serve(config: Config, owner_fd: int | None) -> None:
 
 async def _run(config: Config, owner_fd: int | None) -> None:
     ports = Ports(config.host, config.port, config.metrics_port)
-    makes_token = config.ray_address and TOKEN_VARIABLE not in os.environ  # Ray hands it to the agents.
-    token = secrets.token_hex(32) if makes_token else read_token() if has_other_hosts(config) else ""
+    leaves_token_to_ray = config.ray_address and TOKEN_VARIABLE not in os.environ
+    token = read_token() if has_other_hosts(config) and not leaves_token_to_ray else None
     launcher = FirstLauncher(config.model_copy(update={"device_ids": []}) if config.ray_address else config, ports)
     log.info("Paddock %s is starting", VERSION)  # From here on, `paddock logs` has the lines too.
-    if config.listen:
+    if config.listen and token:
         launcher.roster.listen(config.listen, token)
     _stop_on_signals(launcher, owner_fd)
-    ready = asyncio.Event()
+    ready, on_ray = asyncio.Event(), RayLead(config, launcher)
 
     async def start() -> None:
         stage("download", f"{config.model}, unless it is already here")
         files, texts, content = await asyncio.to_thread(_get_model, config, launcher.inventory)
         if config.ray_address:
-            await _place_on_ray(config, launcher, token)
+            await on_ray.start(cluster_digest(files.settings, worker_settings(files), texts, content), token)
         launcher.start(files, texts, content)
         gc.freeze()
         await ready.wait()
@@ -78,7 +75,10 @@ async def _run(config: Config, owner_fd: int | None) -> None:
     finally:
         supervising.cancel()
         starting.cancel()
+        on_ray.stop()
         await launcher.close(failure)
+        if failure or not launcher.only_leaves:
+            await on_ray.remove()
     if failure:
         raise Failed(failure)
     log.info("stopped")
@@ -89,26 +89,6 @@ def _get_model(config: Config, inventory: Inventory) -> tuple[ModelFiles, ModelT
     texts = read_texts(files.settings, files.folder, files.config, files.vocab_size, files.system_fingerprint)
     is_shared = config.kvcache_storage_backend or has_other_hosts(config)
     return files, texts, content_digest(files) if is_shared else b""
-
-
-async def _place_on_ray(config: Config, launcher: FirstLauncher, token: str) -> None:
-    if not find_spec("ray"):
-        raise Refused("--ray-address needs Ray: install Paddock with its `ray` extra.")
-    ray_hosts = await asyncio.to_thread(import_module, "launcher.host.ray_hosts")
-    placed = await asyncio.to_thread(ray_hosts.RayHosts, config)
-    gate = launcher.roster.gate or launcher.roster.listen(join_address(placed.own_ip, 0), token)
-    launcher.assembly.hosts_awaited = 1 + placed.count
-    reached_at = config.advertise_address or (placed.own_ip if gate.ip == wildcard(gate.ip) else gate.ip)
-    await asyncio.to_thread(placed.start, join_address(reached_at, gate.port), token)
-
-    def on_refusal(ended: asyncio.Future[str]) -> None:
-        cause = f"An agent on Ray has ended. {ended.exception() or ended.result()}"
-        launcher.note(Event("refused", "cluster", cause, logging.ERROR))
-        if not launcher.has_served:
-            launcher.fail(cause)
-
-    for refusal in placed.refusals:
-        asyncio.wrap_future(refusal).add_done_callback(on_refusal)
 
 
 def _stop_on_signals(launcher: FirstLauncher, owner_fd: int | None) -> None:

@@ -152,6 +152,9 @@ class Config(BaseModel):
         0, "First of this host's six ports for KV between hosts; 0 picks free ones.", ge=0, le=65530
     )
     ray_address: str | None = _setting(None, "A Ray cluster that places the workers, such as auto.", min_length=1)
+    ray_http_port: Int | None = _setting(
+        None, "Port on which each host that Ray places serves clients too, at --host.", ge=1, le=65535
+    )
 
     runner: str = _setting(BUILT_IN_RUNNER, "A model runner, as module:Class.")
     log_dir: str | None = _setting(None, "Folder that gets a copy of the log, as paddock.log.")

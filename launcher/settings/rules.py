@@ -163,6 +163,10 @@ def _refuse_contradictions(config: Config) -> None:
         raise Refused(f"--nnodes {config.nnodes} waits for other hosts: add --listen HOST:PORT, where they can join.")
     if config.device_ids == [] and not has_other_hosts(config):
         raise Refused("--device-ids none leaves all work to other hosts: add --listen or --ray-address.")
+    if config.ray_http_port and not config.ray_address:
+        raise Refused("--ray-http-port is for hosts that Ray places: add --ray-address, or give `paddock join` --port.")
+    if config.ray_http_port and config.ray_http_port in (config.port, config.metrics_port):
+        raise Refused("--ray-http-port needs a port of its own, since Ray may place a host on this node: change it.")
     if config.swap_space is not None and config.num_cpu_blocks is not None:
         raise Refused("--swap-space and --num-cpu-blocks both size the host pool: give one of them.")
     if config.kvcache_storage_url and not config.kvcache_storage_backend:

@@ -31,6 +31,7 @@ def join(
     api_server_count: Annotated[str | None, _option("Front ends, with --port. Default: by the cluster's size.")] = None,
     log_dir: Annotated[str | None, _option("Folder that gets a copy of this host's log.")] = None,
     log_format: Annotated[str | None, _option("Format of the log's lines: text or json.")] = None,
+    addresses_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Offer this host's devices to a cluster. Both sides need the same PADDOCK_CLUSTER_TOKEN."""
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to move away
@@ -71,7 +72,8 @@ def join(
         open_log(config.log_dir, config.log_format)
         logging.getLogger(__name__).info("Paddock %s is starting", VERSION)
         prepare_to_spawn()
-        asyncio.new_event_loop().run_until_complete(agent.run())  # `asyncio.run` would wait for a download.
+        # Not `asyncio.run`, which would wait for a download.
+        asyncio.new_event_loop().run_until_complete(agent.run(addresses_fd))
     except Refused as error:
         leave(2, str(error))
     leave(0)
