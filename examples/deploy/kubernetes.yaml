@@ -1,4 +1,5 @@
-# A launcher without devices, and two agents. Scaling the agents scales the cluster.
+# A launcher without devices, and two agents. Scaling the agents scales the cluster. Every pod serves clients, and the
+# agents keep their workers while the launcher's pod is replaced, so their requests only pause.
 # First build the Dockerfile's image. Load it onto the nodes, or push it to a registry and name that in both `image`s.
 # Then make the secrets:
 #   kubectl create secret generic paddock --from-literal=PADDOCK_CLUSTER_TOKEN=$(openssl rand -hex 32) \
@@ -16,7 +17,7 @@ spec:
     metadata:
       labels: {app: paddock, part: launcher}
     spec:
-      terminationGracePeriodSeconds: 50  # --drain-timeout, and the time to stop the hosts
+      terminationGracePeriodSeconds: 55  # preStop, --drain-timeout, and the time to end its processes
       containers:
         - name: launcher
           image: paddock:local
@@ -24,6 +25,7 @@ spec:
           args:
             - serve
             - HuggingFaceTB/SmolLM2-135M-Instruct
+            - --revision=main  # Name a commit, or a new pod may fetch other weights, and then the agents start anew.
             - --host=0.0.0.0
             - --device=cpu
             - --device-ids=none
@@ -46,6 +48,9 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
+          lifecycle:
+            preStop:  # The Service must stop sending requests before the pod begins to refuse them.
+              exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: "1", memory: 1Gi}
 ---
@@ -54,9 +59,9 @@ kind: Service
 metadata:
   name: paddock
 spec:
-  selector: {app: paddock, part: launcher}
+  selector: {app: paddock}
   ports:
-    - {name: http, port: 8000}
+    - {name: http, port: 8000, targetPort: http}
 ---
 apiVersion: v1
 kind: Service
@@ -81,15 +86,23 @@ spec:
     metadata:
       labels: {app: paddock, part: agent}
     spec:
-      terminationGracePeriodSeconds: 50  # SIGTERM moves the requests away, within --drain-timeout.
+      terminationGracePeriodSeconds: 55  # SIGTERM moves the requests away, within --drain-timeout.
       containers:
-        - name: agent  # It needs no probe: the launcher watches it, and it restarts its own workers.
+        - name: agent  # It needs no liveness probe: the launcher watches it, and it restarts its own workers.
           image: paddock:local
           imagePullPolicy: IfNotPresent
-          args: [join, "paddock-join:7000"]
+          args: [join, "paddock-join:7000", --host=0.0.0.0, --port=8000]
           env:
             - name: PADDOCK_CLUSTER_TOKEN
               valueFrom:
                 secretKeyRef: {name: paddock, key: PADDOCK_CLUSTER_TOKEN}
+          ports:
+            - {name: http, containerPort: 8000}
+          readinessProbe:  # It stays ready while the launcher is away, and new requests then wait.
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+          lifecycle:
+            preStop:  # The Service must stop sending requests before the pod begins to refuse them.
+              exec: {command: [sleep, "5"]}
           resources:
             limits: {cpu: "4", memory: 8Gi}

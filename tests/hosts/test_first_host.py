@@ -2,17 +2,20 @@
 
 import re
 import signal
+import threading
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import psutil
 import pytest
+import yaml
 
 from tests.cluster.harness import (
     DATA,
     DEADLINE_S,
     HASH_RUNNER,
     HTTP,
+    ROOT,
     Answer,
     RequestFailed,
     Server,
@@ -60,7 +63,7 @@ class Site:
 
     def join(self, machine, name, *, serves=True, **settings):
         if serves:
-            settings |= {"host": "0.0.0.0", "port": PORT}
+            settings = {"host": "0.0.0.0", "port": PORT} | settings
             self.front.url = self.front.url or f"http://{machine.ip}:{PORT}"
         return self._stack.enter_context(Joined(machine, self.front, f"{ADDRESS}:{JOIN_PORT}", name=name, **settings))
 
@@ -220,6 +223,7 @@ def test_a_late_host_serves_clients_under_the_clusters_keys_and_drains_as_it_lea
         assert chat(second, picture) == seen
 
 
+@pytest.mark.heavy
 def test_a_host_ends_its_processes_for_other_flags_or_when_no_first_host_comes(site):
     site = site(2, device_ids="none")
     front, (a, b) = site.front, site.machines
@@ -247,6 +251,7 @@ def test_a_host_ends_its_processes_for_other_flags_or_when_no_first_host_comes(s
     assert refuses_connections(front.url) and agent.process.poll() is None
 
 
+@pytest.mark.heavy
 def test_hosts_without_front_ends_are_adopted_too_and_sigterm_then_stops_them(site):
     site = site(3, device_ids="none", data_parallel_size=2, nnodes=3)
     front, (a, b, c) = site.front, site.machines
@@ -285,3 +290,41 @@ def test_stop_through_a_joined_host_drains_every_host_even_while_the_first_is_le
         assert HTTP.get(f"{front.url}/health").status_code == 503
     assert own() + stream() == answers[:2]
     assert (first.wait_exit(), agent.wait_exit()) == (0, 0)
+
+
+@pytest.mark.heavy
+def test_the_kubernetes_examples_first_pod_is_replaced_with_no_failed_request_on_the_others(site):
+    manifests = list(yaml.safe_load_all((ROOT / "examples/deploy/kubernetes.yaml").read_text()))
+    pods = [each["spec"]["template"] for each in manifests if each["kind"] == "Deployment"]
+    service = next(each["spec"] for each in manifests if each["metadata"]["name"] == "paddock")
+    assert all(service["selector"].items() <= pod["metadata"]["labels"].items() for pod in pods)
+    serve, join = (dict(word[2:].split("=") for word in pod["spec"]["containers"][0]["args"][2:]) for pod in pods)
+    serve = {name.replace("-", "_"): value for name, value in serve.items() if name not in ("revision", "host")}
+
+    site = site(4, **serve, spares=None, host_timeout=None)
+    first, done, fronts = site.serve(site.machines[0]), threading.Event(), [Server(), Server()]
+    for front, machine in zip(fronts, site.machines[2:], strict=True):
+        front.url, front.agent = f"http://{machine.ip}:{join['port']}", site.join(machine, machine.ip, **join)
+    for front in fronts:
+        await_clients(front.agent)
+    wait_for(lambda: len(site.front.status()["workers"]) == 2, "a replica on each agent")
+    site.front.wait_state("ready")
+    answers, agents = site.front.ask_all(REQUESTS)(), [machine.ip for machine in site.machines[2:]]
+    kept = site.pids(*agents)
+
+    def keep_asking(front):
+        while not done.is_set():
+            assert front.ask_all(REQUESTS)() == answers
+            assert HTTP.get(f"{front.url}/health").status_code == 200
+
+    clients = [in_background(keep_asking, front) for front in fronts]
+    try:
+        for turn, number in enumerate((signal.SIGTERM, signal.SIGKILL) * 3, 1):
+            first.process.send_signal(number)
+            first.wait_exit()
+            (first := site.serve(site.machines[turn % 2])).wait_started()
+            wait_for(lambda first=first: first.status()["requests"]["finished"] > 20, "requests to go on")
+    finally:
+        done.set()
+    assert [client.result(DEADLINE_S) for client in clients] == [None, None]
+    assert site.pids(*agents) == kept
