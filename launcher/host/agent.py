@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ipc.curve import stretch
 from ipc.errors import Refused
+from launcher.host.certificate import read_certificate
 from launcher.host.clock import Clock
 from launcher.host.hangup import Hangups
 from launcher.host.joining import Joining, prepare
@@ -63,7 +64,9 @@ class Agent:
 
     def _open_ports(self) -> Ports | None:
         """They are open only while this host has a cluster, so that no client waits for front ends that do not run."""
-        return Ports(self._own.host, self._own.port, None) if "port" in self._joining.own_settings else None
+        if "port" not in self._joining.own_settings:
+            return None
+        return Ports(self._own.host, self._own.port, None, read_certificate(self._own))
 
     def _follow(self, addresses_fd: int) -> None:
         if not (addresses := os.read(addresses_fd, 4096).decode().split()):

@@ -13,6 +13,7 @@ from functools import partial
 from ipc.child import set_title
 from ipc.version import VERSION
 from launcher.devices.inventory import Inventory
+from launcher.host.certificate import read_certificate
 from launcher.host.first import FirstLauncher
 from launcher.host.hangup import Hangups
 from launcher.host.links.addresses import TOKEN_VARIABLE, read_token
@@ -45,7 +46,7 @@ def serve(config: Config, owner_fd: int | None) -> None:
 
 
 async def _run(config: Config, owner_fd: int | None) -> None:
-    ports = Ports(config.host, config.port, config.metrics_port)
+    ports = Ports(config.host, config.port, config.metrics_port, read_certificate(config))
     leaves_token_to_ray = config.ray_address and TOKEN_VARIABLE not in os.environ
     token = read_token() if has_other_hosts(config) and not leaves_token_to_ray else None
     launcher = FirstLauncher(config.model_copy(update={"device_ids": []}) if config.ray_address else config, ports)

@@ -32,7 +32,8 @@ class Router:
             counts["kept_draft_tokens"] += report.drafts_kept
         for progress in report.progress:
             self._hear_progress(replica, progress)
-        counts["generated_tokens"] += self._pass_on(replica, report.plain)
+        passed = self._pass_on(replica, report.plain)  # It adds the other tokens to the count itself.
+        counts["generated_tokens"] += passed
         if report.wants_ack:
             self._effects.send(replica.leader, Ack())
 
@@ -78,7 +79,10 @@ class Router:
             lease.state = LeaseState.SEALED
         if progress.bad_logits:
             journal.keep_blocks, replica.doubted = False, True
-        if progress.error:
+        if progress.bad_request:
+            failure = Failure(400, f"This request cannot be answered: {progress.error}.", "no_token_allowed")
+            self._placement.conclude(journal, failure)
+        elif progress.error:
             failure = Failure(500, f"This request failed on {replica.name}: {progress.error}.")
             self._placement.conclude(journal, failure)
         elif token and progress.computed == len(journal.tokens):

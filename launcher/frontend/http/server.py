@@ -7,8 +7,9 @@ import asyncio
 import logging
 import socket
 import sys
+from asyncio.sslproto import SSLProtocol
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from starlette.types import ASGIApp
 from uvicorn.config import Config
@@ -22,17 +23,11 @@ from launcher.frontend.http.views import Views
 from launcher.frontend.service import Service
 
 _ACCEPTS_AT_A_TIME = 8  # So a burst of connections is spread over the front ends.
+_TLS_BUFFER_BYTES = 32 << 10  # asyncio would take 256 KiB for each connection, before it has sent anything.
 _FLUSH_S = 0.8
 _UNWIND_S = 0.2
 _POLL_S = 0.01
 _GIL_SWITCH_S = 0.0005  # While a thread prepares a request, the event loop waits this long after each system call.
-
-
-class SharedListener(socket.socket):
-    """A socket that the launcher has opened, and on which other front ends accept too."""
-
-    def listen(self, backlog: int = 0, /) -> None:
-        """The launcher has set the queue's length. asyncio's `backlog` is also how many it accepts at a time."""
 
 
 class ApiServer:
@@ -43,9 +38,20 @@ class ApiServer:
         listener: socket.socket,
         metrics_listener: socket.socket | None = None,
         allowed_origins: Sequence[str] = (),
+        *,
+        certificate: int | None = None,
+        traces_endpoint: str | None = None,
     ) -> None:
+        """`certificate` is a descriptor of the key and the chain. The metrics' listener never uses it."""
+        self._certfiles = {} if certificate is None else {listener: f"/proc/self/fd/{certificate}"}
         self._routes = Routes(service, access, allowed_origins)
         self._apps: dict[socket.socket, ASGIApp] = {listener: self._routes.app}
+        self._at_close = ExitStack()
+        if traces_endpoint:
+            from launcher.frontend.tracing.collector import Collector  # It needs an extra.
+
+            collector = self._at_close.enter_context(closing(Collector(traces_endpoint)))
+            self._apps[listener] = collector.watch(self._routes.app)
         views = Views(service)
         views.add_to(self._routes, access)
         if metrics_listener:
@@ -61,6 +67,7 @@ class ApiServer:
     async def start(self) -> None:
         map_large_allocations()
         sys.setswitchinterval(_GIL_SWITCH_S)
+        SSLProtocol.max_size = _TLS_BUFFER_BYTES
         for listener, app in self._apps.items():
             await self._serve(listener, app)
 
@@ -75,10 +82,15 @@ class ApiServer:
             access_log=False,
             proxy_headers=False,  # a header must not make a peer look like loopback
             timeout_keep_alive=HEAD_DEADLINE_S,
+            ssl_certfile=self._certfiles.get(listener),
         )
         config.load()
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(config, self._state, {}), sock=listener, backlog=_ACCEPTS_AT_A_TIME
+            lambda: Connection(config, self._state, {}),
+            sock=listener,
+            backlog=_ACCEPTS_AT_A_TIME,
+            ssl=config.ssl,
+            ssl_handshake_timeout=HEAD_DEADLINE_S if config.ssl else None,
         )
         self._listening.callback(server.close)
 
@@ -97,6 +109,7 @@ class ApiServer:
         for task in self._state.tasks:
             task.cancel()
         await self._settle(_UNWIND_S)
+        self._at_close.close()
 
     def _connections(self) -> list[Connection]:
         return [each for each in self._state.connections if isinstance(each, Connection)]
