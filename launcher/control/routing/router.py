@@ -10,6 +10,7 @@ from launcher.control.effects import Effects
 from launcher.control.journal import Lease, LeaseState
 from launcher.control.routing.blame import strike
 from launcher.control.routing.placement import Placement
+from launcher.control.routing.requeue import requeue_for_newcomer, requeue_from
 from launcher.control.state import State
 from launcher.control.units import Manager, Replica
 from launcher.protocol.jobs import Failure, Output
@@ -121,6 +122,10 @@ class Router:
     def set_ready(self, replica: Replica, ready: bool) -> None:
         """A replica that is not ready gets no request, and gives up those that it has."""
         self._fleet.set_ready(replica, ready)
+        if ready and replica.role == "prefill":
+            requeue_for_newcomer(self._state)
+        elif not replica.wanted:
+            requeue_from(replica)
         self._placement.advance_all()
 
     def seal(self, replica: Replica) -> None:
