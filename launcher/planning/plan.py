@@ -76,8 +76,10 @@ def lay_out(
     With `only_on`, new replicas go to those hosts, and any that do not fit are left out instead of refused.
     """
     plans: list[ReplicaPlan] = []
+    # Those on hosts that take one role are the last to go, as no other role could use their devices.
+    keepers = sorted((plan for plan in running if plan.node in hosts), key=lambda plan: hosts[plan.node].role is None)
     for role, (count, _) in roles(config).items():
-        plans += [plan for plan in running if plan.role == role and plan.node in hosts][:count]
+        plans += [plan for plan in keepers if plan.role == role][:count]
     free = {
         node: _free_slots(host.inventory, [plan for plan in plans if plan.node == node])
         for node, host in hosts.items()
