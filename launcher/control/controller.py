@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from ipc.errors import Refused
 from launcher.control import record, view
+from launcher.control.autoscale.autoscaler import Autoscaler
 from launcher.control.capacity import Capacity
 from launcher.control.changes import Changes
 from launcher.control.effects import Effect, Effects
@@ -62,6 +63,7 @@ class Controller:
         self._adoption = Adoption(state, effects, self._supervisor.stops, task.suspect)
         self._capacity = Capacity(state, effects, self._supervisor)
         self._changes = Changes(state, effects, self._supervisor, self._capacity, self._pool_tasks)
+        self._autoscaler = Autoscaler(state, effects, self._capacity, self._pool_tasks)
         self._record = task.record
         self._health: Health | None = None
         self._has_news = self._has_ticked = self._has_lost_hosts = False
@@ -114,7 +116,7 @@ class Controller:
                 state.now, self._has_ticked = message.now, True
                 self._adoption.ask_again()
             case Poll():
-                described = view.describe(state) if state.is_assembled else {}
+                described = view.describe(state) | self._autoscaler.describe() if state.is_assembled else {}
                 self._effects.report(Figures(message.number, self._take_counts(), described))
             case HostJoined() if host := state.hosts.get(message.node):  # The first host has learnt its address.
                 host.offer = message
@@ -195,6 +197,7 @@ class Controller:
         self._pool_tasks.note_replicas()
         self._capacity.retire_hosts()
         self._changes.begin()
+        self._autoscaler.decide()
 
     # Reports
 
@@ -213,6 +216,7 @@ class Controller:
         for (subject, label), tally in self.state.tallies.items():
             counts.setdefault(subject, {})[label] = dict(tally)
         self.state.tallies = {}
+        self._autoscaler.take_in(counts)
         return counts
 
     def _report_health(self) -> None:

@@ -6,6 +6,7 @@ controller leads each unit through its start-up again. It is sent only between p
 
 from ipc.codec import decode, encode, message
 from ipc.messages import Manage
+from launcher.control.autoscale.memory import Learnt
 from launcher.control.budget import RestartBudget
 from launcher.control.state import Change, Sizing, State
 from launcher.control.units import AT_REST, Closing, Exit, Manager, Phase, Replica, Unit
@@ -57,6 +58,7 @@ class Saved:
     counts: dict[str, int]
     changes: list[Change]
     sizing: Sizing
+    learnt: Learnt
     hosts: dict[str, SavedHost]
     managers: list[SavedManager]
     replicas: list[SavedReplica]
@@ -72,6 +74,7 @@ def save(state: State) -> bytes:
         counts=state.counts,
         changes=list(state.changes.values()),
         sizing=state.sizing,
+        learnt=state.learnt,
         hosts={node: SavedHost(host.offer.launcher, host.is_member, host.is_leaving) for node, host in hosts.items()},
         managers=[
             SavedManager(_save_unit(each), each.task, each.is_listening, each.closing)
@@ -95,6 +98,7 @@ def restore(state: State, data: bytes) -> dict[str, SavedHost]:
     state.counts, state.sizing, state.exits = saved.counts, saved.sizing, saved.exits
     state.changes = {change.id: change for change in saved.changes}
     state.has_started, state.has_served, state.first_cause = saved.has_started, saved.has_served, saved.first_cause
+    state.learnt = saved.learnt
     for manager in saved.managers:
         state.managers[manager.unit.name] = Manager(
             **vars(_restore_unit(state, manager.unit)),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ipc.codec import message
 from ipc.kv import KVShape
+from launcher.control.autoscale.memory import Learnt
 from launcher.control.journal import Journal, Lease
 from launcher.control.units import Exit, Manager, Phase, Replica
 from launcher.planning.plan import HostSpec, ReplicaPlan, in_order
@@ -63,6 +64,7 @@ class State:
     requests: list[Restart | Scale] = field(default_factory=list)  # for changes that have yet to begin
     askers: dict[int, Address] = field(default_factory=dict)  # of each change
     sizing: Sizing
+    learnt: Learnt = field(default_factory=Learnt)  # by the autoscaler
 
     # What runs
     hosts: dict[str, HostState] = field(default_factory=dict)

@@ -80,6 +80,7 @@ class Snapshots:
             "workers": [each | {n: replicas[each["replica"]][n] for n in _WORKER_COUNTS} for each in lists["workers"]],
             "replicas": [each | self._replica(each["name"], pools.get("device", [])) for each in lists["replicas"]],
             "missing_replicas": self.view.get("missing_replicas", 0),
+            "autoscale": self.view.get("autoscale"),
             "restarts": totals.sum("replica", "restarts") + totals.sum("manager", "restarts"),
             "dropped_frames": totals.sum("cluster", "dropped_frames") + totals.sum("manager", "dropped_frames"),
             "dropped_log_lines": dropped_lines(),

@@ -111,6 +111,9 @@ class Config(BaseModel):
     min_remote_prefill_tokens: Int = _setting(
         16, "A prompt with fewer uncached tokens goes straight to decode.", ge=0, lt=2**31
     )
+    autoscale: bool = _setting(
+        False, "Move devices between prefill and decode as the load shifts, and report how many replicas it needs."
+    )
 
     max_num_seqs: Int = _setting(64, "Requests that a replica runs at once.", ge=1, le=MAX_NUM_SEQS)
     max_model_len: Int | None = _setting(None, "Longest prompt plus answer. Default: the model's.", ge=2, lt=2**31)

@@ -1,0 +1,1 @@
+"""`--autoscale`: how much work each role has, and when devices change their role for it."""

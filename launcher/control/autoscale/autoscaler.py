@@ -1,0 +1,191 @@
+"""Moves devices between prefill and decode, and says how many replicas each role would like.
+
+No one knows how long a load will last. So a move is made once the present split has wasted as much as the move would,
+there and back. A short burst then moves nothing, and a lasting shift waits no longer than it must.
+"""
+
+import logging
+import math
+from collections import Counter
+from dataclasses import replace
+
+from ipc.errors import Refused
+from launcher.control.autoscale.demand import Demand
+from launcher.control.autoscale.memory import Move, direction
+from launcher.control.autoscale.splits import Split, all_splits, count_devices, strain
+from launcher.control.capacity import Capacity
+from launcher.control.effects import Effects
+from launcher.control.pool_tasks import PoolTasks
+from launcher.control.state import State
+from launcher.control.units import Phase
+from launcher.planning.plan import ReplicaPlan
+from launcher.protocol.events import Counts, Json
+from launcher.settings.config import MAX_WORKERS
+
+_BUSY = 0.75  # Beyond this share of their time, a role's replicas are too few. Below it, no move is worth making.
+_SLACK = 0.5  # Below this share, they are too many.
+_LEAST_GAIN = 0.05  # of the cluster's capacity
+_LEAST_COST_S = 3.0  # of the whole cluster's time, however quick a move is: a leaving replica's cache is lost
+_SOON_S, _SOON_MOVES = 60.0, 10  # A reversal comes within this time, and that of so many moves.
+_MOST_REVERSALS = 5
+_MOST_TRIES = 8  # Laying out a large cluster is slow.
+
+
+class Autoscaler:
+    def __init__(self, state: State, effects: Effects, capacity: Capacity, pool_tasks: PoolTasks) -> None:
+        self._state, self._effects, self._capacity, self._pool_tasks = state, effects, capacity, pool_tasks
+        self._demand = Demand(state)
+        self._wanted: Split = {}
+        self._unjudged_s = 0.0  # that have been measured since it last looked
+        # The split that it is judging, the way in which it should change, and the whole cluster's seconds lost so far
+        self._split: Split = {}
+        self._direction, self._wasted_s = 0, 0.0
+        self._cost_s = _LEAST_COST_S  # of the move, as far as that is known
+        self._obstacle: str | None = None  # to the last move that it tried
+
+    def take_in(self, counts: Counts) -> None:
+        if self._state.config.autoscale:
+            self._unjudged_s += self._demand.take_in(counts)
+
+    def decide(self) -> None:
+        state = self._state
+        if not self._unjudged_s:
+            return
+        seconds, self._unjudged_s = self._unjudged_s, 0.0
+        self._update_wanted()
+        if "prefill" not in state.counts or self._reason_to_hold():
+            return
+        self._learn_cost()
+        placed = state.placed
+        if (split := {role: placed[role] for role in state.counts}) != self._split:
+            self._split = split
+            self._start_over()
+        if self._demand.need:
+            self._judge(seconds)
+
+    def describe(self) -> Json:
+        state, need, move = self._state, self._demand.need, self._state.learnt.last_move
+        if not state.config.autoscale:
+            return {}
+        placed = state.placed
+        described = {
+            "roles": {
+                role: {
+                    "replicas": placed[role],
+                    "load": round(need[role], 2) if need else None,
+                    "wanted": self._wanted.get(role, max(count, placed[role])),
+                }
+                for role, count in state.counts.items()
+            },
+            "holding": (self._reason_to_hold() or self._obstacle) if "prefill" in state.counts else None,
+            "last_decision": move
+            and {
+                "from": move.before,
+                "to": move.after,
+                "reason": move.reason,
+                "ago_s": round(max(state.now - move.at, 0.0), 1),
+                "took_s": move.took_s and round(move.took_s, 1),
+            },
+        }
+        return {"autoscale": described}
+
+    def _update_wanted(self) -> None:
+        """Between busy and slack it stays as it is, so that what follows the gauge does not flap either."""
+        for role, need in self._demand.need.items():
+            last = self._wanted.get(role) or self._state.placed[role]
+            wanted = max(min(last, math.ceil(need / _SLACK)), math.ceil(need / _BUSY), 1)
+            self._wanted[role] = min(wanted, MAX_WORKERS)
+
+    def _reason_to_hold(self) -> str | None:
+        state = self._state
+        if given_up := next((unit.name for unit in state.units if unit.phase is Phase.GIVEN_UP), None):
+            return f"{given_up} is given up"
+        if state.is_changing or state.changes or state.requests or state.leaving or not state.all_ready:
+            return "a change is under way"
+        return "a role has no replica" if len(state.placed) < len(state.counts) else None
+
+    def _learn_cost(self) -> None:
+        state, learnt, move = self._state, self._state.learnt, self._state.learnt.last_move
+        if learnt.move_s is None:  # A move starts replicas, as the cluster's start did.
+            started = max(replica.serving_since or state.now for replica in state.replicas.values())
+            state.learnt = replace(learnt, move_s=max(started - state.assembled_at, 0.0))
+        elif move and move.took_s is None:
+            took_s = max(state.now - move.at, 0.0)
+            state.learnt = replace(learnt, move_s=(learnt.move_s + took_s) / 2, last_move=replace(move, took_s=took_s))
+            self._effects.log(f"the roles have changed to {_words(move.after)}, in {took_s:.0f} s")
+
+    def _judge(self, seconds: float) -> None:
+        state, need, split = self._state, self._demand.need, self._split
+        present, last = strain(need, split), state.learnt.last_move
+        devices = last.devices if last and last.after == split else count_devices(state, split)
+        splits = all_splits(state, devices) if present > _BUSY else ()
+        better = [each for each in splits if strain(need, each) < present * (1 - _LEAST_GAIN)]
+        if not better:
+            self._wasted_s -= _LEAST_GAIN * seconds
+            if self._wasted_s <= 0:
+                self._start_over()
+            return
+        better.sort(key=lambda each: strain(need, each))
+        if (way := direction(split, better[0])) != self._direction:
+            self._start_over()
+            self._direction = way
+        self._wasted_s += (1 - _LEAST_GAIN - strain(need, better[0]) / present) * seconds
+        # Requests with no slot to move to would keep their old pool, and with it the device.
+        roomy = [each for each in better if each["decode"] >= min(self._demand.held, split["decode"])]
+        # A role that the other has starved has more work to come than it shows, so it keeps half of its replicas.
+        roomy.sort(key=lambda each: max(max(split[role] // 2 - each[role] for role in split), 0))
+        if roomy and self._wasted_s >= self._cost_s and (found := self._lay_out(roomy[:_MOST_TRIES])):
+            self._weigh(*found, devices)
+
+    def _lay_out(self, splits: list[Split]) -> tuple[Split, list[ReplicaPlan]] | None:
+        """The first that the hosts have the devices and the memory for."""
+        refusals = []
+        for split in splits:
+            try:
+                plans = self._capacity.try_out(split)
+                self._pool_tasks.check_memory(plans)
+            except Refused as error:
+                refusals.append(f"{_words(split)} would be better, but do not fit. {error}")
+            else:
+                return split, plans
+        if not self._obstacle:
+            text = f"keeping {_words(self._split)}: {refusals[0]}"
+            self._effects.note("autoscale_refused", "cluster", text, logging.WARNING)
+        self._obstacle, self._cost_s = refusals[0], self._wasted_s + _LEAST_COST_S
+        return None
+
+    def _weigh(self, split: Split, plans: list[ReplicaPlan], devices: int) -> None:
+        state, last, move_s = self._state, self._state.learnt.last_move, self._state.learnt.move_s or 0.0
+        running = state.plans
+        stopped = sum(len(plan.devices) for plan in running if plan not in plans)  # also for a new share of the cores
+        reversals = 0
+        if last and last.direction != self._direction and state.now - last.at < _SOON_S + _SOON_MOVES * move_s:
+            reversals = min(last.reversals + 1, _MOST_REVERSALS)
+        self._obstacle, self._cost_s = None, _LEAST_COST_S + 2 * move_s * stopped / devices
+        if self._wasted_s < self._cost_s * 2**reversals:
+            self._cost_s = min(self._cost_s * 2**reversals, self._wasted_s + self._cost_s)
+            return
+        need = self._demand.need
+        reason = (
+            f"prefill has work for {need['prefill']:.1f} replica(s) and decode for {need['decode']:.1f}, "
+            f"and a move takes about {move_s:.0f} s"
+        )
+        self._effects.note("autoscaled", "cluster", f"changing from {_words(self._split)} to {_words(split)}: {reason}")
+        state.learnt = replace(state.learnt, last_move=Move(state.now, self._split, split, devices, reversals, reason))
+        self._scale(split)
+
+    def _scale(self, split: Split) -> None:
+        """Replicas that wait for a host go on waiting, and those that late hosts brought do not become required."""
+        state, before = self._state, Counter(self._split)
+        asked = Counter(state.counts)
+        missing, brought = asked - before, before - asked
+        self._capacity.scale(split)
+        for role, count in split.items():
+            state.counts[role] = (min(count, asked[role]) if brought else count) + missing[role]
+
+    def _start_over(self) -> None:
+        self._direction, self._wasted_s, self._cost_s, self._obstacle = 0, 0.0, _LEAST_COST_S, None
+
+
+def _words(split: Split) -> str:
+    return f"{split['prefill']} prefill and {split['decode']} decode"

@@ -1,0 +1,102 @@
+"""How many replicas each role would keep fully busy. It reads the counts that are kept for the metrics anyway.
+
+A prefill replica is busy for as long as its steps take. But one that decodes is never idle while it has one request, and
+most of such a step would cost the same with a full batch. So that part counts only as far as the batch was full.
+"""
+
+import math
+from collections import Counter, defaultdict
+
+from launcher.control.journal import LeaseState
+from launcher.control.state import State
+from launcher.control.units import Replica
+from launcher.protocol.events import Counts
+
+_SAMPLE_S = 0.9  # The monitor asks once a second, and more often when someone watches.
+_MEMORY_S = 15.0  # A sample that is this old counts for 1/e of a new one.
+_FIRST_LOOK_S = 5.0
+
+
+class Demand:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.need: dict[str, float] = {}  # in replicas, by role. It is empty until there has been time to measure it.
+        self.held = 0.0  # decode replicas that the running requests would fill
+        self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)  # since the last sample, by replica
+        self._sums: defaultdict[str, float] = defaultdict(float)  # over all samples, fading
+        self._sampled_at: float | None = None
+        self._backlog = 0
+
+    def take_in(self, counts: Counts) -> float:
+        """Returns the length of the sample that these counts complete, or 0."""
+        state = self._state
+        if self._sampled_at is None or not state.has_served or state.is_recovering or state.parked:
+            self._sampled_at, self._backlog = state.now, self._count_backlog()
+            self._counts.clear()
+            return 0.0
+        for name, each in counts.get("replica", {}).items():
+            self._counts[name].update(each)
+        if (seconds := state.now - self._sampled_at) < _SAMPLE_S:
+            return 0.0
+        sample, fading = self._sample() | {"seconds": seconds}, math.exp(-seconds / _MEMORY_S)
+        for name in sample.keys() | self._sums.keys():
+            self._sums[name] = self._sums[name] * fading + sample.get(name, 0.0)
+        self._sampled_at = state.now
+        self._counts.clear()
+        if self._sums["seconds"] >= _FIRST_LOOK_S:
+            self.need = self._estimate()
+        return seconds
+
+    def _sample(self) -> dict[str, float]:
+        state, sample, self.held = self._state, defaultdict[str, float](float), 0.0
+        shortest = state.learnt.shortest_step_s
+        for name in shortest.keys() - {name for name, each in state.replicas.items() if each.serving_since is not None}:
+            del shortest[name]  # It may come back with other weights or cores.
+        stepped = [(each, counts) for each in state.replicas.values() if (counts := self._counts[each.name])["steps"]]
+        for replica, counts in stepped:
+            if replica.role != "prefill" and replica.serving_since is not None:
+                mean_s = counts["step_s"] / counts["steps"]
+                shortest[replica.name] = min(mean_s, shortest.get(replica.name, mean_s))
+        fixed_s = min(shortest.values(), default=0.0)
+        for replica, counts in stepped:
+            sample[replica.role] += counts["step_s"]
+            if replica.role == "prefill":
+                sample["computed"] += counts["computed_prompt_tokens"]
+            else:
+                fill = self._fill(replica, counts)
+                sample[replica.role] -= min(fixed_s * counts["steps"], counts["step_s"]) * (1 - fill)
+                self.held += fill
+        before, self._backlog = self._backlog, self._count_backlog()
+        sample["arrived"] = sample["computed"] + self._backlog - before
+        sample["open"], sample["admitted"] = len(state.journals), len(state.journals) - len(state.queue)
+        return sample
+
+    def _fill(self, replica: Replica, counts: Counter[str]) -> float:
+        """How full its steps were, by the first limit that they would reach: requests, tokens or blocks."""
+        config, task, steps = self._state.config, replica.manager.task, counts["steps"]
+        assert config.max_num_batched_tokens
+        rows = counts["generated_tokens"] - counts["kept_draft_tokens"]
+        tokens = rows + counts["computed_prompt_tokens"]
+        # Requests that wait for prefill have blocks here too, but they are not this role's work yet.
+        blocks = set[int]().union(*(lease.blocks for lease in replica.leases.values() if lease.has_writer))
+        shares = [rows / steps / config.max_num_seqs, tokens / steps / config.max_num_batched_tokens]
+        return min(max(*shares, len(blocks) / task.device_blocks if task else 0.0), 1.0)
+
+    def _count_backlog(self) -> int:
+        """The tokens that prefill replicas have been given, and have yet to compute."""
+        return sum(
+            len(lease.journal.job.prompt) - lease.count
+            for replica in self._state.replicas.values()
+            if replica.role == "prefill"
+            for lease in replica.leases.values()
+            if lease.state in (LeaseState.FILLING, LeaseState.RUNNING) and not lease.journal.has_output
+        )
+
+    def _estimate(self) -> dict[str, float]:
+        sums = self._sums
+        need = {role: sums[role] / sums["seconds"] for role in self._state.counts}
+        if "prefill" in need and sums["computed"] >= 1:  # What it was given may be far more than it could compute.
+            need["prefill"] *= max(sums["arrived"], 0.0) / sums["computed"]
+        # Nothing is known of the requests that wait for a slot, so they count as being like the others.
+        crowding = max(sums["open"] / max(sums["admitted"], 1.0), 1.0)
+        return {role: replicas * crowding for role, replicas in need.items()}

@@ -1,0 +1,31 @@
+"""The ways to divide the cluster's devices between prefill and decode."""
+
+from collections.abc import Iterator
+
+from launcher.control.state import State
+from launcher.settings.config import roles
+
+Split = dict[str, int]  # replicas, by role
+
+
+def strain(need: dict[str, float], split: Split) -> float:
+    """How busy the busier role would be. Every request passes through both, so that one limits the cluster."""
+    return max(need[role] / replicas for role, replicas in split.items())
+
+
+def count_devices(state: State, split: Split) -> int:
+    return sum(split[role] * ranks for role, (_, ranks) in roles(state.config).items())
+
+
+def all_splits(state: State, devices: int) -> Iterator[Split]:
+    """Those that leave no room for one more replica. A host may take one role only, and a replica is on one host."""
+    ranks, hosts = {role: ranks for role, (_, ranks) in roles(state.config).items()}, state.members.values()
+    most = {
+        role: sum(host.inventory.most_workers // size for host in hosts if host.role in (None, role))
+        for role, size in ranks.items()
+    }
+    for prefill in range(1, min(most["prefill"], devices // ranks["prefill"]) + 1):
+        rest = devices - prefill * ranks["prefill"]
+        decode = rest // ranks["decode"]
+        if 1 <= decode <= most["decode"] and rest % ranks["decode"] < ranks["prefill"]:
+            yield {"prefill": prefill, "decode": decode}
