@@ -6,6 +6,7 @@ The first controller and a replacement start the same way:
 3. Each front end submits its open jobs again (`intake`), and each job takes over its old lease (`orphans`).
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
 from ipc.errors import Refused
@@ -23,7 +24,7 @@ from launcher.control.state import HostState, Sizing, State
 from launcher.control.supervision.adoption import Adoption
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase, Replica
-from launcher.planning.plan import count_workers
+from launcher.planning.plan import OWN_NODE, count_workers
 from launcher.protocol.control import (
     Census,
     Death,
@@ -64,7 +65,7 @@ class Controller:
         self._capacity = Capacity(state, effects, self._supervisor)
         self._changes = Changes(state, effects, self._supervisor, self._capacity, self._pool_tasks)
         self._autoscaler = Autoscaler(state, effects, self._capacity, self._pool_tasks)
-        self._record = task.record
+        self._record, self._hosts_awaited = task.record, task.hosts_awaited
         self._health: Health | None = None
         self._has_news = self._has_ticked = self._has_lost_hosts = False
         self._take_over(task)
@@ -81,6 +82,7 @@ class Controller:
     def _take_over(self, task: Govern) -> None:
         saved = record.restore(self.state, task.record.data) if task.record else {}
         launchers = {host.node: host.launcher for host in task.hosts}
+        first_hosts_replicas = Counter(plan.role for plan in self.state.plans if plan.node == OWN_NODE)
         for node in [node for node, host in saved.items() if launchers.get(node) != host.launcher]:
             del saved[node]
             self._lose_host(node, "was lost with its host")
@@ -88,6 +90,8 @@ class Controller:
             host = self._add_host(offer)
             if offer.node in saved:
                 host.is_member, host.is_leaving = saved[offer.node].is_member, saved[offer.node].is_leaving
+            elif offer.node == OWN_NODE:
+                host.predecessors_replicas = first_hosts_replicas
 
     # Events
 
@@ -184,13 +188,12 @@ class Controller:
 
     def _plan(self) -> None:
         state = self.state
-        for node, host in state.hosts.items():
-            if host.is_surveyed and not (host.is_member or host.is_leaving or host.has_left):
-                self._capacity.join(node)
         if not (state.has_started or state.fatal):
+            self._let_join(list(state.hosts)[: self._hosts_awaited])
             cores = sum(host.inventory.threads for host in state.members.values() if host.inventory.devices)
             self._effects.report(Stage("load", f"{count_workers(state.config)} worker(s) on {cores} core(s)"))
             self._capacity.scale({})
+        self._let_join(state.hosts)
         if self._has_lost_hosts:
             self._has_lost_hosts = False
             self._capacity.fill_idle_hosts()
@@ -198,6 +201,12 @@ class Controller:
         self._capacity.retire_hosts()
         self._changes.begin()
         self._autoscaler.decide()
+
+    def _let_join(self, nodes: Iterable[str]) -> None:
+        for node in nodes:
+            host = self.state.hosts[node]
+            if host.is_surveyed and not (host.is_member or host.is_leaving or host.has_left):
+                self._capacity.join(node)
 
     # Reports
 
