@@ -1,4 +1,4 @@
-"""What the real model's steps cost on one core, and how long a change of roles takes. autoscale.py simulates with them."""
+"""What the real model's steps cost on one core, and how long a change of roles takes, for autoscale.py."""
 
 import statistics
 import subprocess

@@ -54,6 +54,8 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
         if quantization := snapshot.get("quantization"):
             text += f", quantized as {quantization}"
         lines.append(labelled("version", text, width, most_lines))
+    if autoscale := snapshot.get("autoscale"):
+        lines += [labelled(label, text, width, most_lines) for label, text in _autoscale(autoscale)]
     if dropped := snapshot.get("dropped_log_lines"):
         lines.append(labelled("log", f"{count(dropped)} line(s) could not be written", width, most_lines, "yellow"))
     if missing := snapshot["missing_replicas"]:
@@ -92,6 +94,14 @@ def events(newest: list[Json], width: int, most_lines: int) -> list[str]:
 
 def clock(unix_time: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(unix_time))
+
+
+def _autoscale(autoscale: Json) -> Iterator[tuple[str, str]]:
+    roles = (f"{role} has {each['replicas']} and wants {each['desired']}" for role, each in autoscale["roles"].items())
+    yield "autoscale", ", ".join(roles) + (f"; holding: {autoscale['holding']}" if autoscale["holding"] else "")
+    if last := autoscale["last_decision"]:
+        split = " and ".join(f"{replicas} {role}" for role, replicas in last["to"].items())
+        yield "decided", f"{age(last['ago_s'])} ago, on {split}: {last['reason']}"
 
 
 def _children(snapshot: Json) -> list[Json]:

@@ -15,6 +15,10 @@ from launcher.protocol.events import BOUNDS_S, OUTCOMES, Counts, Json
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "paddock:"
 _STATES = ("starting", "ready", "degraded", "draining")
+_AUTOSCALE_GAUGES = {
+    "desired_replicas": ("desired", "Replicas that the role should have for its load, under --autoscale."),
+    "replica_demand": ("demand", "Replicas that the role's load would keep fully busy, under --autoscale."),
+}
 _REPLICA_GAUGES = {
     "num_requests_running": ("running", "Requests that the replica is computing."),
     "num_requests_waiting": ("waiting", "Requests that wait on the replica, for blocks or for their prompt's KV."),
@@ -87,6 +91,9 @@ class _Scrape(Collector):
             ("cluster_requests_waiting", "Requests that no replica is computing.", snapshot["requests"]["waiting"]),
         ):
             yield _gauge(name, text, [({}, value)])
+        roles = snapshot["autoscale"]["roles"].items() if snapshot["autoscale"] else ()
+        for name, (field, text) in _AUTOSCALE_GAUGES.items():
+            yield _gauge(name, text, [({"role": role}, each[field]) for role, each in roles])
         yield _counter("dropped_frames", "Malformed frames from other hosts.", [({}, snapshot["dropped_frames"])])
         yield _counter("dropped_log_lines", "Lines that could not be written.", [({}, snapshot["dropped_log_lines"])])
         by_route = self._sums("replies").items()

@@ -119,3 +119,11 @@ class Hash:
 
 class HashRunner(Gated, Hash):
     pass
+
+
+class CostlyHashRunner(HashRunner):
+    """Its steps take a time that grows with their tokens, as a model's do, but leave the cores free."""
+
+    def forward(self, batch):
+        time.sleep(0.004 + 0.002 * len(batch.tokens))
+        return super().forward(batch)

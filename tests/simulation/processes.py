@@ -161,14 +161,14 @@ class Worker(Process):
                 self.world.seen["rejected draft"] += 0 < len(kept) <= len(chunk.drafts)
         self.suspect = 0
         if self.state == "running":
-            self.report(report)
+            self.report(report, self.world.step_s.get(self.plan.role, 0.0))
 
-    def report(self, progress):
+    def report(self, progress, step_s=0.0):
         """As in a real worker, tokens with nothing else to tell are plain, unless their lease has an entry."""
         full = [each for each in progress if not each.token or each.let_go or each.new_blocks]
         full = [each for each in progress if any(other.lease == each.lease for other in full)]
         plain = [n for each in progress if each not in full for n in (each.lease, each.computed, each.token.id)]
-        self.outbox.append(self.window.stamp(Report(full, plain=plain)))
+        self.outbox.append(self.window.stamp(Report(full, step_s, plain)))
 
 
 class Manager(Process):

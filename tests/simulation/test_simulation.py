@@ -23,7 +23,7 @@ def test_every_request_finishes_whatever_fails():
     faults = ["crash", "hang", "abort", "poison", "nan", "restart", "scale", "failed copy", "stuck copy", "store hit"]
     faults += ["host", "leave", "lent prefix", "broken runner", "hung allocation", "failed allocation", "full card"]
     faults += ["jam", "given up", "controller killed", "controller killed in recovery", "front end killed"]
-    faults += ["first host replaced", "host back with its processes"]
+    faults += ["first host replaced", "host back with its processes", "autoscaled"]
     routes = [("mixed", "host"), ("host", "mixed"), ("mixed", "mixed"), ("prefill", "decode"), ("decode", "prefill")]
     assert [name for name in faults + [f"copy from {a} to {b}" for a, b in routes] if not seen[name]] == []
 

@@ -26,7 +26,7 @@ from launcher.protocol.control import (
     Tick,
     Vacated,
 )
-from launcher.protocol.events import Figures, Poll
+from launcher.protocol.events import Event, Figures, Poll
 from launcher.protocol.jobs import Accepted, Failure, Job
 from launcher.protocol.mail import Address
 from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER
@@ -85,6 +85,7 @@ class World:
             "enable_prefix_caching": rng.random() < 0.85,
             "num_gpu_blocks_override": rng.choice([MAX_LEN // BLOCK_SIZE, 16, 60]),
             "num_cpu_blocks": rng.choice([0, 3, 40]),
+            "autoscale": not settings and seed % 2 == 1,
         }
         config = Config(model="simulated", device="cpu", startup_timeout=60, max_model_len=MAX_LEN, **chosen | settings)
         unchecked = {"block_size": BLOCK_SIZE, "kvcache_storage_backend": rng.choice([None, "file"])}
@@ -99,6 +100,7 @@ class World:
         self.broken = {}  # how every step of a replica fails, by name
         self.full = set()  # the replicas whose pools find no room
         self.unkillable = set()
+        self.step_s = {}  # what each role's workers say that a step took
         self.faults = Counter()  # that were a unit's own, and no request's
         self.given_up = set()
         self.unjudged_poison = 0  # whose deaths can no longer be refunded
@@ -172,6 +174,8 @@ class World:
             case Health():
                 self.health = message
                 self.served_version = self.served_version or (message.has_served and self.record.version)
+            case Event(kind="autoscaled"):
+                self.seen["autoscaled"] += 1
             case Figures():
                 for counts in message.counts.get("replica", {}).values():
                     self.counts.update(counts)
@@ -283,7 +287,7 @@ class World:
             host.note_death(Death(process.name, "hung", [], process.suspect, reaped=False))
             process.state = "hung" if process.name in self.unkillable else "killed"
         self.post(FIRST, Tick(self.now))
-        if self.now % 4 == 0:
+        if self.now % (1 if self.config.autoscale else 4) == 0:
             self.post(FIRST, Poll(1))
 
     def count_poison(self):
@@ -310,6 +314,8 @@ class World:
             self.change_host(rng.choice(self.nodes))
         elif plans and self.fault("restart", 0.0006):
             self.ask(Restart, rng.choice(plans).name)
+        elif self.config.autoscale and self.fault("shift of load", 0.001):
+            self.step_s = {rng.choice(list(roles(self.config))): 10.0}
         elif self.fault("scale", 0.0006):
             self.ask(Scale, {role: rng.randint(1, 3) for role in roles(self.config)})
 

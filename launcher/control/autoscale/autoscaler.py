@@ -22,8 +22,8 @@ from launcher.planning.plan import ReplicaPlan
 from launcher.protocol.events import Counts, Json
 from launcher.settings.config import MAX_WORKERS
 
-_BUSY = 0.75  # Beyond this share of their time, a role's replicas are too few. Below it, no move is worth making.
-_SLACK = 0.5  # Below this share, they are too many.
+_BUSY = 0.75  # Beyond this share of their time, a role's replicas are too few.
+_SLACK = 0.5  # Below this share they are too many, and no move to them is worth making.
 _LEAST_GAIN = 0.05  # of the cluster's capacity
 _LEAST_COST_S = 3.0  # of the whole cluster's time, however quick a move is: a leaving replica's cache is lost
 _SOON_S, _SOON_MOVES = 60.0, 10  # A reversal comes within this time, and that of so many moves.
@@ -72,8 +72,8 @@ class Autoscaler:
             "roles": {
                 role: {
                     "replicas": placed[role],
-                    "load": round(need[role], 2) if need else None,
-                    "wanted": self._wanted.get(role, max(count, placed[role])),
+                    "demand": round(need[role], 2) if need else None,
+                    "desired": self._wanted.get(role, max(count, placed[role])),
                 }
                 for role, count in state.counts.items()
             },
@@ -118,7 +118,7 @@ class Autoscaler:
         state, need, split = self._state, self._demand.need, self._split
         present, last = strain(need, split), state.learnt.last_move
         devices = last.devices if last and last.after == split else count_devices(state, split)
-        splits = all_splits(state, devices) if present > _BUSY else ()
+        splits = all_splits(state, devices) if present > _SLACK else ()
         better = [each for each in splits if strain(need, each) < present * (1 - _LEAST_GAIN)]
         if not better:
             self._wasted_s -= _LEAST_GAIN * seconds

@@ -1,7 +1,7 @@
 """How many replicas each role would keep fully busy. It reads the counts that are kept for the metrics anyway.
 
-A prefill replica is busy for as long as its steps take. But one that decodes is never idle while it has one request, and
-most of such a step would cost the same with a full batch. So that part counts only as far as the batch was full.
+A prefill replica is busy for as long as its steps take. But one that decodes is never idle while it has one request,
+and part of each step costs the same however full the batch is. That part counts only as far as the batch was full.
 """
 
 import math

@@ -27,6 +27,16 @@ function explain({ workers, launcher }, problems) {
   return `${counted} · ${problems.slice(0, MOST_NAMED).join(", ") + more || `up ${duration(launcher.uptime_s)}`}`;
 }
 
+function describeAutoscale({ roles, holding, last_decision: last }) {
+  const wants = Object.entries(roles).map(([role, each]) => `${role} has ${each.replicas} and wants ${each.desired}`);
+  const decision = last && `${last.to.prefill} prefill and ${last.to.decode} decode: ${last.reason}`;
+  return [
+    `Autoscale: ${wants.join(", ")}`,
+    holding && `holding: ${holding}`,
+    last && `decided ${duration(last.ago_s)} ago on ${decision}`,
+  ].filter(Boolean).join(" · ");
+}
+
 export function showSummary(snapshot) {
   const { state, requests, controller, front_ends } = snapshot;
   const restarts = [controller, ...front_ends].reduce((sum, each) => sum + each.restarts, snapshot.restarts);
@@ -38,7 +48,8 @@ export function showSummary(snapshot) {
   render(
     find("#summary"),
     h("div.verdict", { class: mood }, h("i", SIGNS[mood] ?? "!"),
-      h("div", h("h2", headline), h("p.note", explain(snapshot, problems)))),
+      h("div", h("h2", headline), h("p.note", explain(snapshot, problems)),
+        ...(snapshot.autoscale ? [h("p.note.autoscale", describeAutoscale(snapshot.autoscale))] : []))),
     h(
       "dl.figures",
       figure("Running", count(requests.running)),

@@ -169,6 +169,7 @@ REPLIES: dict[str, Json] = {
         weights=or_null(TEXT),
         restarts=COUNT,
         missing_replicas=COUNT,
+        autoscale=or_null(record(roles=record(), holding=or_null(TEXT), last_decision=or_null(record(reason=TEXT)))),
         dropped_frames=COUNT,
         dropped_log_lines=COUNT,
         launcher=record(pid=COUNT),
