@@ -200,7 +200,7 @@ class Controller:
         self._pool_tasks.note_replicas()
         self._capacity.retire_hosts()
         self._changes.begin()
-        self._autoscaler.decide()
+        self._has_news |= self._autoscaler.decide()
 
     def _let_join(self, nodes: Iterable[str]) -> None:
         for node in nodes:

@@ -130,7 +130,7 @@ def test_the_mixed_role_gets_only_the_gauge():
 
 def test_a_replica_that_decodes_a_few_requests_without_pause_is_not_taken_for_full():
     cluster = TimedCluster(prefill=1, decode=2, autoscale=True)
-    cluster.offer([phase(LONG_ANSWERS, 100, 0.25, devices=2)])
+    cluster.offer([Phase(10, 0.8, 20, 3000), Phase(20, 0, 0, 0)])
     assert all(worker.is_stepping for name, worker in cluster.workers.items() if "decode" in name)
     assert cluster.view["autoscale"]["roles"]["decode"]["demand"] < 1
 

@@ -1,13 +1,13 @@
 """Moves devices between prefill and decode, and says how many replicas each role would like.
 
 No one knows how long a load will last. So a move is made once the present split has wasted as much as the move would,
-there and back. A short burst then moves nothing, and a lasting shift waits no longer than it must.
+there and back. It must also have seen enough requests to rule out chance: the smaller the gain, the more it takes.
 """
 
 import logging
 import math
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ipc.errors import Refused
 from launcher.control.autoscale.demand import Demand
@@ -26,9 +26,23 @@ _BUSY = 0.75  # Beyond this share of their time, a role's replicas are too few.
 _SLACK = 0.5  # Below this share they are too many, and no move to them is worth making.
 _LEAST_GAIN = 0.05  # of the cluster's capacity
 _LEAST_COST_S = 3.0  # of the whole cluster's time, however quick a move is: a leaving replica's cache is lost
+_ENOUGH_EVIDENCE = 6.0  # Over n requests, chance shows a gain of about 1/sqrt(n). This is 2.5 times that, squared.
+_FORGETTING_S = 15.0  # for a case that the load no longer bears out
 _SOON_S, _SOON_MOVES = 60.0, 10  # A reversal comes within this time, and that of so many moves.
 _MOST_REVERSALS = 5
 _MOST_TRIES = 8  # Laying out a large cluster is slow.
+
+
+@dataclass
+class _Case:
+    """What speaks against the present split."""
+
+    split: Split
+    direction: int = 0
+    wasted_s: float = 0.0  # of the whole cluster's time
+    evidence: float = 0.0
+    due_s: float = _LEAST_COST_S  # the waste at which a move is next laid out
+    obstacle: str | None = None  # to the last that was
 
 
 class Autoscaler:
@@ -37,31 +51,31 @@ class Autoscaler:
         self._demand = Demand(state)
         self._wanted: Split = {}
         self._unjudged_s = 0.0  # that have been measured since it last looked
-        # The split that it is judging, the way in which it should change, and the whole cluster's seconds lost so far
-        self._split: Split = {}
-        self._direction, self._wasted_s = 0, 0.0
-        self._cost_s = _LEAST_COST_S  # of the move, as far as that is known
-        self._obstacle: str | None = None  # to the last move that it tried
+        self._case = _Case({})
+        self._recorded_step_s = 0.0
 
     def take_in(self, counts: Counts) -> None:
         if self._state.config.autoscale:
             self._unjudged_s += self._demand.take_in(counts)
 
-    def decide(self) -> None:
-        state = self._state
+    def decide(self) -> bool:
+        """Returns whether it has learnt something that the record should have."""
+        state, learnt = self._state, self._state.learnt
         if not self._unjudged_s:
-            return
+            return False
         seconds, self._unjudged_s = self._unjudged_s, 0.0
         self._update_wanted()
-        if "prefill" not in state.counts or self._reason_to_hold():
-            return
-        self._learn_cost()
-        placed = state.placed
-        if (split := {role: placed[role] for role in state.counts}) != self._split:
-            self._split = split
-            self._start_over()
-        if self._demand.need:
-            self._judge(seconds)
+        if "prefill" in state.counts and not self._reason_to_hold():
+            self._learn_cost()
+            placed = state.placed
+            if (split := {role: placed[role] for role in state.counts}) != self._case.split:
+                self._case = _Case(split)
+            if self._demand.need:
+                self._judge(seconds)
+        if math.isclose(self._demand.fixed_s, self._recorded_step_s, rel_tol=0.1):
+            return state.learnt is not learnt
+        self._recorded_step_s = self._demand.fixed_s
+        return True
 
     def describe(self) -> Json:
         state, need, move = self._state, self._demand.need, self._state.learnt.last_move
@@ -77,7 +91,7 @@ class Autoscaler:
                 }
                 for role, count in state.counts.items()
             },
-            "holding": (self._reason_to_hold() or self._obstacle) if "prefill" in state.counts else None,
+            "holding": (self._reason_to_hold() or self._case.obstacle) if "prefill" in state.counts else None,
             "last_decision": move
             and {
                 "from": move.before,
@@ -107,7 +121,7 @@ class Autoscaler:
     def _learn_cost(self) -> None:
         state, learnt, move = self._state, self._state.learnt, self._state.learnt.last_move
         if learnt.move_s is None:  # A move starts replicas, as the cluster's start did.
-            started = max(replica.serving_since or state.now for replica in state.replicas.values())
+            started = min(replica.serving_since or state.now for replica in state.replicas.values())
             state.learnt = replace(learnt, move_s=max(started - state.assembled_at, 0.0))
         elif move and move.took_s is None:
             took_s = max(state.now - move.at, 0.0)
@@ -115,31 +129,35 @@ class Autoscaler:
             self._effects.log(f"the roles have changed to {_words(move.after)}, in {took_s:.0f} s")
 
     def _judge(self, seconds: float) -> None:
-        state, need, split = self._state, self._demand.need, self._split
-        present, last = strain(need, split), state.learnt.last_move
+        state, need, case = self._state, self._demand.outlook, self._case
+        split, last, present = case.split, state.learnt.last_move, strain(need, case.split)
         devices = last.devices if last and last.after == split else count_devices(state, split)
         splits = all_splits(state, devices) if present > _SLACK else ()
         better = [each for each in splits if strain(need, each) < present * (1 - _LEAST_GAIN)]
         if not better:
-            self._wasted_s -= _LEAST_GAIN * seconds
-            if self._wasted_s <= 0:
-                self._start_over()
+            fading = math.exp(-seconds / _FORGETTING_S)
+            case.wasted_s, case.evidence = case.wasted_s * fading, case.evidence * fading
+            if case.wasted_s < _LEAST_GAIN:
+                self._case = _Case(split)
             return
         better.sort(key=lambda each: strain(need, each))
-        if (way := direction(split, better[0])) != self._direction:
-            self._start_over()
-            self._direction = way
-        self._wasted_s += (1 - _LEAST_GAIN - strain(need, better[0]) / present) * seconds
+        if (way := direction(split, better[0])) != case.direction:
+            case = self._case = _Case(split, way)
+        relief = min(split[role] / better[0][role] for role in split)  # of the role that would grow
+        case.wasted_s += (1 - relief) * seconds
+        case.evidence += math.log(relief) ** 2 * self._demand.requests_per_s * seconds
+        if case.wasted_s < case.due_s or case.evidence < _ENOUGH_EVIDENCE:
+            return
         # Requests with no slot to move to would keep their old pool, and with it the device.
         roomy = [each for each in better if each["decode"] >= min(self._demand.held, split["decode"])]
         # A role that the other has starved has more work to come than it shows, so it keeps half of its replicas.
-        roomy.sort(key=lambda each: max(max(split[role] // 2 - each[role] for role in split), 0))
-        if roomy and self._wasted_s >= self._cost_s and (found := self._lay_out(roomy[:_MOST_TRIES])):
+        roomy.sort(key=lambda each: max(0, *(split[role] // 2 - each[role] for role in split)))
+        if roomy and (found := self._lay_out(roomy[:_MOST_TRIES])):
             self._weigh(*found, devices)
 
     def _lay_out(self, splits: list[Split]) -> tuple[Split, list[ReplicaPlan]] | None:
         """The first that the hosts have the devices and the memory for."""
-        refusals = []
+        case, refusals = self._case, []
         for split in splits:
             try:
                 plans = self._capacity.try_out(split)
@@ -148,43 +166,40 @@ class Autoscaler:
                 refusals.append(f"{_words(split)} would be better, but do not fit. {error}")
             else:
                 return split, plans
-        if not self._obstacle:
-            text = f"keeping {_words(self._split)}: {refusals[0]}"
+        if not case.obstacle:
+            text = f"keeping {_words(case.split)}: {refusals[0]}"
             self._effects.note("autoscale_refused", "cluster", text, logging.WARNING)
-        self._obstacle, self._cost_s = refusals[0], self._wasted_s + _LEAST_COST_S
+        case.obstacle, case.due_s = refusals[0], case.wasted_s + _LEAST_COST_S
         return None
 
     def _weigh(self, split: Split, plans: list[ReplicaPlan], devices: int) -> None:
-        state, last, move_s = self._state, self._state.learnt.last_move, self._state.learnt.move_s or 0.0
-        running = state.plans
-        stopped = sum(len(plan.devices) for plan in running if plan not in plans)  # also for a new share of the cores
+        state, case, need = self._state, self._case, self._demand.outlook
+        last, move_s, kept = state.learnt.last_move, state.learnt.move_s or 0.0, {plan.name: plan for plan in plans}
+        # A replica that stays is restarted too, if its share of the cores changes.
+        stopped = sum(len(plan.devices) for plan in state.plans if plan != kept.get(plan.name))
         reversals = 0
-        if last and last.direction != self._direction and state.now - last.at < _SOON_S + _SOON_MOVES * move_s:
+        if last and last.direction != case.direction and state.now - last.at < _SOON_S + _SOON_MOVES * move_s:
             reversals = min(last.reversals + 1, _MOST_REVERSALS)
-        self._obstacle, self._cost_s = None, _LEAST_COST_S + 2 * move_s * stopped / devices
-        if self._wasted_s < self._cost_s * 2**reversals:
-            self._cost_s = min(self._cost_s * 2**reversals, self._wasted_s + self._cost_s)
+        if case.wasted_s < (_LEAST_COST_S + 2 * move_s * stopped / devices) * 2**reversals:
+            case.obstacle, case.due_s = None, case.wasted_s + 1
             return
-        need = self._demand.need
         reason = (
             f"prefill has work for {need['prefill']:.1f} replica(s) and decode for {need['decode']:.1f}, "
             f"and a move takes about {move_s:.0f} s"
         )
-        self._effects.note("autoscaled", "cluster", f"changing from {_words(self._split)} to {_words(split)}: {reason}")
-        state.learnt = replace(state.learnt, last_move=Move(state.now, self._split, split, devices, reversals, reason))
+        self._effects.note("autoscaled", "cluster", f"changing from {_words(case.split)} to {_words(split)}: {reason}")
+        state.learnt = replace(state.learnt, last_move=Move(state.now, case.split, split, devices, reversals, reason))
         self._scale(split)
+        self._case = _Case(split)
 
     def _scale(self, split: Split) -> None:
         """Replicas that wait for a host go on waiting, and those that late hosts brought do not become required."""
-        state, before = self._state, Counter(self._split)
-        asked = Counter(state.counts)
-        missing, brought = asked - before, before - asked
+        state = self._state
+        asked, placed = Counter(state.counts), state.placed
+        missing, brought = asked - placed, placed - asked
         self._capacity.scale(split)
         for role, count in split.items():
             state.counts[role] = (min(count, asked[role]) if brought else count) + missing[role]
-
-    def _start_over(self) -> None:
-        self._direction, self._wasted_s, self._cost_s, self._obstacle = 0, 0.0, _LEAST_COST_S, None
 
 
 def _words(split: Split) -> str:

@@ -14,6 +14,7 @@ from launcher.protocol.events import Counts
 
 _SAMPLE_S = 0.9  # The monitor asks once a second, and more often when someone watches.
 _MEMORY_S = 15.0  # A sample that is this old counts for 1/e of a new one.
+_RECENT_S = 4.0  # likewise, for the trend
 _FIRST_LOOK_S = 5.0
 
 
@@ -21,9 +22,13 @@ class Demand:
     def __init__(self, state: State) -> None:
         self._state = state
         self.need: dict[str, float] = {}  # in replicas, by role. It is empty until there has been time to measure it.
+        self.outlook: dict[str, float] = {}  # what that is about to be
+        self.requests_per_s = 0.0  # on which they rest
+        self.fixed_s = 0.0  # the part of a step that does not grow with its batch, as far as that is known
         self.held = 0.0  # decode replicas that the running requests would fill
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)  # since the last sample, by replica
         self._sums: defaultdict[str, float] = defaultdict(float)  # over all samples, fading
+        self._recent: defaultdict[str, float] = defaultdict(float)  # the same, fading sooner
         self._sampled_at: float | None = None
         self._backlog = 0
 
@@ -36,15 +41,17 @@ class Demand:
             return 0.0
         for name, each in counts.get("replica", {}).items():
             self._counts[name].update(each)
+        self._sums["jobs"] += counts.get("cluster", {}).get("", {}).get("jobs", 0)
         if (seconds := state.now - self._sampled_at) < _SAMPLE_S:
             return 0.0
-        sample, fading = self._sample() | {"seconds": seconds}, math.exp(-seconds / _MEMORY_S)
-        for name in sample.keys() | self._sums.keys():
-            self._sums[name] = self._sums[name] * fading + sample.get(name, 0.0)
+        sample = self._sample() | {"seconds": seconds}
+        for sums, memory_s in ((self._sums, _MEMORY_S), (self._recent, _RECENT_S)):
+            for name in sample.keys() | sums.keys():
+                sums[name] = sums[name] * math.exp(-seconds / memory_s) + sample.get(name, 0.0)
         self._sampled_at = state.now
         self._counts.clear()
         if self._sums["seconds"] >= _FIRST_LOOK_S:
-            self.need = self._estimate()
+            self._estimate()
         return seconds
 
     def _sample(self) -> dict[str, float]:
@@ -57,14 +64,14 @@ class Demand:
             if replica.role != "prefill" and replica.serving_since is not None:
                 mean_s = counts["step_s"] / counts["steps"]
                 shortest[replica.name] = min(mean_s, shortest.get(replica.name, mean_s))
-        fixed_s = min(shortest.values(), default=0.0)
+        self.fixed_s = min(shortest.values(), default=0.0)
         for replica, counts in stepped:
             sample[replica.role] += counts["step_s"]
             if replica.role == "prefill":
                 sample["computed"] += counts["computed_prompt_tokens"]
             else:
                 fill = self._fill(replica, counts)
-                sample[replica.role] -= min(fixed_s * counts["steps"], counts["step_s"]) * (1 - fill)
+                sample[replica.role] -= min(self.fixed_s * counts["steps"], counts["step_s"]) * (1 - fill)
                 self.held += fill
         before, self._backlog = self._backlog, self._count_backlog()
         sample["arrived"] = sample["computed"] + self._backlog - before
@@ -92,11 +99,16 @@ class Demand:
             if lease.state in (LeaseState.FILLING, LeaseState.RUNNING) and not lease.journal.has_output
         )
 
-    def _estimate(self) -> dict[str, float]:
+    def _estimate(self) -> None:
         sums = self._sums
-        need = {role: sums[role] / sums["seconds"] for role in self._state.counts}
+        need = {role: max(sums[role], 0.0) / sums["seconds"] for role in self._state.counts}
         if "prefill" in need and sums["computed"] >= 1:  # What it was given may be far more than it could compute.
             need["prefill"] *= max(sums["arrived"], 0.0) / sums["computed"]
         # Nothing is known of the requests that wait for a slot, so they count as being like the others.
         crowding = max(sums["open"] / max(sums["admitted"], 1.0), 1.0)
-        return {role: replicas * crowding for role, replicas in need.items()}
+        self.need = {role: replicas * crowding for role, replicas in need.items()}
+        self.outlook = dict(self.need)
+        if "decode" in need:  # An answer's work is spread over its whole length, so a rise has further to go.
+            recent = max(self._recent["decode"], 0.0) / self._recent["seconds"]
+            self.outlook["decode"] = (recent + 2 * max(recent - need["decode"], 0.0)) * crowding
+        self.requests_per_s = (sums["jobs"] + len(self._state.queue)) / sums["seconds"]

@@ -1,5 +1,6 @@
 """The ways to divide the cluster's devices between prefill and decode."""
 
+import math
 from collections.abc import Iterator
 
 from launcher.control.state import State
@@ -9,8 +10,13 @@ Split = dict[str, int]  # replicas, by role
 
 
 def strain(need: dict[str, float], split: Split) -> float:
-    """How busy the busier role would be. Every request passes through both, so that one limits the cluster."""
-    return max(need[role] / replicas for role, replicas in split.items())
+    """How near its limit the cluster would be, which is 1. Every request passes through both roles.
+
+    Prompts hardly wait until prefill is nearly full, whereas every stream slows as decode fills. So short of the limit,
+    decode is left more room: being 64% busy counts as 80% does for prefill.
+    """
+    decode = need["decode"] / split["decode"]
+    return max(need["prefill"] / split["prefill"], decode, math.sqrt(decode))
 
 
 def count_devices(state: State, split: Split) -> int:

@@ -84,6 +84,7 @@ class Intake:
             if is_full:
                 return
         for journal in self._journals(front_end, request):
+            state.tally("cluster", "")["jobs"] += 1
             state.journals[journal.id] = state.parked[journal.id] = journal
             state.front_ends[front_end][journal.job_id] = journal
 
