@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from ipc.errors import Refused
 from launcher.control import record, view
+from launcher.control.autoscale.autoscaler import Autoscaler
 from launcher.control.capacity import Capacity
 from launcher.control.changes import Changes
 from launcher.control.effects import Effect, Effects
@@ -65,6 +66,7 @@ class Controller:
         self._capacity = Capacity(state, effects, self._supervisor)
         self._changes = Changes(state, effects, self._supervisor, self._capacity, self._pool_tasks)
         self._rollout = Rollout(state, effects, self._supervisor, self._placement)
+        self._autoscaler = Autoscaler(state, effects, self._capacity, self._pool_tasks)
         self._record, self._hosts_awaited = task.record, task.hosts_awaited
         self._health: Health | None = None
         self._has_news = self._has_ticked = self._has_lost_hosts = False
@@ -121,7 +123,7 @@ class Controller:
                 state.queue.has_changed = True  # The tenants' service has.
                 self._adoption.ask_again()
             case Poll():
-                described = view.describe(state) if state.is_assembled else {}
+                described = view.describe(state) | self._autoscaler.describe() if state.is_assembled else {}
                 self._effects.report(Figures(message.number, self._take_counts(), described))
             case HostJoined() if host := state.hosts.get(message.node):  # The first host has learnt its address.
                 host.offer = message
@@ -210,6 +212,7 @@ class Controller:
         self._capacity.retire_hosts()
         self._changes.begin()
         self._rollout.advance()
+        self._has_news |= self._autoscaler.decide()
 
     def _let_join(self, nodes: Iterable[str]) -> None:
         for node in nodes:
@@ -234,6 +237,7 @@ class Controller:
         for (subject, label), tally in self.state.tallies.items():
             counts.setdefault(subject, {})[label] = dict(tally)
         self.state.tallies = {}
+        self._autoscaler.take_in(counts)
         return counts
 
     def _report_health(self) -> None:

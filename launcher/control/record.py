@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ipc.codec import decode, encode, message
 from ipc.messages import Manage
+from launcher.control.autoscale.memory import Learnt
 from launcher.control.budget import RestartBudget
 from launcher.control.state import Change, ModelState, Sizing, State, Update
 from launcher.control.units import AT_REST, Closing, Exit, Manager, Phase, Replica, Unit
@@ -71,6 +72,7 @@ class Saved:
     serving: int
     update: Update | None
     drained: dict[str, str]
+    learnt: Learnt
     hosts: dict[str, SavedHost]
     managers: list[SavedManager]
     replicas: list[SavedReplica]
@@ -89,6 +91,7 @@ def save(state: State) -> bytes:
         serving=state.serving,
         update=state.update,
         drained=state.drained,
+        learnt=state.learnt,
         hosts={node: SavedHost(host.offer.launcher, host.is_member, host.is_leaving) for node, host in hosts.items()},
         managers=[
             SavedManager(_save_unit(each), each.task, each.is_listening, each.closing)
@@ -118,6 +121,7 @@ def restore(state: State, data: bytes) -> dict[str, SavedHost]:
     state.serving, state.update = saved.serving, saved.update
     state.changes = {change.id: change for change in saved.changes}
     state.has_started, state.has_served, state.first_cause = saved.has_started, saved.has_served, saved.first_cause
+    state.learnt = saved.learnt
     for manager in saved.managers:
         state.managers[manager.unit.name] = Manager(
             **vars(_restore_unit(state, manager.unit)),

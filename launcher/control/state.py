@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ipc.codec import message
 from ipc.kv import KVShape
+from launcher.control.autoscale.memory import Learnt
 from launcher.control.journal import Journal, Lease
 from launcher.control.shares import Queue
 from launcher.control.units import Exit, Manager, Phase, Replica
@@ -96,6 +97,7 @@ class State:
     serving: int = FIRST_MODEL  # the one that new requests are for
     update: Update | None = None  # the latest
     drained: dict[str, str] = field(default_factory=dict)  # by device, the name that it was drained under
+    learnt: Learnt = field(default_factory=Learnt)  # by the autoscaler
 
     # What runs
     hosts: dict[str, HostState] = field(default_factory=dict)

@@ -124,6 +124,7 @@ class Intake:
             state.queue.deadlines[request] = None
         for journal in self._journals(front_end, submit, request):
             fairness.add(journal)
+            state.tally("cluster", "")["jobs"] += 1
             state.journals[journal.id] = state.parked[journal.id] = journal
             state.front_ends[front_end][journal.job_id] = journal
 
