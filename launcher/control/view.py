@@ -9,18 +9,27 @@ def describe(state: State) -> Json:
     replicas = sorted(state.replicas.values(), key=lambda each: (each.role == "decode", len(each.name), each.name))
     # A request in a hand-off is on two replicas, and counts once here.
     journals = [journal for journal in state.journals.values() if not (journal.ended or journal.deserted)]
-    running = sum(any(lease.has_writer for lease in journal.leases) for journal in journals)
+    tenants = {name: {"running": 0, "waiting": 0} for name in state.queue.shares}
+    for journal in journals:
+        is_running = any(lease.has_writer for lease in journal.leases)
+        tenants[journal.request.share.name]["running" if is_running else "waiting"] += 1
+    running = sum(load["running"] for load in tenants.values())
     return {
         "is_whole": state.all_ready and not state.missing,
         "missing_replicas": state.missing,
+        "drained": list(state.drained),
         "load": {"running": running, "waiting": len(journals) - running},
+        "tenants": tenants,
         "cache_managers": [_manager(state, manager) for manager in state.managers.values()],
         "workers": [worker for replica in replicas for worker in _workers(state, replica)],
-        "replicas": [
-            _unit(replica) | {"name": replica.name, "running": replica.running, "waiting": replica.waiting}
-            for replica in replicas
-        ],
+        "replicas": [_replica(state, replica) for replica in replicas],
     }
+
+
+def _replica(state: State, replica: Replica) -> Json:
+    load = {"running": replica.running, "waiting": replica.waiting}
+    fingerprint = state.models[replica.model].spec.system_fingerprint
+    return {"name": replica.name, **_unit(replica), **load, "system_fingerprint": fingerprint}
 
 
 def _manager(state: State, manager: Manager) -> Json:

@@ -6,12 +6,12 @@ from cache_manager.keys import chain, digest
 from ipc.pictures import Pixels
 from launcher.control.effects import Effects
 from launcher.control.journal import Journal, LeaseState
-from launcher.control.routing.orphans import Orphans
+from launcher.control.routing.limits import find_refusal, has_limit, take_overdue, waited_too_long
+from launcher.control.routing.orphans import CLAIMS_DEADLINE_S, Orphans
 from launcher.control.routing.placement import Placement
+from launcher.control.shares import Request
 from launcher.control.state import State
 from launcher.protocol.jobs import (
-    MAX_OPEN_JOBS,
-    QUEUE_FULL,
     Accepted,
     Cancel,
     Failure,
@@ -36,12 +36,16 @@ class Intake:
         if (jobs := state.front_ends.get(front_end)) is None:
             return  # It speaks to an earlier controller.
         match message:
+            case Submit() if self._cannot_judge(message):
+                state.undecided.append((front_end, message))
             case Submit():
                 self._submit(front_end, message)
             case Resubmitted():
                 state.awaited.discard(front_end)
             case Cancel() if journal := jobs.get(message.job_id):
                 self._desert(journal)
+            case Cancel() if state.undecided:
+                state.undecided.append((front_end, message))
             case Pixels() if (lease := state.leases.get(message.lease)) and lease.state is LeaseState.RUNNING:
                 self._placement.leases.tell_worker(lease, message)
 
@@ -52,12 +56,17 @@ class Intake:
     def unpark(self) -> None:
         """Start the jobs that have learnt all that they can of their old leases."""
         state, last = self._state, None
-        if not state.parked or state.is_recovering or not state.sizing.model_identity:
+        if state.undecided and self._knows_all_jobs():
+            undecided, state.undecided = state.undecided, []
+            for front_end, message in undecided:
+                self.hear(front_end, message)
+        if not state.parked or state.is_recovering:
             return
         by_job = self._orphans.by_job()
         for journal in list(state.parked.values()):
             own = by_job.get(journal.job_id, [])
-            if self._orphans.are_settled(own):
+            model = state.models.get(journal.job.model)
+            if model and model.sizing.model_identity and self._orphans.are_settled(own):
                 self._placement.suspects.suspect = journal.job_id
                 del state.parked[journal.id]
                 self._find_keys(journal, last)
@@ -68,43 +77,78 @@ class Intake:
 
     def check_deadline(self) -> None:
         state, timeout_s = self._state, self._state.config.startup_timeout
-        if self._placement.fleet.ready_roles:
+        if (
+            state.is_updating or self._placement.fleets[state.serving].ready_roles
+        ):  # An update has deadlines of its own.
             self._last_ready_at = state.now
         elif state.now - self._last_ready_at > timeout_s:
             for journal in state.journals.values():
                 self._placement.conclude(journal, Failure(503, f"No replica has been ready for {timeout_s:g} s."))
             self._placement.advance_all()
+        if state.is_assembled and (state.finishing or state.parked):
+            self._fail_strays()
+        for request in take_overdue(state):
+            for journal in list(request.jobs):
+                self._placement.conclude(journal, waited_too_long(state))
+                self._placement.advance(journal)
 
-    def _submit(self, front_end: Address, request: Submit) -> None:
-        state, first = self._state, request.prompts[0].entries[0].job_id
-        if not request.was_accepted:
-            is_full = len(state.journals) + sum(len(each.entries) for each in request.prompts) > MAX_OPEN_JOBS
-            verdict = Failure(429, QUEUE_FULL, "queue_full") if is_full else Accepted()
-            self._effects.tell_front_end(front_end, JobEvent(first, verdict))
-            if is_full:
+    def _fail_strays(self) -> None:
+        """A job ends on its own model, or not at all."""
+        state = self._state
+        models = {state.serving, *(replica.model for replica in state.replicas.values())}
+        for journal in [each for each in (*state.finishing, *state.parked.values()) if each.job.model not in models]:
+            self._placement.conclude(journal, Failure(503, "The model that began this answer has no replica left."))
+            self._placement.advance(journal)
+
+    def _knows_all_jobs(self) -> bool:
+        state = self._state
+        return state.is_assembled and (not state.awaited or state.now > state.assembled_at + CLAIMS_DEADLINE_S)
+
+    def _cannot_judge(self, submit: Submit) -> bool:
+        """A limit also counts the requests that other front ends have yet to submit again."""
+        return not (submit.was_accepted or self._knows_all_jobs()) and has_limit(
+            self._state, submit.prompts[0].job.tenant
+        )
+
+    def _submit(self, front_end: Address, submit: Submit) -> None:
+        state, fairness, job = self._state, self._placement.fairness, submit.prompts[0].job
+        may_wait_s = None if submit.was_accepted or state.config.max_waiting_time < 0 else state.config.max_waiting_time
+        if not submit.was_accepted:
+            refusal = find_refusal(state, job.tenant, sum(len(each.entries) for each in submit.prompts))
+            verdict = JobEvent(submit.prompts[0].entries[0].job_id, refusal or Accepted(may_wait_s))
+            self._effects.tell_front_end(front_end, verdict)
+            if refusal:
                 return
-        for journal in self._journals(front_end, request):
+        request = fairness.open_request(job.tenant, job.priority)
+        if may_wait_s is not None:
+            state.queue.deadlines[request] = None
+        for journal in self._journals(front_end, submit, request):
+            fairness.add(journal)
+            state.tally("cluster", "")["jobs"] += 1
             state.journals[journal.id] = state.parked[journal.id] = journal
             state.front_ends[front_end][journal.job_id] = journal
 
-    def _journals(self, front_end: Address, request: Submit) -> Iterable[Journal]:
-        for choices in request.prompts:
+    def _journals(self, front_end: Address, submit: Submit, request: Request) -> Iterable[Journal]:
+        for choices in submit.prompts:
             for entry in choices.entries:
                 job, notes = choices.job.for_choice(entry.choice), entry.notes
-                journal = Journal(self._state.new_id(), front_end, entry.job_id, job, job.prompt + entry.output)
+                journal = Journal(
+                    self._state.new_id(), front_end, entry.job_id, job, job.prompt + entry.output, request
+                )
                 journal.strikes, journal.convictions = notes.strikes, notes.convictions
                 journal.cached_tokens = notes.cached_tokens
                 if entry.output:
                     journal.note_earlier_progress()
+                    journal.charged, request.has_begun = len(journal.tokens) - 1, True
                 yield journal
 
     def _find_keys(self, journal: Journal, last: Journal | None) -> None:
-        state, job = self._state, journal.job
+        state, job, model = self._state, journal.job, self._state.models[journal.job.model]
         # A cached block has no scores.
-        journal.private = state.config.enable_prefix_caching is False or job.sampling.score_prompt
+        journal.private = model.config.enable_prefix_caching is False or job.sampling.score_prompt
         journal.keep_blocks = not journal.private
         own = [b"%d" % journal.job_id] if journal.private else []
-        journal.root = digest(state.sizing.model_identity, job.cache_salt.encode(), *own)
+        journal.root = digest(model.sizing.model_identity, job.cache_salt.encode(), *own)
         if journal.private or len(state.replicas) == 1:
             return
         if last and last.job.prompt is job.prompt and last.root == journal.root:  # a choice of the same prompt
@@ -113,6 +157,7 @@ class Intake:
             journal.keys = list(chain(journal.root, job.prompt, state.config.block_size, job.pictures))
 
     def _desert_all(self, front_end: Address) -> None:
+        self._state.undecided = [each for each in self._state.undecided if each[0] != front_end]
         for journal in self._state.front_ends.pop(front_end, {}).values():
             journal.lacks_pixels = bool(journal.job.pictures)
             self._desert(journal)
