@@ -11,7 +11,7 @@ import pytest
 
 from ipc.errors import Refused
 from ipc.sampling import Token
-from launcher.frontend.tracing.timeline import MAX_CHOICES, MAX_STAGES, Course
+from launcher.frontend.tracing.timeline import MAX_CHOICES, MAX_STAGES, Course, Timeline
 from launcher.protocol.jobs import Accepted, Failure, Output, Waypoint
 from launcher.settings import rules
 from launcher.settings.config import make_config
@@ -63,6 +63,14 @@ def test_a_stage_lasts_until_the_next_turn():
     moved = stages_after("placed", "asked to move", TOKEN, "handed off", "placed", "asked to move", "placed")
     assert moved == ["prefill", "move", "hand-off", "decode", "move", "decode"]
     assert len(stages_after(*["placed", "preempted"] * 100)) == MAX_STAGES - 1
+
+
+def test_a_request_that_is_prepared_again_keeps_its_earlier_stages():
+    timeline = Timeline()
+    for job in ("for the old model", "for the new one"):
+        timeline.begin([job])
+        timeline.hear(0, Waypoint("placed"))
+    assert [stage.name for stage in timeline.courses[0].stages] == ["queue", "prefill"] * 2
 
 
 def test_a_span_has_the_requests_figures_and_none_of_its_text(receiver):

@@ -39,20 +39,20 @@ class Course:
             case Output() if not self._has_output:
                 self._has_output = True
                 if last.name == "prefill" and not event.finish_reason:
-                    self._begin("decode", last.waypoint)
+                    self.begin("decode", last.waypoint)
             case Waypoint("placed" | "resumed"):
-                self._begin("decode" if self._has_output else "prefill", event)
+                self.begin("decode" if self._has_output else "prefill", event)
             case Waypoint("handed off") if last.name == "decode" and not self.omitted:
                 last.name, last.waypoint = (
                     "hand-off",
                     event,
                 )  # It is told once it is over, and began at the first token.
             case Waypoint("handed off"):
-                self._begin("hand-off", event)
+                self.begin("hand-off", event)
             case Waypoint():
-                self._begin(_INTERRUPTIONS[event.kind], event)
+                self.begin(_INTERRUPTIONS[event.kind], event)
 
-    def _begin(self, name: str, waypoint: Waypoint | None) -> None:
+    def begin(self, name: str, waypoint: Waypoint | None) -> None:
         if len(self.stages) < MAX_STAGES:
             self.stages.append(Stage(name, waypoint))
         else:
@@ -71,8 +71,11 @@ class Timeline:
         self.usage: Usage | None = None
 
     def begin(self, jobs: Sequence[Job]) -> None:
+        """It comes again if an update has the request prepared for another model."""
         self.job, self.choices = jobs[0], len(jobs)
-        self.courses = [Course() for _ in jobs[:MAX_CHOICES]]
+        for course in self.courses:
+            course.begin("queue", None)
+        self.courses = self.courses or [Course() for _ in jobs[:MAX_CHOICES]]
 
     def hear(self, index: int, event: object) -> None:
         if index < MAX_CHOICES:
