@@ -224,6 +224,7 @@ def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:
             return await handler(request)
         except (ApiError, Refused) as error:
             drop_frames(error)
+            request.scope["state"].pop("body", None)  # The state is in a cycle, and would keep it until a collection.
             return ErrorResponse(error if isinstance(error, ApiError) else ApiError(400, str(error)))
 
     return respond
