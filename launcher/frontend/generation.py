@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +52,7 @@ class Generation:
         self.spec = spec
         self.deltas: deque[Delta] = deque()  # bounded by the claim
         self.changed = asyncio.Event()
+        self.on_delta: Callable[[], None] = self.changed.set
         self.error: ApiError | None = None
         self.is_accepted = was_accepted
         self.may_wait_s: float | None = None  # see `Accepted`
@@ -152,7 +154,7 @@ class Generation:
             return
         if delta:
             self.deltas.append(delta)
-            self.changed.set()
+            self.on_delta()
             if self._timeline and delta.finish_reason:
                 self._timeline.finish(index, delta.finish_reason)
             if event.finish_reason:
@@ -162,6 +164,7 @@ class Generation:
 
     def _end(self, index: int) -> None:
         self._running.remove(index)
+        self.changed.set()
         if self.is_accepted and not self._running:
             self._meter.end(self.usage(), self.error.status if self.error else None)
             if self._timeline:

@@ -10,6 +10,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from launcher.frontend.deadlines import Timer
 from launcher.frontend.http.request_id import HEADER, new_reply, reply_of
+from launcher.frontend.http.writes import ChunkWriter
 from launcher.frontend.replies import REPLIES
 
 HEAD_DEADLINE_S = 60  # from the connection's start, or from the end of its last reply
@@ -86,6 +87,7 @@ class Connection(HttpToolsProtocol):
             self._plain_head = b"\r\n".join([start, *lines, b"", b""])
             return
         self._stop_awaiting_head()
+        self.scope["state"]["chunk_writer"] = ChunkWriter(self.transport, self.flow)
         super().on_headers_complete()
         if not self.pipeline:
             self._answering = self.cycle
