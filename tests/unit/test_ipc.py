@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -48,7 +49,9 @@ def test_a_pool_is_granted_to_one_live_worker():
     grants.offer(pools)
     assert grants.claim(7, claim) == grants.claim(7, claim) == Grant(Handle(1, 2, 3))
     assert isinstance(grants.claim(8, claim), ClaimRefused)
-    grants.offer(pools)  # The launcher has reaped 7.
+    grants.offer(pools)  # A new controller has adopted 7.
+    assert isinstance(grants.claim(8, claim), ClaimRefused)
+    grants.offer(replace(pools, attempt=pools.attempt + 1))  # The launcher has reaped 7.
     assert grants.claim(8, claim) == Grant(Handle(1, 2, 3))
 
 
