@@ -14,19 +14,23 @@ from launcher.host.controller_keeper import ControllerKeeper
 from launcher.host.host import Host
 from launcher.host.links.roster import Roster
 from launcher.host.ports import Ports
+from launcher.host.updates import Updates, has_changed_on_disk
 from launcher.log.console import stage
 from launcher.log.forwarding import log_line
-from launcher.model.files import ModelFiles, worker_settings
+from launcher.model.versions import LocalModel
 from launcher.monitor.monitor import Monitor
 from launcher.monitor.processes import HostView
 from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, lay_out
 from launcher.protocol.control import Expel, Govern, Health, HostJoined, HostLeaving, HostLost, Record, Tick, Vacated
 from launcher.protocol.events import Answer, Event, Figures, LogLine, Query, Stage
-from launcher.protocol.front_ends import DRAINING, STARTING, ModelTexts, Standing, StopCluster, hash_keys
+from launcher.protocol.front_ends import DRAINING, STARTING, Keys, Standing, StopCluster, hash_keys
 from launcher.protocol.hosts import RESET, RETRY, STOP, Dismiss, HostReport
 from launcher.protocol.mail import Address, Envelope
+from launcher.protocol.models import FIRST_MODEL, AskUpdate, ModelSpec
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
-from launcher.settings.config import Config
+from launcher.settings.rules import Resolved
+from launcher.settings.tenants_file import read_tenants
+from launcher.settings.updates import with_live_settings
 
 log = logging.getLogger(__name__)
 _CONTROLLER_START_S = 30.0
@@ -34,8 +38,9 @@ _BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
 
 
 class FirstLauncher:
-    def __init__(self, config: Config, ports: Ports) -> None:
+    def __init__(self, config: Resolved, ports: Ports) -> None:
         self._config, self._ports, self._clock = config, ports, Clock()
+        self._keys = self._read_keys()
         inventory = self.inventory = take_inventory(config.device, config.device_ids, count_workers(config))
         self._host = Host(config, inventory, ports, self._route)
         self._controller = ControllerKeeper(
@@ -47,11 +52,15 @@ class FirstLauncher:
         )
         self.roster = Roster(config, inventory, self)
         self.assembly = Assembly(config, self._clock, self.roster, self._controller)
-        self._monitor = Monitor(config, lambda: self._clock.now, self._describe_hosts, self._send)
-        self._standing = Standing(hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY")))
+        self._monitor = Monitor(
+            config, lambda: self._clock.now, self._describe_hosts, self._send, lambda: self._updates.status
+        )
+        self._updates = Updates(config, self._controller, self.note)
+        self._offered_model = FIRST_MODEL  # to hosts that join
+        self._standing = Standing(self._keys)
         self._task: Govern | None = None  # once the model is here
         self._drain_until: float | None = None
-        self._only_leaves = False  # The other hosts are to keep their processes, and wait for a new first launcher.
+        self.only_leaves = False  # The other hosts are to keep their processes, and wait for a new first launcher.
         self._controlled_at = 0.0
         self._failure: str | None = None
         if config.nnodes == 1 and inventory.devices:
@@ -62,23 +71,13 @@ class FirstLauncher:
 
     # Its life
 
-    def start(self, files: ModelFiles, texts: ModelTexts, content: bytes) -> None:
-        """`content` is the digest of the weights."""
-        config, settings = files.settings, worker_settings(files)
-        self._host.workers.settings = settings
-        self._host.front_ends.set_model(texts)
-        self._monitor.weights, self._monitor.quantization = files.weights, files.quantization
-        self._task = Govern(
-            epoch=0,
-            now=0.0,
-            config=config.model_dump(exclude={"api_key"}),
-            may_shorten=config.may_shorten,
-            draft=config.draft,
-            vocab_size=files.vocab_size,
-            content=content,
-            hosts=[],
-        )
-        self.roster.open(config, settings, texts, content)
+    def start(self, config: Resolved, spec: ModelSpec, model: LocalModel) -> None:
+        """`config` has all that depends on the model resolved."""
+        self._host.models.add(model)
+        self._task = Govern(0, 0.0, config.model_dump(exclude={"api_key"}), spec, [])
+        self._monitor.model = spec
+        self._offered_model = spec.number
+        self.roster.open(config, model.settings, model.texts, spec.content)
         self.assembly.begin()
 
     async def supervise(self, ready: asyncio.Event) -> str | None:
@@ -94,6 +93,8 @@ class FirstLauncher:
             self.assembly.tick()
             controller.service.tick(elapsed_s)
             controller.tell(Tick(clock.now))
+            self._updates.tick()
+            self._follow_model()
             self._monitor.tick()
             if self._host.front_ends.has_served:
                 ready.set()
@@ -103,11 +104,11 @@ class FirstLauncher:
 
     def stop(self, *, at_once: bool = False, may_be_replaced: bool = False) -> None:
         """With `may_be_replaced`, the cluster goes on if another host serves clients."""
-        if self._drain_until is None or (self._only_leaves and not may_be_replaced):
+        if self._drain_until is None or (self.only_leaves and not may_be_replaced):
             self._drain_until = self._clock.now + self._config.drain_timeout
-            self._only_leaves = may_be_replaced and self.roster.serving_hosts > 0
+            self.only_leaves = may_be_replaced and self.roster.serving_hosts > 0
             text = f"stopping, once {self._monitor.open_requests} open request(s) have finished"
-            if self._only_leaves:
+            if self.only_leaves:
                 text = "leaving, once this host's requests have finished; the other hosts wait for a new first host"
             self.note(Event("stopping", "cluster", text, details="; a second signal stops at once"))
             self._host.front_ends.drain()
@@ -115,13 +116,29 @@ class FirstLauncher:
         if at_once:
             self._drain_until = self._clock.now
 
+    def reload_tenants(self) -> None:
+        if not self._config.tenants:
+            return
+        try:
+            self._keys = self._read_keys()
+        except Refused as error:
+            self.note(Event("tenants_refused", "cluster", f"{error} The tenants stay as they were.", logging.ERROR))
+            return
+        self._publish()
+        count = len({tenant.name for tenant in self._keys.tenants})
+        self.note(Event("tenants_read", "cluster", f"read {self._config.tenants} again: there are {count} tenant(s)"))
+
+    def _read_keys(self) -> Keys:
+        config = self._config
+        return hash_keys(config.api_key or [], os.environ.get("PADDOCK_ADMIN_KEY"), read_tenants(config.tenants))
+
     def fail(self, cause: str) -> None:
         self._failure = self._failure or cause
 
     async def close(self, failure: str | None) -> None:
         self._controller.service.stop()
         self._ports.close()
-        if self._only_leaves and not failure:
+        if self.only_leaves and not failure:
             dismissal = Dismiss(RETRY, "the first host is leaving")
         else:
             dismissal = Dismiss(RESET, failure) if failure else Dismiss(STOP, "the cluster has stopped")
@@ -133,7 +150,7 @@ class FirstLauncher:
         return self._standing.has_served
 
     def _is_drained(self) -> bool:
-        return self._host.front_ends.is_drained and self.roster.is_drained(only_leavers=self._only_leaves)
+        return self._host.front_ends.is_drained and self.roster.is_drained(only_leavers=self.only_leaves)
 
     def _find_failure(self) -> str | None:
         controller, front_ends, health = self._controller, self._host.front_ends, self._controller.health
@@ -165,13 +182,15 @@ class FirstLauncher:
     def _publish(self) -> None:
         """Tell every front end how the cluster stands, if that has changed."""
         health, record = self._controller.health, self._controller.record
-        is_draining = self._drain_until is not None and not self._only_leaves
+        is_draining = self._drain_until is not None and not self.only_leaves
         standing = replace(
             self._standing,
+            keys=self._keys,
             logs_prompts=self._config.log_prompts,
             has_served=bool(health and health.has_served),
             unready=DRAINING if is_draining else health.unready if health else STARTING,
             is_draining=is_draining,
+            model=health.model.number if health else FIRST_MODEL,
             max_model_len=health.max_model_len if health else None,
             workers=-(-(record.workers if record else count_workers(self._config)) // (1 + self.roster.serving_hosts)),
         )
@@ -179,7 +198,17 @@ class FirstLauncher:
             self._standing = standing
             self._host.front_ends.set_standing(standing)
         self.roster.publish(standing)
+        self._monitor.tenants = self._keys.tenants
         self._monitor.has_served, self._monitor.is_draining = standing.has_served, is_draining
+
+    def _follow_model(self) -> None:
+        """A host that joins need get only the model that is served by then."""
+        if not (health := self._controller.health):
+            return
+        spec = self._monitor.model = health.model
+        if spec.number != self._offered_model and (model := self._host.models.local.get(spec.number)):
+            self._offered_model = spec.number
+            self.roster.open(with_live_settings(self._config, spec.settings), model.settings, model.texts, spec.content)
 
     # Mail
 
@@ -208,6 +237,11 @@ class FirstLauncher:
                 log_line(message)
             case Figures():
                 self._monitor.take_in(sender, message)
+            case Query(topic="weights"):
+                model = self._monitor.model
+                self._send(sender, Answer(message.id, {"have_changed": bool(model and has_changed_on_disk(model))}))
+            case AskUpdate():
+                self._send(sender, self._updates.hear(message))
             case Query():
                 self._monitor.answer(sender, message)
             case Event():
@@ -223,6 +257,7 @@ class FirstLauncher:
             case Health() | Record():
                 self._monitor.expect(sender)
                 self._publish()
+                self._follow_model()
             case Stage():
                 stage(message.name, message.detail)
             case Vacated():

@@ -3,10 +3,14 @@
 import hashlib
 import os
 import secrets
-from dataclasses import field
+from collections.abc import Sequence
+from dataclasses import field, replace
 from typing import Any
 
 from ipc.codec import message
+from launcher.protocol.models import FIRST_MODEL
+from launcher.protocol.tenants import Tenant
+from launcher.settings.tenants_file import NamedTenant
 
 STARTING = "The cluster is starting."
 AWAITS_HOST = "The cluster is waiting for a host to join."
@@ -20,17 +24,29 @@ class Keys:
     salt: bytes
     api: list[bytes] = field(default_factory=list)
     admin: bytes | None = None
+    tenants: list[Tenant] = field(default_factory=list)  # of each in `api`
 
 
 def hash_key(salt: bytes, key: bytes) -> bytes:
     return hashlib.blake2b(key, key=salt, digest_size=32).digest()
 
 
-def hash_keys(api_keys: list[str], admin_key: str | None) -> Keys:
+def hash_keys(api_keys: list[str], admin_key: str | None, named: Sequence[NamedTenant] = ()) -> Keys:
+    """Each of `api_keys` is a tenant of its own, unless a named one has it too."""
     salt = secrets.token_bytes(16)
-    api = [hash_key(salt, os.fsencode(key)) for key in api_keys]
-    is_admin = admin_key and admin_key not in api_keys  # A chat client's key never gives control.
-    return Keys(salt, api, hash_key(salt, os.fsencode(admin_key or "")) if is_admin else None)
+    tenants = {os.fsencode(key): Tenant(f"key-{number}") for number, key in enumerate(api_keys, 1)}
+    for each in named:
+        tenant = Tenant(each.name, each.weight, each.max_concurrency, each.share_cache)
+        tenants |= dict.fromkeys(map(str.encode, each.keys), tenant)
+    has_rivals = len({tenant.name for tenant in tenants.values()}) > 1
+    admin = os.fsencode(admin_key or "")
+    is_admin = admin and admin not in tenants  # A chat client's key never gives control.
+    return Keys(
+        salt,
+        [hash_key(salt, key) for key in tenants],
+        hash_key(salt, admin) if is_admin else None,
+        [replace(tenant, has_rivals=has_rivals) for tenant in tenants.values()],
+    )
 
 
 @message
@@ -42,6 +58,7 @@ class Standing:
     has_served: bool = False
     unready: str | None = STARTING  # why a request that arrives now gets a 503
     is_draining: bool = False
+    model: int = FIRST_MODEL  # that new requests are for
     max_model_len: int | None = None  # if the pools have lowered it
     workers: int = 0  # of the cluster, for each host that serves clients
     front_ends: int = 1  # on this host, which share its memory
@@ -64,11 +81,12 @@ class ModelTexts:
     templates: dict[str, list[str]]  # each one's origin and text, by its name
     tool_call_parser: str | None
     media_domains: list[str]
+    number: int = FIRST_MODEL  # see `ModelSpec`
 
 
 @message
 class Serve:
-    """A front end's task. One that replaces another gets the model with it, and accepts no connection before that."""
+    """A front end's task. One that replaces another gets the models with it, and accepts no connection before that."""
 
     name: str
     listener: int  # a descriptor that it has inherited
@@ -79,7 +97,7 @@ class Serve:
     allowed_origins: list[str]
     traces_endpoint: str | None
     standing: Standing
-    model: ModelTexts | None
+    models: list[ModelTexts]
 
 
 @message
@@ -88,10 +106,18 @@ class Serving:
 
 
 @message
-class Unfit:
-    """Front end to launcher: the model's files cannot be used."""
+class ModelLoaded:
+    """Front end to launcher."""
 
-    reason: str
+    number: int
+    error: str | None = None  # why its files cannot be used
+
+
+@message
+class ForgetModel:
+    """Launcher to front end."""
+
+    number: int
 
 
 @message

@@ -7,6 +7,7 @@ import itertools
 import random
 import sys
 from collections import Counter, deque
+from dataclasses import replace
 from types import SimpleNamespace
 
 from ipc.sampling import Sampling
@@ -15,6 +16,7 @@ from launcher.control.units import Phase
 from launcher.host.watchdog import Signs, Watchdog
 from launcher.protocol.control import (
     Death,
+    Drain,
     Expel,
     Govern,
     Health,
@@ -24,14 +26,19 @@ from launcher.protocol.control import (
     Restart,
     Scale,
     Tick,
+    Undrain,
     Vacated,
 )
-from launcher.protocol.events import Figures, Poll
+from launcher.protocol.events import Event, Figures, Poll
+from launcher.protocol.front_ends import Standing
 from launcher.protocol.jobs import Accepted, Failure, Job
 from launcher.protocol.mail import Address
+from launcher.protocol.models import BeginUpdate
 from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER
+from launcher.protocol.tenants import Tenant
 from launcher.settings.config import Config, roles
 from launcher.settings.rules import resolve
+from tests.decisions import model_of
 from tests.simulation import invariants
 from tests.simulation.hosts import Host
 from tests.simulation.processes import BLOCK_SIZE, CRASH_TOKEN, NAN_TOKEN, Manager, Worker, next_token
@@ -42,25 +49,38 @@ TICK_S = 0.25
 MAX_LEN = 40
 BAD_LOGITS = "its replica gives only NaN"
 FIRST = Address("", FIRST_LAUNCHER)
+TENANTS = [Tenant("a", 1.0, None, False, True), Tenant("b", 3.0, has_rivals=True), Tenant("c", 0.5, 2, True, True)]
 
 
 class Client:
     def __init__(self, job):
         self.job, self.tokens, self.done = job, list(job.prompt), False
         self.alone_at_a_kill = 0
+        self.refusal = None
 
     def deliver(self, _index, event):
         assert not self.done, "an event was delivered after the last"
         if isinstance(event, Accepted):
             return
+        if isinstance(event, Failure) and event.status == 429:
+            assert self.tokens == self.job.prompt, "a request was turned away after it had begun"
+            self.done, self.refusal = True, event.code
+            return
         if isinstance(event, Failure):
             # Two kills in steps that a request had to itself are, by design, its own doing.
             is_own = {CRASH_TOKEN, NAN_TOKEN} & set(self.job.prompt) or self.alone_at_a_kill >= 2
-            assert is_own or BAD_LOGITS in event.reason or "No replica has been ready" in event.reason, event
+            assert (
+                is_own
+                or BAD_LOGITS in event.reason
+                or "No replica has been ready" in event.reason
+                or self.may_lose_model(event)
+            ), event
             self.done = True
             return
         self.tokens.append(event.token.id)
-        assert event.token.id == next_token(self.tokens[:-1]), "a token was lost, changed or delivered twice"
+        assert event.token.id == next_token(self.tokens[:-1], self.job.model), (
+            "a token was lost, changed or delivered twice"
+        )
         self.done = event.finish_reason is not None
         is_last = (
             event.token.id in self.job.end_tokens or len(self.tokens) == len(self.job.prompt) + self.job.max_tokens
@@ -85,6 +105,7 @@ class World:
             "enable_prefix_caching": rng.random() < 0.85,
             "num_gpu_blocks_override": rng.choice([MAX_LEN // BLOCK_SIZE, 16, 60]),
             "num_cpu_blocks": rng.choice([0, 3, 40]),
+            "autoscale": not settings and seed % 2 == 1,
         }
         config = Config(model="simulated", device="cpu", startup_timeout=60, max_model_len=MAX_LEN, **chosen | settings)
         unchecked = {"block_size": BLOCK_SIZE, "kvcache_storage_backend": rng.choice([None, "file"])}
@@ -99,6 +120,7 @@ class World:
         self.broken = {}  # how every step of a replica fails, by name
         self.full = set()  # the replicas whose pools find no room
         self.unkillable = set()
+        self.step_s = {}  # what each role's workers say that a step took
         self.faults = Counter()  # that were a unit's own, and no request's
         self.given_up = set()
         self.unjudged_poison = 0  # whose deaths can no longer be refunded
@@ -109,6 +131,7 @@ class World:
         self.served_version = 0  # of the first record of a cluster that had served
         self.inbox = deque()  # the controller's
         self.away_until = 0.0  # Until then the controller hangs, or there is none.
+        self.tenants = rng.choice([[Tenant()], TENANTS, TENANTS])
         self.start_controller()
 
     @property
@@ -130,8 +153,9 @@ class World:
         for process in self.processes.values():
             if isinstance(process, Worker) and self.fault("long step", 0.15):  # It answers the survey late.
                 process.busy_until = self.now + 1.5
-        task = Govern(next(self.ids), self.now, {}, False, None, 5, b"", [h.offer for h in self.linked], self.record)
+        task = Govern(next(self.ids), self.now, {}, model_of(self.config), [h.offer for h in self.linked], self.record)
         self.controller = Controller(task, self.config, SimpleNamespace(suspect=0))
+        self.turns = invariants.Turns(self.controller._placement, self.seen)
         self.inbox += [(FIRST, HostLeaving(host.node)) for host in self.linked if host.is_leaving]
         self.is_controller_doomed = False
 
@@ -147,6 +171,7 @@ class World:
         events = [self.inbox.popleft() for _ in range(self.random.randint(1, len(self.inbox)))]
         poison = self.count_poison()
         effects = self.controller.handle(events)
+        invariants.check_shares(self.state)
         is_recovering = self.state.is_recovering or self.state.parked
         if self.fault(
             "controller killed in recovery" if is_recovering else "controller killed", 0.02 if is_recovering else 0.003
@@ -171,7 +196,12 @@ class World:
                 self.record = message
             case Health():
                 self.health = message
+                self.seen[f"update {message.update and message.update.state}"] += 1
+                for host in self.linked:
+                    host.down.append((LAUNCHER, Standing(None, model=message.model.number)))
                 self.served_version = self.served_version or (message.has_served and self.record.version)
+            case Event(kind="autoscaled"):
+                self.seen["autoscaled"] += 1
             case Figures():
                 for counts in message.counts.get("replica", {}).values():
                     self.counts.update(counts)
@@ -195,6 +225,7 @@ class World:
         host = self.hosts[node] = self.hosts.get(node) or Host(self, node)
         self.seen["host back with its processes"] += bool(host.processes)
         host.is_linked, host.is_leaving = True, False
+        host.down.append((LAUNCHER, Standing(None, model=self.health.model.number)))
         self.post(FIRST, host.offer)
 
     def replace_first_host(self):
@@ -240,29 +271,77 @@ class World:
         else:
             self.lose(host, for_good=self.random.random() < 0.5)
 
-    def submit(self, prompt, max_tokens=3, end_tokens=(), front_end=None):
+    def submit(self, prompt, max_tokens=3, end_tokens=(), front_end=None, **terms):
+        return self.submit_choices(1, prompt, max_tokens, end_tokens, front_end, **terms)[0]
+
+    def submit_choices(self, n, prompt, max_tokens=3, end_tokens=(), front_end=None, **terms):
+        """`terms` are its tenant and priority. Each choice has a client of its own."""
         front_end = front_end or self.hosts[""].front_ends["frontend-0"]
-        client = Client(Job(prompt, Sampling(), max_tokens, list(end_tokens)))
-        [client.id] = front_end.journals.submit([client.job], client.deliver)
-        self.clients[client.id], client.front_end = client, front_end
-        front_end.clients.append(client)
-        return client
+        job = Job(prompt, Sampling(), max_tokens, list(end_tokens), model=front_end.model, **terms)
+        job = replace(job, cache_salt=job.tenant.salt(""))
+        clients, is_accepted = [Client(job.for_choice(choice)) for choice in range(n)], False
+
+        def deliver(index, event):
+            nonlocal is_accepted
+            if isinstance(event, Failure) and event.status == 429:
+                assert not is_accepted or event.code == "queue_timeout", "an accepted request was turned away"
+                self.seen["refused"] += 1
+            is_accepted |= isinstance(event, Accepted)
+            for client in [clients[index]] if is_accepted else [each for each in clients if not each.done]:
+                client.deliver(index, event)
+
+        def begin():
+            job_ids = front_end.journals.submit([each.job for each in clients], deliver, was_accepted=is_accepted)
+            for client, job_id in zip(clients, job_ids, strict=True):
+                self.clients[job_id], client.id = client, job_id
+
+        def begin_again():
+            has_begun = any(each.done or each.tokens != prompt for each in clients)
+            if not has_begun and clients[0].job.model != front_end.model:
+                self.seen["prepared again"] += 1
+                for each in clients:
+                    front_end.journals.cancel(each.id)
+                    each.job = replace(each.job, model=front_end.model)
+                self.unjudged_poison += 2 * (CRASH_TOKEN in prompt)
+                begin()
+
+        def may_lose_model(failure):
+            return "has no replica left" in failure.reason and (self.seen["given up"] or self.seen["host"])
+
+        for client in clients:
+            client.front_end, client.choices = front_end, clients
+            client.begin_again, client.may_lose_model = begin_again, may_lose_model
+        begin()
+        front_end.clients += clients
+        return clients
 
     def cancel(self, client):
-        client.done = True
-        client.front_end.journals.cancel(client.id)
+        """Until it has a token, a choice ends only with its whole request."""
+        for each in client.choices if client.tokens == client.job.prompt else [client]:
+            each.done = True
+            each.front_end.journals.cancel(each.id)
 
     def ask(self, kind, argument):
         front_end, change = self.hosts[""].front_ends["frontend-0"], kind(next(self.ids), argument)
         front_end.changes[change.id] = change
         front_end.outbox.append(change)
 
+    def update(self):
+        """Returns the new model's number."""
+        spec = model_of(self.config, next(self.ids), self.health.model.serial + 1)
+        self.post(FIRST, BeginUpdate(spec))
+        return spec.number
+
     def submit_any(self):
         rng = self.random
         prompt = rng.choice(self.prefixes)[: rng.randint(1, 24)] + rng.choices(range(5), k=rng.choice([0, 0, 5]))
         prompt += [CRASH_TOKEN] * self.fault("poison", 0.01) + [NAN_TOKEN] * self.fault("nan", 0.02)
         front_end = rng.choice([each for host in self.hosts.values() for each in host.front_ends.values()])
-        self.submit(prompt, rng.randint(1, MAX_LEN - len(prompt)), rng.choice([[], [], [0]]), front_end)
+        n = 1 if {CRASH_TOKEN, NAN_TOKEN} & set(prompt) else rng.choice([1, 1, 1, 1, 4])
+        terms = {"tenant": rng.choice(self.tenants), "priority": rng.choice([0, 0, 0, -1, 1])}
+        self.submit_choices(
+            n, prompt, rng.randint(1, MAX_LEN - len(prompt)), rng.choice([[], [], [0]]), front_end, **terms
+        )
 
     def tick(self):
         self.now += TICK_S
@@ -283,7 +362,7 @@ class World:
             host.note_death(Death(process.name, "hung", [], process.suspect, reaped=False))
             process.state = "hung" if process.name in self.unkillable else "killed"
         self.post(FIRST, Tick(self.now))
-        if self.now % 4 == 0:
+        if self.now % (1 if self.config.autoscale else 4) == 0:
             self.post(FIRST, Poll(1))
 
     def count_poison(self):
@@ -310,6 +389,16 @@ class World:
             self.change_host(rng.choice(self.nodes))
         elif plans and self.fault("restart", 0.0006):
             self.ask(Restart, rng.choice(plans).name)
+        elif not (self.is_controller_doomed or self.state.is_updating) and self.fault("update", 0.0006):
+            number = self.update()
+            if self.fault("broken model", 0.2):
+                self.broken[number] = rng.choice(["raises", BAD_LOGITS])
+        elif plans and self.fault("drain", 0.0003):
+            self.ask(Drain, rng.choice([*self.hosts, *(plan.name for plan in plans)]))
+        elif self.state.drained and self.fault("undrain", 0.001):
+            self.ask(Undrain, rng.choice(list(self.state.drained)))
+        elif self.config.autoscale and self.fault("shift of load", 0.001):
+            self.step_s = {rng.choice(list(roles(self.config))): 10.0}
         elif self.fault("scale", 0.0006):
             self.ask(Scale, {role: rng.randint(1, 3) for role in roles(self.config)})
 
@@ -346,7 +435,9 @@ class World:
         if self.is_controller_doomed or self.actions() or any(each.state != "running" for each in processes):
             return False
         has_orphans = any(replica.orphans for replica in state.replicas.values())
-        is_busy = state.is_changing or state.leaving or state.changes or state.journals or has_orphans
+        is_busy = (
+            state.is_changing or state.leaving or state.changes or state.journals or has_orphans or state.is_updating
+        )
         has_moves = any(isinstance(each, Manager) and each.ledger and each.ledger.moves for each in processes)
         is_whole = state.all_ready and all(host.is_surveyed for host in state.hosts.values())
         return is_whole and not (is_busy or has_moves)
@@ -376,7 +467,9 @@ class World:
             self.revive()
             self.advance()
         assert self.is_at_rest() and all(client.done for client in self.clients.values()), "a request never finished"
+        assert not (self.state.queue.shares or self.state.queue.deadlines or self.state.undecided), "a share leaked"
         assert self.processes.keys() == {name for unit in self.state.units for name in unit.processes}, "a stray lives"
+        assert len(self.state.models) == 1, "a model was never forgotten"
         for host in self.hosts.values():
             assert not any(each.journals or each.changes for each in host.front_ends.values()), (
                 "a front end still waits"
@@ -386,6 +479,8 @@ class World:
 
     def revive(self):
         if not self.hosts[""].front_ends["frontend-0"].changes:
+            for device in list(self.state.drained)[:1]:
+                self.ask(Undrain, device)
             for replica in self.state.replicas.values():
                 if replica.wanted and self.given_up & {replica.name, replica.manager.name}:
                     self.ask(Restart, replica.name)
