@@ -44,7 +44,7 @@ def answer_at_once(jobs, deliver):
 async def serving(submit=answer_at_once, **options):
     service = Service(Standing(hash_keys([], None), has_served=True, unready=None), send=lambda *_: None)
     soon = asyncio.get_running_loop().call_soon
-    service.journals.submit = lambda jobs, deliver: submit(jobs, partial(soon, deliver))
+    service.journals.submit = lambda jobs, deliver, was_accepted: submit(jobs, partial(soon, deliver))
     listener = SharedListener(fileno=socket.create_server(("127.0.0.1", 0)).detach())
     server = ApiServer(service, Access(service.standing.keys, "owner", is_first_host=True), listener, **options)
     service.model = server.model = served_model(FOLDER, max_model_len=4096, config=CONFIG)
