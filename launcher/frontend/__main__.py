@@ -38,7 +38,13 @@ class FrontEnd:
         listener = SharedListener(fileno=task.listener)
         metrics_listener = None if task.metrics_listener is None else SharedListener(fileno=task.metrics_listener)
         self._server = ApiServer(
-            self._service, self._access, listener, metrics_listener, task.allowed_origins, certificate=task.certificate, traces_endpoint=task.traces_endpoint
+            self._service,
+            self._access,
+            listener,
+            metrics_listener,
+            task.allowed_origins,
+            certificate=task.certificate,
+            traces_endpoint=task.traces_endpoint,
         )
         self._closed: asyncio.Future[str] = self._loop.create_future()
         self._loading: asyncio.Task[None] | None = None

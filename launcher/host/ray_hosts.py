@@ -45,7 +45,7 @@ class RayHosts:
             raise Refused(f"Cannot reach Ray at {config.ray_address} ({cause}): check --ray-address.") from None
         self.own_ip: str = ray.util.get_node_ip_address()
         self._resource = config.device.upper()
-        self._serving = [f"--host={config.host}", f"--port={config.ray_http_port}"] if config.ray_http_port else []
+        self._serving = _serving_words(config)
         self._model_prefix = f"paddock-{digest(config.model_names[0].encode()).hex()[:8]}-"
         self._prefix = f"{self._model_prefix}{digest(cluster, *map(str.encode, self._serving)).hex()[:16]}-"
         self._term = Term(0, secrets.token_hex(16))
@@ -166,6 +166,15 @@ class RayHosts:
         for plan in plans:
             by_node[plan.node].append(plan)
         return by_node
+
+
+def _serving_words(config: Config) -> list[str]:
+    """A cluster that has TLS has it on every port, so each node needs the same files."""
+    if not config.ray_http_port:
+        return []
+    files = {"--ssl-certfile": config.ssl_certfile, "--ssl-keyfile": config.ssl_keyfile}
+    tls = [f"{flag}={os.path.abspath(os.path.expanduser(path))}" for flag, path in files.items() if path]
+    return [f"--host={config.host}", f"--port={config.ray_http_port}", *tls]
 
 
 def _free_by_node(resource: str) -> dict[str, int]:

@@ -132,12 +132,13 @@ def test_streams_go_on_after_the_first_host_is_killed_cut_off_or_asked_to_leave(
     kept = site.pids("b")
     assert set(kept) == {"decode-0.0", "cache-decode@b", "frontend-0@b"}
 
-    def assert_adopted(server, stream):
+    def assert_adopted(server, stream, prompt_tokens=0):
         assert stream.result(DEADLINE_S) == answers[0]
         server.wait_started()
         server.wait_state("ready")
         assert site.pids("b") == kept
         assert {each["name"] for each in server.status()["workers"]} == {"prefill-0.0", "decode-0.0"}
+        assert server.total("computed_prompt_tokens") <= prompt_tokens + 16  # a block of the stream, at most
         again = server.ask(LONG_PROMPT)
         assert again == long_answer and again.cached_tokens == 192  # Only the decode host can still have them.
         server.wait_idle()
@@ -150,7 +151,7 @@ def test_streams_go_on_after_the_first_host_is_killed_cut_off_or_asked_to_leave(
     assert HTTP.get(f"{front.url}/health").status_code == 200 and not stream.done()
     second = site.serve(a)
     assert newcomers() == answers[1:]
-    assert_adopted(second, stream)
+    assert_adopted(second, stream, sum(len(tokens) * fields.get("n", 1) for tokens, fields in REQUESTS[1:]))
 
     with ExitStack() as cut:
         with front.gate(130) as gate:
@@ -203,8 +204,9 @@ def test_a_late_host_serves_clients_under_the_clusters_keys_and_drains_as_it_lea
     with front.gate(130) as gate:
         stream = site.hold_stream(gate)
         kill_launcher(first.process)
+    waiting = in_background(chat, front, picture, cache_salt="meanwhile")
     second = site.serve(a, api_key=API_KEY)
-    assert stream.result(DEADLINE_S) == answer
+    assert (stream.result(DEADLINE_S), waiting.result(DEADLINE_S)) == (answer, seen)
     assert HTTP.get(f"{front.url}/v1/models").status_code == 401
     assert HTTP.post(f"{front.url}/v1/cluster/stop", headers=bearer(API_KEY)).status_code == 403
     on_b = {"command": b.paddock, "env": {"PADDOCK_ADMIN_KEY": ""}}
@@ -257,20 +259,25 @@ def test_hosts_without_front_ends_are_adopted_too_and_sigterm_then_stops_them(si
     front, (a, b, c) = site.front, site.machines
     first, serving, other = site.serve(a), site.join(b, "b"), site.join(c, "c", serves=False)
     await_clients(serving)
+    HTTP.post(f"{front.url}/v1/cluster/scale", json={"data_parallel_size": 3}, headers=bearer(ADMIN_KEY))
+    front.wait_state("ready")
     answers, kept = front.ask_all(REQUESTS)(), site.pids("c")
+    assert len(front.status()["workers"]) == 3
+    lost = sum(each["node"] == "b" for each in front.status()["workers"])
 
-    # A host that dies meanwhile is not waited for long, and its replica is missing.
+    # A host that dies meanwhile is not waited for long, and its replicas are missing.
     kill_launcher(first.process)
     kill_launcher(serving.process)
     second = site.serve(a)
     second.wait_started()
     front.url = second.url
     assert front.ask_all(REQUESTS)() == answers
-    assert site.pids("c") == kept and front.status()["missing_replicas"] == 1
+    assert site.pids("c") == kept and front.status()["missing_replicas"] == lost  # of the three
     second.process.terminate()
     assert (second.wait_exit(), other.wait_exit()) == (0, 0)
 
 
+@pytest.mark.heavy
 def test_stop_through_a_joined_host_drains_every_host_even_while_the_first_is_leaving(site):
     site = site(2, device_ids="none")
     front, (a, b) = site.front, site.machines

@@ -1,9 +1,11 @@
 """Who is kept out, on loopback."""
 
+import asyncio
 import json
 import random
 import shutil
 import sys
+from contextlib import closing
 
 import pytest
 import zmq
@@ -12,9 +14,11 @@ from ipc.codec import decode, encode
 from ipc.curve import secure_client, stretch
 from ipc.leases import Report
 from ipc.version import VERSION
+from launcher.host.links.gate import Gate
+from launcher.host.links.uplink import Uplink
 from launcher.protocol.hosts import MAX_FRAME_BYTES, Dismiss, HostReport, Join, Leave, Mail, Vitals, Welcome
 from launcher.protocol.mail import Envelope
-from tests.cluster.harness import HASH_RUNNER, TINY, Server, paddock, prompt, wait_for
+from tests.cluster.harness import DEADLINE_S, HASH_RUNNER, TINY, Server, paddock, prompt, wait_for
 from tests.hosts.network import TOKEN, Joined, Machine, join_port
 
 HERE = Machine("127.0.0.1", "::1", [])
@@ -97,3 +101,16 @@ def test_bad_frames_are_dropped_and_counted(server, socket):
     welcome = decode(socket.recv())
     assert isinstance(welcome, Welcome) and "api_key" not in welcome.config
     wait_for(lambda: server.status()["dropped_frames"] == len(frames), "every frame to be counted")
+
+
+def test_mail_that_is_larger_than_a_frame_arrives_whole():
+    mail = Mail([Envelope("", "frontend-0", "controller", random.Random(0).randbytes(2 * MAX_FRAME_BYTES + 5))])
+
+    async def carry():
+        arrived = asyncio.get_running_loop().create_future()
+        gate = Gate("127.0.0.1:0", TOKEN["PADDOCK_CLUSTER_TOKEN"], lambda _, message: arrived.set_result(message))
+        with closing(gate), closing(Uplink(gate.ip, gate.port, SECRET, print)) as uplink:
+            uplink.send(mail)
+            return await asyncio.wait_for(arrived, DEADLINE_S)
+
+    assert asyncio.run(carry()) == mail

@@ -43,7 +43,10 @@ class Course:
             case Waypoint("placed" | "resumed"):
                 self._begin("decode" if self._has_output else "prefill", event)
             case Waypoint("handed off") if last.name == "decode" and not self.omitted:
-                last.name, last.waypoint = "hand-off", event  # It is told once it is over, and began at the first token.
+                last.name, last.waypoint = (
+                    "hand-off",
+                    event,
+                )  # It is told once it is over, and began at the first token.
             case Waypoint("handed off"):
                 self._begin("hand-off", event)
             case Waypoint():
