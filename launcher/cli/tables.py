@@ -54,10 +54,17 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
         if quantization := snapshot.get("quantization"):
             text += f", quantized as {quantization}"
         lines.append(labelled("version", text, width, most_lines))
+    if autoscale := snapshot.get("autoscale"):
+        lines += [labelled(label, text, width, most_lines) for label, text in _autoscale(autoscale)]
+    if update := snapshot.get("update"):
+        lines.append(labelled("update", _update(update), width, most_lines, "red" if update["error"] else ""))
+    if drained := snapshot.get("drained"):
+        lines.append(labelled("drained", ", ".join(drained), width, most_lines, "yellow"))
     if dropped := snapshot.get("dropped_log_lines"):
         lines.append(labelled("log", f"{count(dropped)} line(s) could not be written", width, most_lines, "yellow"))
     if missing := snapshot["missing_replicas"]:
-        lines.insert(0, labelled("missing", f"{missing} replica(s), until a host joins", width, most_lines, "red"))
+        text = f"{missing} replica(s), until a host joins{' or a device is undrained' if drained else ''}"
+        lines.insert(0, labelled("missing", text, width, most_lines, "red"))
     links = [(each["name"], source) for each in snapshot["cache_managers"] for source in each.get("blocked_links", [])]
     if links:
         text = "; ".join(f"{name} gets no KV from {source}" for name, source in links)
@@ -69,7 +76,7 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
 
 
 def tables(snapshot: Json) -> list[list[str]]:
-    return [table(rows(snapshot)) for rows in (_replicas, _processes, _tiers, _cards)]
+    return [table(rows(snapshot)) for rows in (_replicas, _tenants, _processes, _tiers, _cards)]
 
 
 def exits(snapshot: Json, width: int, most_lines: int) -> list[str]:
@@ -94,6 +101,21 @@ def clock(unix_time: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(unix_time))
 
 
+def _update(update: Json) -> str:
+    text = f"{update['state'].replace('_', ' ')}, to {update['model']}"
+    if update["state"] in ("rolling", "rolling_back"):
+        text += f"; {update['replaced']} of {update['replicas']} replica(s) have it"
+    return f"{text}. {update['error']}" if update["error"] else text
+
+
+def _autoscale(autoscale: Json) -> Iterator[tuple[str, str]]:
+    roles = (f"{role} has {each['replicas']} and wants {each['desired']}" for role, each in autoscale["roles"].items())
+    yield "autoscale", ", ".join(roles) + (f"; holding: {autoscale['holding']}" if autoscale["holding"] else "")
+    if last := autoscale["last_decision"]:
+        split = " and ".join(f"{replicas} {role}" for role, replicas in last["to"].items())
+        yield "decided", f"{age(last['ago_s'])} ago, on {split}: {last['reason']}"
+
+
 def _children(snapshot: Json) -> list[Json]:
     """A launcher from before an upgrade has no controller and no front ends."""
     control = [snapshot["controller"]] if "controller" in snapshot else []
@@ -116,6 +138,21 @@ def _replicas(snapshot: Json) -> Iterator[Row]:
             "STEP": styled(duration(replica["step_s"]), "yellow" if is_slow else ""),
             "POOL": percent(replica["cache_fill"]),
             "RESTARTS": replica["restarts"],
+        }
+
+
+def _tenants(snapshot: Json) -> Iterator[Row]:
+    for tenant in snapshot.get("tenants", []):  # A launcher from before an upgrade gives none.
+        yield {
+            "TENANT": tenant["name"] if len(tenant["name"]) <= 16 else tenant["name"][:13] + "...",
+            "WEIGHT": f"{tenant['weight']:.3g}" if tenant["weight"] else "-",
+            "RUNNING": tenant["running"],
+            "WAITING": tenant["waiting"],
+            "DONE": count(tenant["finished"]),
+            "429": count(tenant["refused"]),
+            "IN": count(tenant["prompt_tokens"]),
+            "OUT": count(tenant["completion_tokens"]),
+            "FIRST": duration(tenant["mean_first_token_s"]),
         }
 
 

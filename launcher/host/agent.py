@@ -33,6 +33,7 @@ class Agent:
         self._joining, self._own = joining, own
         self._first_host, self._port = split_address(joining.launcher, "The launcher's address")
         self._secret = stretch(read_token())
+        self._certificate = read_certificate(own)
         self._id = secrets.token_hex(16)
         self._clock = Clock()
         self._member: Member | None = None
@@ -66,7 +67,7 @@ class Agent:
         """They are open only while this host has a cluster, so that no client waits for front ends that do not run."""
         if "port" not in self._joining.own_settings:
             return None
-        return Ports(self._own.host, self._own.port, None, read_certificate(self._own))
+        return Ports(self._own.host, self._own.port, None, self._certificate)
 
     def _follow(self, addresses_fd: int) -> None:
         if not (addresses := os.read(addresses_fd, 4096).decode().split()):

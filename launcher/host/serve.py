@@ -22,12 +22,12 @@ from launcher.host.ports import Ports
 from launcher.host.process import prepare_to_spawn
 from launcher.host.ray_lead import RayLead
 from launcher.log.console import open_log, stage
-from launcher.model.files import ModelFiles, content_digest, prepare_model, worker_settings
-from launcher.model.texts import read_texts
+from launcher.model.files import prepare_model
+from launcher.model.versions import LocalModel, describe_model
 from launcher.planning.room import check_own_host
-from launcher.protocol.front_ends import ModelTexts
+from launcher.protocol.models import ModelSpec
 from launcher.settings.config import Config
-from launcher.settings.rules import has_other_hosts
+from launcher.settings.rules import Resolved, has_other_hosts
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Failed(Exception):
     """The cluster could not go on. `paddock serve` exits with status 1."""
 
 
-def serve(config: Config, owner_fd: int | None) -> None:
+def serve(config: Resolved, owner_fd: int | None) -> None:
     """Run until asked to stop. `owner_fd` is a `Cluster`'s socket: it gets the URL, and its closing is a stop."""
     set_title(f"launcher {config.model}")
     open_log(config.log_dir, config.log_format)
@@ -45,7 +45,7 @@ def serve(config: Config, owner_fd: int | None) -> None:
     asyncio.new_event_loop().run_until_complete(_run(config, owner_fd))
 
 
-async def _run(config: Config, owner_fd: int | None) -> None:
+async def _run(config: Resolved, owner_fd: int | None) -> None:
     ports = Ports(config.host, config.port, config.metrics_port, read_certificate(config))
     leaves_token_to_ray = config.ray_address and TOKEN_VARIABLE not in os.environ
     token = read_token() if has_other_hosts(config) and not leaves_token_to_ray else None
@@ -58,10 +58,10 @@ async def _run(config: Config, owner_fd: int | None) -> None:
 
     async def start() -> None:
         stage("download", f"{config.model}, unless it is already here")
-        files, texts, content = await asyncio.to_thread(_get_model, config, launcher.inventory)
+        resolved, spec, model = await asyncio.to_thread(_get_model, config, launcher.inventory)
         if config.ray_address:
-            await on_ray.start(cluster_digest(files.settings, worker_settings(files), texts, content), token)
-        launcher.start(files, texts, content)
+            await on_ray.start(cluster_digest(resolved, model.settings, model.texts, spec.content), token)
+        launcher.start(resolved, spec, model)
         gc.freeze()
         await ready.wait()
         _announce(config, ports.url, owner_fd)
@@ -85,11 +85,9 @@ async def _run(config: Config, owner_fd: int | None) -> None:
     log.info("stopped")
 
 
-def _get_model(config: Config, inventory: Inventory) -> tuple[ModelFiles, ModelTexts, bytes]:
+def _get_model(config: Config, inventory: Inventory) -> tuple[Resolved, ModelSpec, LocalModel]:
     files = prepare_model(config, check_room=partial(check_own_host, inventory))
-    texts = read_texts(files.settings, files.folder, files.config, files.vocab_size, files.system_fingerprint)
-    is_shared = config.kvcache_storage_backend or has_other_hosts(config)
-    return files, texts, content_digest(files) if is_shared else b""
+    return files.settings, *describe_model(files)
 
 
 def _stop_on_signals(launcher: FirstLauncher, owner_fd: int | None) -> None:
@@ -107,7 +105,7 @@ def _stop_on_signals(launcher: FirstLauncher, owner_fd: int | None) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal, number)
-    Hangups(launcher.stop)
+    Hangups(launcher.stop, launcher.reload_tenants)
     if owner_fd is not None:
         loop.add_reader(owner_fd, on_owner_gone, owner_fd)
 
@@ -120,6 +118,6 @@ def _announce(config: Config, url: str, owner_fd: int | None) -> None:
         return
     body = json.dumps({"model": config.model_names[0], "messages": [{"role": "user", "content": "Hello!"}]})
     shown = "$PADDOCK_API_KEY" if os.environ.get("PADDOCK_API_KEY") in (config.api_key or []) else "YOUR_KEY"
-    key = f' -H "Authorization: Bearer {shown}"' if config.api_key else ""
+    key = f' -H "Authorization: Bearer {shown}"' if config.api_key or config.tenants else ""
     request = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}"
     print(f"\nPaddock is serving at {url}. Try:\n\n  {request}\n", flush=True)

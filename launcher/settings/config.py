@@ -89,6 +89,15 @@ class Config(BaseModel):
     host: str = _setting("127.0.0.1", "Address to listen on.", min_length=1)
     port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     api_key: Texts = _setting(None, "Key that clients must send; repeat it for more. PADDOCK_API_KEY stands in for it.")
+    tenants: str | None = _setting(
+        None, "A YAML file of tenants, with their keys, weights and limits. SIGHUP reads it again.", min_length=1
+    )
+    max_concurrency: Int | None = _setting(
+        None, "Requests that may be open at once, running or waiting; one more gets a 429.", ge=1, lt=2**31
+    )
+    max_waiting_time: Float = _setting(
+        -1.0, "Seconds after which a request that has not begun gets a 429; -1 is no limit.", ge=-1, lt=2**31
+    )
     metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
     ssl_certfile: str | None = _setting(None, "PEM file of the certificates, for TLS on --port.", min_length=1)
     ssl_keyfile: str | None = _setting(None, "PEM file of the key. Default: it is in --ssl-certfile.", min_length=1)
@@ -125,6 +134,9 @@ class Config(BaseModel):
     decode_tp: Int | None = _setting(None, "Workers in each decode replica, if it differs.", ge=1, le=MAX_WORKERS)
     min_remote_prefill_tokens: Int = _setting(
         16, "A prompt with fewer uncached tokens goes straight to decode.", ge=0, lt=2**31
+    )
+    autoscale: bool = _setting(
+        False, "Move devices between prefill and decode as the load shifts, and report how many replicas it needs."
     )
 
     max_num_seqs: Int = _setting(64, "Requests that a replica runs at once.", ge=1, le=MAX_NUM_SEQS)
