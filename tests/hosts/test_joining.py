@@ -12,12 +12,15 @@ import zmq
 
 from ipc.codec import decode, encode
 from ipc.curve import secure_client, stretch
+from ipc.errors import Refused
 from ipc.leases import Report
 from ipc.version import VERSION
 from launcher.host.links.gate import Gate
 from launcher.host.links.uplink import Uplink
 from launcher.protocol.hosts import MAX_FRAME_BYTES, Dismiss, HostReport, Join, Leave, Mail, Vitals, Welcome
 from launcher.protocol.mail import Envelope
+from launcher.settings.config import make_config
+from launcher.settings.rules import resolve
 from tests.cluster.harness import DEADLINE_S, HASH_RUNNER, TINY, Server, paddock, prompt, wait_for
 from tests.hosts.network import TOKEN, Joined, Machine, join_port
 
@@ -114,3 +117,11 @@ def test_mail_that_is_larger_than_a_frame_arrives_whole():
             return await asyncio.wait_for(arrived, DEADLINE_S)
 
     assert asyncio.run(carry()) == mail
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"), [({}, "add --ray-address"), ({"ray_address": "auto", "port": 8001}, "a port of its own")]
+)
+def test_rays_hosts_need_ray_and_a_port_of_their_own_to_serve_clients(settings, advice):
+    with pytest.raises(Refused, match=advice):
+        resolve(make_config({"model": "m", "ray_http_port": 8001} | settings))
