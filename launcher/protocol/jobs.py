@@ -15,6 +15,9 @@ from launcher.protocol.tenants import Tenant
 
 MAX_OPEN_JOBS = 4096  # running and waiting, over the whole cluster
 QUEUE_FULL = f"The queue is full, at {MAX_OPEN_JOBS} open choices: try again later."
+WaypointKind = Literal[
+    "placed", "resumed", "handed off", "preempted", "asked to move", "lost its worker", "lost its controller"
+]
 
 
 @message
@@ -29,6 +32,7 @@ class Job:
     request_id: str = ""  # `X-Request-Id`, for the log
     pictures: Sequence[Picture] = ()
     pixels: Sequence[bytes] = ()  # of each picture. They stay in the front end until a worker asks for them.
+    is_traced: bool = False  # Its front end wants each `Waypoint`.
     priority: int = 0  # among its tenant's, lower first
     tenant: Tenant = field(default_factory=Tenant)
 
@@ -121,9 +125,24 @@ class Output:
 class Failure:
     """A job's end without an answer."""
 
-    status: int  # 500 if the request itself is at fault, 503 if the cluster could not serve it, 429 if it is full
+    status: int  # 400 if it contradicts itself, 500 if computing it failed, 503 if the cluster is down, 429 if full
     reason: str
     code: str | None = None
+
+
+@message
+class Waypoint:
+    """A turn in a job's path, for the log and for its trace."""
+
+    kind: WaypointKind
+    replica: str = ""
+    kv_tokens: int = 0  # how many of its tokens have their KV there
+    tokens: int = 0
+    source: str = ""  # the replica that it was handed off from
+
+    def __str__(self) -> str:
+        what = f"{self.kind} from {self.source}" if self.source else self.kind
+        return f"{what}, with the KV of {self.kv_tokens} of {self.tokens} tokens"
 
 
 @message

@@ -48,7 +48,9 @@ def serve(
         read_tenants(resolved.tenants)
         if dry_run:
             from launcher.cli.dry_run import format_plan, make_plan
+            from launcher.host.certificate import read_certificate
 
+            read_certificate(resolved)
             plan = make_plan(resolved)
             print(json.dumps(plan, indent=2) if as_json else format_plan(plan))
         elif as_json:
