@@ -32,8 +32,8 @@ class Reply:
     reply_id: str = ""  # of an answer
     cause: str = ""  # of an error
     began: float = field(default_factory=time.monotonic)
-    tenant: Tenant = field(default_factory=Tenant)  # once its key has been checked
     status: int = 0  # once it has ended
+    tenant: Tenant = field(default_factory=Tenant)  # once its key has been checked
     timeline: Timeline | None = None  # if it is traced
 
     @property

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from ipaddress import ip_address
 
 from ipc.addresses import bracketed
@@ -20,7 +20,7 @@ class Ports:
     def __init__(self, host: str, port: int, metrics_port: int | None, certificate: Certificate | None) -> None:
         """Raises `Refused`."""
         self._open = ExitStack()
-        self.certificate = certificate and self._open.enter_context(closing(certificate))
+        self.certificate = certificate
         self.listener = self._open.enter_context(_listen(host, port, "--port"))
         self.metrics = self._open.enter_context(_listen(host, metrics_port, "--metrics-port")) if metrics_port else None
         self.owner_token = secrets.token_urlsafe(32)

@@ -8,6 +8,7 @@ from dataclasses import field, replace
 from typing import Any
 
 from ipc.codec import message
+from launcher.protocol.models import FIRST_MODEL
 from launcher.protocol.tenants import Tenant
 from launcher.settings.tenants_file import NamedTenant
 
@@ -57,6 +58,7 @@ class Standing:
     has_served: bool = False
     unready: str | None = STARTING  # why a request that arrives now gets a 503
     is_draining: bool = False
+    model: int = FIRST_MODEL  # that new requests are for
     max_model_len: int | None = None  # if the pools have lowered it
     workers: int = 0  # of the cluster, for each host that serves clients
     front_ends: int = 1  # on this host, which share its memory
@@ -79,11 +81,12 @@ class ModelTexts:
     templates: dict[str, list[str]]  # each one's origin and text, by its name
     tool_call_parser: str | None
     media_domains: list[str]
+    number: int = FIRST_MODEL  # see `ModelSpec`
 
 
 @message
 class Serve:
-    """A front end's task. One that replaces another gets the model with it, and accepts no connection before that."""
+    """A front end's task. One that replaces another gets the models with it, and accepts no connection before that."""
 
     name: str
     listener: int  # a descriptor that it has inherited
@@ -94,7 +97,7 @@ class Serve:
     allowed_origins: list[str]
     traces_endpoint: str | None
     standing: Standing
-    model: ModelTexts | None
+    models: list[ModelTexts]
 
 
 @message
@@ -103,10 +106,18 @@ class Serving:
 
 
 @message
-class Unfit:
-    """Front end to launcher: the model's files cannot be used."""
+class ModelLoaded:
+    """Front end to launcher."""
 
-    reason: str
+    number: int
+    error: str | None = None  # why its files cannot be used
+
+
+@message
+class ForgetModel:
+    """Launcher to front end."""
+
+    number: int
 
 
 @message

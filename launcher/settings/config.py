@@ -135,6 +135,9 @@ class Config(BaseModel):
     min_remote_prefill_tokens: Int = _setting(
         16, "A prompt with fewer uncached tokens goes straight to decode.", ge=0, lt=2**31
     )
+    autoscale: bool = _setting(
+        False, "Move devices between prefill and decode as the load shifts, and report how many replicas it needs."
+    )
 
     max_num_seqs: Int = _setting(64, "Requests that a replica runs at once.", ge=1, le=MAX_NUM_SEQS)
     max_model_len: Int | None = _setting(None, "Longest prompt plus answer. Default: the model's.", ge=2, lt=2**31)
@@ -176,6 +179,9 @@ class Config(BaseModel):
         0, "First of this host's six ports for KV between hosts; 0 picks free ones.", ge=0, le=65530
     )
     ray_address: str | None = _setting(None, "A Ray cluster that places the workers, such as auto.", min_length=1)
+    ray_http_port: Int | None = _setting(
+        None, "Port on which each host that Ray places serves clients too, at --host.", ge=1, le=65535
+    )
 
     runner: str = _setting(BUILT_IN_RUNNER, "A model runner, as module:Class.")
     log_dir: str | None = _setting(None, "Folder that gets a copy of the log, as paddock.log.")

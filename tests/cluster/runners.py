@@ -88,6 +88,9 @@ class Hash:
         first, end = (HEADS * rank // group.size for rank in (group.rank, group.rank + 1))
         self.kv_shape = KVShape(2, HEADS, first, end - first, 4, "test")
         self.salts = (np.arange(4 * HEADS).reshape(2, 2, HEADS)[:, :, first:end, None] + 1) * 1_000_003
+        self.salts += context.config.get("test_weights", 0)  # So that another folder is another model.
+        if error := context.config.get("test_load_error"):
+            raise MemoryError(error)
 
     def attach(self, pool):
         self.pool = pool.view(np.int32)
@@ -119,3 +122,11 @@ class Hash:
 
 class HashRunner(Gated, Hash):
     pass
+
+
+class CostlyHashRunner(HashRunner):
+    """Its steps take a time that grows with their tokens, as a model's do, but leave the cores free."""
+
+    def forward(self, batch):
+        time.sleep(0.004 + 0.002 * len(batch.tokens))
+        return super().forward(batch)

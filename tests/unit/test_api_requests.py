@@ -15,6 +15,7 @@ from ipc.sampling import Token
 from launcher.frontend import memory
 from launcher.frontend.http import connection, preparation
 from launcher.frontend.http.access import Access
+from launcher.frontend.http.listener import SharedListener
 from launcher.frontend.http.server import ApiServer
 from launcher.frontend.memory import MEMORY
 from launcher.frontend.service import Service
@@ -40,12 +41,12 @@ def answer_at_once(jobs, deliver):
 
 
 @asynccontextmanager
-async def serving(submit=answer_at_once):
+async def serving(submit=answer_at_once, **options):
     service = Service(Standing(hash_keys([], None), has_served=True, unready=None), send=lambda *_: None)
     soon = asyncio.get_running_loop().call_soon
     service.journals.submit = lambda jobs, deliver: submit(jobs, partial(soon, deliver))
-    listener = socket.create_server(("127.0.0.1", 0))
-    server = ApiServer(service, Access(service.standing.keys, "owner", is_first_host=True), listener)
+    listener = SharedListener(fileno=socket.create_server(("127.0.0.1", 0)).detach())
+    server = ApiServer(service, Access(service.standing.keys, "owner", is_first_host=True), listener, **options)
     service.model = server.model = served_model(FOLDER, max_model_len=4096, config=CONFIG)
     server.address = listener.getsockname()
     await server.start()

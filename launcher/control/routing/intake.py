@@ -60,12 +60,13 @@ class Intake:
             undecided, state.undecided = state.undecided, []
             for front_end, message in undecided:
                 self.hear(front_end, message)
-        if not state.parked or state.is_recovering or not state.sizing.model_identity:
+        if not state.parked or state.is_recovering:
             return
         by_job = self._orphans.by_job()
         for journal in list(state.parked.values()):
             own = by_job.get(journal.job_id, [])
-            if self._orphans.are_settled(own):
+            model = state.models.get(journal.job.model)
+            if model and model.sizing.model_identity and self._orphans.are_settled(own):
                 self._placement.suspects.suspect = journal.job_id
                 del state.parked[journal.id]
                 self._find_keys(journal, last)
@@ -76,16 +77,28 @@ class Intake:
 
     def check_deadline(self) -> None:
         state, timeout_s = self._state, self._state.config.startup_timeout
-        if self._placement.fleet.ready_roles:
+        if (
+            state.is_updating or self._placement.fleets[state.serving].ready_roles
+        ):  # An update has deadlines of its own.
             self._last_ready_at = state.now
         elif state.now - self._last_ready_at > timeout_s:
             for journal in state.journals.values():
                 self._placement.conclude(journal, Failure(503, f"No replica has been ready for {timeout_s:g} s."))
             self._placement.advance_all()
+        if state.is_assembled and (state.finishing or state.parked):
+            self._fail_strays()
         for request in take_overdue(state):
             for journal in list(request.jobs):
                 self._placement.conclude(journal, waited_too_long(state))
                 self._placement.advance(journal)
+
+    def _fail_strays(self) -> None:
+        """A job ends on its own model, or not at all."""
+        state = self._state
+        models = {state.serving, *(replica.model for replica in state.replicas.values())}
+        for journal in [each for each in (*state.finishing, *state.parked.values()) if each.job.model not in models]:
+            self._placement.conclude(journal, Failure(503, "The model that began this answer has no replica left."))
+            self._placement.advance(journal)
 
     def _knows_all_jobs(self) -> bool:
         state = self._state
@@ -111,6 +124,7 @@ class Intake:
             state.queue.deadlines[request] = None
         for journal in self._journals(front_end, submit, request):
             fairness.add(journal)
+            state.tally("cluster", "")["jobs"] += 1
             state.journals[journal.id] = state.parked[journal.id] = journal
             state.front_ends[front_end][journal.job_id] = journal
 
@@ -129,12 +143,12 @@ class Intake:
                 yield journal
 
     def _find_keys(self, journal: Journal, last: Journal | None) -> None:
-        state, job = self._state, journal.job
+        state, job, model = self._state, journal.job, self._state.models[journal.job.model]
         # A cached block has no scores.
-        journal.private = state.config.enable_prefix_caching is False or job.sampling.score_prompt
+        journal.private = model.config.enable_prefix_caching is False or job.sampling.score_prompt
         journal.keep_blocks = not journal.private
         own = [b"%d" % journal.job_id] if journal.private else []
-        journal.root = digest(state.sizing.model_identity, job.cache_salt.encode(), *own)
+        journal.root = digest(model.sizing.model_identity, job.cache_salt.encode(), *own)
         if journal.private or len(state.replicas) == 1:
             return
         if last and last.job.prompt is job.prompt and last.root == journal.root:  # a choice of the same prompt

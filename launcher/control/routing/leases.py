@@ -1,6 +1,7 @@
 """The open leases, and what the children are told of each. The router decides when."""
 
 import logging
+from collections.abc import Mapping
 
 from ipc.leases import Advance, End, Filled, Open, Place, Source
 from launcher.control.effects import Effects
@@ -15,8 +16,8 @@ from launcher.protocol.jobs import Waypoint, WaypointKind
 
 
 class Leases:
-    def __init__(self, state: State, effects: Effects, fleet: Fleet, fairness: Fairness) -> None:
-        self._state, self._effects, self._fleet, self._fairness = state, effects, fleet, fairness
+    def __init__(self, state: State, effects: Effects, fleets: Mapping[int, Fleet], fairness: Fairness) -> None:
+        self._state, self._effects, self._fleets, self._fairness = state, effects, fleets, fairness
         self._block_size = state.config.block_size
 
     def open(
@@ -47,7 +48,7 @@ class Leases:
 
     def add(self, lease: Lease) -> Lease:
         self._state.leases[lease.id] = lease.replica.leases[lease.id] = lease
-        self._fleet.refile(lease.replica)
+        self._fleets[lease.replica.model].refile(lease.replica)
         return lease
 
     def fill(self, lease: Lease, filled: Filled) -> None:
@@ -106,7 +107,7 @@ class Leases:
 
     def forget(self, lease: Lease) -> None:
         del self._state.leases[lease.id], lease.replica.leases[lease.id]
-        self._fleet.refile(lease.replica)
+        self._fleets[lease.replica.model].refile(lease.replica)
         if lease.journal.home is lease:
             lease.journal.home = None
         else:

@@ -104,7 +104,8 @@ class Orphans:
         room = min(len(journal.tokens) - 1, len(held.blocks) * self._state.config.block_size)
         count = min(max(held.count, found.orphan.computed), room)
         lacks_scores = journal.job.sampling.score_prompt and not journal.has_output
-        if found.replica.writes_orphans or held.root != journal.root or held.findable > count or lacks_scores:
+        is_its_own = held.root == journal.root and found.replica.model == journal.job.model
+        if found.replica.writes_orphans or not is_its_own or held.findable > count or lacks_scores:
             return None
         return count
 

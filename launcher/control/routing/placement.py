@@ -5,6 +5,7 @@ first submission, giving way, a crash, a drain and the hand-off from prefill to 
 """
 
 import math
+from collections import defaultdict
 from typing import Protocol
 
 from cache_manager.keys import chain
@@ -15,7 +16,7 @@ from launcher.control.routing.fairness import Fairness
 from launcher.control.routing.fleet import Fleet
 from launcher.control.routing.leases import Leases
 from launcher.control.state import State
-from launcher.control.units import Replica
+from launcher.control.units import Phase, Replica
 from launcher.protocol.jobs import Closed, Failure, Output
 
 
@@ -28,8 +29,9 @@ class Suspects(Protocol):
 class Placement:
     def __init__(self, state: State, effects: Effects, suspects: Suspects) -> None:
         self._state, self._effects, self.suspects = state, effects, suspects
-        self.fleet, self.fairness = Fleet(), Fairness(state)
-        self.leases = Leases(state, effects, self.fleet, self.fairness)
+        self.fleets: defaultdict[int, Fleet] = defaultdict(Fleet)  # by model
+        self.fairness = Fairness(state)
+        self.leases = Leases(state, effects, self.fleets, self.fairness)
 
     def conclude(self, journal: Journal, last: Output | Failure) -> None:
         if not (journal.ended or journal.deserted):
@@ -47,10 +49,11 @@ class Placement:
 
     def dispatch(self) -> None:
         """Give free slots to queued requests."""
-        max_load = self._state.config.max_num_seqs - 1
-        while self._state.queue and (role := self._home_role()) and self.fleet.least_load(role) <= max_load:
-            journal = self.fairness.next_job()
-            self._open_home(journal, self.fleet.choose(role, journal.keys, max_load))
+        state = self._state
+        while state.queue and self._has_room(state.serving):
+            self._seat(self.fairness.next_job())
+        while state.finishing and self._has_room((journal := next(iter(state.finishing))).job.model):
+            self._seat(journal)
 
     def share_out(self) -> None:
         """Once no slot is free, hand on those that are owed. A worker hears of the giver's end before the taker."""
@@ -76,12 +79,31 @@ class Placement:
     def _can_give_way(self, journal: Journal) -> bool:
         if not (home := journal.home) or journal.releasing or not home.replica.takes_requests:
             return False
-        is_stand_in = home.replica.role == "prefill" != self._home_role()
+        is_stand_in = home.replica.role == "prefill" and self._home_role(journal.job.model) != "prefill"
         return not (is_stand_in or (journal.blocks_owed and home.blocks))
 
-    def _home_role(self) -> str | None:
+    def _has_room(self, model: int) -> bool:
+        role = self._home_role(model)
+        return role is not None and self.fleets[model].least_load(role) < self._state.models[model].config.max_num_seqs
+
+    def _seat(self, journal: Journal) -> None:
+        model, role = journal.job.model, self._home_role(journal.job.model)
+        assert role
+        max_load = self._state.models[model].config.max_num_seqs - 1
+        self._open_home(journal, self.fleets[model].choose(role, journal.keys, max_load))
+
+    def _file(self, journal: Journal, *, has_home: bool) -> None:
+        """A model that takes no new request has only answers to finish, which need not be shared out."""
+        is_current = journal.job.model == self._state.serving
+        self.fairness.file(journal, queued=is_current and not has_home, seated=is_current and has_home)
+        if is_current or has_home:
+            self._state.finishing.pop(journal, None)
+        else:
+            self._state.finishing[journal] = None
+
+    def _home_role(self, model: int) -> str | None:
         """Prefill replicas are homes only when no other replica is ready."""
-        return min(self.fleet.ready_roles, key=lambda role: role == "prefill", default=None)
+        return min(self.fleets[model].ready_roles, key=lambda role: role == "prefill", default=None)
 
     def _note_blocks(self, journal: Journal) -> None:
         """Of a job that has given way: it must gain one more, and is drawn to the replica that has them."""
@@ -98,7 +120,7 @@ class Placement:
             if lease.state is LeaseState.RUNNING and (journal.releasing or not lease.replica.takes_requests):
                 lease.state = LeaseState.LEAVING
                 self.leases.tell_worker(lease, Withdraw(lease.id))
-                if not journal.releasing:
+                if lease.replica.phase is Phase.DRAINING and not journal.releasing:
                     self.leases.trace(lease, "asked to move")
         if journal.releasing:
             if any(lease.has_writer for lease in journal.leases):
@@ -120,6 +142,7 @@ class Placement:
         self.fairness.remove(journal)
         del state.journals[journal.id]
         state.parked.pop(journal.id, None)
+        state.finishing.pop(journal, None)
         if (jobs := state.front_ends.get(journal.front_end, {})).get(journal.job_id) is journal:
             del jobs[journal.job_id]
             if journal.deserted and journal.job.pictures:
@@ -138,7 +161,7 @@ class Placement:
         if not home and way_back:
             self._open_home(journal, way_back)
         else:
-            self.fairness.file(journal, queued=not home, seated=bool(home))
+            self._file(journal, has_home=bool(home))
         return home if home and home.state is LeaseState.FILLED else None
 
     def _feed_home(self, journal: Journal, home: Lease) -> bool:
@@ -166,14 +189,15 @@ class Placement:
             home.state = LeaseState.SEALED
             self._settle_home(journal)
             return
-        config, computer = self._state.config, home.replica
+        computer = home.replica
+        config, fleet = self._state.models[computer.model].config, self.fleets[computer.model]
         long_enough = len(journal.tokens) - home.count >= config.min_remote_prefill_tokens
-        has_helper = "prefill" in self.fleet.ready_roles and computer.role != "prefill"
+        has_helper = "prefill" in fleet.ready_roles and computer.role != "prefill"
         if has_helper and long_enough and not journal.has_output:
-            computer = self.fleet.choose("prefill", journal.keys, math.inf)
+            computer = fleet.choose("prefill", journal.keys, math.inf)
         may_borrow, journal.may_borrow = journal.may_borrow, False
         blocks_held = (home.count + 1) // config.block_size  # The last token is always computed.
-        if may_borrow and (lender := self.fleet.find_lender(computer, journal.keys, blocks_held)):
+        if may_borrow and (lender := fleet.find_lender(computer, journal.keys, blocks_held)):
             journal.donor = self.leases.open(journal, lender, len(journal.tokens), None, lends=True)
         elif computer is not home.replica:
             source = home.as_source(home.count) if home.count else None
@@ -182,6 +206,6 @@ class Placement:
             self.leases.place(home, journal.max_len)
 
     def _open_home(self, journal: Journal, replica: Replica) -> None:
-        self.fairness.file(journal, seated=True)
+        self._file(journal, has_home=True)
         source = journal.donor.as_source(journal.donor.count) if journal.donor else None
         journal.home = self.leases.open(journal, replica, journal.max_len, source)

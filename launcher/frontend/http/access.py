@@ -52,6 +52,10 @@ class Access:
             )
             raise ApiError(403, advice, code="admin_key_required")
 
+    def check_update(self, headers: Mapping[str, str], peer: str) -> None:
+        """An update makes the cluster read any folder or download any model, so loopback alone is not enough."""
+        self.check_control(headers, "")
+
     def _bears(self, headers: Mapping[str, str], *hashes: bytes | None) -> bool:
         return any(hmac.compare_digest(each, known) for each in self._hashes(headers) for known in hashes if known)
 

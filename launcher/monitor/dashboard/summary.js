@@ -10,7 +10,7 @@ const MOST_NAMED = 3;
 
 function listProblems({ controller, front_ends, cache_managers, replicas, missing_replicas: missing }) {
   return [
-    ...(missing ? [`${plural(missing, "replica")} waiting for a host`] : []),
+    ...(missing ? [`${plural(missing, "replica")} waiting for a host or a device`] : []),
     ...[controller, ...front_ends, ...cache_managers, ...replicas]
       .filter((each) => each.state !== "ready")
       .map((each) => `${each.name} ${each.state === "failed" ? "has failed" : `is ${each.state}`}`),
@@ -27,6 +27,29 @@ function explain({ workers, launcher }, problems) {
   return `${counted} · ${problems.slice(0, MOST_NAMED).join(", ") + more || `up ${duration(launcher.uptime_s)}`}`;
 }
 
+function describeAutoscale({ roles, holding, last_decision: last }) {
+  const wants = Object.entries(roles).map(([role, each]) => `${role} has ${each.replicas} and wants ${each.desired}`);
+  const decision = last && `${last.to.prefill} prefill and ${last.to.decode} decode: ${last.reason}`;
+  return [
+    `Autoscale: ${wants.join(", ")}`,
+    holding && `holding: ${holding}`,
+    last && `decided ${duration(last.ago_s)} ago on ${decision}`,
+  ].filter(Boolean).join(" · ");
+}
+
+function describeUpdate({ state, model, replaced, replicas, error }) {
+  const progress = state.startsWith("rolling") && `${replaced} of ${plural(replicas, "replica")} updated`;
+  return [`Update to ${model}: ${state.replace("_", " ")}`, progress, error].filter(Boolean).join(" · ");
+}
+
+function listChanges({ update, drained, autoscale }) {
+  return [
+    update && h("p.note.update", describeUpdate(update)),
+    drained.length > 0 && h("p.note.drained", `Drained: ${drained.join(", ")}`),
+    autoscale && h("p.note.autoscale", describeAutoscale(autoscale)),
+  ].filter(Boolean);
+}
+
 export function showSummary(snapshot) {
   const { state, requests, controller, front_ends } = snapshot;
   const restarts = [controller, ...front_ends].reduce((sum, each) => sum + each.restarts, snapshot.restarts);
@@ -38,7 +61,7 @@ export function showSummary(snapshot) {
   render(
     find("#summary"),
     h("div.verdict", { class: mood }, h("i", SIGNS[mood] ?? "!"),
-      h("div", h("h2", headline), h("p.note", explain(snapshot, problems)))),
+      h("div", h("h2", headline), h("p.note", explain(snapshot, problems)), ...listChanges(snapshot))),
     h(
       "dl.figures",
       figure("Running", count(requests.running)),
