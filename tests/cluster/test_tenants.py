@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
 
 from tests.cluster.harness import HASH_RUNNER, HTTP, Server, in_background, prompt, wait_for
+from tests.hosts.network import TOKEN, Joined, Machine, join_port
 
 FILE = """\
 version: 1
@@ -21,12 +23,12 @@ class Guarded(Server):
     def status(self):
         return self.call("secret-plain", "/v1/cluster").raise_for_status().json()
 
-    def call(self, key, path, body=None):
-        return HTTP.request("POST" if body else "GET", self.url + path, json=body, headers={"x-api-key": key})
+    def call(self, key, path, body=None, url=None):
+        return HTTP.request("POST" if body else "GET", (url or self.url) + path, json=body, headers={"x-api-key": key})
 
-    def complete(self, key, tokens, **fields):
+    def complete(self, key, tokens, url=None, **fields):
         body = {"prompt": tokens, "max_tokens": 8, "temperature": 1, "seed": 1, "ignore_eos": True} | fields
-        return self.call(key, "/v1/completions", body)
+        return self.call(key, "/v1/completions", body, url)
 
     def tenant(self, name):
         return next(each for each in self.status()["tenants"] if each["name"] == name)
@@ -113,3 +115,34 @@ def test_sighup_reads_the_file_again_and_keeps_the_old_one_if_it_is_bad(server):
     wait_for(lambda: server.call("secret-chat", "/v1/models").status_code == 401)
     wait_for(lambda: server.complete("secret-new", prompt(5)).status_code == 200)
     assert any(line.split()[:2] == ["chat", "5"] for line in server.run("status").stdout.splitlines())
+
+
+@pytest.mark.heavy
+def test_a_joined_host_knows_the_tenants_without_their_file(tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text(FILE)
+    settings = {"max_num_seqs": 1, "block_size": 16, "listen": "127.0.0.1:0", "spares": False, "env": TOKEN}
+    with Guarded(runner=HASH_RUNNER, tenants=file, api_key="secret-plain", **settings) as server:
+        here = Machine("127.0.0.1", "::1", [])
+        with Joined(here, server, f"127.0.0.1:{join_port(server)}", port=0) as agent:
+            far = wait_for(lambda: re.search(r"serving clients at (\S+)", agent.log))[1]
+            wait_for(lambda: [each["state"] for each in server.status()["replicas"]] == ["ready", "ready"])
+            wait_for(lambda: server.call("", "/health", url=far).status_code == 200)
+            batch = {"n": 3, "max_tokens": 200}
+            expected = server.complete("secret-batch", prompt(20), **batch).json()["choices"]
+            with server.gate(30) as held:
+                floods = [
+                    in_background(server.complete, "secret-batch", prompt(20), url, **batch) for url in (None, far)
+                ]
+                held()
+                wait_for(lambda: (each := server.tenant("batch"))["running"] + each["waiting"] > 3)
+                assert server.complete("secret-batch", prompt(5), far).status_code == 429
+                chat = in_background(server.complete, "secret-chat", prompt(20, 1), far)
+                wait_for(lambda: server.tenant("batch")["preemptions"], "the batch to give way")
+            assert chat.result().status_code == 200
+            assert [each.result().json()["choices"] for each in floods] == [expected] * 2
+            wait_for(lambda: server.tenant("batch")["completion_tokens"] == 1800)
+            file.write_text(FILE.replace("secret-chat", "secret-new"))
+            server.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: server.complete("secret-new", prompt(5), far).status_code == 200)
+            assert server.complete("secret-chat", prompt(5), far).status_code == 401
+            assert "secret" not in agent.log + server.log

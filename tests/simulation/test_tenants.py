@@ -81,6 +81,10 @@ def many_choices(world, tenant):
     world.submit_choices(128, CHAT[:5], MAX_LEN - 5, tenant=tenant)
 
 
+def many_long_choices(world, tenant):
+    world.submit_choices(128, distinct(7, 37), 3, tenant=tenant)
+
+
 def many_prompts(world, tenant):
     """The last begins as the chat does."""
     for prompt in [*(distinct(index, 36) for index in range(12)), CHAT + [2] * 30]:
@@ -100,6 +104,7 @@ def many_prompts(world, tenant):
         (many_prompts, (A, B), {}),
         (many_prompts, SHARING, {"max_num_seqs": 16}),
         (many_prompts, (A, B), {"prefill": 1, "decode": 1, "num_gpu_blocks_override": 30}),
+        (many_long_choices, (Tenant(), Tenant()), {}),
         (many_choices, (Tenant(), Tenant()), {}),
         (many_choices, (Tenant(), Tenant()), {"max_num_seqs": 1}),
         (many_choices, (Tenant(), Tenant()), {"max_num_seqs": 12, "num_gpu_blocks_override": 16}),
