@@ -399,8 +399,12 @@ def test_rare_and_missing_fields_are_shown_as_they_are(page, two_hosts):
     snapshot["replicas"][1] |= {"draft_tokens": 400, "kept_draft_tokens": 300}
     pools = snapshot["cache_managers"][1]["pools"]
     pools.append(pools[0] | {"tier": "draft", "bytes": 3 << 30})
+    decision = {"to": {"prefill": 3, "decode": 1}, "reason": MARKUP, "ago_s": 5}
+    roles = {"prefill": {"replicas": 3, "desired": 4}}
+    snapshot["autoscale"] = {"roles": roles, "holding": None, "last_decision": decision}
     page.route("**/v1/cluster", lambda route: route.fulfill(json=snapshot))
     page.goto(two_hosts.url)
+    expect(page.locator(".autoscale")).to_have_text(re.compile(f"has 3 and wants 4.*3 prefill and 1 decode: {MARKUP}"))
     about = ["Version 1.2.3", f"Weights /models/{MARKUP}", "1,200 log lines dropped"]
     expect(page.locator("#about span")).to_have_text(about)
     expect(row(page, "#hosts", "gpu:1")).to_contain_text(["\N{EN DASH}", "2 GiB"])

@@ -18,9 +18,9 @@ FIRST_TOKEN_S = 3 * prefill_s(LONG_PROMPTS[0])
 BETWEEN_TOKENS_S = 5 * (SMOLLM2.step_s + SMOLLM2.row_s)
 
 
-def phase(lengths, seconds, load, devices=16):
+def phase(lengths, seconds, load, devices=16, costs=SMOLLM2):
     """Requests at this share of the rate that the devices could bear, if the roles could divide them at will."""
-    return Phase(seconds, load * devices / (prefill_s(lengths[0]) + decode_s(*lengths)), *lengths)
+    return Phase(seconds, load * devices / (prefill_s(lengths[0], costs) + decode_s(*lengths, costs)), *lengths)
 
 
 def serve(phases, seed, **settings):

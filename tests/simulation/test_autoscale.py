@@ -7,18 +7,23 @@ import pytest
 from launcher.control.controller import Controller
 from launcher.protocol.control import Govern, HostLost, Scale
 from launcher.protocol.names import manager_name
-from tests.simulation.loads import LONG_ANSWERS, LONG_PROMPTS, STEADY, phase, serve
-from tests.simulation.timed import FRONT_END, SMOLLM2, Phase, TimedCluster
+from tests.simulation.loads import LONG_ANSWERS, LONG_PROMPTS, phase, serve
+from tests.simulation.timed import FRONT_END, Costs, Phase, TimedCluster
 
 SMALL = {"prefill": 3, "decode": 3, "autoscale": True}
+COSTS = Costs(0.2, 0.04, 0, 2e-3, 0, 3)  # Slow decoding makes for few events.
+
+
+def start(costs=COSTS, **settings):
+    return TimedCluster(costs, **settings)
 
 
 def prompts(seconds, load=0.8, devices=6):
-    return phase((2000, 4), seconds, load, devices)
+    return phase((2000, 4), seconds, load, devices, COSTS)
 
 
 def answers(seconds, load=0.8, devices=6):
-    return phase((20, 100), seconds, load, devices)
+    return phase((20, 40), seconds, load, devices, COSTS)
 
 
 def desired(cluster):
@@ -34,13 +39,13 @@ def test_it_serves_more_within_the_bound_than_any_fixed_split():
 
 
 def test_a_steady_load_settles():
-    cluster = TimedCluster(**SMALL)
-    cluster.offer([phase(STEADY, 600, 0.7, devices=6)])
+    cluster = start(prefill=1, decode=5, autoscale=True)
+    cluster.offer([phase((2000, 60), 900, 0.7, 6, COSTS)])
     assert 1 <= len(cluster.moves) <= 2 and cluster.split == (4, 2)
 
 
 def test_a_burst_is_not_worth_a_slow_move_but_a_lasting_load_is():
-    quick, slow = (TimedCluster(SMOLLM2._replace(start_s=start_s), **SMALL) for start_s in (1, 120))
+    quick, slow = (start(COSTS._replace(start_s=start_s), **SMALL) for start_s in (1, 120))
     for cluster in (quick, slow):
         cluster.offer([prompts(60)])
     assert quick.moves and not slow.moves
@@ -49,7 +54,7 @@ def test_a_burst_is_not_worth_a_slow_move_but_a_lasting_load_is():
 
 
 def test_a_load_that_swings_is_followed_ever_more_slowly():
-    cluster = TimedCluster(prefill=2, decode=1, autoscale=True)
+    cluster = start(prefill=2, decode=1, autoscale=True)
     cluster.offer([prompts(30, devices=3), answers(30, devices=3)] * 8)
     assert 1 <= len(cluster.moves) <= 8
 
@@ -57,14 +62,14 @@ def test_a_load_that_swings_is_followed_ever_more_slowly():
 @pytest.mark.parametrize(("prefill_tp", "decode_tp", "splits"), [(1, 2, [(6, 1), (2, 3)]), (3, 1, [(2, 2), (1, 5)])])
 def test_replicas_of_unequal_sizes_use_the_same_devices(prefill_tp, decode_tp, splits):
     sizes = {"prefill_tp": prefill_tp, "decode_tp": decode_tp}
-    cluster = TimedCluster(hosts={"": (8, None)}, prefill=splits[1][0], decode=splits[1][1], autoscale=True, **sizes)
+    cluster = start(hosts={"": (8, None)}, prefill=splits[1][0], decode=splits[1][1], autoscale=True, **sizes)
     for load, split in zip((prompts(150), answers(120)), splits, strict=True):
         cluster.offer([load])
         assert cluster.split == split
 
 
 def test_devices_that_a_move_leaves_over_are_used_by_the_next():
-    cluster = TimedCluster(prefill=4, decode=1, prefill_tp=2, decode_tp=3, autoscale=True)
+    cluster = start(prefill=4, decode=1, prefill_tp=2, decode_tp=3, autoscale=True)
     cluster.offer([answers(60, 0.5, devices=8)])
     assert cluster.split == (2, 2)  # ten devices of the eleven
     cluster.offer([prompts(150, devices=10)])
@@ -73,7 +78,7 @@ def test_devices_that_a_move_leaves_over_are_used_by_the_next():
 
 def test_a_host_that_takes_one_role_keeps_its_replicas():
     hosts = {"": (3, None), "b": (1, "prefill"), "c": (2, "decode")}
-    cluster = TimedCluster(hosts=hosts, **SMALL)
+    cluster = start(hosts=hosts, **SMALL)
     for load, split in ((prompts(120), (4, 2)), (answers(120), (1, 5))):
         cluster.offer([load])
         assert cluster.split == split
@@ -82,7 +87,7 @@ def test_a_host_that_takes_one_role_keeps_its_replicas():
 
 def test_a_move_that_does_not_fit_is_refused_once_with_its_cause():
     hosts = {"": (2, "decode"), "b": (2, None), "c": (1, "prefill"), "d": (1, "prefill")}
-    cluster = TimedCluster(hosts=hosts, prefill=4, decode=1, decode_tp=2, autoscale=True)
+    cluster = start(hosts=hosts, prefill=4, decode=1, decode_tp=2, autoscale=True)
     cluster.state.sizing.host_bytes[manager_name("decode", "b")] = 1 << 50
     cluster.offer([answers(60, 1, devices=3)])
     [refusal] = [event.text for event in cluster.events if event.kind == "autoscale_refused"]
@@ -91,26 +96,26 @@ def test_a_move_that_does_not_fit_is_refused_once_with_its_cause():
 
 
 def test_replicas_that_wait_for_a_host_go_on_waiting():
-    cluster = TimedCluster(hosts={"": (4, None), "b": (2, None)}, **SMALL)
+    cluster = start(hosts={"": (4, None), "b": (2, None)}, **SMALL)
     cluster.tell(HostLost("b", "was lost"))
     cluster.offer([prompts(100, devices=4)])
     assert cluster.moves and cluster.split == (3, 1) and cluster.state.missing == 2
 
 
 def test_it_holds_while_another_change_is_under_way():
-    cluster = TimedCluster(**SMALL)
-    cluster.costs = SMOLLM2._replace(start_s=100)
+    cluster = start(**SMALL)
+    cluster.costs = COSTS._replace(start_s=100)
     cluster.tell(Scale(1, {"decode": 4}), FRONT_END)
     cluster.offer([prompts(95)])
     assert not cluster.moves and cluster.view["autoscale"]["holding"] == "a change is under way"
-    cluster.costs = SMOLLM2
+    cluster.costs = COSTS
     cluster.run_until(lambda: not cluster.state.changes)
     cluster.offer([prompts(100)])
     assert cluster.moves and sum(cluster.split) == 7
 
 
 def test_the_next_controller_has_the_last_decision():
-    cluster = TimedCluster(**SMALL)
+    cluster = start(**SMALL)
     cluster.offer([prompts(60)])
     last, offers = cluster.view["autoscale"]["last_decision"], [host.offer for host in cluster.state.hosts.values()]
     task = Govern(2, cluster.now, {}, False, None, 5, b"", offers, cluster.record)
@@ -120,8 +125,8 @@ def test_the_next_controller_has_the_last_decision():
 
 
 def test_the_mixed_role_gets_only_the_gauge():
-    cluster = TimedCluster(data_parallel_size=2, autoscale=True)
-    cluster.offer([answers(60, 1, devices=4)])
+    cluster = start(data_parallel_size=2, autoscale=True)
+    cluster.offer([answers(180, 1, devices=4)])
     assert desired(cluster)["mixed"] >= 4
     cluster.finish()
     cluster.offer([Phase(120, 0, 0, 0)])
@@ -129,20 +134,20 @@ def test_the_mixed_role_gets_only_the_gauge():
 
 
 def test_a_replica_that_decodes_a_few_requests_without_pause_is_not_taken_for_full():
-    cluster = TimedCluster(prefill=1, decode=2, autoscale=True)
-    cluster.offer([Phase(10, 0.8, 20, 3000), Phase(20, 0, 0, 0)])
+    cluster = start(prefill=1, decode=2, autoscale=True)
+    cluster.offer([Phase(10, 0.8, 20, 300), Phase(20, 0, 0, 0)])
     assert all(worker.is_stepping for name, worker in cluster.workers.items() if "decode" in name)
     assert cluster.view["autoscale"]["roles"]["decode"]["demand"] < 1
 
 
 def test_nothing_moves_without_the_flag():
-    cluster = TimedCluster(prefill=3, decode=3)
+    cluster = start(prefill=3, decode=3)
     cluster.offer([prompts(60)])
     assert cluster.split == (3, 3) and "autoscale" not in cluster.view
 
 
 def test_waiting_prompts_neither_hold_a_leaving_replica_nor_leave_a_new_one_idle():
-    cluster = TimedCluster(prefill=1, decode=2)
+    cluster = start(prefill=1, decode=2)
     cluster.offer([prompts(10, 1, devices=20)])
     cluster.tell(Scale(1, {"prefill": 2, "decode": 1}), FRONT_END)
     cluster.offer([Phase(20, 0, 0, 0)])

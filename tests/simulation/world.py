@@ -8,8 +8,10 @@ import random
 import sys
 from collections import Counter, deque
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from ipc.sampling import Sampling
+from launcher.control.autoscale import autoscaler, demand
 from launcher.control.controller import Controller
 from launcher.control.units import Phase
 from launcher.host.watchdog import Signs, Watchdog
@@ -85,8 +87,9 @@ class World:
             "enable_prefix_caching": rng.random() < 0.85,
             "num_gpu_blocks_override": rng.choice([MAX_LEN // BLOCK_SIZE, 16, 60]),
             "num_cpu_blocks": rng.choice([0, 3, 40]),
-            "autoscale": not settings and seed % 2 == 1,
         }
+        if not settings and "prefill" in layout and seed % 2:
+            chosen |= {"autoscale": True, "prefill": 2, "decode": 2}
         config = Config(model="simulated", device="cpu", startup_timeout=60, max_model_len=MAX_LEN, **chosen | settings)
         unchecked = {"block_size": BLOCK_SIZE, "kvcache_storage_backend": rng.choice([None, "file"])}
         self.config = resolve(config).model_copy(update=unchecked)
@@ -100,7 +103,7 @@ class World:
         self.broken = {}  # how every step of a replica fails, by name
         self.full = set()  # the replicas whose pools find no room
         self.unkillable = set()
-        self.step_s = {}  # what each role's workers say that a step took
+        self.step_s = {"prefill": 10.0}  # what each role's workers say that a step took
         self.faults = Counter()  # that were a unit's own, and no request's
         self.given_up = set()
         self.unjudged_poison = 0  # whose deaths can no longer be refunded
@@ -314,7 +317,7 @@ class World:
             self.change_host(rng.choice(self.nodes))
         elif plans and self.fault("restart", 0.0006):
             self.ask(Restart, rng.choice(plans).name)
-        elif self.config.autoscale and self.fault("shift of load", 0.001):
+        elif self.config.autoscale and self.fault("shift of load", 0.004):
             self.step_s = {rng.choice(list(roles(self.config))): 10.0}
         elif self.fault("scale", 0.0006):
             self.ask(Scale, {role: rng.randint(1, 3) for role in roles(self.config)})
@@ -397,6 +400,9 @@ class World:
                     self.ask(Restart, replica.name)
 
 
+# A seed lasts for seconds and has few requests, so the autoscaler is made hasty.
+@patch.multiple(autoscaler, _ENOUGH_EVIDENCE=0, _LEAST_COST_S=0)
+@patch.multiple(demand, _FIRST_LOOK_S=0, _MEMORY_S=2)
 def simulate(seeds, drafts=False):
     """Returns how often each kind of fault and copy happened."""
     seen = Counter()

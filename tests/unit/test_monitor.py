@@ -189,6 +189,11 @@ def crowded_snapshot():
         "model": text,
         "time": 1e6,
         "missing_replicas": 3,
+        "autoscale": {
+            "roles": {role: {"replicas": 512, "desired": 1024} for role in ("prefill", "decode")},
+            "holding": text,
+            "last_decision": {"to": {"prefill": 512, "decode": 512}, "reason": text, "ago_s": 3e7},
+        },
         "launcher": process,
         "controller": process | {"name": "controller", "spare": process | {"last_exit": None}},
         "front_ends": [process | {"name": f"frontend-255@{node}"}],
@@ -213,7 +218,8 @@ def test_the_status_fits_80_columns_and_stays_text(capsys):
         for word in ("degraded", "prefill-100.15", "store   down", "given up", "3 replica(s)", "[bold]{x}")
     )
     assert all(
-        any(line.startswith(word) for line in lines) for word in ("stale", "controller", "  its", "frontend-255")
+        any(line.startswith(word) for line in lines)
+        for word in ("stale", "controller", "  its", "frontend-255", "decided")
     )
     assert console.format_line(
         {"time": 0, "level": "info"} | dict.fromkeys(["process", "request", "text"], HOSTILE)
