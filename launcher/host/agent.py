@@ -7,6 +7,7 @@ import signal
 
 from ipc.curve import stretch
 from ipc.errors import Refused
+from launcher.host.certificate import read_certificate
 from launcher.host.clock import Clock
 from launcher.host.hangup import Hangups
 from launcher.host.joining import Joining, prepare
@@ -59,7 +60,7 @@ class Agent:
 
     def _open_ports(self) -> Ports | None:
         """They are open only while this host has a cluster, so that no client waits for front ends that do not run."""
-        return Ports(self._own.host, self._own.port, None) if "port" in self._joining.own_settings else None
+        return Ports(self._own.host, self._own.port, None, read_certificate(self._own)) if "port" in self._joining.own_settings else None
 
     def _on_signal(self) -> None:
         self._signals += 1
