@@ -54,7 +54,7 @@ class Costs(NamedTuple):
     start_s: float  # of a replica
 
 
-SMOLLM2 = Costs(0.022, 0.0035, 4e-6, 2e-3, 1e-6, 3.0)
+SMOLLM2 = Costs(0.0129, 0.00291, 2.81e-06, 0.00275, 7.55e-07, 0.7)
 
 
 class Phase(NamedTuple):
