@@ -34,7 +34,13 @@ def main():
             minutes = (time.monotonic() - began) / 60
             if minutes >= (reports + 1) * arguments.minutes / 10:
                 reports, status = reports + 1, server.status()
-                named = [status["launcher"] | {"name": "launcher"}, *status["cache_managers"], *status["workers"]]
+                named = [
+                    status["launcher"] | {"name": "launcher"},
+                    status["controller"],
+                    *status["front_ends"],
+                    *status["cache_managers"],
+                    *status["workers"],
+                ]
                 assert not any(each.get("restarts") for each in named)
                 sizes = (f"{each['name']} {psutil.Process(each['pid']).memory_info().rss / 1e6:.1f}" for each in named)
                 print(f"{minutes:5.1f} min, {requests} requests; resident MB: {', '.join(sizes)}", flush=True)
