@@ -40,9 +40,7 @@ def recoveries(server):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--against", metavar="COMMAND", help="the `paddock` of a version with one process for all three"
-    )
+    parser.add_argument("--against", metavar="COMMAND", help="the `paddock` of another version")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print_machine()

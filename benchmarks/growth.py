@@ -13,7 +13,7 @@ FLAGS = "--runner examples.echo_runner:EchoRunner --no-spares --block-size 16"
 
 
 def cost(flags, *, fill=None, is_full=lambda: True, per="completed", **load):
-    """CPU seconds of the launcher, the cache manager and the worker."""
+    """CPU seconds of all processes."""
 
     def cpu_s():
         return sum(sum(process.cpu_times()[:2]) for process in server.processes())

@@ -26,7 +26,7 @@ from hostile_requests import NO_ROOM, make_requests
 MODEL = Path(__file__).parents[1] / "tests/data/models/tiny-paddleocr_vl"
 MIB = 1 << 20
 LEVEL_SLACK_MIB = 64  # for modules that load with their first use, and pages that live objects pin
-SETTLE_S = 3  # The launcher gives memory back a moment after it was freed.
+SETTLE_S = 3  # The front end gives memory back a moment after it was freed.
 BUSY = 429
 
 
@@ -80,8 +80,8 @@ class LimitedPaddock(Paddock):
         return []
 
     def memory_mib(self):
-        """What no kernel could take back: the launcher's own, and all the processes' with what they share."""
-        own, shared = [], [0]
+        """What no kernel could take back: the front end's own, and all the processes' with what they share."""
+        own, shared, front_end = [], [0], 0
         for process in self.processes():
             with suppress(OSError, KeyError, psutil.Error):
                 status = dict(
@@ -89,7 +89,8 @@ class LimitedPaddock(Paddock):
                 )
                 own.append(int(status["RssAnon"].split()[0]) / 1024)
                 shared.append(int(status["RssShmem"].split()[0]) / 1024)
-        return (own[0], sum(own) + max(shared)) if own else (0, 0)
+                front_end = own[-1] if "frontend-0" in " ".join(process.cmdline()) else front_end
+        return front_end, sum(own) + max(shared)
 
 
 def send(server, request):
@@ -174,7 +175,7 @@ def watching(server, tokens):
 
 def send_each_alone(server, requests, tokens):
     """Returns the watches, and whether each got its status. With nothing else to hold memory, none may get a 429."""
-    print(f"{'each request alone':46} status   seconds   worst gap, ms   peak, MiB   launcher after, MiB")
+    print(f"{'each request alone':46} status   seconds   worst gap, ms   peak, MiB   front end after, MiB")
     watches, as_expected = [], True
     for request in requests:
         with watching(server, tokens) as watch:
@@ -224,10 +225,10 @@ def run(server, group, arguments):
     server.settle()
     time.sleep(SETTLE_S)
     own_after, all_after = server.memory_mib()
-    cache_mib = min(128, arguments.limit_mib // 11)  # the launcher's cache of pixels, at its largest
+    cache_mib = min(128, arguments.limit_mib // 11)  # the front end's cache of pixels, at its largest
     has_returned = own_after <= own_before + cache_mib + LEVEL_SLACK_MIB
     print(f"the cluster's memory: {all_before:.0f} MiB before, {peak:.0f} at its peak, {all_after:.0f} after")
-    print(f"the launcher's: {own_before:.0f} MiB before, {own_after:.0f} after{'' if has_returned else '  KEPT'}")
+    print(f"the front end's: {own_before:.0f} MiB before, {own_after:.0f} after{'' if has_returned else '  KEPT'}")
     changed = sum(token_ids != wanted for token_ids, _ in streams)
     print(f"streams beside them: {len(streams)} of {len(wanted)} tokens each, {changed} changed")
     print(f"worst gap: {1000 * max(gap for _, gap in streams):.0f} ms, and {1000 * quiet_gap_s:.0f} ms alone")
