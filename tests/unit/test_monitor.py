@@ -79,7 +79,7 @@ def test_a_talkative_process_pushes_out_only_its_own_lines(book):
 
 
 def test_events_are_bounded_and_only_the_log_has_their_details(book):
-    monitor = Monitor(Config(model="m"), time.monotonic, list, print)
+    monitor = Monitor(Config(model="m"), time.monotonic, list, print, read_update=lambda: None)
     logging.getLogger().removeHandler(monitor._logbook)
     for number in range(MAX_EVENTS + 5):
         monitor.note(Event("died", "mixed-0.0", f"death {number}", logging.ERROR, "\n    | a line"))
