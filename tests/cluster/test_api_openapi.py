@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import jsonschema
 import pytest
 
+from launcher.frontend.http.control import ControlRoutes
 from launcher.frontend.http.routes import Routes
 from launcher.frontend.http.views import Views
 from tests.chats import TOOLS
@@ -35,6 +36,7 @@ def fits(document, value, schema):
 def test_it_lists_every_route_and_no_other(document):
     routes = Routes(Mock(), Mock())
     Views(Mock()).add_to(routes, Mock())
+    ControlRoutes(Mock(), routes).add_to(Mock())
     served = {(route.path_format, method.lower()) for route in routes._starlette.routes for method in route.methods}
     listed = {(path, method) for path, methods in document["paths"].items() for method in methods}
     assert listed == {route for route in served if route[1] != "head"}
