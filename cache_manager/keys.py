@@ -21,3 +21,8 @@ def chain(
         overlapped = [picture.digest for picture in pictures if picture.start < end and start < picture.end]
         parent = digest(parent, struct.pack(f"<{block_size}I", *tokens[start:end]), *overlapped)
         yield parent
+
+
+def tail_key(parent: bytes, tokens: Sequence[int], pictures: Sequence[Picture]) -> bytes:
+    """Of a partly filled block, which only a request that gave way looks for. It is never stored."""
+    return digest(b"tail", parent, struct.pack(f"<{len(tokens)}I", *tokens), *(each.digest for each in pictures))

@@ -108,7 +108,7 @@ class Ledger:
         lease = self.leases[message.lease] = Allocation(
             message, self.pools[message.replica], list(message.tokens), keys
         )
-        source = message.source
+        source, lease.tail = message.source, lease.tail_key(self.block_size) if message.blocks_owed else b""
         if message.lends:
             index = lease.pool.index
             for key in takewhile(index.block_of.__contains__, keys[: (len(lease.tokens) - 1) // self.block_size]):
@@ -155,9 +155,10 @@ class Ledger:
         count = 0
         while count < limit and count % size == 0:
             i = len(origins)
-            tier = next((tier for tier in tiers if i < len(lease.keys) and lease.keys[i] in tier.block_of), None)
-            if tier and not (self._jammed and count + size > limit):
-                origins.append(Location(tier.name, tier.block_of[lease.keys[i]]))
+            keys = lease.keys[i : i + 1] + [lease.tail] * (count + size > limit)
+            places = (Location(tier.name, tier.block_of[key]) for tier in tiers for key in keys if key in tier.block_of)
+            if (place := next(places, None)) and not (self._jammed and count + size > limit):
+                origins.append(place)
                 count = min(count + size, limit)
             elif source and source.count > count:
                 origins.append(Location(source.replica, source.blocks[i]))
@@ -183,6 +184,7 @@ class Ledger:
         move = Move(lease, fills=True)
         for place in origins:  # first, so that taking blocks evicts none of these
             self._hold(move, place)
+        self._forget([lease.tail])
         for i in range(total):
             if i in shared:
                 index.hold(origins[i].block)
@@ -271,6 +273,8 @@ class Ledger:
         first, lease.published = lease.published, message.count // size
         for i in range(first, lease.published):
             lease.pool.index.publish(lease.blocks[i], lease.keys[i])
+        if message.is_last and message.count % size:
+            lease.pool.index.publish(lease.blocks[lease.published], lease.tail_key(size))
         self._withdraw_promises(lease, lease.promised.intersection(lease.keys[first : lease.published]))
         first_computed = max(first, lease.filled // size)
         if self._uses_store(lease) and first_computed < lease.published:
@@ -288,9 +292,12 @@ class Ledger:
         for block in reversed(lease.blocks):  # A prefix outlasts its continuations.
             pool.index.release(block)
         if not message.keep:
-            for index in [self.host, *(each.index for each in self.pools.values())]:
-                for key in lease.keys[message.blocks_read :]:
-                    index.forget(key)
+            self._forget([*lease.keys[message.blocks_read :], lease.tail])
+
+    def _forget(self, keys: list[bytes]) -> None:
+        for index in [self.host, *(each.index for each in self.pools.values())]:
+            for key in keys:
+                index.forget(key)
 
     def _withdraw_promises(self, lease: Allocation, keys: set[bytes]) -> None:
         lease.promised -= keys

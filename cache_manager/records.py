@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from cache_manager.block_index import BlockIndex
+from cache_manager.keys import tail_key
 from cache_manager.transfer import Transfer
 from ipc.leases import HeldLease, Open
 
@@ -24,6 +25,7 @@ class Allocation:
     published: int = 0  # blocks
     promised: set[bytes] = field(default_factory=set)
     preempted: bool = False
+    tail: bytes = b""  # the key that its partly filled block had when it gave way
 
     @property
     def id(self) -> int:
@@ -32,6 +34,12 @@ class Allocation:
     @property
     def may_give_way(self) -> bool:
         return self.published >= self.opened.blocks_owed
+
+    def tail_key(self, block_size: int) -> bytes:
+        """When all its tokens but the last are computed."""
+        full = (len(self.tokens) - 1) // block_size
+        parent = self.keys[full - 1] if full else self.opened.root
+        return tail_key(parent, self.tokens[full * block_size : -1], self.opened.pictures)
 
     def promise(self, key: bytes) -> Promise:
         """Another tenant's prompt, or a less urgent one, may not be computed for long. So none waits for those."""

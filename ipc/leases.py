@@ -202,6 +202,7 @@ class Advance:
     lease: int
     count: int
     new_tokens: list[int]
+    is_last: bool = False  # It has given way, so its partly filled block is final too.
 
 
 @message

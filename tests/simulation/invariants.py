@@ -57,9 +57,10 @@ class Turns:
         self.publish, placement.leases.publish = placement.leases.publish, self.note_blocks
         self.find_exchange, placement.fairness.find_exchange = placement.fairness.find_exchange, self.watch
 
-    def note_blocks(self, lease):
+    def note_blocks(self, lease, **how):
         self.reached[lease.journal] = max(self.reached.get(lease.journal, 0), lease.count // BLOCK_SIZE)
-        self.publish(lease)
+        self.publish(lease, **how)
+        self.seen["kept a partly filled block"] += how.get("is_last", False)
 
     def watch(self, can_give):
         if exchange := self.find_exchange(can_give):

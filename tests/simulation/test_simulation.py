@@ -26,6 +26,7 @@ def test_every_request_finishes_whatever_fails():
     faults += ["first host replaced", "host back with its processes", "drain", "undrain"]
     faults += ["update done", "update failed", "prepared again", "autoscaled"]
     faults += ["gave a slot to a tenant", "gave a slot to a priority", "gave a slot to a request", "refused"]
+    faults += ["kept a partly filled block"]
     routes = [("mixed", "host"), ("host", "mixed"), ("mixed", "mixed"), ("prefill", "decode"), ("decode", "prefill")]
     assert [name for name in faults + [f"copy from {a} to {b}" for a, b in routes] if not seen[name]] == []
 

@@ -120,14 +120,14 @@ def test_a_short_chat_waits_three_steps_more_at_most(flood, tenants, settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"enable_prefix_caching": False}, {"data_parallel_size": 3, "nodes": "bc"}])
-def test_a_request_that_gives_way_keeps_its_full_blocks(settings):
+def test_a_request_that_gives_way_computes_nothing_again(settings):
     world = Stepped(**settings)
     flood = [world.submit(distinct(index, 9), 31, tenant=A) for index in range(4 * len(world.state.replicas))]
-    world.step(14)
+    world.step(15)
     world.steps_to_answer(tenant=B)
     world.finish()
     again = [world.computed[client.id] - (MAX_LEN - 1) for client in flood]
-    assert world.seen["gave a slot to a tenant"] == 1 and sum(again) < BLOCK_SIZE
+    assert world.seen["gave a slot to a tenant"] == world.seen["kept a partly filled block"] == 1 and sum(again) == 0
 
 
 @pytest.mark.parametrize(

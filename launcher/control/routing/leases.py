@@ -91,11 +91,11 @@ class Leases:
             self._state.tally("replica", lease.replica.name)["resumed"] += 1
         journal.interrupted = False
 
-    def publish(self, lease: Lease) -> None:
+    def publish(self, lease: Lease, *, is_last: bool = False) -> None:
         self._fairness.charge(lease)
-        if (full_blocks := lease.count // self._block_size) > lease.blocks_published:
+        if (full_blocks := lease.count // self._block_size) > lease.blocks_published or is_last:
             tokens = lease.journal.tokens
-            self.tell_manager(lease, Advance(lease.id, lease.count, tokens[lease.tokens_told :]))
+            self.tell_manager(lease, Advance(lease.id, lease.count, tokens[lease.tokens_told :], is_last))
             lease.blocks_published, lease.tokens_told = full_blocks, len(tokens)
 
     def end(self, lease: Lease) -> None:

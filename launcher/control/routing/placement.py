@@ -66,7 +66,7 @@ class Placement:
             self.dispatch()
 
     def give_way(self, lease: Lease) -> None:
-        """Its job is queued again, and will find the full blocks that it has if they are still cached by then."""
+        """Its job is queued again, and will find the KV that it has if that is still cached by then."""
         journal = lease.journal
         if lease.blocks and not journal.releasing:
             self._state.tally("replica", lease.replica.name)["preemptions"] += 1

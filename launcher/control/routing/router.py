@@ -96,7 +96,8 @@ class Router:
                 self._placement.conclude(journal, output)
             elif not journal.ended:
                 self._effects.tell_job(journal, output)
-        self._leases.publish(lease)
+        is_decoding = journal.has_output and lease.count == len(journal.tokens) - 1 and not journal.ended
+        self._leases.publish(lease, is_last=progress.let_go and journal.gives_way and is_decoding)
 
     def ask_for_pixels(self, replica: Replica, wanted: WantPixels) -> None:
         if (lease := replica.leases.get(wanted.lease)) and lease.state is LeaseState.RUNNING:
