@@ -1,5 +1,7 @@
 """The controller's part of the cluster's status. The first launcher adds what the hosts report of each process."""
 
+from collections import Counter
+
 from launcher.control.state import State
 from launcher.control.units import Manager, Phase, Replica, Unit
 from launcher.protocol.events import Json
@@ -9,10 +11,11 @@ def describe(state: State) -> Json:
     replicas = sorted(state.replicas.values(), key=lambda each: (each.role == "decode", len(each.name), each.name))
     # A request in a hand-off is on two replicas, and counts once here.
     journals = [journal for journal in state.journals.values() if not (journal.ended or journal.deserted)]
+    written = [lease for lease in state.leases.values() if lease.has_writer]
+    computed, by_replica = {lease.journal for lease in written}, Counter(lease.replica for lease in written)
     tenants = {name: {"running": 0, "waiting": 0} for name in state.queue.shares}
     for journal in journals:
-        is_running = any(lease.has_writer for lease in journal.leases)
-        tenants[journal.request.share.name]["running" if is_running else "waiting"] += 1
+        tenants[journal.request.share.name]["running" if journal in computed else "waiting"] += 1
     running = sum(load["running"] for load in tenants.values())
     return {
         "is_whole": state.all_ready and not state.missing,
@@ -21,13 +24,13 @@ def describe(state: State) -> Json:
         "load": {"running": running, "waiting": len(journals) - running},
         "tenants": tenants,
         "cache_managers": [_manager(state, manager) for manager in state.managers.values()],
-        "workers": [worker for replica in replicas for worker in _workers(state, replica)],
-        "replicas": [_replica(state, replica) for replica in replicas],
+        "workers": [worker for replica in replicas for worker in _workers(state, replica, by_replica[replica])],
+        "replicas": [_replica(state, replica, by_replica[replica]) for replica in replicas],
     }
 
 
-def _replica(state: State, replica: Replica) -> Json:
-    load = {"running": replica.running, "waiting": replica.waiting}
+def _replica(state: State, replica: Replica, running: int) -> Json:
+    load = {"running": running, "waiting": replica.waiting if running < len(replica.leases) else 0}
     fingerprint = state.models[replica.model].spec.system_fingerprint
     return {"name": replica.name, **_unit(replica), **load, "system_fingerprint": fingerprint}
 
@@ -42,8 +45,8 @@ def _manager(state: State, manager: Manager) -> Json:
     }
 
 
-def _workers(state: State, replica: Replica) -> list[Json]:
-    shared = {"replica": replica.name, "running": replica.running}
+def _workers(state: State, replica: Replica, running: int) -> list[Json]:
+    shared = {"replica": replica.name, "running": running}
     return [
         _process(state, name, replica) | shared | {"rank": rank, "device": replica.plan.devices[rank]}
         for rank, name in enumerate(replica.processes)
