@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from launcher.frontend.tracing.timeline import Timeline
+from launcher.protocol.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Reply:
     cause: str = ""  # of an error
     began: float = field(default_factory=time.monotonic)
     status: int = 0  # once it has ended
+    tenant: Tenant = field(default_factory=Tenant)  # once its key has been checked
     timeline: Timeline | None = None  # if it is traced
 
     @property

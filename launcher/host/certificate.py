@@ -21,11 +21,13 @@ _ROUND_TRIPS = 3  # of a handshake, at most
 
 class Certificate:
     def __init__(self, certfile: str, keyfile: str | None) -> None:
-        """Raises `Refused`. Without `keyfile`, the key is in `certfile`."""
+        """Raises `Refused`. Without `keyfile`, the key is in `certfile`. It lasts as long as this process."""
         chain = _read("ssl_certfile", certfile)
         key = _read("ssl_keyfile", keyfile) if keyfile else chain
         if not (certificates := _CERTIFICATE.findall(chain)):
             raise Refused(f"--ssl-certfile {certfile} holds no certificate: it must be in PEM format.")
+        if len(certificates) < chain.count(b"-----BEGIN CERTIFICATE-----"):
+            raise Refused(f"A certificate in {certfile} is cut short or damaged: copy the file again.")
         if b"PRIVATE KEY-----" not in key:
             advice = "it must be in PEM format" if keyfile else "name its file with --ssl-keyfile"
             raise Refused(f"{keyfile or certfile} holds no private key: {advice}.")
@@ -56,9 +58,6 @@ class Certificate:
             return usable[0]
         log.warning("The certificate is not made out to %s: clients must reach this host by a name that it has.", ip)
         return ip
-
-    def close(self) -> None:
-        os.close(self.descriptor)
 
     def _server_context(self, keyfile: str) -> ssl.SSLContext:
         def refuse_password() -> NoReturn:  # OpenSSL would ask at the terminal.

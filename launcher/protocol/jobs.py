@@ -11,6 +11,8 @@ from typing import Literal
 from ipc.codec import message
 from ipc.pictures import Picture
 from ipc.sampling import Sampling, Token
+from launcher.protocol.models import FIRST_MODEL
+from launcher.protocol.tenants import Tenant
 
 MAX_OPEN_JOBS = 4096  # running and waiting, over the whole cluster
 QUEUE_FULL = f"The queue is full, at {MAX_OPEN_JOBS} open choices: try again later."
@@ -31,7 +33,10 @@ class Job:
     request_id: str = ""  # `X-Request-Id`, for the log
     pictures: Sequence[Picture] = ()
     pixels: Sequence[bytes] = ()  # of each picture. They stay in the front end until a worker asks for them.
+    model: int = FIRST_MODEL  # for which it was prepared. No other may compute it.
     is_traced: bool = False  # Its front end wants each `Waypoint`.
+    priority: int = 0  # among its tenant's, lower first
+    tenant: Tenant = field(default_factory=Tenant)
 
     def for_choice(self, choice: int) -> "Job":
         return self if choice == self.sampling.choice else replace(self, sampling=replace(self.sampling, choice=choice))
@@ -103,6 +108,8 @@ class Resubmitted:
 @message
 class Accepted:
     """It comes for a request's first job, and stands for all."""
+
+    may_wait_s: float | None = None  # If it has not begun after so long, it is turned away after all.
 
 
 @message

@@ -7,6 +7,7 @@ import pytest
 from launcher.control.controller import Controller
 from launcher.protocol.control import Govern, HostLost, Scale
 from launcher.protocol.names import manager_name
+from tests.decisions import model_of
 from tests.simulation.loads import LONG_ANSWERS, LONG_PROMPTS, phase, serve
 from tests.simulation.timed import FRONT_END, Costs, Phase, TimedCluster
 
@@ -118,7 +119,7 @@ def test_the_next_controller_has_the_last_decision():
     cluster = start(**SMALL)
     cluster.offer([prompts(60)])
     last, offers = cluster.view["autoscale"]["last_decision"], [host.offer for host in cluster.state.hosts.values()]
-    task = Govern(2, cluster.now, {}, False, None, 5, b"", offers, cluster.record)
+    task = Govern(2, cluster.now, {}, model_of(cluster.config), offers, cluster.record)
     learnt = Controller(task, cluster.config, SimpleNamespace(suspect=0)).state.learnt
     assert (learnt.last_move, learnt.move_s) == (cluster.state.learnt.last_move, cluster.state.learnt.move_s)
     assert learnt.last_move.after == last["to"] and learnt.last_move.reason in cluster.moves[-1]

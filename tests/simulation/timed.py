@@ -36,6 +36,7 @@ from launcher.protocol.mail import Address
 from launcher.protocol.names import FIRST_LAUNCHER, LAUNCHER
 from launcher.settings.config import Config
 from launcher.settings.rules import resolve
+from tests.decisions import model_of
 from tests.simulation.processes import SHAPE
 
 FIRST, FRONT_END = Address("", FIRST_LAUNCHER), Address("", "frontend-0")
@@ -145,7 +146,7 @@ class TimedCluster:
             HostJoined(node, node, Inventory("cpu", [f"cpu:{n}" for n in range(size)], list(range(size)), {}, {}), role)
             for node, (size, role) in (hosts or {"": (16, None)}).items()
         ]
-        task = Govern(1, 0.0, {}, False, None, 5, b"", offers)
+        task = Govern(1, 0.0, {}, model_of(self.config), offers)
         self.controller = Controller(task, self.config, SimpleNamespace(suspect=0))
         self.state = self.controller.state
         self._tick()

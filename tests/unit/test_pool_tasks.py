@@ -29,7 +29,7 @@ class Bench:
         config = config.model_copy(update={"max_model_len": config.max_model_len or longest})
         self.decisions = Decisions(config, dict.fromkeys(nodes, HostSpec(assume_inventory("gpu", ids, 0))))
         self.state, self.effects = self.decisions.state, Effects()
-        self.tasks = PoolTasks(self.state, self.effects, b"")
+        self.tasks = PoolTasks(self.state, self.effects)
         self.tasks.note_replicas()
         self.free = {}
 
@@ -43,7 +43,7 @@ class Bench:
             (role, [Loaded(SHAPE, WORKING * MIB, "", after * MIB, before * MIB, f"gpu:{card}")])
             for role, card, before, after in workers
         ]
-        (blocks,) = {task.device_blocks for task in self.tasks.make(node, replicas).values()}
+        (blocks,) = {task.device_blocks for task in self.tasks.make(self.state.models[0], node, replicas).values()}
         return blocks
 
     def check(self, **asked):
@@ -86,7 +86,7 @@ def test_the_smallest_pools_at_the_start_set_the_length_and_a_late_host_must_hol
     bench = Bench([0], ["", "b", "c", "d"], data_parallel_size=4)
     for node, blocks, length in (("", 500, 500), ("b", 300, 300), ("c", 400, 300)):
         assert bench.blocks(("mixed", 0, 9000, blocks + WORKING + CONTEXT), node=node) == blocks
-        assert bench.state.sizing.max_model_len == length * 64
+        assert bench.state.models[0].sizing.max_model_len == length * 64
     assert "chose for host b --max-model-len 19200: one request of 32000 tokens needs 500 blocks" in repr(
         bench.effects.take()
     )

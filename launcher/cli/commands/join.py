@@ -35,6 +35,7 @@ def join(
     ssl_keyfile: Annotated[str | None, _option("PEM file of the key. Default: it is in --ssl-certfile.")] = None,
     log_dir: Annotated[str | None, _option("Folder that gets a copy of this host's log.")] = None,
     log_format: Annotated[str | None, _option("Format of the log's lines: text or json.")] = None,
+    addresses_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Offer this host's devices to a cluster. Both sides need the same PADDOCK_CLUSTER_TOKEN."""
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to move away
@@ -77,7 +78,8 @@ def join(
         open_log(config.log_dir, config.log_format)
         logging.getLogger(__name__).info("Paddock %s is starting", VERSION)
         prepare_to_spawn()
-        asyncio.new_event_loop().run_until_complete(agent.run())  # `asyncio.run` would wait for a download.
+        # Not `asyncio.run`, which would wait for a download.
+        asyncio.new_event_loop().run_until_complete(agent.run(addresses_fd))
     except Refused as error:
         leave(2, str(error))
     leave(0)

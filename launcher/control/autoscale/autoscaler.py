@@ -24,9 +24,9 @@ from launcher.settings.config import MAX_WORKERS
 
 _BUSY = 0.75  # Beyond this share of their time, a role's replicas are too few.
 _SLACK = 0.5  # Below this share they are too many, and no move to them is worth making.
-_LEAST_GAIN = 0.05  # of the cluster's capacity
+_LEAST_GAIN = 0.03  # of the cluster's capacity
 _LEAST_COST_S = 3.0  # of the whole cluster's time, however quick a move is: a leaving replica's cache is lost
-_ENOUGH_EVIDENCE = 6.0  # Over n requests, chance shows a gain of about 1/sqrt(n). This is 2.5 times that, squared.
+_ENOUGH_EVIDENCE = 4.0  # Over n requests, chance shows a gain of about 1/sqrt(n). This is twice that, squared.
 _FORGETTING_S = 15.0  # for a case that the load no longer bears out
 _SOON_S, _SOON_MOVES = 60.0, 10  # A reversal comes within this time, and that of so many moves.
 _MOST_REVERSALS = 5
@@ -114,7 +114,8 @@ class Autoscaler:
         state = self._state
         if given_up := next((unit.name for unit in state.units if unit.phase is Phase.GIVEN_UP), None):
             return f"{given_up} is given up"
-        if state.is_changing or state.changes or state.requests or state.leaving or not state.all_ready:
+        is_asked_to_change = state.changes or state.requests or state.leaving or state.is_updating
+        if is_asked_to_change or state.is_changing or not state.all_ready:
             return "a change is under way"
         return "a role has no replica" if len(state.placed) < len(state.counts) else None
 

@@ -15,6 +15,7 @@ from launcher.protocol.events import Counts
 _SAMPLE_S = 0.9  # The monitor asks once a second, and more often when someone watches.
 _MEMORY_S = 15.0  # A sample that is this old counts for 1/e of a new one.
 _RECENT_S = 4.0  # likewise, for the trend
+_LONGEST_MEMORY_S = 180.0  # for a load that has not shifted
 _FIRST_LOOK_S = 5.0
 
 
@@ -31,6 +32,7 @@ class Demand:
         self._recent: defaultdict[str, float] = defaultdict(float)  # the same, fading sooner
         self._sampled_at: float | None = None
         self._backlog = 0
+        self._steady_prefill = self._steady_s = 0.0  # its mean need since that last shifted, and for how long
 
     def take_in(self, counts: Counts) -> float:
         """Returns the length of the sample that these counts complete, or 0."""
@@ -51,7 +53,7 @@ class Demand:
         self._sampled_at = state.now
         self._counts.clear()
         if self._sums["seconds"] >= _FIRST_LOOK_S:
-            self._estimate()
+            self._estimate(seconds)
         return seconds
 
     def _sample(self) -> dict[str, float]:
@@ -80,7 +82,7 @@ class Demand:
 
     def _fill(self, replica: Replica, counts: Counter[str]) -> float:
         """How full its steps were, by the first limit that they would reach: requests, tokens or blocks."""
-        config, task, steps = self._state.config, replica.manager.task, counts["steps"]
+        config, task, steps = self._state.models[self._state.serving].config, replica.manager.task, counts["steps"]
         assert config.max_num_batched_tokens
         rows = counts["generated_tokens"] - counts["kept_draft_tokens"]
         tokens = rows + counts["computed_prompt_tokens"]
@@ -99,7 +101,7 @@ class Demand:
             if lease.state in (LeaseState.FILLING, LeaseState.RUNNING) and not lease.journal.has_output
         )
 
-    def _estimate(self) -> None:
+    def _estimate(self, seconds: float) -> None:
         sums = self._sums
         need = {role: max(sums[role], 0.0) / sums["seconds"] for role in self._state.counts}
         if "prefill" in need and sums["computed"] >= 1:  # What it was given may be far more than it could compute.
@@ -110,5 +112,15 @@ class Demand:
         self.outlook = dict(self.need)
         if "decode" in need:  # An answer's work is spread over its whole length, so a rise has further to go.
             recent = max(self._recent["decode"], 0.0) / self._recent["seconds"]
-            self.outlook["decode"] = (recent + 2 * max(recent - need["decode"], 0.0)) * crowding
+            self.outlook["decode"] = (recent + 3 * max(recent - need["decode"], 0.0)) * crowding
+            self.outlook["prefill"] = self._steady(need["prefill"], seconds) * crowding
         self.requests_per_s = (sums["jobs"] + len(self._state.queue)) / sums["seconds"]
+
+    def _steady(self, need: float, seconds: float) -> float:
+        """Prompts come in lumps. So their work is averaged for longer, until it differs by more than chance would."""
+        chance = 2.5 / math.sqrt(2 * max(self._sums["jobs"], 1.0))  # A fading sum of n is as sure as a plain one of 2n.
+        if abs(need - self._steady_prefill) > chance * self._steady_prefill:
+            self._steady_s = 0.0
+        self._steady_s = min(self._steady_s + seconds, _LONGEST_MEMORY_S)
+        self._steady_prefill += (need - self._steady_prefill) * min(seconds / self._steady_s, 1.0)
+        return self._steady_prefill

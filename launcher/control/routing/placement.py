@@ -1,20 +1,22 @@
 """Places each request on replicas until it has ended.
 
 Events only record what has happened. `advance` then takes a request's next step, from whatever state it is in: so a
-first submission, preemption, a crash, a drain and the hand-off from prefill to decode are all one path.
+first submission, giving way, a crash, a drain and the hand-off from prefill to decode are all one path.
 """
 
 import math
-from bisect import bisect_left, insort
+from collections import defaultdict
 from typing import Protocol
 
+from cache_manager.keys import chain
 from ipc.leases import Feed, Withdraw
 from launcher.control.effects import Effects
 from launcher.control.journal import Journal, Lease, LeaseState
+from launcher.control.routing.fairness import Fairness
 from launcher.control.routing.fleet import Fleet
 from launcher.control.routing.leases import Leases
 from launcher.control.state import State
-from launcher.control.units import Replica
+from launcher.control.units import Phase, Replica
 from launcher.protocol.jobs import Closed, Failure, Output
 
 
@@ -27,8 +29,9 @@ class Suspects(Protocol):
 class Placement:
     def __init__(self, state: State, effects: Effects, suspects: Suspects) -> None:
         self._state, self._effects, self.suspects = state, effects, suspects
-        self.fleet = Fleet()
-        self.leases = Leases(state, effects, self.fleet)
+        self.fleets: defaultdict[int, Fleet] = defaultdict(Fleet)  # by model
+        self.fairness = Fairness(state)
+        self.leases = Leases(state, effects, self.fleets, self.fairness)
 
     def conclude(self, journal: Journal, last: Output | Failure) -> None:
         if not (journal.ended or journal.deserted):
@@ -45,29 +48,88 @@ class Placement:
         self.suspects.suspect = 0
 
     def dispatch(self) -> None:
-        """Give free slots to queued requests. Prefill replicas are homes only when no other replica is ready."""
-        queue, max_load = self._state.queue, self._state.config.max_num_seqs - 1
-        while queue and (roles := self.fleet.ready_roles):
-            role = next((role for role in roles if role != "prefill"), "prefill")
-            if self.fleet.least_load(role) > max_load:
-                return
-            journal = queue[0]
-            self._set_queued(journal, False)
-            self._open_home(journal, self.fleet.choose(role, journal.keys, max_load))
+        """Give free slots to queued requests."""
+        state = self._state
+        while state.queue and self._has_room(state.serving):
+            self._seat(self.fairness.next_job())
+        while state.finishing and self._has_room((journal := next(iter(state.finishing))).job.model):
+            self._seat(journal)
+
+    def share_out(self) -> None:
+        """Once no slot is free, hand on those that are owed. A worker hears of the giver's end before the taker."""
+        self.dispatch()
+        while exchange := self.fairness.find_exchange(self._can_give_way):
+            home = exchange.giver.home
+            assert home
+            self.give_way(home)
+            self._open_home(exchange.taker, home.replica)
+            self.dispatch()
+
+    def give_way(self, lease: Lease) -> None:
+        """Its job is queued again, and will find the full blocks that it has if they are still cached by then."""
+        journal = lease.journal
+        if lease.blocks and not journal.releasing:
+            self._state.tally("replica", lease.replica.name)["preemptions"] += 1
+            self._state.tally("tenant", journal.request.share.name)["preemptions"] += 1
+            self.leases.trace(lease, "preempted")
+        journal.releasing = journal.gives_way = True
+        self.fairness.file(journal)
+        self.advance(journal)
+
+    def _can_give_way(self, journal: Journal) -> bool:
+        if not (home := journal.home) or journal.releasing or not home.replica.takes_requests:
+            return False
+        is_stand_in = home.replica.role == "prefill" and self._home_role(journal.job.model) != "prefill"
+        return not (is_stand_in or (journal.blocks_owed and home.blocks))
+
+    def _has_room(self, model: int) -> bool:
+        role = self._home_role(model)
+        return role is not None and self.fleets[model].least_load(role) < self._state.models[model].config.max_num_seqs
+
+    def _seat(self, journal: Journal) -> None:
+        model, role = journal.job.model, self._home_role(journal.job.model)
+        assert role
+        max_load = self._state.models[model].config.max_num_seqs - 1
+        self._open_home(journal, self.fleets[model].choose(role, journal.keys, max_load))
+
+    def _file(self, journal: Journal, *, has_home: bool) -> None:
+        """A model that takes no new request has only answers to finish, which need not be shared out."""
+        is_current = journal.job.model == self._state.serving
+        self.fairness.file(journal, queued=is_current and not has_home, seated=is_current and has_home)
+        if is_current or has_home:
+            self._state.finishing.pop(journal, None)
+        else:
+            self._state.finishing[journal] = None
+
+    def _home_role(self, model: int) -> str | None:
+        """Prefill replicas are homes only when no other replica is ready."""
+        return min(self.fleets[model].ready_roles, key=lambda role: role == "prefill", default=None)
+
+    def _note_blocks(self, journal: Journal) -> None:
+        """Of a job that has given way: it must gain one more, and is drawn to the replica that has them."""
+        size, counts = self._state.config.block_size, [lease.count for lease in journal.leases if lease.blocks]
+        if counts and not journal.ended:
+            journal.blocks_owed = max(journal.blocks_owed, max(counts) // size + 1)
+            if len(self._state.replicas) > 1:
+                parent, known = journal.keys[-1] if journal.keys else journal.root, len(journal.keys)
+                journal.keys = [*journal.keys, *chain(parent, journal.tokens, size, journal.job.pictures, known)]
+                journal.may_borrow = True
 
     def _advance(self, journal: Journal) -> None:
         for lease in journal.leases:
             if lease.state is LeaseState.RUNNING and (journal.releasing or not lease.replica.takes_requests):
                 lease.state = LeaseState.LEAVING
                 self.leases.tell_worker(lease, Withdraw(lease.id))
-                if not journal.releasing:
+                if lease.replica.phase is Phase.DRAINING and not journal.releasing:
                     self.leases.trace(lease, "asked to move")
         if journal.releasing:
             if any(lease.has_writer for lease in journal.leases):
                 return
+            if journal.gives_way:
+                self._note_blocks(journal)
             for lease in journal.leases:
                 self.leases.end(lease)
-            journal.releasing = False
+            journal.releasing = journal.gives_way = False
         if journal.ended:
             self._forget(journal)
         elif journal.id not in self._state.parked:
@@ -77,9 +139,10 @@ class Placement:
 
     def _forget(self, journal: Journal) -> None:
         state = self._state
-        self._set_queued(journal, False)
+        self.fairness.remove(journal)
         del state.journals[journal.id]
         state.parked.pop(journal.id, None)
+        state.finishing.pop(journal, None)
         if (jobs := state.front_ends.get(journal.front_end, {})).get(journal.job_id) is journal:
             del jobs[journal.job_id]
             if journal.deserted and journal.job.pictures:
@@ -95,10 +158,10 @@ class Placement:
         if home and not home.blocks and (not home.replica.takes_requests or way_back not in (None, home.replica)):
             self.leases.end(home)
             home = None
-        if not home:
-            self._set_queued(journal, way_back is None)
-            if way_back:
-                self._open_home(journal, way_back)
+        if not home and way_back:
+            self._open_home(journal, way_back)
+        else:
+            self._file(journal, has_home=bool(home))
         return home if home and home.state is LeaseState.FILLED else None
 
     def _feed_home(self, journal: Journal, home: Lease) -> bool:
@@ -126,14 +189,15 @@ class Placement:
             home.state = LeaseState.SEALED
             self._settle_home(journal)
             return
-        config, computer = self._state.config, home.replica
+        computer = home.replica
+        config, fleet = self._state.models[computer.model].config, self.fleets[computer.model]
         long_enough = len(journal.tokens) - home.count >= config.min_remote_prefill_tokens
-        has_helper = "prefill" in self.fleet.ready_roles and computer.role != "prefill"
+        has_helper = "prefill" in fleet.ready_roles and computer.role != "prefill"
         if has_helper and long_enough and not journal.has_output:
-            computer = self.fleet.choose("prefill", journal.keys, math.inf)
+            computer = fleet.choose("prefill", journal.keys, math.inf)
         may_borrow, journal.may_borrow = journal.may_borrow, False
         blocks_held = (home.count + 1) // config.block_size  # The last token is always computed.
-        if may_borrow and (lender := self.fleet.find_lender(computer, journal.keys, blocks_held)):
+        if may_borrow and (lender := fleet.find_lender(computer, journal.keys, blocks_held)):
             journal.donor = self.leases.open(journal, lender, len(journal.tokens), None, lends=True)
         elif computer is not home.replica:
             source = home.as_source(home.count) if home.count else None
@@ -141,14 +205,7 @@ class Placement:
         else:
             self.leases.place(home, journal.max_len)
 
-    def _set_queued(self, journal: Journal, queued: bool) -> None:
-        queue = self._state.queue
-        if queued and not journal.queued:
-            insort(queue, journal, key=lambda each: each.id)
-        elif journal.queued and not queued:
-            del queue[bisect_left(queue, journal.id, key=lambda each: each.id)]
-        journal.queued = queued
-
     def _open_home(self, journal: Journal, replica: Replica) -> None:
+        self._file(journal, has_home=True)
         source = journal.donor.as_source(journal.donor.count) if journal.donor else None
         journal.home = self.leases.open(journal, replica, journal.max_len, source)

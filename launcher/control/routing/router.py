@@ -19,7 +19,7 @@ from launcher.protocol.jobs import Failure, Output
 class Router:
     def __init__(self, state: State, effects: Effects, placement: Placement) -> None:
         self._state, self._effects, self._placement = state, effects, placement
-        self._fleet, self._leases = placement.fleet, placement.leases
+        self._fleets, self._leases = placement.fleets, placement.leases
 
     # Workers
 
@@ -110,22 +110,19 @@ class Router:
                 self._leases.fill(lease, message)
                 self._placement.advance(lease.journal)
             case Preempt() if lease := self._state.leases.get(message.lease):
-                lease.journal.releasing = True
-                self._state.tally("replica", lease.replica.name)["preemptions"] += 1
-                self._leases.trace(lease, "preempted")
-                self._placement.advance(lease.journal)
+                self._placement.give_way(lease)
             case KeyChanges() if replica := self._state.replicas.get(message.replica):
-                self._fleet.note_keys(replica, message.gained, message.lost)
+                self._fleets[replica.model].note_keys(replica, message.gained, message.lost)
 
     # The supervisor
 
     def remove(self, replica: Replica) -> None:
         """It takes no requests, and has no leases."""
-        self._fleet.note_keys(replica, [], replica.keys)
+        self._fleets[replica.model].note_keys(replica, [], replica.keys)
 
     def set_ready(self, replica: Replica, ready: bool) -> None:
         """A replica that is not ready gets no request, and gives up those that it has."""
-        self._fleet.set_ready(replica, ready)
+        self._fleets[replica.model].set_ready(replica, ready)
         if ready and replica.role == "prefill":
             requeue_for_newcomer(self._state)
         elif not replica.wanted:
@@ -173,8 +170,8 @@ class Router:
         """These cache managers have died, and their leases with them."""
         for replica in self._state.replicas.values():
             if replica.manager in managers:
-                self._fleet.set_ready(replica, False)
-                self._fleet.note_keys(replica, [], replica.keys)
+                self._fleets[replica.model].set_ready(replica, False)
+                self._fleets[replica.model].note_keys(replica, [], replica.keys)
                 self._interrupt(replica)
                 replica.abandoned.clear()
                 replica.orphans.clear()

@@ -9,7 +9,7 @@ from ipc.version import VERSION
 from launcher.frontend.dialects.anthropic.schema import CountTokensBody, MessagesBody
 from launcher.frontend.dialects.completions.schema import ChatBody, CompletionBody
 from launcher.frontend.dialects.responses.schema import ResponsesBody
-from launcher.frontend.dialects.schema import IGNORED, NEUTRAL, RestartBody, ScaleBody
+from launcher.frontend.dialects.schema import IGNORED, NEUTRAL, DrainBody, RestartBody, ScaleBody, UpdateBody
 from launcher.frontend.dialects.tokenizer import DetokenizeBody, TokenizeBody
 from launcher.frontend.fields import Json
 from launcher.frontend.http.openapi.replies import REPLIES, TEXT, or_null, record, ref
@@ -81,6 +81,9 @@ _ENTRIES = {
     "POST /v1/cluster/stop": _Entry("Drain and stop", _json(), _CONTROL),
     "POST /v1/cluster/restart": _Entry("Replace replicas", _json("Cluster"), _CONTROL + _BODY, RestartBody),
     "POST /v1/cluster/scale": _Entry("Change the number of replicas", _json("Cluster"), _CONTROL + _BODY, ScaleBody),
+    "POST /v1/cluster/drain": _Entry("Take devices out of use", _json("Cluster"), _CONTROL + _BODY, DrainBody),
+    "POST /v1/cluster/undrain": _Entry("Use drained devices again", _json("Cluster"), _CONTROL + _BODY, DrainBody),
+    "POST /v1/cluster/update": _Entry("Begin an update", _json("Update"), _CONTROL + _BODY, UpdateBody),
     "GET /metrics": _Entry("Metrics for Prometheus", _text("text/plain"), _USE),
     "GET /": _Entry("The dashboard", _text("text/html")),
     "GET /static/{name}": _Entry(
