@@ -14,10 +14,28 @@ _classes: dict[str, type] = {}
 
 @dataclass_transform(frozen_default=True)
 def message(cls: type[T]) -> type[T]:
-    """Make a frozen dataclass that can cross processes. Its sequences must be lists, its map keys strings."""
+    """Make a dataclass that can cross processes. Its sequences must be lists, its map keys strings.
+
+    Only the type checker holds it frozen, and all share three methods. Each process defines over a hundred of these,
+    and a frozen dataclass takes four times as long to define and to build.
+    """
     assert cls.__name__ not in _classes, f"two messages are named {cls.__name__}"
-    _classes[cls.__name__] = dataclass(frozen=True)(cls)
+    for name, method in (("__eq__", _equals), ("__hash__", _hash), ("__repr__", _describe)):
+        setattr(cls, name, method)
+    _classes[cls.__name__] = dataclass(eq=False, repr=False)(cls)
     return cls
+
+
+def _equals(one: object, other: object) -> bool:
+    return type(one) is type(other) and vars(one) == vars(other)
+
+
+def _hash(value: object) -> int:
+    return hash(tuple(vars(value).values()))
+
+
+def _describe(value: object) -> str:
+    return f"{type(value).__name__}({', '.join(f'{name}={each!r}' for name, each in vars(value).items())})"
 
 
 def _pack(value: object) -> object:

@@ -34,6 +34,7 @@ from launcher.settings.updates import with_live_settings
 
 log = logging.getLogger(__name__)
 _CONTROLLER_START_S = 30.0
+_SPARE_DELAY_S = 3.0  # The first requests and the workers' spares get the cores before a spare controller does.
 _BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
 
 
@@ -82,7 +83,7 @@ class FirstLauncher:
 
     async def supervise(self, ready: asyncio.Event) -> str | None:
         """Keep time until the cluster has drained, or has failed. Returns the cause of a failure. Raises `Refused`."""
-        clock, controller = self._clock, self._controller
+        clock, controller, calm_s = self._clock, self._controller, 0.0
         while not (failure := self._find_failure()):
             is_calm = ready.is_set() and controller.health and not controller.health.is_recovering
             elapsed_s = await clock.tick(TICK_S if is_calm and self._drain_until is None else _BRISK_TICK_S)
@@ -98,7 +99,8 @@ class FirstLauncher:
             self._monitor.tick()
             if self._host.front_ends.has_served:
                 ready.set()
-            if is_calm and self._config.spares and self._host.workers.are_serving:
+            calm_s = calm_s + elapsed_s if is_calm and self._host.workers.are_serving else 0.0
+            if self._config.spares and calm_s > _SPARE_DELAY_S:
                 controller.service.keep_spare()
         return failure
 
