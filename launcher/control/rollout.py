@@ -79,7 +79,9 @@ class Rollout:
             self._set(state=ROLLING_BACK)
             self._effects.note("rolling_back", "cluster", f"the update has failed. {self._update.error}", logging.ERROR)
         elif update.state == FETCHING and all(update.new in host.models for host in state.hosts.values()):
-            self._set(state=ROLLING, due=self._next_due())
+            # A cache manager of an update that failed may yet have the name that this one's needs.
+            if all(manager.model == update.old for manager in state.managers.values()):
+                self._set(state=ROLLING, due=self._next_due())
 
     def _step(self) -> None:
         state, update = self._state, self._update

@@ -58,6 +58,8 @@ class FrontEnd:
             await self._load(model)
         await self._server.start()
         self._beat()
+        if self._service.standing.is_draining:
+            self._await_drain()
         await self._server.close(await self._closed)
         await asyncio.sleep(0)  # The last lines of the log are posted.
         self._outbox.flush()
