@@ -11,24 +11,31 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
 
 from launcher.frontend.errors import ApiError, invalid
 from launcher.frontend.fields import Json
+from launcher.frontend.prompt.rewrites import (
+    SYSTEM_ROLES,
+    CallWriter,
+    Step,
+    calls_as_text,
+    has_images,
+    in_prose,
+    joined_parts,
+    list_rewrites,
+    text_part,
+)
 from launcher.frontend.prompt.template import ChatTemplate, TemplateFailure
 from launcher.frontend.reply.formats import PLAIN_JSON, CallFormat
 
-_SYSTEM_ROLES = ("system", "developer")
 _MARK = f"{secrets.randbelow(10**18):018}"  # Digits pass through any filter, and no client can know these.
 _MARKS = re.compile(_MARK + r"(\d{8})")
 _END_MARK = f"{_MARK}."  # of the text that the answer continues
 _SAMPLE_QUESTION: Json = {"role": "user", "content": [{"type": "text", "text": "?"}]}
 _SAMPLE_TOOL: Json = {"type": "function", "function": {"name": "f"}}
-
-_CallWriter = Callable[[list[tuple[str, object]]], str]  # from names and arguments
 
 
 def write_prompt(
@@ -50,16 +57,16 @@ def write_prompt(
     """
     dialect, form, given = _learn_dialect(template, takes_images), call_format or PLAIN_JSON, len(messages)
     variables = {"add_generation_prompt": add_generation_prompt and not continue_final_message} | variables
-    write_calls: _CallWriter = _in_prose
+    write_calls: CallWriter = in_prose
     if tools:  # The model's own spelling, so that the next turn's prompt starts with the tokens that it wrote.
         write_calls = partial(form.write, held=any(tool["function"].get("strict") for tool in tools))
     if continue_final_message:
         messages = _with_end_mark(messages)
     if tools and not _shows_tools(template, dialect):
         # The template may show calls in a form of its own, which the model would copy in place of the one it is told.
-        messages = [_calls_as_text(write_calls, [message])[0] for message in messages]
+        messages = [calls_as_text(write_calls, [message])[0] for message in messages]
         messages, tools = _with_tools_told(messages, tools, form), []
-    prompt = _fit(template, dialect, messages, tools, variables, _rewrites(write_calls), len(messages) - given)
+    prompt = _fit(template, dialect, messages, tools, variables, list_rewrites(write_calls), len(messages) - given)
     return _up_to_end_mark(prompt) if continue_final_message else prompt
 
 
@@ -69,7 +76,7 @@ def _fit(
     messages: list[Json],
     tools: list[Json],
     variables: Json,
-    untried: list["_Step"],
+    untried: list["Step"],
     added: int,
 ) -> str:
     """The first `added` messages are not the client's."""
@@ -147,9 +154,9 @@ def _with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat) 
         f"Otherwise you MUST call a tool, in this format and with no other text:\n{example}\n"
         "After the tool's message, tell the user its result in plain words."
     )
-    system = {"role": "system", "content": [_text(told)]}
-    if len(messages) > 1 and messages[0]["role"] in _SYSTEM_ROLES:
-        return [messages[0] | {"content": _joined([messages[0], system])}, *messages[1:]]
+    system = {"role": "system", "content": [text_part(told)]}
+    if len(messages) > 1 and messages[0]["role"] in SYSTEM_ROLES:
+        return [messages[0] | {"content": joined_parts([messages[0], system])}, *messages[1:]]
     return [system, *messages]
 
 
@@ -159,9 +166,9 @@ def _with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat) 
 def _with_end_mark(messages: list[Json]) -> list[Json]:
     """The space after the mark shows whether the template trims a message."""
     last = messages[-1]
-    if last.get("tool_calls") or _has_images(last["content"][-1:]):
+    if last.get("tool_calls") or has_images(last["content"][-1:]):
         raise invalid("continue_final_message", "the last message must end with text, not with a call or an image")
-    return [*messages[:-1], last | {"content": [*last["content"], _text(f"{_END_MARK} ")]}]
+    return [*messages[:-1], last | {"content": [*last["content"], text_part(f"{_END_MARK} ")]}]
 
 
 def _up_to_end_mark(prompt: str) -> str:
@@ -195,10 +202,12 @@ def _marked(messages: list[Json]) -> tuple[list[Json], list[_Place]]:
 
     def marked_message(index: int, message: Json) -> Json:
         role, calls = message["role"], message.get("tool_calls")
-        kind = "preamble" if calls else "system" if role in _SYSTEM_ROLES else role
-        parts = [_text(part["text"] + mark(index, kind)) if part.get("text") else part for part in message["content"]]
+        kind = "preamble" if calls else "system" if role in SYSTEM_ROLES else role
+        parts = [
+            text_part(part["text"] + mark(index, kind)) if part.get("text") else part for part in message["content"]
+        ]
         if role == "tool" and parts == message["content"]:  # Even a result with no words tells that the call is over.
-            parts.append(_text(mark(index, kind)))
+            parts.append(text_part(mark(index, kind)))
         marked_calls = {"tool_calls": [marked_call(index, call) for call in calls]} if calls else {}
         return message | {"content": parts} | marked_calls
 
@@ -249,10 +258,10 @@ class _Dialect:
         return written
 
     def _content(self, parts: list[Json]) -> str | list[Json]:
-        if _has_images(parts):
+        if has_images(parts):
             return parts
         text = "".join(part["text"] for part in parts)
-        return [_text(text)] if self.parts else text
+        return [text_part(text)] if self.parts else text
 
     def _call(self, call: Json) -> Json:
         function = call["function"]
@@ -273,7 +282,7 @@ def _whole(function: Json) -> Json:
 def _learn_dialect(template: ChatTemplate, takes_images: bool) -> _Dialect:
     """The plainest dialect in which the template shows a sample. With none, calls will be lost, and so rewritten."""
     calls = [{"id": name, "type": "function", "function": {"name": "f", "arguments": {}}} for name in "ab"]
-    results = [{"role": "tool", "tool_call_id": name, "content": [_text("!")]} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": [text_part("!")]} for name in "ab"]
 
     def shows(dialect: _Dialect, sample: list[Json], *, with_tool: bool = True) -> bool:
         marked, places = _marked(sample)
@@ -292,107 +301,3 @@ def _learn_dialect(template: ChatTemplate, takes_images: bool) -> _Dialect:
     dialects = (_Dialect(plain.parts, plain.whole_tools, plain.listed_tools, *each) for each in traits)
     sample = [_SAMPLE_QUESTION, {"role": "assistant", "content": [], "tool_calls": calls}, *results]
     return next((dialect for dialect in dialects if shows(dialect, sample)), plain)
-
-
-# Rewrites. Each keeps the images in their order.
-
-
-def _preambles_apart(messages: list[Json]) -> list[Json]:
-    rewritten = []
-    for message in messages:
-        if "tool_calls" in message and _has_content(message):
-            rewritten.append(_without_calls(message))
-            message = {"role": "assistant", "content": [], "tool_calls": message["tool_calls"]}
-        rewritten.append(message)
-    return rewritten
-
-
-def _in_prose(calls: list[tuple[str, object]]) -> str:
-    """For a model that has no tool to call now. It would repeat JSON where it should answer."""
-    return "\n".join(f"I called {name} with {json.dumps(arguments, ensure_ascii=False)}." for name, arguments in calls)
-
-
-def _calls_as_text(write_calls: _CallWriter, messages: list[Json]) -> list[Json]:
-    rewritten: list[Json] = []
-    follows_preamble = False
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            told = write_calls([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
-            said = [rewritten.pop(), message] if follows_preamble else [message]
-            message = _without_calls(said[0]) | {"content": _joined([*said, {"content": [_text(told)]}], "\n")}
-        rewritten.append(message)
-        follows_preamble = message["role"] == "assistant" and not calls
-    return rewritten
-
-
-def _results_as_user(messages: list[Json]) -> list[Json]:
-    return _told_by_user(messages, ("tool",), "The tool returned: ")
-
-
-def _one_system_first(messages: list[Json]) -> list[Json]:
-    def moves(message: Json) -> bool:
-        return message["role"] in _SYSTEM_ROLES and not _has_images(message["content"])
-
-    system = {"role": "system", "content": _joined(list(filter(moves, messages)))}
-    return [system] * _has_content(system) + [message for message in messages if not moves(message)]
-
-
-def _system_as_user(messages: list[Json]) -> list[Json]:
-    return _told_by_user(messages, _SYSTEM_ROLES, "")
-
-
-def _as_transcript(write_calls: _CallWriter, messages: list[Json]) -> list[Json]:
-    messages = _calls_as_text(write_calls, messages)
-    turns = [{"content": [_text(f"{each['role'].title()}: "), *each["content"]]} for each in messages]
-    return [{"role": "user", "content": _joined(turns)}]
-
-
-def _told_by_user(messages: list[Json], roles: tuple[str, ...], lead: str) -> list[Json]:
-    """Neighbouring turns of the user become one, since many templates want the roles to alternate."""
-    runs: list[list[Json]] = []
-    for message in messages:
-        if message["role"] in roles:
-            message = {"role": "user", "content": [_text(lead), *message["content"]]}
-        if runs and runs[-1][0]["role"] == message["role"] == "user":
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [run[0] | {"content": _joined(run)} for run in runs]
-
-
-@dataclass(frozen=True)
-class _Step:
-    rewrite: Callable[[list[Json]], list[Json]]
-    mends: set[str]  # the kinds of place whose loss calls for it
-
-
-def _rewrites(write_calls: _CallWriter) -> list[_Step]:
-    """From the mildest on. The last is not for a template that has refused the conversation."""
-    return [
-        _Step(_preambles_apart, {"preamble", "call"}),
-        _Step(partial(_calls_as_text, write_calls), {"preamble", "call"}),
-        _Step(_results_as_user, {"tool"}),
-        _Step(_one_system_first, {"system"}),
-        _Step(_system_as_user, {"system"}),
-        _Step(partial(_as_transcript, write_calls), {"system", "user", "assistant", "tool", "preamble", "call"}),
-    ]
-
-
-def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def _without_calls(message: Json) -> Json:
-    return {key: value for key, value in message.items() if key != "tool_calls"}
-
-
-def _has_images(parts: list[Json]) -> bool:
-    return any(part["type"] == "image" for part in parts)
-
-
-def _has_content(message: Json) -> bool:
-    return any(part != _text("") for part in message["content"])
-
-
-def _joined(messages: list[Json], separator: str = "\n\n") -> list[Json]:
-    return [part for each in filter(_has_content, messages) for part in (_text(separator), *each["content"])][1:]
