@@ -78,10 +78,14 @@ class Rollout:
         if self._update.error:
             self._set(state=ROLLING_BACK)
             self._effects.note("rolling_back", "cluster", f"the update has failed. {self._update.error}", logging.ERROR)
-        elif update.state == FETCHING and all(update.new in host.models for host in state.hosts.values()):
-            # A cache manager of an update that failed may yet have the name that this one's needs.
-            if all(manager.model == update.old for manager in state.managers.values()):
-                self._set(state=ROLLING, due=self._next_due())
+        elif update.state == FETCHING and self._may_roll():
+            self._set(state=ROLLING, due=self._next_due())
+
+    def _may_roll(self) -> bool:
+        """A cache manager of an update that failed may yet have the name that this one's needs."""
+        state, update = self._state, self._update
+        is_everywhere = all(update.new in host.models for host in state.hosts.values())
+        return is_everywhere and all(manager.model == update.old for manager in state.managers.values())
 
     def _step(self) -> None:
         state, update = self._state, self._update
