@@ -89,7 +89,7 @@ def test_a_host_that_takes_one_role_keeps_its_replicas():
 def test_a_move_that_does_not_fit_is_refused_once_with_its_cause():
     hosts = {"": (2, "decode"), "b": (2, None), "c": (1, "prefill"), "d": (1, "prefill")}
     cluster = start(hosts=hosts, prefill=4, decode=1, decode_tp=2, autoscale=True)
-    cluster.state.sizing.host_bytes[manager_name("decode", "b")] = 1 << 50
+    cluster.state.models[cluster.state.serving].sizing.host_bytes[manager_name("decode", "b")] = 1 << 50
     cluster.offer([answers(60, 1, devices=3)])
     [refusal] = [event.text for event in cluster.events if event.kind == "autoscale_refused"]
     assert "2 prefill and 2 decode would be better" in refusal and "of memory is free on b" in refusal

@@ -86,10 +86,12 @@ class Demand:
         assert config.max_num_batched_tokens
         rows = counts["generated_tokens"] - counts["kept_draft_tokens"]
         tokens = rows + counts["computed_prompt_tokens"]
+        fill = max(rows / steps / config.max_num_seqs, tokens / steps / config.max_num_batched_tokens)
         # Requests that wait for prefill have blocks here too, but they are not this role's work yet.
-        blocks = set[int]().union(*(lease.blocks for lease in replica.leases.values() if lease.has_writer))
-        shares = [rows / steps / config.max_num_seqs, tokens / steps / config.max_num_batched_tokens]
-        return min(max(*shares, len(blocks) / task.device_blocks if task else 0.0), 1.0)
+        tables = [lease.blocks for lease in replica.leases.values() if lease.has_writer]
+        if task and sum(map(len, tables)) > fill * task.device_blocks:  # Finding the shared ones is slower.
+            fill = max(fill, len(set[int]().union(*tables)) / task.device_blocks)
+        return min(fill, 1.0)
 
     def _count_backlog(self) -> int:
         """The tokens that prefill replicas have been given, and have yet to compute."""

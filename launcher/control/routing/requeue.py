@@ -11,9 +11,10 @@ def requeue_from(leaver: Replica) -> None:
         lease.journal.releasing |= lease is lease.journal.home and _awaits_prefill(lease.journal)
 
 
-def requeue_for_newcomer(state: State) -> None:
+def requeue_for_newcomer(state: State, newcomer: Replica) -> None:
     """A new prefill replica would be idle beside the others' queues. The last in each of those start again."""
-    ready = [each for each in state.replicas.values() if each.role == "prefill" and each.takes_requests]
+    peers = (each for each in state.replicas.values() if (each.role, each.model) == (newcomer.role, newcomer.model))
+    ready = [each for each in peers if each.takes_requests]
     queues = [[lease.journal for lease in each.leases.values() if not lease.journal.releasing] for each in ready]
     share = -(-sum(map(len, queues)) // len(queues))
     for queue in queues:

@@ -124,7 +124,7 @@ class Router:
         """A replica that is not ready gets no request, and gives up those that it has."""
         self._fleets[replica.model].set_ready(replica, ready)
         if ready and replica.role == "prefill":
-            requeue_for_newcomer(self._state)
+            requeue_for_newcomer(self._state, replica)
         elif not replica.wanted:
             requeue_from(replica)
         self._placement.advance_all()
