@@ -81,6 +81,10 @@ def many_choices(world, tenant):
     world.submit_choices(128, CHAT[:5], MAX_LEN - 5, tenant=tenant)
 
 
+def many_long_choices(world, tenant):
+    world.submit_choices(128, distinct(7, 37), 3, tenant=tenant)
+
+
 def many_prompts(world, tenant):
     """The last begins as the chat does."""
     for prompt in [*(distinct(index, 36) for index in range(12)), CHAT + [2] * 30]:
@@ -100,6 +104,7 @@ def many_prompts(world, tenant):
         (many_prompts, (A, B), {}),
         (many_prompts, SHARING, {"max_num_seqs": 16}),
         (many_prompts, (A, B), {"prefill": 1, "decode": 1, "num_gpu_blocks_override": 30}),
+        (many_long_choices, (Tenant(), Tenant()), {}),
         (many_choices, (Tenant(), Tenant()), {}),
         (many_choices, (Tenant(), Tenant()), {"max_num_seqs": 1}),
         (many_choices, (Tenant(), Tenant()), {"max_num_seqs": 12, "num_gpu_blocks_override": 16}),
@@ -115,14 +120,14 @@ def test_a_short_chat_waits_three_steps_more_at_most(flood, tenants, settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"enable_prefix_caching": False}, {"data_parallel_size": 3, "nodes": "bc"}])
-def test_a_request_that_gives_way_keeps_its_full_blocks(settings):
+def test_a_request_that_gives_way_computes_nothing_again(settings):
     world = Stepped(**settings)
     flood = [world.submit(distinct(index, 9), 31, tenant=A) for index in range(4 * len(world.state.replicas))]
-    world.step(14)
+    world.step(15)
     world.steps_to_answer(tenant=B)
     world.finish()
     again = [world.computed[client.id] - (MAX_LEN - 1) for client in flood]
-    assert world.seen["gave a slot to a tenant"] == 1 and sum(again) < BLOCK_SIZE
+    assert world.seen["gave a slot to a tenant"] == world.seen["kept a partly filled block"] == 1 and sum(again) == 0
 
 
 @pytest.mark.parametrize(
