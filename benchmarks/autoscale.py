@@ -4,7 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tests.simulation.loads import BETWEEN_TOKENS_S, FIRST_TOKEN_S, LONG_ANSWERS, LONG_PROMPTS, STEADY, phase, serve
 
-DEVICES, SEEDS = 16, (21, 22, 23)
+DEVICES, SEEDS = 16, (11, 12, 13)
 SHIFTS = [LONG_PROMPTS, LONG_ANSWERS]
 LOADS = {
     "phases of 300 s, 75% load": [phase(lengths, 300, 0.75) for lengths in SHIFTS * 2],

@@ -13,10 +13,10 @@ def strain(need: dict[str, float], split: Split) -> float:
     """How near its limit the cluster would be, which is 1. Every request passes through both roles.
 
     Prompts hardly wait until prefill is nearly full, whereas every stream slows as decode fills. So short of the limit,
-    decode is left more room: being half busy counts as 80% does for prefill.
+    decode is left more room: being 64% busy counts as 80% does for prefill.
     """
     decode = need["decode"] / split["decode"]
-    return max(need["prefill"] / split["prefill"], decode, math.pow(decode, 1 / 3))
+    return max(need["prefill"] / split["prefill"], decode, math.sqrt(decode))
 
 
 def count_devices(state: State, split: Split) -> int:
