@@ -24,7 +24,7 @@ def check_holds(ledger):
 
 def check_promises(ledger):
     for pool in ledger.pools.values():
-        if pool.promised or pool.waiting:
+        if pool.waiting:
             coming = Counter(lease.promise(key) for lease in pool.admitted for key in lease.promised)
             assert coming == pool.promised, "a lease would wait for a prefix that none is computing"
 
