@@ -13,6 +13,7 @@ from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase
 from launcher.protocol.control import ChangeRequest, Drain, Restart, Scale, Undrain
 from launcher.protocol.events import Answer
+from launcher.protocol.front_ends import UPDATING
 from launcher.protocol.mail import Address
 from launcher.settings.config import COUNT_SETTINGS, flag, roles
 
@@ -70,7 +71,7 @@ class Changes:
     def _make(self, request: ChangeRequest) -> list[str]:
         """Returns the replicas that must start."""
         if self._state.is_updating:
-            raise _NotNow("An update is under way: try again when it has ended.")
+            raise _NotNow(UPDATING)
         match request:
             case Restart():
                 return self._restart(request.name)

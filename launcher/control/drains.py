@@ -40,7 +40,8 @@ class Drains:
         state = self._state
         devices = [device for device, given in state.drained.items() if name in (device, given)]
         if not (devices := devices or [each for each in self._find_devices(name) if each in state.drained]):
-            raise Refused(f"{name!r} is not drained. The drained devices are: {', '.join(state.drained) or 'none'}.")
+            others = f"These devices are: {', '.join(state.drained)}" if state.drained else "No device is"
+            raise Refused(f"{name!r} is not drained. {others}.")
         state.drained = {device: given for device, given in state.drained.items() if device not in devices}
         self._effects.note("undrained", "cluster", f"{', '.join(devices)} may be used again")
         return self._lay_out_again([]) if state.missing else []

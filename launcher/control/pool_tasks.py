@@ -49,7 +49,8 @@ class PoolTasks:
             effects.log(f"chose {node and f'for host {node} '}{choice}", choice.level)
             model.sizing = replace(model.sizing, max_model_len=choice.value)
         if model.sizing.whole is None:
-            total = sum(sizes.replica_bytes(role, config) for role, _ in replicas)
+            plans = [plan for plan in self._state.plans if plan.node == node and plan.role in shapes]
+            total = sum(sizes.replica_bytes(plan.role, config) for plan in plans)
             tier = f"; {sizes.host_blocks} blocks in each host pool" if sizes.host_blocks else ""
             tier += f"; {draft_blocks(blocks, size)} blocks in each draft pool" if config.draft else ""
             text = f"{blocks} blocks of {size} tokens on each device, up to {readable(total)} in all{tier}"

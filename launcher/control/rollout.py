@@ -25,6 +25,7 @@ from launcher.protocol.models import (
     ModelSpec,
     UpdateStatus,
 )
+from launcher.settings.config import flag
 
 
 class Rollout:
@@ -39,7 +40,10 @@ class Rollout:
         given_up = [name for name, replica in state.replicas.items() if replica.phase is Phase.GIVEN_UP]
         name = str(spec.settings["model"])
         state.update = Update(name, state.serving, spec.number, FETCHING, self._next_due(), given_up)
-        self._effects.note("updating", "cluster", f"updating to {name}, with the weights {spec.weights}")
+        before = state.models[state.serving].spec.settings
+        changed = [flag(each) for each, value in spec.settings.items() if each != "model" and value != before.get(each)]
+        text = f"updating to {name}, with the weights {spec.weights}"
+        self._effects.note("updating", "cluster", f"{text}, and a new {', '.join(changed)}" if changed else text)
 
     def hear(self, node: str, fetched: ModelFetched) -> None:
         state, update = self._state, self._state.update
@@ -71,7 +75,7 @@ class Rollout:
             return
         for replica in state.replicas.values():
             if replica.model == update.new and replica.phase is Phase.GIVEN_UP and replica.name not in update.given_up:
-                state.fail_update(f"{replica.name} did not start: {replica.failure}.")
+                state.fail_update(f"{replica.name} did not start: {replica.failure}")
         if state.now > update.due:
             what = "Not every host had it" if update.state == FETCHING else "The next replica was not replaced"
             state.fail_update(f"{what} within --startup-timeout ({state.config.startup_timeout:g} s).")

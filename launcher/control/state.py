@@ -173,7 +173,7 @@ class State:
     def fail_update(self, cause: str) -> None:
         """The first cause stands."""
         if self.update and self.update.state in (FETCHING, ROLLING) and not self.update.error:
-            self.update = replace(self.update, error=cause)
+            self.update = replace(self.update, error=f"{cause.rstrip('.')}.")
 
     @property
     def leaving(self) -> set[str]:

@@ -11,6 +11,7 @@ from jinja2 import TemplateSyntaxError
 from ipc.errors import Refused
 from launcher.frontend.errors import ApiError
 from launcher.frontend.fields import validate
+from launcher.frontend.prompt.fitting import try_question
 from launcher.frontend.prompt.media.prompt import Media
 from launcher.frontend.prompt.template import ChatTemplate
 from launcher.frontend.reply.formats import CallFormat, choose_format
@@ -74,6 +75,8 @@ def load_model(texts: ModelTexts) -> ServedModel:
     templates = {name: _compile(origin, source, special_tokens) for name, (origin, source) in texts.templates.items()}
     tool_template = templates.get("tool_use", templates.get("default"))
     preprocessor = load_preprocessor(config, lambda text: vocabulary.encode(text, add_special_tokens=False).ids)
+    if texts.number != FIRST_MODEL and "default" in templates:  # The workers' probe has no chat in it.
+        _check_template(templates["default"], takes_images=preprocessor is not None)
     return ServedModel(
         name=texts.names[0],
         vocab_size=texts.vocab_size,
@@ -90,6 +93,16 @@ def load_model(texts: ModelTexts) -> ServedModel:
         system_fingerprint=texts.system_fingerprint,
         number=texts.number,
     )
+
+
+def _check_template(template: ChatTemplate, *, takes_images: bool) -> None:
+    """An update must not take chat away from a cluster's clients."""
+    if not template.takes_messages:
+        raise Refused("Its chat template never reads `messages`: give another with --chat-template.")
+    try:
+        try_question(template, takes_images=takes_images)
+    except ApiError as error:
+        raise Refused(f"Its chat template fails on a plain question. {error}") from None
 
 
 def _load_vocabulary(texts: ModelTexts) -> Vocabulary:

@@ -11,7 +11,7 @@ from launcher.frontend.journals import Journals, new_id
 from launcher.frontend.model import ServedModel
 from launcher.protocol.control import ChangeRequest
 from launcher.protocol.events import Answer, Json, Query
-from launcher.protocol.front_ends import AWAITS_HOST, Standing, StopCluster
+from launcher.protocol.front_ends import AWAITS_HOST, UPDATING, Standing, StopCluster
 from launcher.protocol.jobs import Recall
 from launcher.protocol.models import AskUpdate
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
@@ -47,7 +47,7 @@ class Service:
 
     async def change(self, request: ChangeRequest) -> None:
         """Waits for its end. The controller keeps the deadline, and the launcher one for the controller."""
-        if reason := self._why_it_cannot_change():
+        if reason := UPDATING if self.standing.is_updating else self._why_it_cannot_change():
             raise unavailable(reason)
         self._changes[request.id] = request
         try:

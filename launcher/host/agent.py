@@ -151,7 +151,7 @@ class Agent:
             return session.end
         if welcome.launcher in self._replaced:
             return Dismiss(RETRY, "the launcher there was replaced by another: stop it, and start a new one")
-        if self._member and welcome.cluster != self._member.cluster:
+        if self._member and not self._member.carry_over(welcome):
             await self._drop_member("The cluster was started again with another model or other flags.")
         if not self._member:
             # After an earlier cluster, memory that looks taken may be that cluster's weights, which are about to go.

@@ -56,7 +56,7 @@ class FirstLauncher:
         self._monitor = Monitor(
             config, lambda: self._clock.now, self._describe_hosts, self._send, lambda: self._updates.status
         )
-        self._updates = Updates(config, self._controller, self.note)
+        self._updates = Updates(config, self._controller, self.note, self._publish)
         self._offered_model = FIRST_MODEL  # to hosts that join
         self._standing = Standing(self._keys)
         self._task: Govern | None = None  # once the model is here
@@ -192,6 +192,7 @@ class FirstLauncher:
             has_served=bool(health and health.has_served),
             unready=DRAINING if is_draining else health.unready if health else STARTING,
             is_draining=is_draining,
+            is_updating=self._updates.is_under_way,
             model=health.model.number if health else FIRST_MODEL,
             max_model_len=health.max_model_len if health else None,
             workers=-(-(record.workers if record else count_workers(self._config)) // (1 + self.roster.serving_hosts)),
@@ -211,6 +212,8 @@ class FirstLauncher:
         if spec.number != self._offered_model and (model := self._host.models.local.get(spec.number)):
             self._offered_model = spec.number
             self.roster.open(with_live_settings(self._config, spec.settings), model.settings, model.texts, spec.content)
+        is_settled = spec.number == self._offered_model and not self._updates.is_under_way
+        self.roster.is_updated = is_settled and spec.number != FIRST_MODEL
 
     # Mail
 

@@ -10,7 +10,7 @@ from launcher.host.ports import Ports
 from launcher.model.versions import LocalModel
 from launcher.protocol.control import Record
 from launcher.protocol.front_ends import Standing
-from launcher.protocol.hosts import BEAT_S, Admitted, Leave, Mail, Offer, Welcome
+from launcher.protocol.hosts import BEAT_S, Admitted, Beat, Leave, Mail, Offer, Welcome
 from launcher.protocol.mail import Envelope
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Member:
     ) -> None:
         """`launcher` is this process's random id. It closes `ports` when it ends."""
         self._launcher, self._joining, self._prepared, self._ports = launcher, joining, prepared, ports
-        self.config, self.cluster = prepared.config, welcome.cluster
+        self.config, self._cluster, self._updated_to = prepared.config, welcome.cluster, b""
         self.host = Host(prepared.config, prepared.inventory, ports, self._post, self._report)
         self.host.models.add(LocalModel(prepared.settings, welcome.model))
         speculation = welcome.settings.speculation
@@ -56,6 +56,12 @@ class Member:
             record=self._record if with_record else None,
         )
 
+    def carry_over(self, welcome: Welcome) -> bool:
+        """Whether this host's processes are fit for the first launcher that has welcomed it."""
+        if self._updated_to and welcome.likeness == self._updated_to:
+            self._cluster = welcome.cluster
+        return welcome.cluster == self._cluster
+
     def obey(self, session: Session, message: object) -> None:
         match message:
             case Admitted():
@@ -65,6 +71,8 @@ class Member:
             case Mail():
                 for envelope in message.envelopes:
                     self.host.deliver(envelope)
+            case Beat():
+                self._updated_to = message.updated_to
             case Record():
                 self._record = message
             case Standing():

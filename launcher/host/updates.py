@@ -15,6 +15,7 @@ from launcher.host.controller_keeper import ControllerKeeper
 from launcher.model.files import prepare_model
 from launcher.model.versions import describe_model
 from launcher.protocol.events import Answer, Event, Json
+from launcher.protocol.front_ends import STARTING, UPDATING
 from launcher.protocol.models import CHECKING, DONE, FAILED, AskUpdate, BeginUpdate, ModelSpec, UpdateStatus
 from launcher.settings.rules import Resolved
 from launcher.settings.updates import plan_update, with_live_settings
@@ -23,8 +24,14 @@ log = logging.getLogger(__name__)
 
 
 class Updates:
-    def __init__(self, config: Resolved, controller: ControllerKeeper, note: Callable[[Event], None]) -> None:
-        self._config, self._controller, self._note = config, controller, note
+    def __init__(
+        self,
+        config: Resolved,
+        controller: ControllerKeeper,
+        note: Callable[[Event], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._config, self._controller, self._note, self._on_change = config, controller, note, on_change
         self._own: UpdateStatus | None = None  # until the controller has taken the update over
         self._pending: ModelSpec | None = None
         self._checking: asyncio.Task[None] | None = None
@@ -35,12 +42,16 @@ class Updates:
         rolled = health.update if health else None
         return self._own if self._own and not (rolled and rolled.id == self._own.id) else rolled
 
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self.status and not self.status.is_over)
+
     def hear(self, request: AskUpdate) -> Answer:
         health = self._controller.health
         if not (health and health.has_served):
-            return Answer(request.id, status=503, error="The cluster is starting.")
-        if self.status and not self.status.is_over:
-            return Answer(request.id, status=503, error="An update is under way: try again when it has ended.")
+            return Answer(request.id, status=503, error=STARTING)
+        if self.is_under_way:
+            return Answer(request.id, status=503, error=UPDATING)
         current = health.model
         try:
             settings = with_live_settings(self._config, current.settings)
@@ -49,6 +60,8 @@ class Updates:
             return Answer(request.id, status=400, error=str(error))
         self._own = UpdateStatus(secrets.randbits(48) + 1, config.model, CHECKING)
         self._checking = asyncio.create_task(self._check(self._own, config, given, current))
+        self._checking.add_done_callback(lambda _: self._on_change())
+        self._on_change()
         return Answer(request.id, vars(self._own))
 
     def tick(self) -> None:

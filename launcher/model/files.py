@@ -14,7 +14,6 @@ from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.fingerprint import fingerprint
 from ipc.messages import DraftSettings, SpeculationSettings, WorkerSettings
-from ipc.version import VERSION
 from launcher.devices.machine import free_memory
 from launcher.log.console import printable
 from launcher.model.draft_files import DraftFiles
@@ -44,13 +43,6 @@ class ModelFiles:
     def weights(self) -> str:
         """What an operator knows them by."""
         return self.commit or printable(str(self.folder))
-
-    @property
-    def system_fingerprint(self) -> str:
-        """Changes with the version, the kind of device, the weights and their bits. It shows clients no path."""
-        sizes_and_times = [] if self.commit else [marks[1:3] for marks in self.fingerprint.values()]
-        backend = json.dumps([self.settings.device, self.weights, sizes_and_times, self.settings.quantization])
-        return f"paddock-{VERSION}-{digest(backend.encode()).hex()[:8]}"
 
 
 def prepare_model(

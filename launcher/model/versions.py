@@ -7,6 +7,7 @@ from cache_manager.keys import digest
 from ipc.codec import encode
 from ipc.errors import Refused
 from ipc.messages import WorkerSettings
+from ipc.version import VERSION
 from launcher.model.files import ModelFiles, content_digest, prepare_model, worker_settings
 from launcher.model.texts import read_texts
 from launcher.protocol.front_ends import ModelTexts
@@ -29,7 +30,8 @@ def describe_model(
 ) -> tuple[ModelSpec, LocalModel]:
     """Blocks. Raises `Refused`."""
     config = files.settings
-    texts = read_texts(config, files.folder, files.config, files.vocab_size, files.system_fingerprint)
+    texts = read_texts(config, files.folder, files.config, files.vocab_size)
+    texts = replace(texts, number=number, system_fingerprint=_system_fingerprint(files, texts))
     settings = config.model_dump(include=LIVE_SETTINGS)
     if config.chat_template:  # It may name a file that only this host has.
         settings["chat_template"] = texts.templates["default"][1]
@@ -44,11 +46,11 @@ def describe_model(
         vocab_size=files.vocab_size,
         content=content_digest(files) if is_shared else b"",
         texts=texts_digest(texts),
-        system_fingerprint=files.system_fingerprint,
+        system_fingerprint=texts.system_fingerprint,
         weights=files.weights,
         quantization=files.quantization,
     )
-    return spec, LocalModel(spec.worker, replace(texts, number=number))
+    return spec, LocalModel(spec.worker, texts)
 
 
 def fetch_model(spec: ModelSpec, cluster: Config, own_copies: dict[str, str]) -> LocalModel:
@@ -80,3 +82,10 @@ def with_own_files(settings: WorkerSettings, files: ModelFiles) -> WorkerSetting
 
 def texts_digest(texts: ModelTexts) -> bytes:
     return digest(encode(replace(texts, folder="", system_fingerprint="", number=FIRST_MODEL)))
+
+
+def _system_fingerprint(files: ModelFiles, texts: ModelTexts) -> str:
+    """Changes with the version, the kind of device, the weights, their bits and the templates. It shows no path."""
+    sizes_and_times = [] if files.commit else [marks[1:3] for marks in files.fingerprint.values()]
+    backend = [files.settings.device, files.weights, sizes_and_times, files.settings.quantization, texts.templates]
+    return f"paddock-{VERSION}-{digest(encode(backend)).hex()[:8]}"

@@ -14,6 +14,7 @@ from launcher.settings.tenants_file import NamedTenant
 
 STARTING = "The cluster is starting."
 AWAITS_HOST = "The cluster is waiting for a host to join."
+UPDATING = "An update is under way: try again when it has ended."
 DRAINING = "The cluster is draining, and takes no new request."
 
 
@@ -58,6 +59,7 @@ class Standing:
     has_served: bool = False
     unready: str | None = STARTING  # why a request that arrives now gets a 503
     is_draining: bool = False
+    is_updating: bool = False
     model: int = FIRST_MODEL  # that new requests are for
     max_model_len: int | None = None  # if the pools have lowered it
     workers: int = 0  # of the cluster, for each host that serves clients

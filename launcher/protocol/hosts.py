@@ -45,6 +45,7 @@ class Welcome:
     config: Json
     settings: WorkerSettings
     model: ModelTexts
+    likeness: bytes = b""  # see `Beat`
 
 
 @message
@@ -75,6 +76,10 @@ class Admitted:
 @message
 class Beat:
     """To a joined host."""
+
+    # Once an update has ended, a digest of what runs. The host then also keeps its processes for a new first launcher
+    # whose flags describe that.
+    updated_to: bytes = b""
 
 
 @message

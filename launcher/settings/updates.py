@@ -34,7 +34,7 @@ def plan_update(
     wanted = make_config({"model": current.model} | _without_nulls(asked))
     for name in asked.keys() - LIVE_SETTINGS:
         if getattr(wanted, name, None) not in (getattr(started, name, ()), "auto"):
-            raise Refused(f"{flag(name)} cannot change while the cluster runs{_advice(name)}.")
+            raise Refused(f"{flag(name)} cannot be changed by an update{_advice(name)}.")
     given = earlier | {name: value for name, value in asked.items() if name in LIVE_SETTINGS}
     if wanted.model != current.model and "revision" not in asked:
         given["revision"] = None
@@ -54,5 +54,7 @@ def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _advice(name: str) -> str:
     if name in COUNT_SETTINGS.values():
-        return " this way: use `paddock scale`"
-    return f"{', as it names code to run' if name in _NAME_CODE else ''}: stop it, and start it with the new value"
+        return ": use `paddock scale`"
+    if name == "tenants":
+        return ": edit the file that the cluster has, and send its launcher SIGHUP"
+    return f"{', as it names code to run' if name in _NAME_CODE else ''}: start the cluster again with the new value"

@@ -115,8 +115,8 @@ def test_a_model_that_does_not_start_is_rolled_back_from_packed_weights(server, 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"runner": "os:system"}, "--runner cannot change while the cluster runs, as it names code"),
-        ({"kvcache_storage_backend": "a:B"}, "--kvcache-storage-backend cannot change"),
+        ({"runner": "os:system"}, "--runner cannot be changed by an update, as it names code"),
+        ({"kvcache_storage_backend": "a:B"}, "--kvcache-storage-backend cannot be changed"),
         ({"data_parallel_size": 3}, "use `paddock scale`"),
         ({"max_num_seqs": 10**30}, "--max-num-seqs cannot be"),
         ({"max_num_seq": 3}, "did you mean 'max_num_seqs'"),
@@ -130,6 +130,8 @@ def test_a_setting_that_cannot_change_is_refused_by_name(server, settings, cause
 def test_what_is_wrong_or_unchanged_stops_no_replica(server, folder):
     before = [each["pid"] for each in server.status()["workers"]]
     assert "no model folder" in update(server, model=str(folder / "missing"))("failed")["error"]
+    for template in ("{{ raise_exception(messages | length) }}", "{{ 'it reads nothing' }}"):
+        assert "Its chat template" in update(server, chat_template=template)("done", "failed")["error"]
     assert update(server)("done", "failed")["error"] is None
     assert [each["pid"] for each in server.status()["workers"]] == before
 
@@ -166,6 +168,7 @@ def test_with_one_replica_new_requests_wait_for_a_repointed_link(server, folder)
         waiting = in_background(server.ask, REQUESTS[1][0], **REQUESTS[1][1])
         wait_for(lambda: sum(server.status()["requests"][each] for each in ("running", "waiting")) == 2)
         until = update(server)
+        assert "update is under way" in control(server, "drain", name="cpu:2").json()["error"]["message"]
         until("rolling")
     until("done")
     assert begun.result() == old[0]

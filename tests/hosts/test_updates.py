@@ -36,9 +36,10 @@ def test_hosts_get_the_new_model_and_a_new_first_host_keeps_it(site, tmp_path):
     wait_for(lambda: not site.pids("c"), "its cache manager to end")
 
     kept = site.pids("b")
-    kill_launcher(first.process)
-    second = site.serve(a)  # Its flags name the old model.
-    second.wait_started()
-    wait_for(lambda: [each["state"] for each in second.status()["replicas"]] == ["ready"] * 2, "its own replica")
-    assert second.ask_all(REQUESTS * 2)() == new * 2
-    assert site.pids("b") == kept and second.status()["drained"] == ["cpu:0@c"] and not site.pids("c")
+    for flags in ({}, {"model": tmp_path / "next"}):  # as the cluster was started, and as it is
+        kill_launcher(first.process)
+        first = site.serve(a, **flags)
+        first.wait_started()
+        wait_for(lambda: [each["state"] for each in front.status()["replicas"]] == ["ready"] * 2, "its own replica")
+        assert first.ask_all(REQUESTS * 2)() == new * 2
+        assert site.pids("b") == kept and first.status()["drained"] == ["cpu:0@c"] and not site.pids("c")

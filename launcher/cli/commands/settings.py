@@ -26,6 +26,7 @@ def with_settings_as_flags(command: Callable[..., None], only: Container[str] | 
         shown = ("on" if field.default else "off") if is_switch(name) else field.default
         default = "" if field.default in (None, "", []) else f" Default: {shown}."
         text, is_hidden = f"{field.description}{default}", only is not None and name not in only
+        text = text if only is None else text.partition(" Default:")[0]  # There, what is left out stays as it is.
         option = typer.Option(None, names, help=text, metavar="VALUE", show_default=False, hidden=is_hidden)
         kind = bool | None if is_switch(name) else list[str] | None if name in REPEATABLE else str | None
         own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind))

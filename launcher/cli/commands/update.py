@@ -14,7 +14,7 @@ from launcher.cli.commands.control import CHANGE_TIMEOUT_S, print_snapshot
 from launcher.cli.commands.settings import ConfigFile, with_settings_as_flags
 from launcher.client.calls import ClusterError
 from launcher.log.console import printable
-from launcher.settings.config import read_config_file
+from launcher.settings.config import flag, read_config_file
 from launcher.settings.updates import LIVE_SETTINGS
 
 _LOOK_S = 0.2
@@ -23,7 +23,7 @@ _STAGES = {
     "checking": "Checking {model}, and downloading it if need be",
     "fetching": "Waiting for every host to have it",
     "rolling": "Replacing replicas: {replaced} of {replicas} serve the new model",
-    "rolling_back": "The update has failed, so the old model is coming back: {replaced} replica(s) to go",
+    "rolling_back": "The update has failed, so the old model is coming back",
 }
 Name = Annotated[str, typer.Argument(help="A device such as gpu:0 or gpu:0@HOST, a host, or a replica.")]
 
@@ -52,7 +52,9 @@ def update(
         leave(1, "The update goes on without this command: `paddock status` shows how far it is.")
     if ended["state"] == "failed":
         leave(1, f"The update failed, and the old model is still serving. {ended['error']}")
-    print(f"Updated to {printable(ended['model'])}." if ended["replicas"] else "Nothing has changed.")
+    given = ", ".join(flag(name) for name in settings if name != "model" and name in LIVE_SETTINGS)
+    done = f"Updated to {printable(ended['model'])}{given and f', with {given} as given'}."
+    print(done if ended["replicas"] else "Nothing has changed.")
 
 
 def drain(name: Name, url: Url = DEFAULT_URL) -> None:

@@ -107,7 +107,7 @@ class Stops:
 
     def _doubt_update(self, unit: Unit, cause: str) -> None:
         if (update := self._state.update) and unit.model == update.new and unit.name not in update.given_up:
-            self._state.fail_update(f"The new model did not start: {cause}.")
+            self._state.fail_update(f"The new model did not start: {cause}")
 
     def _seal(self, replica: Replica) -> None:
         self._probes.end(replica)

@@ -38,6 +38,11 @@ _SAMPLE_QUESTION: Json = {"role": "user", "content": [{"type": "text", "text": "
 _SAMPLE_TOOL: Json = {"type": "function", "function": {"name": "f"}}
 
 
+def try_question(template: ChatTemplate, *, takes_images: bool) -> None:
+    """Raises `ApiError` if the template cannot show even one question."""
+    write_prompt(template, [_SAMPLE_QUESTION], [], {}, takes_images=takes_images)
+
+
 def write_prompt(
     template: ChatTemplate,
     messages: list[Json],

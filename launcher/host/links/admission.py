@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Container
+from dataclasses import replace
 
 from cache_manager.keys import digest
 from ipc.codec import encode
@@ -26,6 +27,14 @@ def cluster_digest(config: Config, settings: WorkerSettings, texts: ModelTexts, 
     draft = settings.speculation.draft if settings.speculation else None
     flags = config.model_dump(exclude=_FIRST_HOSTS_OWN)
     return digest(encode(flags), texts_digest(texts), content, draft.content if draft else b"")
+
+
+def likeness(config: Config, settings: WorkerSettings, texts: ModelTexts, content: bytes) -> bytes:
+    """As `cluster_digest`, but the same whether flags or an update brought the model, and whatever it is called."""
+    unnamed = dict.fromkeys(("revision", "served_model_name", "chat_template"))
+    return cluster_digest(
+        config.model_copy(update=unnamed | {"model": ""}), settings, replace(texts, names=[]), content
+    )
 
 
 def check_offer(offer: Offer, config: Config, settings: WorkerSettings, content: bytes) -> None:

@@ -14,7 +14,7 @@ from ipc.version import VERSION
 from launcher.devices.inventory import Inventory
 from launcher.host.host import FLUSH_S
 from launcher.host.links.addresses import join_address, peer_settings, wildcard
-from launcher.host.links.admission import check_offer, cluster_digest, node_name
+from launcher.host.links.admission import check_offer, cluster_digest, likeness, node_name
 from launcher.host.links.gate import Gate
 from launcher.host.links.remote import RemoteHost
 from launcher.planning.plan import OWN_NODE
@@ -65,6 +65,7 @@ class Roster:
         self._joined: dict[bytes, RemoteHost] = {}  # by connection
         self._welcome: Welcome | None = None  # Hosts are put off until it is set.
         self._content = b""
+        self.is_updated = False  # The model of the flags has been replaced, and no update is under way.
         self._beat_wait_s = 0.0
 
     @property
@@ -98,14 +99,15 @@ class Roster:
         if self.gate:
             cluster = self._welcome.cluster if self._welcome else cluster_digest(config, settings, texts, content)
             flags = config.model_dump(exclude={"api_key"})
-            self._welcome, self._content = Welcome(self._own.launcher, cluster, flags, settings, texts), content
+            alike = likeness(config, settings, texts, content)
+            self._welcome, self._content = Welcome(self._own.launcher, cluster, flags, settings, texts, alike), content
 
     def tick(self, elapsed_s: float, record: Record | None) -> None:
         self._beat_wait_s -= elapsed_s
         if self._beat_wait_s <= 0:
             self._beat_wait_s = BEAT_S
             for host in self.hosts.values():
-                host.tell(Beat())
+                host.tell(Beat(self._welcome.likeness if self._welcome and self.is_updated else b""))
                 host.share_record(record)
         for host in list(self.hosts.values()):
             host.silent_s += elapsed_s
