@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ipc.libc import checked, libc
-from ipc.memory import Handle, Memfd, map_fd, map_handle
+from ipc.mapping import map_fd, map_handle
+from ipc.memory import Handle, Memfd
 
 _SEMAPHORE_BYTES = 128  # a sem_t, on cache lines of its own
 _SLOT_BYTES = 1 << 20

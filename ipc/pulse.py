@@ -1,6 +1,8 @@
 """A child's signs of life, in shared memory. The thread that does the work writes them, so they stop when it does."""
 
-from ipc.memory import Handle, Memfd, map_handle
+import mmap
+
+from ipc.memory import Handle, Memfd, opened
 
 _WORK, _WAITS, _WATCHED, _SUSPECT = range(4)
 
@@ -11,7 +13,8 @@ def create_pulse() -> Memfd:
 
 class Pulse:
     def __init__(self, handle: Handle) -> None:
-        self._words = map_handle(handle).data.cast("B").cast("Q")
+        with opened(handle) as fd:
+            self._words = memoryview(mmap.mmap(fd, 0)).cast("Q")
 
     def note_work(self) -> None:
         """A layer was computed, or an idle poll made."""

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ipc.fingerprint import fingerprint
-from ipc.memory import Handle, map_fd, opened, with_huge_pages
+from ipc.mapping import map_fd, with_huge_pages
+from ipc.memory import Handle, opened
 from ipc.messages import WorkerSettings
 
 # From linux/fcntl.h, since conda's Pythons lack these names.

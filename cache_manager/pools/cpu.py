@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from cache_manager.pools.interface import Pool, Span
 from ipc.libc import libc
-from ipc.memory import Handle, Memfd, map_fd, map_handle
+from ipc.mapping import map_fd, map_handle
+from ipc.memory import Handle, Memfd
 
 _MADV_POPULATE_WRITE = 23
 

@@ -35,7 +35,7 @@ from launcher.settings.updates import with_live_settings
 log = logging.getLogger(__name__)
 _CONTROLLER_START_S = 30.0
 _SPARE_DELAY_S = 3.0  # The first requests and the workers' spares get the cores before a spare controller does.
-_BRISK_TICK_S = 0.02  # while someone waits for a start, a recovery or a stop
+_BRISK_TICK_S = 0.02  # while someone waits for a recovery or a stop
 
 
 class FirstLauncher:
@@ -51,6 +51,7 @@ class FirstLauncher:
             deliver=self._deliver,
             hear=lambda message: self._hear(Address(OWN_NODE, CONTROLLER), message),
         )
+        self.serving = self._host.front_ends.serving
         self.roster = Roster(config, inventory, self)
         self.assembly = Assembly(config, self._clock, self.roster, self._controller)
         self._monitor = Monitor(
@@ -81,12 +82,12 @@ class FirstLauncher:
         self.roster.open(config, model.settings, model.texts, spec.content)
         self.assembly.begin()
 
-    async def supervise(self, ready: asyncio.Event) -> str | None:
+    async def supervise(self) -> str | None:
         """Keep time until the cluster has drained, or has failed. Returns the cause of a failure. Raises `Refused`."""
         clock, controller, calm_s = self._clock, self._controller, 0.0
         while not (failure := self._find_failure()):
-            is_calm = ready.is_set() and controller.health and not controller.health.is_recovering
-            elapsed_s = await clock.tick(TICK_S if is_calm and self._drain_until is None else _BRISK_TICK_S)
+            is_urgent = self._drain_until is not None or (controller.health and controller.health.is_recovering)
+            elapsed_s = await clock.tick(_BRISK_TICK_S if is_urgent else TICK_S)
             if self._drain_until is not None and (clock.now >= self._drain_until or self._is_drained()):
                 return None
             self._host.tick(elapsed_s)
@@ -97,9 +98,7 @@ class FirstLauncher:
             self._updates.tick()
             self._follow_model()
             self._monitor.tick()
-            if self._host.front_ends.has_served:
-                ready.set()
-            calm_s = calm_s + elapsed_s if is_calm and self._host.workers.are_serving else 0.0
+            calm_s = calm_s + elapsed_s if self.serving.is_set() and self._host.workers.are_serving else 0.0
             if self._config.spares and calm_s > _SPARE_DELAY_S:
                 controller.service.keep_spare()
         return failure

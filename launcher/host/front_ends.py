@@ -1,5 +1,6 @@
 """This host's front ends: how many there are, and what each must be told when it starts."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -45,7 +46,7 @@ class FrontEnds:
         self._post, self._tell, self._on_line = post, tell, on_line
         self.node = ""
         self.services: dict[str, Service] = {}
-        self.has_served = False
+        self.serving = asyncio.Event()  # It is set once one has served.
         self.failure: str | None = None  # why one ended before any had served
         self._models: dict[int, ModelTexts] = {}  # by number
         self._loaded: dict[int, set[str]] = {}  # those that have each
@@ -162,7 +163,8 @@ class FrontEnds:
             case LogLine():
                 self._on_line(replace(message, source=service.name))
             case Serving():
-                service.is_ready = self.has_served = True
+                service.is_ready = True
+                self.serving.set()
             case ModelLoaded(number, error) if error:
                 self._unfit[number] = error
             case ModelLoaded(number) if number in self._loaded:
@@ -173,5 +175,5 @@ class FrontEnds:
     def _on_end(self, service: Service, death: Death) -> None:
         self._drained.discard(service.name)
         self._tell(CONTROLLER, FrontEndGone(service.name))
-        if not (self.has_served or death.cause.startswith(("was killed", "hung"))):  # It would fail again.
+        if not (self.serving.is_set() or death.cause.startswith(("was killed", "hung"))):  # It would fail again.
             self.failure = f"Start-up failed: {service.name} {death.cause}."

@@ -90,7 +90,7 @@ class Member:
         self._report_wait_s -= elapsed_s
         if self._report_wait_s <= 0:
             self._report()
-        if self._ports and self.host.front_ends.has_served and not self._has_announced:
+        if self._ports and self.host.front_ends.serving.is_set() and not self._has_announced:
             self._has_announced = True
             log.info("serving clients at %s", self._ports.url)
 

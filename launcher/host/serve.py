@@ -54,7 +54,7 @@ async def _run(config: Resolved, owner_fd: int | None) -> None:
     if config.listen and token:
         launcher.roster.listen(config.listen, token)
     _stop_on_signals(launcher, owner_fd)
-    ready, on_ray = asyncio.Event(), RayLead(config, launcher)
+    on_ray = RayLead(config, launcher)
 
     async def start() -> None:
         stage("download", f"{config.model}, unless it is already here")
@@ -63,10 +63,10 @@ async def _run(config: Resolved, owner_fd: int | None) -> None:
             await on_ray.start(cluster_digest(resolved, model.settings, model.texts, spec.content), token)
         launcher.start(resolved, spec, model)
         gc.freeze()
-        await ready.wait()
+        await launcher.serving.wait()
         _announce(config, ports.url, owner_fd)
 
-    supervising, starting = asyncio.create_task(launcher.supervise(ready)), asyncio.create_task(start())
+    supervising, starting = asyncio.create_task(launcher.supervise()), asyncio.create_task(start())
     failure: str | None = "The launcher failed."
     try:
         await asyncio.wait([supervising, starting], return_when=asyncio.FIRST_COMPLETED)

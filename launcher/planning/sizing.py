@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ipc.errors import Refused
 from ipc.kv import KVShape
@@ -11,7 +12,9 @@ from ipc.sizes import readable
 from launcher.planning.plan import runs_draft_model
 from launcher.settings.config import Config, roles
 from launcher.settings.rules import CONTEXT_BYTES, Default, Resolved, reserved_bytes
-from worker.models.spec import DecoderSpec
+
+if TYPE_CHECKING:  # The controller starts sooner without the models' code.
+    from worker.models.spec import DecoderSpec
 
 GIB = 1 << 30
 DRAFT_POOL_TOKENS = 32768  # at most. Only a few sequences at a time have drafts.
@@ -97,7 +100,7 @@ def host_pool_blocks(config: Config, block_bytes: int) -> int:
     return config.num_cpu_blocks or int((config.swap_space or 0) * GIB) // block_bytes
 
 
-def kv_shapes(config: Config, spec: DecoderSpec) -> dict[str, list[KVShape]]:
+def kv_shapes(config: Config, spec: "DecoderSpec") -> dict[str, list[KVShape]]:
     """What the built-in runner's workers will report, by role and then rank."""
     return {role: [spec.kv_shape(rank, ranks) for rank in range(ranks)] for role, (_, ranks) in roles(config).items()}
 

@@ -208,7 +208,8 @@ def test_a_waiting_stream_gets_comments_and_a_full_queue_429(cluster):
         def open_stream(**body):
             return send(stack.enter_context(connect(cluster)), stream=True, **body).getresponse()
 
-        streams = [open_stream(**ENDLESS) for _ in range(MAX_OPEN_JOBS // ENDLESS["n"])]
+        streams = [open_stream(**ENDLESS) for _ in range(MAX_OPEN_JOBS // ENDLESS["n"] - 1)]
+        streams.append(open_stream(**ENDLESS, priority=1))  # Otherwise the others would give way to it.
         assert {stream.status for stream in streams} == {200}
         refused = post(cluster, json=ENDLESS)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")

@@ -49,11 +49,14 @@ def count_pools(server, host_pool, draft_model=False):
     return everything
 
 
-@pytest.mark.parametrize(
-    ("roles", "host_pool", "store", "ranks"),
-    list(itertools.product([["mixed"], ["decode", "prefill"]], [False, True], [False, True], [1, 2])),
-    ids=str,
-)
+def matrix():
+    """Half of it runs by default, and has every combination of any three of the four."""
+    for case in itertools.product([["mixed"], ["decode", "prefill"]], [False, True], [False, True], [1, 2]):
+        roles, host_pool, store, ranks = case
+        yield pytest.param(*case, marks=[pytest.mark.heavy] if (len(roles) + host_pool + store + ranks) % 2 else [])
+
+
+@pytest.mark.parametrize(("roles", "host_pool", "store", "ranks"), list(matrix()), ids=str)
 def test_the_matrix(request, roles, host_pool, store, ranks):
     """With one replica of each role, and then with two."""
     counts = ["data_parallel_size" if role == "mixed" else role for role in roles]

@@ -9,7 +9,8 @@ from cache_manager.keys import chain, digest
 from ipc.codec import decode, encode
 from ipc.group import SharedGroup, create_group
 from ipc.leases import Progress, Report
-from ipc.memory import Handle, Memfd, map_handle
+from ipc.mapping import map_handle
+from ipc.memory import Handle, Memfd
 from ipc.messages import ClaimRefused, Grant, PoolClaim, Pools
 from ipc.sampling import Token
 
