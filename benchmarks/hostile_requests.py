@@ -1,4 +1,4 @@
-"""The requests of hostile.py. Their sizes are the limits in docs/api.md and docs/images.md."""
+"""The requests of hostile.py. Their sizes are the limits in docs/reference/api.md and docs/reference/images.md."""
 
 import base64
 import io

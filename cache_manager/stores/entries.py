@@ -1,4 +1,4 @@
-"""The stored format: an entry is a header, a block's payload, and a checksum of both. See docs/store.md."""
+"""The stored format: an entry is a header, a block's payload, and a checksum of both. See docs/reference/store.md."""
 
 import math
 import struct

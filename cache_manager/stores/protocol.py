@@ -1,4 +1,4 @@
-"""What a backend of the attention store implements. This module is public API: see docs/store.md."""
+"""What a backend of the attention store implements. This module is public API: see docs/reference/store.md."""
 
 from dataclasses import dataclass
 from typing import Protocol

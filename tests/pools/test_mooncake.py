@@ -24,7 +24,7 @@ def private_network():
     try:
         importlib.import_module("mooncake.engine")
     except ImportError as error:
-        require(False, f'needs: pip install ".[mooncake]", and the libraries in docs/store.md ({error})')
+        require(False, f'needs: pip install ".[mooncake]", and the libraries in docs/reference/store.md ({error})')
     with loopback_only():
         yield
 

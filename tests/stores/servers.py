@@ -137,7 +137,7 @@ def mooncake_server(tmp_path):
     try:
         importlib.import_module("mooncake.store")
     except ImportError as error:
-        require(False, f'needs: pip install ".[mooncake]", and the libraries in docs/store.md ({error})')
+        require(False, f'needs: pip install ".[mooncake]", and the libraries in docs/reference/store.md ({error})')
     with loopback_only():
         yield from _serving(MooncakeMaster(tmp_path))
 

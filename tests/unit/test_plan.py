@@ -134,6 +134,6 @@ def test_a_containers_limits_count(tmp_path, files):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text().partition("## Config files")[0]
+    manual = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text().partition("## Config files")[0]
     listed = re.findall(r"^\| `--(?:\[no-\])?([a-z-]+)` \|", manual, re.MULTILINE)
     assert [name.replace("-", "_") for name in listed] == [name for name in Config.model_fields if name != "model"]
