@@ -38,7 +38,7 @@ def draw_panel(panel):
         length = max(LONGEST_BAR * figure / max(panel.figures.values()), 1)
         yield f'<text class="{kind}" y="{top + 12}">{escape(name)}</text>'
         yield f'<rect class="{kind}" x="{NAME_WIDTH}" y="{top}" width="{length:.1f}" height="16" rx="3"/>'
-        label = f"{figure:,.{int(figure < 100)}f}"
+        label = f"{figure:.1f}" if figure < 100 else f"{figure:,.0f}"
         yield f'<text class="{kind}" x="{NAME_WIDTH + length + 6:.1f}" y="{top + 12}">{label}</text>'
 
 

@@ -6,7 +6,6 @@ A peer's command must serve the model as `peer` on {port}. The flags that suit e
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import psutil
 from chart import Panel, draw_chart
@@ -22,7 +22,13 @@ from common import MODEL, Paddock, Server, cpu_name, fresh_prompt, model_folder
 from launcher.cli.bench.workloads import WORKLOADS
 
 OURS = "Paddock"
-LLAMA_LAYOUTS = [(1, 4096, ["single", "prefill", "shared"]), (32, 16384, ["batch"])]  # slots, tokens of KV, workloads
+# Flags, tokens of KV, and the workloads that they may suit. One slot finds a shared prefix in its own KV every time,
+# whereas eight decode together, so `shared` is tried both ways.
+LLAMA_LAYOUTS = [
+    ("-np 1", 4096, ["single", "prefill", "shared"]),
+    ("-np 8", 16384, ["shared"]),
+    ("-np 32", 16384, ["batch"]),
+]
 VLLM_KV_GIB = 1
 MEASURES = {
     "single": ("One stream", "output tokens/s"),
@@ -41,7 +47,6 @@ class Entry:
     name: str
     command: str  # only the flags, for Paddock
     workloads: list[str]
-    rounds: int
     kv_bytes: int = 0  # A peer's KV is anonymous memory, of a size that it was told, and all written at its start.
 
 
@@ -75,26 +80,28 @@ def measure_ceilings(folder, quantization):
 def list_entries(arguments, kv_bytes_per_token):
     chosen = arguments.workloads
     quantization = f" --quantization {arguments.quantization}" if arguments.quantization else ""
-    entries = [Entry(OURS, arguments.flags + quantization, chosen, arguments.rounds)]
+    entries = [Entry(OURS, arguments.flags + quantization, chosen)]
     for command in arguments.llama:
         for slots, tokens, suited in LLAMA_LAYOUTS:
             if workloads := [name for name in chosen if name in suited]:
-                flags, kv_bytes = f"-np {slots} -c {tokens} --cache-ram 0", tokens * kv_bytes_per_token
-                entries.append(Entry("llama.cpp", f"{command} {flags}", workloads, arguments.rounds, kv_bytes))
+                flags, kv_bytes = f"{slots} -c {tokens} --cache-ram 0", tokens * kv_bytes_per_token
+                entries.append(Entry("llama.cpp", f"{command} {flags}", workloads, kv_bytes))
     os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(VLLM_KV_GIB)
-    workloads = [name for name in chosen if name in arguments.vllm_workloads]
-    return entries + [
-        Entry("vLLM", each, workloads, arguments.vllm_rounds, VLLM_KV_GIB << 30) for each in arguments.vllm
-    ]
+    return entries + [Entry("vLLM", command, chosen, VLLM_KV_GIB << 30) for command in arguments.vllm]
 
 
-def best_medians(samples):
-    """{measure: {server: figure}}, from {(measure, entry): figures}."""
+def best_samples(samples):
+    """{measure: {server: the figures of its entry with the best median}}, from {(measure, entry): figures}."""
     results = {name: {} for name in MEASURES}
     for (name, entry), figures in samples.items():
-        median, better = statistics.median(figures), max if name in WORKLOADS else min
-        results[name][entry.name] = better(median, results[name].get(entry.name, median))
-    return {name: figures for name, figures in results.items() if OURS in figures}
+        better = max if name in WORKLOADS else min
+        results[name][entry.name] = better(figures, results[name].get(entry.name, figures), key=median)
+    return {name: servers for name, servers in results.items() if OURS in servers}
+
+
+def describe(figures, ceiling):
+    share = f", {median(figures) / ceiling:.0%}" if ceiling else ""
+    return f"{median(figures):,.1f} ({min(figures):,.1f} to {max(figures):,.1f}){share}"
 
 
 def print_table(results, ceilings):
@@ -103,30 +110,30 @@ def print_table(results, ceilings):
     print(f"\nCeilings: {ceilings['bytes_per_s'] / 1e9:.1f} GB/s; billions of operations a second: {rates}\n")
     print(f"| Measure | Ceiling | {' | '.join(servers)} | Paddock against |\n{'|---' * (len(servers) + 3)}|")
     for name, figures in results.items():
-        ceiling = ceilings.get(name)
-        cells = {
-            who: f"{value:,.1f}" + (f" ({value / ceiling:.0%})" if ceiling else "") for who, value in figures.items()
-        }
-        ratios = ", ".join(f"{who} {figures[OURS] / value:.2f}x" for who, value in figures.items() if who != OURS)
-        row = [f"`{name}`, {MEASURES[name][1]}", f"{ceiling:,.0f}" if ceiling else ""]
-        print(f"| {' | '.join([*row, *(cells.get(who, 'not run') for who in servers), ratios])} |")
+        ceiling, ours = ceilings.get(name), median(figures[OURS])
+        cells = [describe(figures[who], ceiling) if who in figures else "not run" for who in servers]
+        ratios = ", ".join(f"{who} {ours / median(figures[who]):.2f}x" for who in figures if who != OURS)
+        row = [f"`{name}`, {MEASURES[name][1]}", f"{ceiling:,.0f}" if ceiling else "", *cells, ratios]
+        print(f"| {' | '.join(row)} |")
+
+
+def list_panels(results, ceilings):
+    for name, servers in results.items():
+        medians = {who: median(figures) for who, figures in servers.items()}
+        yield Panel(*MEASURES[name], medians, name in WORKLOADS, ceilings.get(name))
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    some = {"nargs": "*", "choices": list(WORKLOADS), "metavar": "WORKLOAD"}
     parser.add_argument("--model", default=MODEL, help="hub name or folder; the peers' commands must serve the same")
     parser.add_argument("--flags", default="", help="for `paddock serve`")
     parser.add_argument("--quantization", choices=["wint8", "wint4"], help="Paddock's; the peers' is in their commands")
     parser.add_argument("--requests", type=int, help="in each workload, for a model that is slow")
     for peer in ("--llama", "--vllm"):
         parser.add_argument(peer, action="append", default=[], metavar="COMMAND", help="repeat it to try other flags")
-    parser.add_argument("--workloads", **some)
-    parser.add_argument("--vllm-workloads", **some, help="fewer, where vLLM is slow")
+    parser.add_argument("--workloads", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--vllm-rounds", type=int, default=1)
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
-    parser.set_defaults(workloads=list(WORKLOADS), vllm_workloads=list(WORKLOADS))
     return parser.parse_args()
 
 
@@ -137,8 +144,8 @@ def main():
     print(cpu_name(), flush=True)
     probes, samples, failed = [measure_ceilings(folder, quantization)], defaultdict(list), False
     entries = list_entries(arguments, probes[0]["kv_bytes_per_token"])
-    for turn in range(max(entry.rounds for entry in entries)):
-        for entry in (entry for entry in entries if turn < entry.rounds):
+    for turn in range(arguments.rounds):
+        for entry in entries:
             try:
                 for name, figure in measure(entry, folder, changes):
                     samples[name, entry].append(figure)
@@ -147,17 +154,13 @@ def main():
                 failed = True
                 print(f"{entry.name} failed: {error!r}", file=sys.stderr, flush=True)
         probes.append(measure_ceilings(folder, quantization))
-    if not (results := best_medians(samples)):
+    if not (results := best_samples(samples)):
         sys.exit("Paddock gave no figure.")
     ceilings = {name: max(probe[name] for probe in probes) for name in probes[0]}
     print_table(results, ceilings)
     if arguments.chart:
-        panels = [
-            Panel(*MEASURES[name], figures, name in WORKLOADS, ceilings.get(name)) for name, figures in results.items()
-        ]
-        arguments.chart.write_text(
-            draw_chart(panels, f"{Path(arguments.model).name}, {quantization or '16-bit'} weights · {cpu_name()}")
-        )
+        caption = f"{Path(arguments.model).name}, {quantization or '16-bit'} weights · {cpu_name()}"
+        arguments.chart.write_text(draw_chart(list(list_panels(results, ceilings)), caption))
     sys.exit(failed)
 
 
