@@ -47,6 +47,8 @@ def test_one_cluster_replaces_another_behind_nginx_with_no_failed_request(tmp_pa
         wait_for(answers, "nginx")
         statuses = [HTTP.get(front.url + path).status_code for path in ("/health", "/ping", "/v1/cluster")]
         assert statuses == [200, 200, 404]
+        for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"):
+            assert HTTP.post(front.url + path, json={}).status_code == 400  # Paddock's refusal, and not nginx's 404
         expected = old.ask(prompt(40), max_tokens=200)
         clients = [in_background(keep_asking) for _ in range(4)]
         new = stack.enter_context(Server(runner=HASH_RUNNER, port=new_port))
