@@ -1,6 +1,5 @@
 """`paddock serve --dry-run`: what a start would do, worked out with no card, no Paddle and no weights."""
 
-import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -11,14 +10,12 @@ from pydantic_core import to_jsonable_python
 from cache_manager.stores.registry import redact
 from ipc.errors import Refused
 from ipc.messages import DRAFT
-from launcher.cli.layout import plain_table
-from launcher.cli.memory_report import describe_memory, describe_unknown_memory, memory_tables
+from launcher.cli.memory_report import describe_memory, describe_unknown_memory
 from launcher.devices.cards import card_sizes
 from launcher.devices.discovery import require
 from launcher.devices.inventory import Inventory, assume_inventory, take_inventory
 from launcher.devices.machine import free_memory
 from launcher.frontend.model import load_model
-from launcher.log.console import printable
 from launcher.model.files import ModelFiles, prepare_model
 from launcher.model.texts import read_texts
 from launcher.planning.footprint import Footprint, host_room
@@ -33,8 +30,8 @@ from launcher.planning.plan import (
     worker_name,
 )
 from launcher.planning.sizing import kv_shapes, shorten_to_fit, size_pools
-from launcher.protocol.names import CONTROLLER, LAUNCHER, front_end_name, manager_name
-from launcher.settings.config import BUILT_IN_RUNNER, Config, flag, roles
+from launcher.protocol.names import front_end_name, manager_name
+from launcher.settings.config import BUILT_IN_RUNNER, Config, roles
 from launcher.settings.rules import Default, Resolved, count_front_ends, has_other_hosts
 from worker.models.schemes import FOUND_UNQUANTIZED
 from worker.models.spec import describe
@@ -57,7 +54,7 @@ def make_plan(config: Config) -> dict[str, Any]:
         blocks = config.num_gpu_blocks_override
         shortened = shorten_to_fit(files.settings, blocks) if blocks else None
     config = _with_length(files.settings, shortened)
-    hidden = {"api_key": config.api_key and "***", "kvcache_storage_url": redact(config.kvcache_storage_url)}
+    hidden = {"api_key": "***" if config.api_key else None, "kvcache_storage_url": redact(config.kvcache_storage_url)}
     managers = [
         {
             "name": manager_name(role),
@@ -88,39 +85,6 @@ def make_plan(config: Config) -> dict[str, Any]:
         "notes": notes,
         "memory": memory,
     }
-
-
-def format_plan(plan: dict[str, Any]) -> str:
-    processes = [[name, *[""] * 5] for name in (LAUNCHER, CONTROLLER, *plan["front_ends"])]
-    processes += [
-        [
-            each["name"],
-            each["role"],
-            " ".join(each["devices"]),
-            ",".join(map(str, each["cores"])),
-            each["threads"] or "",
-            " ".join(f"{name}={value}" for name, value in each["environment"].items()),
-        ]
-        for each in plan["processes"]
-    ]
-    pools = [[each["tier"], each["place"], each["owner"], " ".join(each["mapped_by"])] for each in plan["pools"]]
-    rules = [[flag(each["setting"]), _shown(each["value"]), each["reason"]] for each in plan["rules"]]
-    parts = [
-        plain_table(["SETTING", "VALUE"], [[name, _shown(value)] for name, value in plan["config"].items()]),
-        plain_table(["PROCESS", "ROLE", "DEVICES", "CORES", "THREADS", "ENVIRONMENT"], processes),
-        plain_table(["POOL", "PLACE", "OWNER", "MAPPED BY"], pools),
-        plain_table(["SET BY A RULE", "VALUE", "REASON"], rules),
-        *memory_tables(plan["memory"]),
-        printable("\n".join(plan["notes"])),
-        "\n".join(plan["memory"]["verdict"]),
-    ]
-    return "\n\n".join(filter(None, parts))
-
-
-def _shown(value: Any) -> Any:
-    """A mapping is shown as its flag takes it."""
-    is_mapping = isinstance(value, dict)
-    return json.dumps({key: each for key, each in value.items() if each is not None}) if is_mapping else value
 
 
 def _survey(config: Config) -> tuple[Inventory, dict[str, int], list[str]]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import Any
 
 from ipc.sizes import readable
-from launcher.cli.layout import plain_table
 from launcher.devices.inventory import Inventory
 from launcher.planning.footprint import Footprint, card_reserves
 from launcher.planning.plan import ReplicaPlan, worker_name
@@ -15,7 +14,7 @@ from launcher.settings.rules import Resolved
 Json = dict[str, Any]
 USUAL_CARDS_GIB = (24, 32, 48, 64, 80, 96)
 # The keys of the JSON, and their columns in the text.
-_DEVICE = {
+DEVICE_COLUMNS = {
     "device": "DEVICE",
     "workers": "WORKERS",
     "slots": "SHARES",
@@ -26,7 +25,7 @@ _DEVICE = {
     "size_bytes": "SIZE",
     "fits": "FITS",
 }
-_HOST = {
+HOST_COLUMNS = {
     "weight_bytes": "HOST'S WEIGHTS",
     "host_pool_bytes": "HOST POOLS",
     "request_kv_bytes": "KV OF A REQUEST",
@@ -38,8 +37,12 @@ _HOST = {
 
 def describe_memory(footprint: Footprint) -> Json:
     host, answers = footprint.host, [footprint.fits(memory) for memory in footprint.memories]
-    fits = False if False in answers else None if None in answers else True
-    assumes_cards = None in answers
+    assumes_cards = None in answers  # A card of unknown size gives no answer.
+    fits: bool | None = True
+    if False in answers:
+        fits = False
+    elif assumes_cards:
+        fits = None
     usual_cards = [
         {"size_bytes": size * GIB, "max_model_len": footprint.longest_on_cards_of(size * GIB)}
         for size in (USUAL_CARDS_GIB if assumes_cards else ())
@@ -70,33 +73,18 @@ def describe_unknown_memory(
         for rank, device in enumerate(plan.devices):
             workers[device].append(worker_name(plan.name, rank))
     devices = [
-        dict.fromkeys(_DEVICE)
+        dict.fromkeys(DEVICE_COLUMNS)
         | {"device": device, "workers": names, "slots": inventory.slots(device), "size_bytes": card_sizes.get(device)}
         | {"reserved_bytes": card_reserves(config, inventory.slots(device))}
         for device, names in workers.items()
     ]
     return {
         "devices": devices,
-        "host": dict.fromkeys(_HOST) | {"free_bytes": free_bytes},
+        "host": dict.fromkeys(HOST_COLUMNS) | {"free_bytes": free_bytes},
         "usual_cards": [],
         "fits": None,
         "verdict": ["Whether the plan fits is unknown: a custom runner's bytes are known only once it has loaded."],
     }
-
-
-def memory_tables(memory: Json) -> list[str]:
-    return [
-        plain_table(list(columns.values()), [[_cell(key, row[key]) for key in columns] for row in rows])
-        for columns, rows in ((_DEVICE, memory["devices"]), (_HOST, [memory["host"]]))
-    ]
-
-
-def _cell(key: str, value: Any) -> Any:
-    if key.endswith("_bytes"):
-        return readable(value) if value else None
-    if key == "fits":
-        return {True: "yes", False: "no", None: None}[value]
-    return " ".join(value) if key == "workers" else value
 
 
 def _describe_device(footprint: Footprint, device: str) -> Json:

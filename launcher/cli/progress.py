@@ -21,7 +21,8 @@ def progress_bar(total: int, done: int = 0, failures: int = 0) -> Iterator[Calla
 
         def advance(failed: bool) -> None:
             nonlocal failures
-            failures += failed
+            if failed:
+                failures += 1
             bar.update(task, advance=1, description=f"[red]{failures} failed" if failures else "")
 
         yield advance

@@ -118,9 +118,11 @@ def _autoscale(autoscale: Json) -> Iterator[tuple[str, str]]:
 
 def _children(snapshot: Json) -> list[Json]:
     """A launcher from before an upgrade has no controller and no front ends."""
-    control = [snapshot["controller"]] if "controller" in snapshot else []
-    if spare := control and control[0]["spare"]:
-        control.append(spare | {"name": "  its spare"})
+    control = []
+    if controller := snapshot.get("controller"):
+        control.append(controller)
+        if spare := controller["spare"]:
+            control.append(spare | {"name": "  its spare"})
     return [*control, *snapshot.get("front_ends", []), *snapshot["cache_managers"], *snapshot["workers"]]
 
 

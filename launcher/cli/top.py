@@ -70,7 +70,9 @@ class Screen:
             yield styled(label.ljust(LABEL_WIDTH), "dim") + bars + styled(f"  max {show(peak)}", "dim")
 
     def _banner(self) -> str | None:
-        return self._trouble and styled(f"{self._trouble} since {clock(self.snapshot['time'])}; trying again", "alarm")
+        if not self._trouble:
+            return None
+        return styled(f"{self._trouble} since {clock(self.snapshot['time'])}; trying again", "alarm")
 
 
 def watch(fetch: Callable[[str], Json]) -> None:

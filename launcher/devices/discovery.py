@@ -28,7 +28,8 @@ def discover(*, built_in_runner: bool) -> Discovery:
             return Discovery(kind, "; ".join([*reasons, f"{count} {kind.upper()} card(s) are visible"]), idle)
         except Absent as absent:
             reasons.append(str(absent))
-            idle |= isinstance(absent, Unusable)
+            if isinstance(absent, Unusable):
+                idle = True
     return Discovery("cpu", "; ".join(reasons), idle)
 
 

@@ -71,7 +71,8 @@ def assume_inventory(kind: str, device_ids: list[int] | None, workers: int) -> I
 
     A CPU device is a share of the cores. There is one for each usable core, or for each worker if those are more.
     """
-    ids = range(max(usable_cores() if kind == "cpu" else 0, workers)) if device_ids is None else device_ids
+    count = max(usable_cores(), workers) if kind == "cpu" else workers
+    ids = range(count) if device_ids is None else device_ids
     environment = {}
     if ids and (variable := VISIBLE_DEVICES.get(kind)):
         environment[variable] = os.environ.get(variable) or ",".join(map(str, range(max(ids) + 1)))

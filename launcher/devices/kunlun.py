@@ -16,16 +16,13 @@ DEVICE_FILES = Path("/dev")
 # Paddle waits 10 s before it fails an allocation, which would pass for a hang. It does not accept 0.
 ENVIRONMENT = {"FLAGS_gpu_allocator_retry_time": "1"}
 _DEADLINE_S = 30.0
-_VARIABLES = (
-    "XPULINK_VISIBLE_DEVICES",
-    VISIBLE_DEVICES["xpu"],
-    VISIBLE_DEVICES["gpu"],
-)  # The first that is set counts.
+# The first of these that is set counts.
+_VARIABLES = ("XPULINK_VISIBLE_DEVICES", VISIBLE_DEVICES["xpu"], VISIBLE_DEVICES["gpu"])
 
 
 def find_cards() -> list[Found]:
     """The cards that the runtime's variables leave, in their order."""
-    count = sum(bool(re.fullmatch("xpu[0-9]+", path.name)) for path in DEVICE_FILES.glob("xpu*"))
+    count = sum(1 for path in DEVICE_FILES.glob("xpu*") if re.fullmatch("xpu[0-9]+", path.name))
     if not count:
         raise Absent(f"there is no {DEVICE_FILES}/xpu0")
     given = [name for name in _VARIABLES if name in os.environ]
@@ -54,7 +51,7 @@ def stop_meter() -> None:
 
 
 def show_only(identities: list[str]) -> None:
-    """To this process's children. A variable that counts for more than ours must agree with it."""
+    """Let this process's children see only these cards. Each variable that is set gets the same list."""
     for name in _VARIABLES:
         if name == VISIBLE_DEVICES["xpu"] or name in os.environ:
             os.environ[name] = ",".join(identities)

@@ -55,7 +55,8 @@ def read_cards(identities: list[str]) -> list[tuple[str, int | None, int | None,
         handle = _optional(nvml.nvmlDeviceGetHandleByUUID, identity)
         queries = (nvml.nvmlDeviceGetName, nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlDeviceGetUtilizationRates)
         name, memory, rates = (None if handle is None else _optional(query, handle) for query in queries)
-        readings.append((name or "", memory and memory.used, memory and memory.total, rates and rates.gpu))
+        used, total = (memory.used, memory.total) if memory else (None, None)
+        readings.append((name or "", used, total, rates.gpu if rates else None))
     return readings
 
 

@@ -1,9 +1,10 @@
-"""The one table of what depends on the device or the model, and the checks of settings that cannot go together.
+"""The one table of what depends on the device or the model, and how it fills in the settings that were left open.
 
 A default never overrides what the user asked for: the launcher obeys, or refuses and says why.
 """
 
 import logging
+import math
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Any
@@ -14,6 +15,7 @@ from ipc.errors import Refused
 from ipc.messages import DraftSettings
 from launcher.devices.discovery import discover
 from launcher.settings.config import BUILT_IN_RUNNER, Config, flag, roles
+from launcher.settings.contradictions import refuse_contradictions
 from launcher.settings.speculation import read_speculative_config
 
 MIB = 1 << 20
@@ -60,8 +62,9 @@ RULES = [
     Rule(CPU + GPU + XPU, "enable_prefix_caching", True, "nothing speaks against it for this model on this device"),
 ]
 
-# A front end's core streams about 15,000 tokens a second, and a card makes about 6,000.
-_WORKERS_PER_FRONT_END = {"cpu": 16, "gpu": 2, "xpu": 2}
+# A front end's core streams about 15,000 tokens a second. A card is assumed to make about 6,000: none was measured.
+WORKERS_PER_FRONT_END = {"cpu": 16, "gpu": 2, "xpu": 2}
+THREADS_PER_FRONT_END = 4  # of the host's, so that most are left for its workers
 
 # What a card must still hold once its pool is sized. These are allowances, not measurements.
 CONTEXT_BYTES = 640 * MIB  # for each process that uses the card
@@ -85,6 +88,8 @@ class Default:
 
 
 class Resolved(Config):
+    """Settings with their defaults filled in. `choices` says which those were, and why."""
+
     choices: list[Default] = Field([], exclude=True)
     may_shorten: bool = Field(False, exclude=True)  # whether --max-model-len was left open, to fit the pools
     draft: DraftSettings | None = Field(None, exclude=True)  # once the draft model has been found
@@ -95,7 +100,7 @@ class Resolved(Config):
 
 def resolve(config: Config) -> Resolved:
     """Choose the device and fill in what depends on it alone. Refuse settings that contradict each other."""
-    _refuse_contradictions(config)
+    refuse_contradictions(config, has_other_hosts=has_other_hosts(config))
     require_tracing(config)
     update: dict[str, Any] = {"served_model_name": config.model_names}
     if config.prefill:
@@ -126,14 +131,17 @@ def reserved_bytes(config: Config, workers: int = 1) -> int:
         return 0
     has_collectives = any(ranks > 1 for _, ranks in roles(config).values())
     for_managers = len(roles(config)) * CONTEXT_BYTES  # Each role's cache manager maps every card's pool.
-    for_graphs = bool(config.use_cudagraph) * (2 if config.draft_model else 1) * _GRAPHS_BYTES
-    return for_managers + workers * (has_collectives * _COLLECTIVES_BYTES + for_graphs)
+    for_collectives = _COLLECTIVES_BYTES if has_collectives else 0
+    models = 2 if config.draft_model else 1
+    for_graphs = models * _GRAPHS_BYTES if config.use_cudagraph else 0
+    return for_managers + workers * (for_collectives + for_graphs)
 
 
 def count_front_ends(config: Config, workers: int, threads: int) -> int:
-    """For a host with so many threads that serves the clients of so many workers. It keeps most cores for workers."""
-    wanted = -(-workers // _WORKERS_PER_FRONT_END[config.device])
-    return config.api_server_count or max(min(wanted, threads // 4), 1)
+    """For a host that has `threads`, in a cluster that has `workers`."""
+    wanted = math.ceil(workers / WORKERS_PER_FRONT_END[config.device])
+    affordable = threads // THREADS_PER_FRONT_END
+    return config.api_server_count or max(min(wanted, affordable), 1)
 
 
 def _choose(config: Config, choices: list[Default]) -> Resolved:
@@ -155,35 +163,8 @@ def _apply(config: Resolved, rules: list[Rule]) -> Resolved:
     return config
 
 
-def _refuse_contradictions(config: Config) -> None:
-    if config.prefill or config.decode or config.prefill_tp or config.decode_tp:
-        if not (config.prefill and config.decode):
-            raise Refused("Split roles need both --prefill and --decode: give each a number of replicas.")
-        if config.data_parallel_size:
-            raise Refused("--data-parallel-size is for the mixed role: drop it, or drop --prefill and --decode.")
-    if config.nnodes > 1 and not has_other_hosts(config):
-        raise Refused(f"--nnodes {config.nnodes} waits for other hosts: add --listen HOST:PORT, where they can join.")
-    if config.device_ids == [] and not has_other_hosts(config):
-        raise Refused("--device-ids none leaves all work to other hosts: add --listen or --ray-address.")
-    if config.ray_http_port and not config.ray_address:
-        raise Refused("--ray-http-port is for hosts that Ray places: add --ray-address, or give `paddock join` --port.")
-    if config.ray_http_port and config.ray_http_port in (config.port, config.metrics_port):
-        raise Refused("--ray-http-port needs a port of its own, since Ray may place a host on this node: change it.")
-    if config.swap_space is not None and config.num_cpu_blocks is not None:
-        raise Refused("--swap-space and --num-cpu-blocks both size the host pool: give one of them.")
-    if config.kvcache_storage_url and not config.kvcache_storage_backend:
-        raise Refused("--kvcache-storage-url needs --kvcache-storage-backend, such as file or redis.")
-    if config.kvcache_storage_backend and config.enable_prefix_caching is False:
-        raise Refused("A store is a tier of the prefix cache: drop --no-enable-prefix-caching, or drop the store.")
-    if config.quantization and config.runner != BUILT_IN_RUNNER:
-        raise Refused("--quantization is done by the built-in runner: drop it, or drop --runner.")
-    module, _, name = config.runner.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
-        raise Refused(f"{flag('runner')} cannot be {config.runner!r}: write it as module:Class.")
-
-
 def require_tracing(config: Config) -> None:
-    """For a host that serves clients."""
+    """Refuse --otlp-traces-endpoint if this host lacks the exporter. Only a host that serves clients needs it."""
     if config.otlp_traces_endpoint and not any(distributions(name="opentelemetry-exporter-otlp-proto-http")):
         raise Refused("--otlp-traces-endpoint needs OpenTelemetry on this host: install Paddock with its `otlp` extra.")
 

@@ -13,7 +13,7 @@ LIVE_SETTINGS = {
     *("gpu_memory_utilization", "num_gpu_blocks_override", "enable_prefix_caching", "swap_space", "num_cpu_blocks"),
     "min_remote_prefill_tokens",
 }
-_NAME_CODE = ("runner", "kvcache_storage_backend")
+_SETTINGS_THAT_NAME_CODE = ("runner", "kvcache_storage_backend")
 
 
 def with_live_settings(config: AnyConfig, settings: dict[str, Any]) -> AnyConfig:
@@ -24,8 +24,9 @@ def with_live_settings(config: AnyConfig, settings: dict[str, Any]) -> AnyConfig
 def plan_update(
     started: Resolved, earlier: dict[str, Any], current: Config, asked: dict[str, Any]
 ) -> tuple[Resolved, dict[str, Any]]:
-    """The new settings, and all that updates have now given. `earlier` is what the last ones gave. Raises `Refused`.
+    """Returns the new settings, and what all updates have set, this one included. Raises `Refused`.
 
+    `started` has the settings of the start, `earlier` what the updates since have set, and `asked` what this one sets.
     What was left open at the start is chosen again, since it may depend on the model.
     """
     flags = {name: getattr(started, name) for name in Config.model_fields}
@@ -33,7 +34,7 @@ def plan_update(
     asked = {name: None if _asks_for_default(name, value) else value for name, value in asked.items()}
     wanted = make_config({"model": current.model} | _without_nulls(asked))
     for name in asked.keys() - LIVE_SETTINGS:
-        if getattr(wanted, name, None) not in (getattr(started, name, ()), "auto"):
+        if not _is_as_started(name, wanted, started):
             raise Refused(f"{flag(name)} cannot be changed by an update{_advice(name)}.")
     given = earlier | {name: value for name, value in asked.items() if name in LIVE_SETTINGS}
     if wanted.model != current.model and "revision" not in asked:
@@ -42,6 +43,11 @@ def plan_update(
     names = wanted.served_model_name or ([wanted.model] if is_named_by_model else [])
     given["served_model_name"] = list(dict.fromkeys([*names, *current.model_names]))  # The old names stay, as aliases.
     return resolve(make_config(_without_nulls(flags | given))), given
+
+
+def _is_as_started(name: str, wanted: Config, started: Config) -> bool:
+    """An update may repeat a setting that it cannot change, as the cluster's own config file does."""
+    return name in Config.model_fields and getattr(wanted, name) in (getattr(started, name), "auto")
 
 
 def _asks_for_default(name: str, value: object) -> bool:
@@ -57,4 +63,5 @@ def _advice(name: str) -> str:
         return ": use `paddock scale`"
     if name == "tenants":
         return ": edit the file that the cluster has, and send its launcher SIGHUP"
-    return f"{', as it names code to run' if name in _NAME_CODE else ''}: start the cluster again with the new value"
+    reason = ", as it names code to run" if name in _SETTINGS_THAT_NAME_CODE else ""
+    return f"{reason}: start the cluster again with the new value"

@@ -3,7 +3,8 @@
 import pytest
 
 from ipc.errors import Refused
-from launcher.settings.config import make_config, read_config_file
+from launcher.settings.config import make_config
+from launcher.settings.config_file import read_config_file
 from launcher.settings.speculation import read_speculative_config
 
 

@@ -12,7 +12,8 @@ from launcher.devices.inventory import Inventory
 from launcher.devices.machine import allowed_cores, free_memory, usable_cores
 from launcher.planning.plan import HostSpec, lay_out
 from launcher.planning.sizing import size_pools
-from launcher.settings.config import Config, make_config, read_config_file
+from launcher.settings.config import Config, make_config
+from launcher.settings.config_file import read_config_file
 from launcher.settings.rules import resolve
 
 MIB = 1 << 20

@@ -12,7 +12,8 @@ from launcher.cli.batch.sender import LOOK_TIMEOUT_S, Sender
 from launcher.cli.endpoint import RequestFailed
 from launcher.cli.progress import progress_bar
 
-_FIRST_OPEN, _MOST_OPEN = 128, 4096  # A cluster holds no more than the second.
+_FIRST_OPEN = 128
+_MOST_OPEN = 4096  # A cluster holds no more jobs than this.
 _MOST_OPEN_CHARACTERS = 64 << 20  # Lines with images are large.
 _LOOK_S = 1.0
 

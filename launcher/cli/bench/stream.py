@@ -70,7 +70,10 @@ class Stream:
             delta, is_last = choice.get("delta") or {}, bool(choice.get("finish_reason"))
             has_content = choice.get("text") or any(value for name, value in delta.items() if name != "role")
             # A token can be part of a character, with no text yet. But a chunk that only opens or closes is no token.
-            if has_content or (not self.arrivals if is_last else not delta.get("role")):
+            only_opens = not is_last and bool(delta.get("role"))
+            only_closes = is_last and bool(self.arrivals)
+            if has_content or not (only_opens or only_closes):
                 self.arrivals.append(time.perf_counter())
             self.tokens += choice.get("token_ids") or ()
-            self.is_whole |= is_last
+            if is_last:
+                self.is_whole = True

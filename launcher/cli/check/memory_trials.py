@@ -1,4 +1,4 @@
-"""The probes of shared memory. None needs Paddle, but for an XPU's pool."""
+"""The probes of shared memory. Only those of an XPU's pool need Paddle."""
 
 import sys
 import time
@@ -40,7 +40,7 @@ def _reduce(handle: Handle, rank: int) -> float:
         values, began = ramp * (rank + 1) + turn, time.perf_counter()
         group.all_reduce(values)
         times.append(time.perf_counter() - began)
-        if not rank and not np.array_equal(values, 3 * ramp + 2 * turn):
+        if rank == 0 and not np.array_equal(values, 3 * ramp + 2 * turn):
             raise ArithmeticError(f"sum {turn} is wrong")
     return float(np.median(times))
 

@@ -46,7 +46,7 @@ async def _compare(cluster: Cluster, endpoint: Endpoint) -> tuple[float, Stream,
 
 
 def _has_spares(status: dict[str, Any]) -> bool:
-    ready = sum(spare["state"] == "ready" for spare in status["spares"])
+    ready = sum(1 for spare in status["spares"] if spare["state"] == "ready")
     return bool(status["state"] == "ready" and ready >= len(status["workers"]))
 
 

@@ -70,8 +70,6 @@ def run_batch(
                 endpoint = Endpoint(url or DEFAULT_URL, key)
                 endpoint.prepare()
                 asyncio.run(Batch(output, Sender(endpoint, request_timeout, retry_timeout), concurrency).run())
-    except Refused as error:
-        leave(2, str(error))
     except BatchStopped as stop:
         leave(1, f"{stop} {_how_to_go_on(output)}")
     except KeyboardInterrupt:

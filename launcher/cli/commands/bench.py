@@ -9,7 +9,7 @@ import typer
 
 from ipc.errors import Refused
 from launcher.cli.bench.workloads import WORKLOADS, Workload
-from launcher.cli.commands.common import DEFAULT_URL, Json, check_positive, leave
+from launcher.cli.commands.common import DEFAULT_URL, JsonFlag, check_positive, leave
 from launcher.log.console import printable
 
 _MOST_OPEN = 10_000
@@ -34,7 +34,7 @@ def bench(
     body: Annotated[str, typer.Option(help="A JSON object of fields for each request; null drops one.")] = "{}",
     seed: Annotated[int | None, typer.Option(help="Repeat a run's prompts. Default: fresh ones.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds that a request may take.")] = 600,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure a cluster, or any OpenAI-compatible server. PADDOCK_API_KEY holds its key, if it needs one."""
     import asyncio
@@ -43,21 +43,18 @@ def bench(
     from launcher.cli.bench.session import measure
     from launcher.cli.endpoint import Endpoint
 
-    try:
-        check_positive(rate=rate, timeout=timeout)
-        load = _change_workload(
-            workload,
-            concurrency=concurrency or (_MOST_OPEN if rate else None),
-            rate=rate,
-            requests=requests,
-            prompt_tokens=prompt_tokens,
-            shared_tokens=shared_tokens,
-            output_tokens=output_tokens,
-        )
-        fields = _read_fields(body) | ({"model": model} if model else {})
-        endpoint = Endpoint(url, os.environ.get("PADDOCK_API_KEY", "").strip(), timeout)
-    except Refused as error:
-        leave(2, str(error))
+    check_positive(rate=rate, timeout=timeout)
+    load = _change_workload(
+        workload,
+        concurrency=concurrency or (_MOST_OPEN if rate else None),
+        rate=rate,
+        requests=requests,
+        prompt_tokens=prompt_tokens,
+        shared_tokens=shared_tokens,
+        output_tokens=output_tokens,
+    )
+    fields = _read_fields(body) | ({"model": model} if model else {})
+    endpoint = Endpoint(url, os.environ.get("PADDOCK_API_KEY", "").strip(), timeout)
     summary = asyncio.run(measure(endpoint, load, fields, chat, seed))
     print(json.dumps(summary, indent=2) if as_json else printable(format_summary(summary)))
     leave(1 if summary["failed"] else 0)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ipc.errors import Refused
-from launcher.cli.commands.common import Json, leave
+from launcher.cli.commands.common import JsonFlag, leave
 from launcher.settings.config import make_config
 
 
@@ -25,7 +25,7 @@ def check(
     device_ids: Annotated[str | None, _option("Devices to test, such as 0,1. Default: all.")] = None,
     tensor_parallel_size: Annotated[str | None, _option("Workers that share MODEL. Default: 1.")] = None,
     max_model_len: Annotated[str | None, _option("For a MODEL whose whole context does not fit.")] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Test this machine, and print a table for a bug report. The exit status is 1 if a check fails."""
     from launcher.cli.check.findings import format_findings
@@ -38,12 +38,9 @@ def check(
         "max_model_len": max_model_len,
     }
     settings = {name: value for name, value in given.items() if value is not None}
-    try:
-        config = make_config(settings | {"model": "none" if model is None else model})
-        if config.device_ids == []:
-            raise Refused("--device-ids none leaves nothing to check: name some devices, or drop it.")
-    except Refused as error:
-        leave(2, str(error))
+    config = make_config(settings | {"model": "none" if model is None else model})
+    if config.device_ids == []:
+        raise Refused("--device-ids none leaves nothing to check: name some devices, or drop it.")
     logging.disable(logging.WARNING)  # The table holds what discovery would warn of.
     if sys.stderr.isatty():
         print(f"Checking, for under a minute{', and then serving the model' if model else ''}.", file=sys.stderr)

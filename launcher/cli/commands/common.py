@@ -15,7 +15,7 @@ from launcher.log.console import printable
 from launcher.log.output import drain
 
 Url = Annotated[str, typer.Option(help="The cluster's address.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DEFAULT_URL = "http://127.0.0.1:8000"
 READ_TIMEOUT_S = 10.0
 

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, Json, Url, call_cluster, leave
+from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, JsonFlag, Url, call_cluster, leave
 from launcher.client.calls import ClusterError
 from launcher.log.console import printable
 
 Count = Annotated[int | None, typer.Option(help="The new number of replicas.")]
-CHANGE_TIMEOUT_S = 3600.0  # The launcher keeps the closer deadlines.
+CHANGE_TIMEOUT_S = 3600.0  # a last resort: the cluster has shorter deadlines of its own for each change
 
 
-def status(url: Url = DEFAULT_URL, as_json: Json = False) -> None:
+def status(url: Url = DEFAULT_URL, as_json: JsonFlag = False) -> None:
     """Show a cluster's processes, load, cache and latest events. The exit status is 0 only if it is ready."""
     snapshot = call_cluster(url, "", None, READ_TIMEOUT_S)
     print_snapshot(snapshot, as_json)

@@ -66,20 +66,17 @@ def join(
     }
     given = {setting: value for setting, value in flags.items() if value is not None}
     role = splitwise_role.lower() if splitwise_role else None
-    try:
-        if role not in (None, *COUNT_SETTINGS):
-            raise Refused(f"--splitwise-role cannot be {splitwise_role!r}: it is mixed, prefill or decode.")
-        if port is None and (unused := next((name for name in _FOR_CLIENTS if name in given), None)):
-            raise Refused(f"{flag(unused)} is for a host that serves clients: add --port, or drop it.")
-        config = make_config({"model": "the launcher's"} | given)
-        own_settings = config.model_dump(include=set(given))
-        agent = Agent(Joining(launcher, name or socket.gethostname(), role, own_settings, draft_model or None), config)
-        set_title(f"agent of {launcher}")
-        open_log(config.log_dir, config.log_format)
-        logging.getLogger(__name__).info("Paddock %s is starting", VERSION)
-        prepare_to_spawn()
-        # Not `asyncio.run`, which would wait for a download.
-        asyncio.new_event_loop().run_until_complete(agent.run(addresses_fd))
-    except Refused as error:
-        leave(2, str(error))
+    if role not in (None, *COUNT_SETTINGS):
+        raise Refused(f"--splitwise-role cannot be {splitwise_role!r}: it is mixed, prefill or decode.")
+    if port is None and (unused := next((name for name in _FOR_CLIENTS if name in given), None)):
+        raise Refused(f"{flag(unused)} is for a host that serves clients: add --port, or drop it.")
+    config = make_config({"model": "the launcher's"} | given)
+    own_settings = config.model_dump(include=set(given))
+    agent = Agent(Joining(launcher, name or socket.gethostname(), role, own_settings, draft_model or None), config)
+    set_title(f"agent of {launcher}")
+    open_log(config.log_dir, config.log_format)
+    logging.getLogger(__name__).info("Paddock %s is starting", VERSION)
+    prepare_to_spawn()
+    # Not `asyncio.run`, which would wait for a download.
+    asyncio.new_event_loop().run_until_complete(agent.run(addresses_fd))
     leave(0)

@@ -11,7 +11,7 @@ import typer
 from setproctitle import setproctitle
 
 from ipc.errors import Refused
-from launcher.cli.commands.common import Json, leave
+from launcher.cli.commands.common import JsonFlag, leave
 from launcher.cli.commands.settings import ConfigFile, gather_config, with_settings_as_flags
 from launcher.settings.config import BUILT_IN_RUNNER
 
@@ -21,7 +21,7 @@ def serve(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub name or a folder.")] = None,
     config: ConfigFile = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")] = False,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     owner_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
     **flags: Any,
 ) -> None:
@@ -47,7 +47,8 @@ def serve(
             check_store(resolved.kvcache_storage_backend, resolved.kvcache_storage_url)
         read_tenants(resolved.tenants)
         if dry_run:
-            from launcher.cli.dry_run import format_plan, make_plan
+            from launcher.cli.dry_run import make_plan
+            from launcher.cli.plan_text import format_plan
             from launcher.host.certificate import read_certificate
 
             read_certificate(resolved)

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.settings.config import REPEATABLE, Config, flag, is_switch, make_config, read_config_file
+from launcher.settings.config import REPEATABLE, Config, flag, is_switch, make_config
+from launcher.settings.config_file import read_config_file
 
 ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file of these settings. Flags win over it.")]
 

@@ -14,11 +14,12 @@ from launcher.cli.commands.control import CHANGE_TIMEOUT_S, print_snapshot
 from launcher.cli.commands.settings import ConfigFile, with_settings_as_flags
 from launcher.client.calls import ClusterError
 from launcher.log.console import printable
-from launcher.settings.config import flag, read_config_file
+from launcher.settings.config import flag
+from launcher.settings.config_file import read_config_file
 from launcher.settings.updates import LIVE_SETTINGS
 
 _LOOK_S = 0.2
-_PATIENCE_S = 60.0  # for a cluster that does not answer. It keeps the update's own deadlines.
+_PATIENCE_S = 60.0  # for a cluster that does not answer. The update's own deadlines are kept by the cluster.
 _STAGES = {
     "checking": "Checking {model}, and downloading it if need be",
     "fetching": "Waiting for every host to have it",
@@ -53,8 +54,8 @@ def update(
     if ended["state"] == "failed":
         leave(1, f"The update failed, and the old model is still serving. {ended['error']}")
     given = ", ".join(flag(name) for name in settings if name != "model" and name in LIVE_SETTINGS)
-    done = f"Updated to {printable(ended['model'])}{given and f', with {given} as given'}."
-    print(done if ended["replicas"] else "Nothing has changed.")
+    with_flags = f", with {given} as given" if given else ""
+    print(f"Updated to {printable(ended['model'])}{with_flags}." if ended["replicas"] else "Nothing has changed.")
 
 
 def drain(name: Name, url: Url = DEFAULT_URL) -> None:

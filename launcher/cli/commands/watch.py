@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 import typer
 
-from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, Json, Url, call_cluster, leave
+from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, JsonFlag, Url, call_cluster, leave
 from launcher.log.console import format_line
 from launcher.log.logbook import MAX_LINES_PER_READ
 
@@ -36,7 +36,7 @@ def logs(
         int, typer.Option("--lines", "-n", min=0, max=MAX_LINES_PER_READ, help="How many of the newest lines.")
     ] = 1000,
     url: Url = DEFAULT_URL,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Print a cluster's log, with what its dead processes printed."""
     for number in (signal.SIGPIPE, signal.SIGINT):  # It ends as quietly as `tail` does.

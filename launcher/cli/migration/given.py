@@ -9,7 +9,8 @@ from typing import Any
 
 from launcher.cli.commands.hints import looks_like_model
 from launcher.cli.migration.peers import SHORT_FLAGS, SWITCH
-from launcher.settings.config import REPEATABLE, SECRETS, Config, is_switch, parse_config_file
+from launcher.settings.config import REPEATABLE, SECRETS, Config, is_switch
+from launcher.settings.config_file import parse_config_file
 
 _FLAG = re.compile(r"(--?)(O(?=\d)|[A-Za-z][\w-]*)(?:\.([\w.-]+))?(.*)", re.DOTALL)
 
@@ -30,6 +31,11 @@ class _Flag:
     takes_value: bool
     words: list[str]  # the bare ones after it
 
+    @property
+    def value_count(self) -> int:
+        """How many of `words` Paddock would take for its value."""
+        return 1 if self.takes_value else 0
+
 
 def read_file(path: Path) -> list[Given]:
     return [Given(name, name, value, False) for name, value in parse_config_file(path).items()]
@@ -45,10 +51,12 @@ def read_words(words: list[str], own_flags: dict[str, bool]) -> tuple[list[Given
     for each in flags:
         name, values = each.name, each.words
         if each.written in own_flags:
-            own_words[each.written] = [each.written, *values[: each.takes_value]]
-            strays += values[each.takes_value :]
+            own_words[each.written] = [each.written, *values[: each.value_count]]
+            strays += values[each.value_count :]
             continue
-        value: Any = values if len(values) > 1 or name in REPEATABLE else values[0] if values else True
+        value: Any = values
+        if len(values) <= 1 and name not in REPEATABLE:
+            value = values[0] if values else True  # A flag with no value is a switch that is on.
         if name.startswith("no_"):
             name, value = name.removeprefix("no_"), False
         earlier = given[name].value if name in given else None
@@ -69,7 +77,7 @@ def _split(words: list[str], own_flags: dict[str, bool]) -> tuple[list[str], lis
     for word in rest:
         if word == "--":
             first_words += rest
-        elif match := _FLAG.fullmatch(f"{word[:2]}={word[2:]}" if word[:2] in own_flags and word[2:] else word):
+        elif match := _FLAG.fullmatch(_with_equals_sign(word, own_flags)):
             written, name = match[1] + match[2], SHORT_FLAGS.get(match[2], match[2].replace("-", "_"))
             takes_value = own_flags.get(written, not (is_switch(name) or SWITCH.match(name)))
             values = [match[4].removeprefix("=")] if match[4] else []
@@ -81,9 +89,15 @@ def _split(words: list[str], own_flags: dict[str, bool]) -> tuple[list[str], lis
     return first_words, flags
 
 
+def _with_equals_sign(word: str, own_flags: dict[str, bool]) -> str:
+    """A short flag may have its value attached: -iFILE becomes -i=FILE."""
+    short_flag, attached = word[:2], word[2:]
+    return f"{short_flag}={attached}" if short_flag in own_flags and attached else word
+
+
 def _take_model(flags: list[_Flag]) -> str | None:
     """MODEL may follow any flag, and so may a second value of that flag."""
-    followed = [each for each in flags if len(each.words) > each.takes_value]
+    followed = [each for each in flags if len(each.words) > each.value_count]
     if not followed or any(each.name == "model" for each in flags):
         return None
     last = next((each for each in reversed(followed) if looks_like_model(each.words[-1])), followed[-1])

@@ -23,7 +23,8 @@ def migration_report(command: str, words: list[str], own_flags: dict[str, bool])
     if "--config" in own_words[:-1]:
         at = own_words.index("--config")
         if (path := Path(own_words[at + 1])).is_file():  # A pipe can be read only once.
-            given, own_words[at : at + 2] = read_file(path) + given, []
+            given = read_file(path) + given
+            del own_words[at : at + 2]
     winners = {each.name: each for each in given if each.name}  # The flags come last, and so win over the file.
     judged = [(each, _judge(each, winners.get(each.name, each))) for each in given]
     changed = [each for each, advice in judged if each.name and advice.verdict != "the same"]
@@ -116,7 +117,8 @@ def _as_words(settings: dict[str, Any]) -> list[str]:
         if name == "model":
             words += texts[:1]
         elif is_switch(name):
-            words.append(flag(name if getattr(make_config({"model": "any", name: value}), name) else f"no_{name}"))
+            is_on = getattr(make_config({"model": "any", name: value}), name)
+            words.append(flag(name if is_on else f"no_{name}"))
         else:
             for text in texts if name in REPEATABLE else [",".join(texts) or "none"]:
                 words += [flag(name), "SECRET" if name in SECRETS else text]
