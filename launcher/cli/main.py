@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -19,7 +20,7 @@ from launcher.cli.commands.hints import describe_second_value, describe_unknown
 from launcher.client.calls import ClusterError, StartFailed
 
 # Each command is the function of its name in a module of launcher/cli/commands. The help lists them in this order.
-_MODULES = {
+COMMANDS = {
     "serve": "serve",
     "join": "join",
     "status": "control",
@@ -37,18 +38,13 @@ _MODULES = {
 }
 _TAKE_SETTINGS = ("serve", "run-batch")
 
-app = typer.Typer(
-    help="Paddock runs a language model on a cluster of workers, and keeps it serving when one dies.",
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
-
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """A flag's last value wins, so that a script's defaults can be overridden. The others may be secrets."""
+        """A flag's last value wins, so that a script's defaults can be overridden.
+
+        The notice of a repeated flag quotes no value, since one may be a secret.
+        """
         if self.name in _TAKE_SETTINGS and not {"-h", "--help"} & set(args):
             self._refuse_other_servers_settings(ctx, args)
         _, surplus, given = self.make_parser(ctx).parse_args(list(args))
@@ -77,11 +73,26 @@ def _print_version(asked: bool) -> None:
         leave(0)
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     """Typer takes the options that come before a command from here."""
+
+
+def make_app(names: Iterable[str]) -> typer.Typer:
+    """The program with only these of its commands."""
+    app = typer.Typer(
+        callback=_options,
+        help="Paddock runs a language model on a cluster of workers, and keeps it serving when one dies.",
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in names:
+        module = import_module(f"launcher.cli.commands.{COMMANDS[name]}")
+        app.command(name, cls=_Command)(getattr(module, name.replace("-", "_")))
+    return app
 
 
 def _prepare_streams() -> None:
@@ -102,9 +113,7 @@ def main() -> None:
         from launcher.host.hangup import hold_hangups  # The other commands start sooner without asyncio.
 
         hold_hangups()
-    for name in words[:1] if words[0] in _MODULES else _MODULES:  # One command does not wait for another's imports.
-        module = import_module(f"launcher.cli.commands.{_MODULES[name]}")
-        app.command(name, cls=_Command)(getattr(module, name.replace("-", "_")))
+    app = make_app(words[:1] if words[0] in COMMANDS else COMMANDS)  # One command does not wait for another's imports.
     try:
         leave(app(words, prog_name="paddock", standalone_mode=False) or 0)
     except Refused as error:

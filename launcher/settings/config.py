@@ -80,116 +80,193 @@ def _setting(default: Any, description: str, **limits: Any) -> Any:
 
 
 class Config(BaseModel):
-    """None means that the plan chooses."""
+    """None means that a setting was not given. `rules.resolve` fills in those that then need a value.
+
+    A description is its flag's help, and `help.py` adds the default to it. It ends with a "Default:" sentence of its
+    own only where neither the field nor the device rules have the value.
+    """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     model: str = Field(min_length=1)
-    host: str = _setting("127.0.0.1", "Address to listen on.", min_length=1)
-    port: Int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
-    api_key: Texts = _setting(None, "Key that clients must send; repeat it for more. PADDOCK_API_KEY stands in for it.")
+    host: str = _setting("127.0.0.1", "The address to listen on. Use 0.0.0.0 for clients on other hosts.", min_length=1)
+    port: Int = _setting(8000, "The port to listen on. 0 picks a free one.", ge=0, le=65535)
+    api_key: Texts = _setting(
+        None, "A key that clients must send. Repeat the flag for several keys. Default: PADDOCK_API_KEY, if it is set."
+    )
     tenants: str | None = _setting(
-        None, "A YAML file of tenants, with their keys, weights and limits. SIGHUP reads it again.", min_length=1
+        None,
+        "A YAML file of tenants: teams with their own keys, weights and limits. SIGHUP reads it again.",
+        min_length=1,
     )
     max_concurrency: Int | None = _setting(
-        None, "Requests that may be open at once, running or waiting; one more gets a 429.", ge=1, lt=2**31
+        None, "The most requests that may run or wait at once. Any further request gets a 429.", ge=1, lt=2**31
     )
     max_waiting_time: Float = _setting(
-        -1.0, "Seconds after which a request that has not begun gets a 429; -1 is no limit.", ge=-1, lt=2**31
+        -1.0, "A request that has not begun after this many seconds gets a 429. -1 means no limit.", ge=-1, lt=2**31
     )
-    metrics_port: Int | None = _setting(None, "Port that serves /metrics alone, with no key.", ge=1, le=65535)
-    ssl_certfile: str | None = _setting(None, "PEM file of the certificates, for TLS on --port.", min_length=1)
-    ssl_keyfile: str | None = _setting(None, "PEM file of the key. Default: it is in --ssl-certfile.", min_length=1)
+    metrics_port: Int | None = _setting(
+        None, "A second port, which serves only /metrics and needs no key.", ge=1, le=65535
+    )
+    ssl_certfile: str | None = _setting(None, "A PEM file of certificates. With it, --port serves TLS.", min_length=1)
+    ssl_keyfile: str | None = _setting(
+        None, "A PEM file with the private key for TLS. Default: the key in --ssl-certfile.", min_length=1
+    )
     api_server_count: Int | None = _setting(
-        None, "Front ends, the processes that serve HTTP on this host. Default: by the cluster's size.", ge=1, le=256
+        None, "The number of front ends, the processes that serve HTTP, on this host.", ge=1, le=256
     )
-    served_model_name: Texts = _setting(None, "The model's name in the API; repeat it for aliases. Default: MODEL.")
-    revision: str | None = _setting(None, "Branch, tag or commit of a hub model.")
+    served_model_name: Texts = _setting(
+        None, "The model's name in the API. Repeat the flag to add aliases. Default: MODEL."
+    )
+    revision: str | None = _setting(None, "The branch, tag or commit of a hub model.")
     quantization: Annotated[Literal["wint8", "wint4"] | None, BeforeValidator(_lower_case)] = _setting(
-        None, "Round the weights to 8 or 4 bits as they load: wint8 or wint4. Quantized checkpoints need no flag."
+        None,
+        "Round the weights to 8 bits (wint8) or 4 bits (wint4) as they load. A quantized checkpoint needs no flag.",
     )
-    chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
+    chat_template: str | None = _setting(
+        None, "A Jinja chat template, or a file that holds one. Default: the model's own."
+    )
     tool_call_parser: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
-        None, "Format of tool calls: qwen, llama3, granite, mistral or smollm2. Default: chosen from the chat template."
+        None,
+        "The format of the model's tool calls: qwen, llama3, granite, mistral or smollm2. "
+        "Default: chosen from the chat template.",
     )
     allowed_media_domains: Annotated[list[str], BeforeValidator(_comma_list)] = _setting(
-        [], "Hosts from which image URLs may be fetched, separated by commas. Default: none."
+        [], "The hosts from which image URLs may be fetched, separated by commas. Default: none."
     )
     allowed_origins: Annotated[list[str], BeforeValidator(_origins)] = _setting(
-        [], "Origins of the web pages that may call the model, separated by commas, or *. Default: none."
+        [], "The origins of the web pages that may call the model, separated by commas, or * for all. Default: none."
     )
 
     device: Annotated[Literal["auto", "cpu", "gpu", "xpu"], BeforeValidator(_lower_case)] = _setting(
-        "auto", "Kind of device: gpu, xpu or cpu. auto takes the first that works."
+        "auto", "The kind of device: gpu, xpu or cpu. auto takes the first of these that works."
     )
     device_ids: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_comma_list)] = _setting(
-        None, "Devices that workers may take, such as 0,1; none leaves all work to other hosts."
+        None,
+        "The devices that workers may take, such as 0,1. "
+        "0,0 lets two workers share a card, and none leaves all work to other hosts. Default: all.",
     )
-    data_parallel_size: Int | None = _setting(None, "Replicas in the mixed role. Default: 1.", ge=1, le=MAX_WORKERS)
-    tensor_parallel_size: Int = _setting(1, "Workers in each replica.", ge=1, le=MAX_WORKERS)
-    prefill: Int | None = _setting(None, "Replicas in the prefill role; needs --decode.", ge=1, le=MAX_WORKERS)
-    decode: Int | None = _setting(None, "Replicas in the decode role; needs --prefill.", ge=1, le=MAX_WORKERS)
-    prefill_tp: Int | None = _setting(None, "Workers in each prefill replica, if it differs.", ge=1, le=MAX_WORKERS)
-    decode_tp: Int | None = _setting(None, "Workers in each decode replica, if it differs.", ge=1, le=MAX_WORKERS)
+    data_parallel_size: Int | None = _setting(
+        None,
+        "The number of mixed replicas, which do both prefill and decode. "
+        "Default: 1, or none with --prefill and --decode.",
+        ge=1,
+        le=MAX_WORKERS,
+    )
+    tensor_parallel_size: Int = _setting(
+        1, "The number of workers in each replica. They divide the model among them.", ge=1, le=MAX_WORKERS
+    )
+    prefill: Int | None = _setting(
+        None, "The number of prefill replicas, which compute prompts. It needs --decode.", ge=1, le=MAX_WORKERS
+    )
+    decode: Int | None = _setting(
+        None, "The number of decode replicas, which write answers. It needs --prefill.", ge=1, le=MAX_WORKERS
+    )
+    prefill_tp: Int | None = _setting(
+        None, "The number of workers in each prefill replica. Default: --tensor-parallel-size.", ge=1, le=MAX_WORKERS
+    )
+    decode_tp: Int | None = _setting(
+        None, "The number of workers in each decode replica. Default: --tensor-parallel-size.", ge=1, le=MAX_WORKERS
+    )
     min_remote_prefill_tokens: Int = _setting(
-        16, "A prompt with fewer uncached tokens goes straight to decode.", ge=0, lt=2**31
+        16, "A prompt with fewer uncached tokens than this goes straight to a decode replica.", ge=0, lt=2**31
     )
     autoscale: bool = _setting(
-        False, "Move devices between prefill and decode as the load shifts, and report how many replicas it needs."
+        False,
+        "Move devices between prefill and decode as the load shifts, and report how many replicas the load needs.",
     )
 
-    max_num_seqs: Int = _setting(64, "Requests that a replica runs at once.", ge=1, le=MAX_NUM_SEQS)
-    max_model_len: Int | None = _setting(None, "Longest prompt plus answer. Default: the model's.", ge=2, lt=2**31)
-    max_num_batched_tokens: Int | None = _setting(None, "Tokens that one step computes. Default: 512.", ge=1, le=2**20)
-    use_cudagraph: bool | None = _setting(None, "Replay decode steps from captured graphs. Default: on for gpu.")
+    max_num_seqs: Int = _setting(
+        64, f"The most requests that a replica runs at once, up to {MAX_NUM_SEQS}.", ge=1, le=MAX_NUM_SEQS
+    )
+    max_model_len: Int | None = _setting(
+        None,
+        "The most tokens in a prompt and its answer together. "
+        "Default: the model's own length, or less if a device pool cannot hold that.",
+        ge=2,
+        lt=2**31,
+    )
+    max_num_batched_tokens: Int | None = _setting(None, "The most tokens that one step computes.", ge=1, le=2**20)
+    use_cudagraph: bool | None = _setting(None, "Replay decode steps from captured CUDA graphs.")
     speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(read_speculative_config)] = _setting(
         None,
-        "How tokens are drafted, as JSON with method (none, ngram or draft_model), model and num_speculative_tokens. "
-        "Default: ngram on cpu.",
+        "How to draft tokens ahead, as JSON with the keys method (none, ngram or draft_model), model and "
+        "num_speculative_tokens.",
     )
 
-    block_size: Int = _setting(64, "Tokens in a KV block.", ge=16, le=4096, multiple_of=16)
+    block_size: Int = _setting(
+        64, "The number of tokens in a block of the KV cache, a multiple of 16.", ge=16, le=4096, multiple_of=16
+    )
     gpu_memory_utilization: Float | None = _setting(
-        None, "Share of the free memory that the device pools may take. Default: 0.4.", gt=0, le=1
+        None,
+        "The share of memory that the device pools may take, out of what is free once the weights are loaded.",
+        gt=0,
+        le=1,
     )
-    num_gpu_blocks_override: Int | None = _setting(None, "Blocks in each device pool, on any device.", ge=1, lt=2**31)
-    enable_prefix_caching: bool | None = _setting(None, "Reuse the KV of earlier requests. Default: on, as a rule.")
-    swap_space: Float | None = _setting(None, "GiB of each role's host pool. Default: none.", ge=0, le=2**20)
-    num_cpu_blocks: Int | None = _setting(None, "The host pool's size in blocks instead.", ge=0, lt=2**31)
+    num_gpu_blocks_override: Int | None = _setting(
+        None,
+        "The number of blocks in each device pool, on any kind of device. "
+        "Default: worked out from --gpu-memory-utilization.",
+        ge=1,
+        lt=2**31,
+    )
+    enable_prefix_caching: bool | None = _setting(
+        None, "Reuse the KV of earlier requests that began with the same tokens."
+    )
+    swap_space: Float | None = _setting(
+        None,
+        "The size in GiB of each role's host pool, which keeps blocks that the device pools evict. "
+        "Default: no host pool.",
+        ge=0,
+        le=2**20,
+    )
+    num_cpu_blocks: Int | None = _setting(
+        None, "The size of each role's host pool in blocks, in place of --swap-space.", ge=0, lt=2**31
+    )
     kvcache_storage_backend: Annotated[str | None, BeforeValidator(_lower_case)] = _setting(
-        None, "Attention store: file, redis, mooncake, attention_store or module:Class."
+        None,
+        "An attention store, which keeps KV outside the cluster: file, redis, mooncake, attention_store or "
+        "module:Class. It turns prefix caching on.",
     )
-    kvcache_storage_url: str = _setting("", "Where the store is; a folder for file.")
+    kvcache_storage_url: str = _setting("", "The address of the attention store. For the file backend, it is a folder.")
 
-    hang_timeout: Float = _setting(10.0, "Seconds without progress after which a process is hung.", ge=1)
-    startup_timeout: Float = _setting(600.0, "Seconds that a start or a restart may take.", gt=0)
-    drain_timeout: Float = _setting(30.0, "Seconds that open requests get to finish at a stop.", ge=0)
-    max_restarts: Int = _setting(5, "Restarts within two minutes, or in a row, before a replica is given up.", ge=0)
-    spares: bool = _setting(True, "Keep spare processes, for fast restarts.")
+    hang_timeout: Float = _setting(10.0, "Restart a process that makes no progress for this many seconds.", ge=1)
+    startup_timeout: Float = _setting(600.0, "The seconds that a start or a restart may take.", gt=0)
+    drain_timeout: Float = _setting(30.0, "The seconds that open requests get to finish when the cluster stops.", ge=0)
+    max_restarts: Int = _setting(
+        5, "Give up a replica that needs more restarts than this, within two minutes or in a row.", ge=0
+    )
+    spares: bool = _setting(True, "Keep spare processes, which make restarts faster and cost memory.")
 
-    listen: str | None = _setting(None, "HOST:PORT on which other hosts join. It needs PADDOCK_CLUSTER_TOKEN.")
-    nnodes: Int = _setting(1, "Hosts to wait for before starting, this one included.", ge=1, le=MAX_WORKERS)
-    advertise_address: str | None = _setting(None, "Address at which other hosts reach this one.", min_length=1)
-    host_timeout: Float = _setting(10.0, "Seconds of silence after which a host, or its launcher, is lost.", ge=1)
+    listen: str | None = _setting(None, "The HOST:PORT at which other hosts can join. It needs PADDOCK_CLUSTER_TOKEN.")
+    nnodes: Int = _setting(
+        1, "The number of hosts to wait for before starting, this one included.", ge=1, le=MAX_WORKERS
+    )
+    advertise_address: str | None = _setting(
+        None, "The address at which other hosts reach this one. Default: worked out from --listen.", min_length=1
+    )
+    host_timeout: Float = _setting(10.0, "Count a host as lost when it has been silent for this many seconds.", ge=1)
     cache_transfer_protocol: Annotated[Literal["zmq", "mooncake"], BeforeValidator(_lower_case)] = _setting(
         "zmq", "How KV moves between hosts: zmq or mooncake."
     )
     cache_transfer_port: Int = _setting(
-        0, "First of this host's six ports for KV between hosts; 0 picks free ones.", ge=0, le=65530
+        0, "The first of the six ports that this host uses for KV between hosts. 0 picks free ones.", ge=0, le=65530
     )
-    ray_address: str | None = _setting(None, "A Ray cluster that places the workers, such as auto.", min_length=1)
+    ray_address: str | None = _setting(
+        None, "The address of a Ray cluster that places the workers, such as auto.", min_length=1
+    )
     ray_http_port: Int | None = _setting(
-        None, "Port on which each host that Ray places serves clients too, at --host.", ge=1, le=65535
+        None, "A port on which each host that Ray places serves clients too, at --host.", ge=1, le=65535
     )
 
-    runner: str = _setting(BUILT_IN_RUNNER, "A model runner, as module:Class.")
-    log_dir: str | None = _setting(None, "Folder that gets a copy of the log, as paddock.log.")
+    runner: str = _setting(BUILT_IN_RUNNER, "The class that runs the model, as module:Class.")
+    log_dir: str | None = _setting(None, "A folder that gets a copy of the log, as paddock.log.")
     log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower_case)] = _setting(
-        "text", "Format of the log's lines: text or json."
+        "text", "The format of the log: text or json."
     )
     log_prompts: bool = _setting(False, "Write each request's prompt to the log.")
     otlp_traces_endpoint: Annotated[str | None, AfterValidator(_collector_url)] = _setting(
-        None, "URL of a collector that gets a trace of each request, as OTLP over HTTP."
+        None, "The URL of a collector that gets a trace of each request, as OTLP over HTTP."
     )
 
     @property

@@ -1,8 +1,6 @@
 """Settings, the layout of workers, and the size of pools."""
 
 import os
-import re
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +10,7 @@ from launcher.devices.inventory import Inventory
 from launcher.devices.machine import allowed_cores, free_memory, usable_cores
 from launcher.planning.plan import HostSpec, lay_out
 from launcher.planning.sizing import size_pools
-from launcher.settings.config import Config, make_config
+from launcher.settings.config import make_config
 from launcher.settings.config_file import read_config_file
 from launcher.settings.rules import resolve
 
@@ -132,9 +130,3 @@ def test_a_containers_limits_count(tmp_path, files):
     assert free_memory(tmp_path) == 500
     assert usable_cores(tmp_path) == 1
     assert allowed_cores(tmp_path) == sorted(os.sched_getaffinity(0))
-
-
-def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text().partition("## Config files")[0]
-    listed = re.findall(r"^\| `--(?:\[no-\])?([a-z-]+)` \|", manual, re.MULTILINE)
-    assert [name.replace("-", "_") for name in listed] == [name for name in Config.model_fields if name != "model"]

@@ -23,16 +23,28 @@ _INTERRUPTED = 130  # the exit status, as a shell gives for Ctrl-C
 
 @with_settings_as_flags
 def run_batch(
-    input_file: Annotated[Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch JSONL.")],
-    output_file: Annotated[Path, typer.Option("--output-file", "-o", help="Results. Those that it has are kept.")],
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="Start a cluster for this batch.")] = None,
-    url: Annotated[str | None, typer.Option(help=f"A running cluster. Default: {DEFAULT_URL}.")] = None,
+    input_file: Annotated[
+        Path, typer.Option("--input-file", "-i", help="The requests, in OpenAI's batch JSONL format.")
+    ],
+    output_file: Annotated[
+        Path, typer.Option("--output-file", "-o", help="The results. Requests that it already answers are skipped.")
+    ],
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="Start a cluster with this model for the batch.")
+    ] = None,
+    url: Annotated[str | None, typer.Option(help=f"A running cluster's address. Default: {DEFAULT_URL}.")] = None,
     concurrency: Annotated[
         int | None,
-        typer.Option(help="Requests that are open at once. Default: enough to fill the cluster.", min=1, max=10_000),
+        typer.Option(
+            help="The most requests to keep open at once. Default: enough to fill the cluster.", min=1, max=10_000
+        ),
     ] = None,
-    request_timeout: Annotated[float, typer.Option(help="Seconds that a request may take, or get 429s.")] = 3600,
-    retry_timeout: Annotated[float, typer.Option(help="Seconds to wait for a cluster that cannot serve.")] = 60,
+    request_timeout: Annotated[
+        float, typer.Option(help="The seconds that a request may take, and for which a 429 is retried.")
+    ] = 3600,
+    retry_timeout: Annotated[
+        float, typer.Option(help="The seconds for which a 502, 503, 504 or broken connection is retried.")
+    ] = 60,
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:

@@ -17,23 +17,33 @@ _MOST = 10_000_000
 
 
 def _count(description: str, least: int = 1, most: int = _MOST) -> Any:
-    return typer.Option(help=description, min=least, max=most, metavar="N")
+    return typer.Option(help=f"{description} Default: from --workload.", min=least, max=most, metavar="N")
 
 
 def bench(
     url: Annotated[str, typer.Option(help="The server's address.")] = DEFAULT_URL,
-    model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
-    workload: Annotated[str, typer.Option(help=f"Defaults for the counts below: {', '.join(WORKLOADS)}.")] = "batch",
-    concurrency: Annotated[int | None, _count("Requests that are open at once.", most=_MOST_OPEN)] = None,
-    rate: Annotated[float | None, typer.Option(help="Send this many requests a second, answered or not.")] = None,
-    requests: Annotated[int | None, _count("Requests in all.")] = None,
-    prompt_tokens: Annotated[int | None, _count("Tokens of each prompt's own.")] = None,
-    shared_tokens: Annotated[int | None, _count("Tokens before those, the same in every prompt.", least=0)] = None,
-    output_tokens: Annotated[int | None, _count("Tokens of each answer.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model to ask. Default: the first that the server lists.")
+    ] = None,
+    workload: Annotated[
+        str, typer.Option(help=f"A set of defaults for the counts below: {', '.join(WORKLOADS)}.")
+    ] = "batch",
+    concurrency: Annotated[int | None, _count("The most requests to keep open at once.", most=_MOST_OPEN)] = None,
+    rate: Annotated[
+        float | None, typer.Option(help="Send this many requests a second, without waiting for answers.")
+    ] = None,
+    requests: Annotated[int | None, _count("The number of requests to send.")] = None,
+    prompt_tokens: Annotated[int | None, _count("The number of tokens that are unique to each prompt.")] = None,
+    shared_tokens: Annotated[
+        int | None, _count("The number of tokens in a prefix that all prompts share.", least=0)
+    ] = None,
+    output_tokens: Annotated[int | None, _count("The number of tokens in each answer.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Use /v1/chat/completions, not /v1/completions.")] = False,
-    body: Annotated[str, typer.Option(help="A JSON object of fields for each request; null drops one.")] = "{}",
-    seed: Annotated[int | None, typer.Option(help="Repeat a run's prompts. Default: fresh ones.")] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds that a request may take.")] = 600,
+    body: Annotated[str, typer.Option(help="More fields for each request, as JSON. A null removes a field.")] = "{}",
+    seed: Annotated[
+        int | None, typer.Option(help="A seed that repeats a run's prompts. Default: new prompts in each run.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="The seconds that a request may take.")] = 600,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a cluster, or any OpenAI-compatible server. PADDOCK_API_KEY holds its key, if it needs one."""

@@ -19,12 +19,14 @@ def _option(description: str) -> Any:
 
 def check(
     model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="Also serve this, kill a worker, and time the pause.")
+        str | None, typer.Argument(metavar="MODEL", help="Also serve this model, kill a worker, and time the pause.")
     ] = None,
-    device: Annotated[str | None, _option("Kind of device: gpu, xpu or cpu. Default: auto.")] = None,
-    device_ids: Annotated[str | None, _option("Devices to test, such as 0,1. Default: all.")] = None,
-    tensor_parallel_size: Annotated[str | None, _option("Workers that share MODEL. Default: 1.")] = None,
-    max_model_len: Annotated[str | None, _option("For a MODEL whose whole context does not fit.")] = None,
+    device: Annotated[str | None, _option("The kind of device: gpu, xpu or cpu. Default: auto.")] = None,
+    device_ids: Annotated[str | None, _option("The devices to test, such as 0,1. Default: all.")] = None,
+    tensor_parallel_size: Annotated[str | None, _option("The number of workers that divide MODEL. Default: 1.")] = None,
+    max_model_len: Annotated[
+        str | None, _option("The most tokens in a request to MODEL. Default: as for serve.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Test this machine, and print a table for a bug report. The exit status is 1 if a check fails."""

@@ -12,7 +12,6 @@ from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, JsonFlag, 
 from launcher.client.calls import ClusterError
 from launcher.log.console import printable
 
-Count = Annotated[int | None, typer.Option(help="The new number of replicas.")]
 CHANGE_TIMEOUT_S = 3600.0  # a last resort: the cluster has shorter deadlines of its own for each change
 
 
@@ -36,10 +35,12 @@ def stop(url: Url = DEFAULT_URL) -> None:
 
 
 def restart(
-    name: Annotated[str | None, typer.Argument(help="A replica, such as mixed-0. Default: each in turn.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="The replica to restart, such as mixed-0. Default: each in turn.")
+    ] = None,
     url: Url = DEFAULT_URL,
 ) -> None:
-    """Replace replicas one at a time, with no failed request. This also brings back one that was given up."""
+    """Replace replicas one at a time, with no failed request. This also brings back a replica that was given up."""
     snapshot = call_cluster(url, "/restart", {"name": name}, CHANGE_TIMEOUT_S)
     print_snapshot(snapshot)
     if warning := snapshot.get("warning"):
@@ -47,7 +48,10 @@ def restart(
 
 
 def scale(
-    data_parallel_size: Count = None, prefill: Count = None, decode: Count = None, url: Url = DEFAULT_URL
+    data_parallel_size: Annotated[int | None, typer.Option(help="The new number of mixed replicas.")] = None,
+    prefill: Annotated[int | None, typer.Option(help="The new number of prefill replicas.")] = None,
+    decode: Annotated[int | None, typer.Option(help="The new number of decode replicas.")] = None,
+    url: Url = DEFAULT_URL,
 ) -> None:
     """Change the number of replicas in a running cluster."""
     body = {"data_parallel_size": data_parallel_size, "prefill": prefill, "decode": decode}

@@ -10,6 +10,7 @@ import typer
 from ipc.errors import Refused
 from launcher.cli.commands.common import leave
 from launcher.settings.config import COUNT_SETTINGS, flag, make_config
+from launcher.settings.help import setting_help
 
 _FOR_CLIENTS = ("host", "api_server_count", "ssl_certfile", "ssl_keyfile")
 
@@ -19,22 +20,36 @@ def _option(text: str) -> object:
 
 
 def join(
-    launcher: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The launcher's --listen address.")],
-    splitwise_role: Annotated[str | None, _option("The only role to take: mixed, prefill or decode.")] = None,
-    device_ids: Annotated[str | None, _option("Devices that workers may take, such as 0,1. Default: all.")] = None,
-    model: Annotated[str | None, _option("This host's copy of the model. Default: the launcher's MODEL.")] = None,
+    launcher: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The --listen address of the first host.")],
+    splitwise_role: Annotated[
+        str | None, _option("The only role that this host takes: mixed, prefill or decode. Default: any.")
+    ] = None,
+    device_ids: Annotated[str | None, _option("The devices that workers may take, such as 0,1. Default: all.")] = None,
+    model: Annotated[
+        str | None, _option("This host's copy of the model, if its path differs. Default: the cluster's MODEL.")
+    ] = None,
     draft_model: Annotated[str | None, _option("This host's copy of the draft model. Default: the cluster's.")] = None,
-    block_size: Annotated[str | None, _option("Join only a cluster with this block size.")] = None,
-    name: Annotated[str | None, _option("This host's name in the cluster. Default: its host name.")] = None,
-    advertise_address: Annotated[str | None, _option("Address at which other hosts reach this one.")] = None,
-    cache_transfer_port: Annotated[str | None, _option("First of six ports for KV. Default: the launcher's.")] = None,
-    port: Annotated[str | None, _option("Port on which this host serves clients too. Default: it serves none.")] = None,
-    host: Annotated[str | None, _option("Address to listen on, with --port. Default: 127.0.0.1.")] = None,
-    api_server_count: Annotated[str | None, _option("Front ends, with --port. Default: by the cluster's size.")] = None,
-    ssl_certfile: Annotated[str | None, _option("PEM file of the certificates, for TLS on --port.")] = None,
-    ssl_keyfile: Annotated[str | None, _option("PEM file of the key. Default: it is in --ssl-certfile.")] = None,
-    log_dir: Annotated[str | None, _option("Folder that gets a copy of this host's log.")] = None,
-    log_format: Annotated[str | None, _option("Format of the log's lines: text or json.")] = None,
+    block_size: Annotated[str | None, _option("Refuse to join unless the cluster has this block size.")] = None,
+    name: Annotated[
+        str | None, _option("This host's name in the cluster. A name in use gets a number. Default: its host name.")
+    ] = None,
+    advertise_address: Annotated[
+        str | None, _option("The address at which other hosts reach this one. Default: the one from which it joins.")
+    ] = None,
+    cache_transfer_port: Annotated[
+        str | None, _option("The first of this host's six ports for KV between hosts. Default: the cluster's.")
+    ] = None,
+    port: Annotated[
+        str | None, _option("A port on which this host serves clients too. Without it, it serves none.")
+    ] = None,
+    host: Annotated[str | None, _option("The address to listen on. It needs --port. Default: 127.0.0.1.")] = None,
+    api_server_count: Annotated[
+        str | None, _option("The number of front ends on this host. It needs --port. Default: as for serve.")
+    ] = None,
+    ssl_certfile: Annotated[str | None, _option(setting_help("ssl_certfile"))] = None,
+    ssl_keyfile: Annotated[str | None, _option(setting_help("ssl_keyfile"))] = None,
+    log_dir: Annotated[str | None, _option("A folder that gets a copy of this host's log.")] = None,
+    log_format: Annotated[str | None, _option(setting_help("log_format"))] = None,
     addresses_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Offer this host's devices to a cluster. Both sides need the same PADDOCK_CLUSTER_TOKEN."""

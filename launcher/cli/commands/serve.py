@@ -11,25 +11,27 @@ import typer
 from setproctitle import setproctitle
 
 from ipc.errors import Refused
-from launcher.cli.commands.common import JsonFlag, leave
+from launcher.cli.commands.common import leave
 from launcher.cli.commands.settings import ConfigFile, gather_config, with_settings_as_flags
 from launcher.settings.config import BUILT_IN_RUNNER
 
 
 @with_settings_as_flags
 def serve(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub name or a folder.")] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="The model's hub name, or its folder.")] = None,
     config: ConfigFile = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")] = False,
-    as_json: JsonFlag = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and whether it fits, and start nothing.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan of --dry-run as JSON.")] = False,
     owner_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
     **flags: Any,
 ) -> None:
-    """Start a cluster, and serve the OpenAI API."""
+    """Start a cluster, and serve OpenAI's and Anthropic's APIs."""
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to drain
         signal.signal(number, lambda *_: os._exit(0))
     setproctitle("paddock: launcher")  # At once, to take any key or password out of `ps`.
-    # Imported here, so that the other commands start without them.
+    # Imported here, so that `paddock --help` does not wait for them.
     from cache_manager.stores.registry import check_store
     from launcher.devices.discovery import require
     from launcher.host import serve as server

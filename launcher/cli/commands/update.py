@@ -32,15 +32,15 @@ Name = Annotated[str, typer.Argument(help="A device such as gpu:0 or gpu:0@HOST,
 @partial(with_settings_as_flags, only=LIVE_SETTINGS)
 def update(
     model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="Default: the same name, looked up again.")
+        str | None, typer.Argument(metavar="MODEL", help="The new model. Default: the current name, looked up again.")
     ] = None,
     config: ConfigFile = None,
     url: Url = DEFAULT_URL,
     **flags: Any,
 ) -> None:
-    """Roll new weights, another model or new settings through a cluster, with no failed request.
+    """Change a running cluster's weights, model or settings. No request fails.
 
-    A setting that is not given stays as it is, and the value `none` gives it its default back.
+    A setting that you leave out stays as it is. The value `none` gives a setting its default back.
     """
     settings = read_config_file(config) if config else {}
     settings |= {name: value for name, value in (flags | {"model": model}).items() if value is not None}
@@ -59,7 +59,7 @@ def update(
 
 
 def drain(name: Name, url: Url = DEFAULT_URL) -> None:
-    """Move all requests and replicas off some devices, and keep them out of use."""
+    """Take devices out of use. Their requests and replicas move to other devices."""
     print_snapshot(call_cluster(url, "/drain", {"name": name}, CHANGE_TIMEOUT_S))
 
 

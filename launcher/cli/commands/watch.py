@@ -24,21 +24,22 @@ def top(url: Url = DEFAULT_URL) -> None:
 
 def logs(
     name: Annotated[
-        str | None, typer.Argument(help="A process or a replica, such as mixed-0, or launcher. Default: all, merged.")
+        str | None,
+        typer.Argument(help="Print only this process or replica, such as mixed-0 or launcher. Default: all."),
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing lines as they come.")] = False,
     request: Annotated[
         str | None,
-        typer.Option(metavar="ID", help="Only the request with this X-Request-Id, or whose reply has this id."),
+        typer.Option(metavar="ID", help="Print only the request with this X-Request-Id or reply id."),
     ] = None,
-    requests: Annotated[bool, typer.Option(help="Include the lines of requests, which soon bury all others.")] = True,
+    requests: Annotated[bool, typer.Option(help="Include the lines about single requests.")] = True,
     lines: Annotated[
-        int, typer.Option("--lines", "-n", min=0, max=MAX_LINES_PER_READ, help="How many of the newest lines.")
+        int, typer.Option("--lines", "-n", min=0, max=MAX_LINES_PER_READ, help="How many of the newest lines to print.")
     ] = 1000,
     url: Url = DEFAULT_URL,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print a cluster's log, with what its dead processes printed."""
+    """Print a cluster's log. It includes the output of processes that have died."""
     for number in (signal.SIGPIPE, signal.SIGINT):  # It ends as quietly as `tail` does.
         signal.signal(number, signal.SIG_DFL)
     query = {"name": name or "", "request": request or "", "requests": requests, "limit": lines}
