@@ -8,15 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, Json, Url, call_cluster, leave
+from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, JsonFlag, Url, call_cluster, leave
 from launcher.client.calls import ClusterError
 from launcher.log.console import printable
 
-Count = Annotated[int | None, typer.Option(help="The new number of replicas.")]
-CHANGE_TIMEOUT_S = 3600.0  # The launcher keeps the closer deadlines.
+CHANGE_TIMEOUT_S = 3600.0  # a last resort: the cluster has shorter deadlines of its own for each change
 
 
-def status(url: Url = DEFAULT_URL, as_json: Json = False) -> None:
+def status(url: Url = DEFAULT_URL, as_json: JsonFlag = False) -> None:
     """Show a cluster's processes, load, cache and latest events. The exit status is 0 only if it is ready."""
     snapshot = call_cluster(url, "", None, READ_TIMEOUT_S)
     print_snapshot(snapshot, as_json)
@@ -36,10 +35,12 @@ def stop(url: Url = DEFAULT_URL) -> None:
 
 
 def restart(
-    name: Annotated[str | None, typer.Argument(help="A replica, such as mixed-0. Default: each in turn.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="The replica to restart, such as mixed-0. Default: each in turn.")
+    ] = None,
     url: Url = DEFAULT_URL,
 ) -> None:
-    """Replace replicas one at a time, with no failed request. This also brings back one that was given up."""
+    """Replace replicas one at a time, with no failed request. This also brings back a replica that was given up."""
     snapshot = call_cluster(url, "/restart", {"name": name}, CHANGE_TIMEOUT_S)
     print_snapshot(snapshot)
     if warning := snapshot.get("warning"):
@@ -47,7 +48,10 @@ def restart(
 
 
 def scale(
-    data_parallel_size: Count = None, prefill: Count = None, decode: Count = None, url: Url = DEFAULT_URL
+    data_parallel_size: Annotated[int | None, typer.Option(help="The new number of mixed replicas.")] = None,
+    prefill: Annotated[int | None, typer.Option(help="The new number of prefill replicas.")] = None,
+    decode: Annotated[int | None, typer.Option(help="The new number of decode replicas.")] = None,
+    url: Url = DEFAULT_URL,
 ) -> None:
     """Change the number of replicas in a running cluster."""
     body = {"data_parallel_size": data_parallel_size, "prefill": prefill, "decode": decode}

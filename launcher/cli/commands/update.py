@@ -14,11 +14,12 @@ from launcher.cli.commands.control import CHANGE_TIMEOUT_S, print_snapshot
 from launcher.cli.commands.settings import ConfigFile, with_settings_as_flags
 from launcher.client.calls import ClusterError
 from launcher.log.console import printable
-from launcher.settings.config import flag, read_config_file
+from launcher.settings.config import flag
+from launcher.settings.config_file import read_config_file
 from launcher.settings.updates import LIVE_SETTINGS
 
 _LOOK_S = 0.2
-_PATIENCE_S = 60.0  # for a cluster that does not answer. It keeps the update's own deadlines.
+_PATIENCE_S = 60.0  # for a cluster that does not answer. The update's own deadlines are kept by the cluster.
 _STAGES = {
     "checking": "Checking {model}, and downloading it if need be",
     "fetching": "Waiting for every host to have it",
@@ -31,15 +32,15 @@ Name = Annotated[str, typer.Argument(help="A device such as gpu:0 or gpu:0@HOST,
 @partial(with_settings_as_flags, only=LIVE_SETTINGS)
 def update(
     model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="Default: the same name, looked up again.")
+        str | None, typer.Argument(metavar="MODEL", help="The new model. Default: the current name, looked up again.")
     ] = None,
     config: ConfigFile = None,
     url: Url = DEFAULT_URL,
     **flags: Any,
 ) -> None:
-    """Roll new weights, another model or new settings through a cluster, with no failed request.
+    """Change a running cluster's weights, model or settings. No request fails.
 
-    A setting that is not given stays as it is, and the value `none` gives it its default back.
+    A setting that you leave out stays as it is. The value `none` gives a setting its default back.
     """
     settings = read_config_file(config) if config else {}
     settings |= {name: value for name, value in (flags | {"model": model}).items() if value is not None}
@@ -53,12 +54,12 @@ def update(
     if ended["state"] == "failed":
         leave(1, f"The update failed, and the old model is still serving. {ended['error']}")
     given = ", ".join(flag(name) for name in settings if name != "model" and name in LIVE_SETTINGS)
-    done = f"Updated to {printable(ended['model'])}{given and f', with {given} as given'}."
-    print(done if ended["replicas"] else "Nothing has changed.")
+    with_flags = f", with {given} as given" if given else ""
+    print(f"Updated to {printable(ended['model'])}{with_flags}." if ended["replicas"] else "Nothing has changed.")
 
 
 def drain(name: Name, url: Url = DEFAULT_URL) -> None:
-    """Move all requests and replicas off some devices, and keep them out of use."""
+    """Take devices out of use. Their requests and replicas move to other devices."""
     print_snapshot(call_cluster(url, "/drain", {"name": name}, CHANGE_TIMEOUT_S))
 
 
