@@ -5,6 +5,7 @@ go. Growth comes before admission, and when it finds no block, the last in `Prec
 always goes on. A lease that waits has another preempted only if that one has more than its share.
 """
 
+import math
 from bisect import insort
 from collections.abc import Callable
 from itertools import takewhile
@@ -34,7 +35,7 @@ class Ledger:
         self._now = 0.0
         self._last_moved = 0.0  # when a transfer last made progress or ended
         # What comes out. The caller empties these.
-        self.to_launcher: list[Filled | Preempt] = []
+        self.to_controller: list[Filled | Preempt] = []
         self.to_workers: list[tuple[str, Grown]] = []
         self.to_copier: list[Transfer] = []
 
@@ -99,16 +100,16 @@ class Ledger:
     def stuck_copies(self) -> int:
         """While any transfer still moves, the late ones may only be waiting behind it."""
         is_still = self._now > self._last_moved + TRANSFER_DEADLINE_S
-        return sum(move.stuck for move in self.moves.values()) if is_still else 0
+        return sum(1 for move in self.moves.values() if move.stuck) if is_still else 0
 
     # Admission
 
     def _open(self, message: Open) -> None:
         keys = list(chain(message.root, message.tokens, self.block_size, message.pictures))
-        lease = self.leases[message.lease] = Allocation(
-            message, self.pools[message.replica], list(message.tokens), keys
-        )
-        source, lease.tail = message.source, lease.tail_key(self.block_size) if message.blocks_owed else b""
+        lease, source = Allocation(message, self.pools[message.replica], list(message.tokens), keys), message.source
+        self.leases[message.lease] = lease
+        if message.blocks_owed:  # It has given way before, so its partly filled block may be cached.
+            lease.tail = lease.tail_key(self.block_size)
         if message.lends:
             index = lease.pool.index
             for key in takewhile(index.block_of.__contains__, keys[: (len(lease.tokens) - 1) // self.block_size]):
@@ -134,10 +135,13 @@ class Ledger:
             # A findable block is never written again, so one that the lease would write into is copied.
             shared = {i for i, place in enumerate(origins[: count // self.block_size]) if place.pool == pool.index.name}
             total = blocks_wanted(len(lease.tokens), lease.opened.max_len, self.block_size)
-            needed = total - len(shared) + sum(block not in pool.index.holds for block in own)
+            idle = [block for block in own if block not in pool.index.holds]  # Holding one takes it from the available.
+            needed = total - len(shared) + len(idle)
             if needed > pool.index.available and len(own) > len(shared):
                 # No room for both that block and its copy: compute it instead.
-                needed -= origins.pop().block not in pool.index.holds
+                dropped = origins.pop()
+                if dropped.block not in pool.index.holds:
+                    needed -= 1
                 count = len(origins) * self.block_size
             if needed > pool.index.available:
                 self._make_room(pool, None if lease.opened.urgent else lease, needed)
@@ -155,9 +159,11 @@ class Ledger:
         count = 0
         while count < limit and count % size == 0:
             i = len(origins)
-            keys = lease.keys[i : i + 1] + [lease.tail] * (count + size > limit)
+            keys, is_partly_filled = lease.keys[i : i + 1], count + size > limit
+            if is_partly_filled:
+                keys.append(lease.tail)
             places = (Location(tier.name, tier.block_of[key]) for tier in tiers for key in keys if key in tier.block_of)
-            if (place := next(places, None)) and not (self._jammed and count + size > limit):
+            if (place := next(places, None)) and not (self._jammed and is_partly_filled):
                 origins.append(place)
                 count = min(count + size, limit)
             elif source and source.count > count:
@@ -215,7 +221,7 @@ class Ledger:
 
     def _feed(self, lease: Allocation, source: Source) -> None:
         move = Move(lease, fills=True)
-        wanted = range(lease.filled // self.block_size, -(-source.count // self.block_size))
+        wanted = range(lease.filled // self.block_size, math.ceil(source.count / self.block_size))
         if not self._jammed:
             move.transfer.copies = [(Location(source.replica, source.blocks[i]), self._place(move, i)) for i in wanted]
         fed = source.count if move.transfer.copies else lease.filled
@@ -224,7 +230,7 @@ class Ledger:
 
     def _report_filled(self, lease: Allocation, count: int, found: dict[str, int] | None = None) -> None:
         lease.filled = count
-        self.to_launcher.append(Filled(lease.id, list(lease.blocks), count, found or {}))
+        self.to_controller.append(Filled(lease.id, list(lease.blocks), count, found or {}))
 
     # Growth and preemption
 
@@ -256,12 +262,13 @@ class Ledger:
         moving = any(index is pool.index for move in self.moves.values() if not move.stuck for index, _ in move.held)
         if not moving and not any(lease.preempted for lease in pool.admitted):
             order = Precedence(pool)
-            if lease := order.owing(waiting, needed) if waiting else order.last(pool.admitted):
-                self._preempt(lease)
+            victim = order.owing(waiting, needed) if waiting else order.last(pool.admitted)
+            if victim:
+                self._preempt(victim)
 
     def _preempt(self, lease: Allocation) -> None:
         lease.preempted = True
-        self.to_launcher.append(Preempt(lease.id))
+        self.to_controller.append(Preempt(lease.id))
 
     # Publishing and ending
 
@@ -329,10 +336,14 @@ class Ledger:
 
     def _hold(self, move: Move, place: Location) -> None:
         """Hold a block that the move touches. One in another manager's pool is a source's, which the router keeps."""
-        pool = self.pools.get(place.pool)
-        if index := self.host if place.pool == HOST else pool and pool.index:
-            index.hold(place.block)
-            move.held.append((index, place.block))
+        if place.pool == HOST:
+            index = self.host
+        elif place.pool in self.pools:
+            index = self.pools[place.pool].index
+        else:
+            return
+        index.hold(place.block)
+        move.held.append((index, place.block))
 
     def _place(self, move: Move, i: int) -> Location:
         place = Location(move.lease.pool.index.name, move.lease.blocks[i])
@@ -359,7 +370,9 @@ class Ledger:
     # Counting
 
     def _tier(self, place: Location) -> str:
-        return HOST if place.pool == HOST else "device" if place.pool in self.pools else "peer"
+        if place.pool == HOST:
+            return HOST
+        return "device" if place.pool in self.pools else "peer"
 
     def _found_by_tier(self, lease: Allocation, origins: list[Location], count: int) -> dict[str, int]:
         size, given = self.block_size, lease.opened.source.count if lease.opened.source else 0

@@ -200,11 +200,11 @@ class CacheManager:
         for replica, grown in ledger.to_workers:
             if leader := self._grants.leader(replica):
                 self._workers.send(leader, grown)
-        for message in ledger.to_launcher:
+        for message in ledger.to_controller:
             launcher.send(message)
         for transfer in ledger.to_copier:
             self._copier.start(transfer)
-        ledger.to_workers, ledger.to_launcher, ledger.to_copier = [], [], []
+        ledger.to_workers, ledger.to_controller, ledger.to_copier = [], [], []
         ledger.host.take_changes()  # Only the device pools' keys guide routing.
         for replica, pool in ledger.pools.items():
             self._copier.populate_ahead(replica, pool.index.highest_taken)

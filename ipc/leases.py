@@ -6,6 +6,7 @@ Each message is caused by the one before it, so none can overtake another: a mes
 stale, never early. Only `Advance` makes blocks findable, so the cache never knows more than the controller was told.
 """
 
+import math
 from dataclasses import field
 
 from ipc.codec import message
@@ -17,7 +18,7 @@ LOOKAHEAD_TOKENS = 8
 
 def blocks_wanted(num_tokens: int, max_len: int, block_size: int) -> int:
     """Blocks to hold now, a little ahead of need. The last token of all is never computed, so it needs no room."""
-    return -(-min(num_tokens + LOOKAHEAD_TOKENS, max_len - 1) // block_size)
+    return math.ceil(min(num_tokens + LOOKAHEAD_TOKENS, max_len - 1) / block_size)
 
 
 @message

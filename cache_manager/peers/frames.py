@@ -45,7 +45,7 @@ class Pieces:
         """Each piece's layers and blocks: several small blocks, or an even share of a large one."""
         fitting = self.max_bytes // self._layer_bytes
         step = min(max(fitting // self._layers, 1), _MAX_BLOCKS)
-        parts = -(-self._layers // fitting)
+        parts = math.ceil(self._layers / fitting)
         for first in range(0, blocks, step):
             for i in range(parts):
                 yield range(self._layers * i // parts, self._layers * (i + 1) // parts), slice(first, first + step)

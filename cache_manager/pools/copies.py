@@ -33,8 +33,9 @@ def _spans(source: Pool, heads: range, target: Pool, pairs: list[tuple[int, int]
     to_offsets = _offsets(target, first_layer, heads.start, [block for _, block in pairs])
     spans: list[Span] = []
     for start, to in zip(from_offsets, to_offsets, strict=True):
-        if spans and start - spans[-1].source_offset == to - spans[-1].target_offset == spans[-1].width:
-            spans[-1] = spans[-1]._replace(width=spans[-1].width + width)  # neighbours on both sides
+        last = spans[-1] if spans else None
+        if last and start == last.source_offset + last.width and to == last.target_offset + last.width:
+            spans[-1] = last._replace(width=last.width + width)  # The block follows the last one in both pools.
         else:
             spans.append(Span(source, start, target, to, width, rows))
     return spans

@@ -30,7 +30,7 @@ def create(device: str, name: str, shape: tuple[int, ...]) -> Pool:
     """Each process that maps the pool holds a shared lock on `users`, which its death releases."""
     index, size, users = card_index(device), math.prod(shape), Memfd(f"users-{name}", 0)
     with _needing_room(device, size), visiting(index):
-        pointer = call(driver.cuMemAlloc, -(-size // _ALLOCATION_BYTES) * _ALLOCATION_BYTES)
+        pointer = call(driver.cuMemAlloc, math.ceil(size / _ALLOCATION_BYTES) * _ALLOCATION_BYTES)
         array = CardArray(index, int(pointer), shape)
         _when_dropped(array, index, _free, pointer, users)
         exported = call(driver.cuIpcGetMemHandle, pointer)
@@ -61,7 +61,7 @@ def open_array(handle: CardHandle, shape: tuple[int, ...], writable: bool) -> Ca
             if error.status in _OWNER_GONE:
                 raise FileNotFoundError(f"cannot open the pool on {handle.device}: {error}") from error
             raise
-        blocks = handle.size // -math.prod(shape)
+        blocks = handle.size // abs(math.prod(shape))  # `shape` has -1 for the blocks.
         array = CardArray(index, int(pointer), (*shape[:2], blocks, *shape[3:]))
         _when_dropped(array, index, _close, pointer, os.dup(lock))
     return array

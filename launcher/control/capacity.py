@@ -43,8 +43,9 @@ class Capacity:
         as_before = Counter(state.counts) | (state.placed + host.predecessors_replicas)
         plans, devices = self.try_out(as_before, {node}), len(state.members[node].inventory.devices)
         sizes = {role: ranks for role, (_, ranks) in roles(state.config).items() if ranks <= devices}
-        may_bring = node != OWN_NODE and (host.offer.role in sizes if host.offer.role else sizes)  # It may be drained.
-        if may_bring and not any(plan.node == node for plan in plans):
+        # A host whose devices are drained may have too few left for a replica.
+        has_room = host.offer.role in sizes if host.offer.role else bool(sizes)
+        if node != OWN_NODE and has_room and not any(plan.node == node for plan in plans):
             role = host.offer.role or list(sizes)[-1]
             room = min(max(host.offer.workers, sizes[role]), MAX_WORKERS - sum(len(plan.devices) for plan in plans))
             plans = self.try_out({role: state.placed[role] + max(room, 0) // sizes[role]}, {node})

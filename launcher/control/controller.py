@@ -188,9 +188,8 @@ class Controller:
         except Refused as error:
             state.fatal, state.is_refusal = str(error), True
         self._changes.finish()
-        if (
-            had_news or state.is_updating or self._effects.count > effects_before
-        ):  # Most ticks change nothing, and a large record is slow.
+        # Most ticks change nothing, and a large record is slow to encode.
+        if had_news or state.is_updating or self._effects.count > effects_before:
             self._save()
         self._orphans.check_recovery()
         self._intake.unpark()
@@ -241,14 +240,11 @@ class Controller:
         return counts
 
     def _report_health(self) -> None:
-        state, leaving = self.state, self.state.leaving
-        can_serve = state.is_updating or any(
-            each.phase is not Phase.GIVEN_UP and each.node not in leaving for each in state.replicas.values()
-        )
+        state = self.state
         health = Health(
             has_served=state.has_served,
             is_recovering=state.is_recovering,
-            unready=state.fatal or (STARTING if not state.has_served else None if can_serve else AWAITS_HOST),
+            unready=self._why_unready(),
             model=state.models[state.serving].spec,
             max_model_len=state.models[state.serving].sizing.max_model_len,
             update=self._rollout.describe(),
@@ -258,3 +254,15 @@ class Controller:
         if health != self._health:
             self._health = health
             self._effects.report(health)
+
+    def _why_unready(self) -> str | None:
+        """Why no new request can be served, or None if one can."""
+        state, leaving = self.state, self.state.leaving
+        if state.fatal:
+            return state.fatal
+        if not state.has_served:
+            return STARTING
+        can_serve = state.is_updating or any(
+            each.phase is not Phase.GIVEN_UP and each.node not in leaving for each in state.replicas.values()
+        )
+        return None if can_serve else AWAITS_HOST

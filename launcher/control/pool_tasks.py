@@ -21,8 +21,11 @@ _READING_LAG_S = 10.0  # A card's reading can be a few seconds old, and another 
 
 def peers_of(host: HostJoined, role: str, serial: int) -> PeerSettings | None:
     """A model has up to two cache managers on a host, and each takes three ports. The next model's come after them."""
-    index = (1 if role == "decode" else 0) + (0 if serial % 2 else 2)
-    return replace(host.peers, port=host.peers.port + 3 * index) if host.peers and host.peers.port else host.peers
+    if not (host.peers and host.peers.port):
+        return host.peers
+    first_of_model = 0 if serial % 2 else 2  # Successive models alternate between two sets of ports.
+    index = first_of_model + 1 if role == "decode" else first_of_model
+    return replace(host.peers, port=host.peers.port + 3 * index)
 
 
 class PoolTasks:

@@ -50,7 +50,8 @@ class Rollout:
         if not fetched.error:
             state.hosts[node].models.add(fetched.number)
         elif update and fetched.number == update.new and update.state in (FETCHING, ROLLING):
-            state.fail_update(f"{f'Host {node}' if node else 'The first host'} cannot get it. {fetched.error}")
+            host = f"Host {node}" if node else "The first host"
+            state.fail_update(f"{host} cannot get it. {fetched.error}")
         elif fetched.number == state.serving:
             self._effects.report(Expel(node, f"it cannot get the cluster's model. {fetched.error}"))
 
@@ -66,7 +67,7 @@ class Rollout:
         if not (update := self._state.update):
             return None
         replicas = [replica for replica in self._state.replicas.values() if replica.wanted]
-        replaced = sum(each.model == update.new and each.serving_since is not None for each in replicas)
+        replaced = sum(1 for each in replicas if each.model == update.new and each.serving_since is not None)
         return UpdateStatus(update.new, update.name, update.state, replaced, len(replicas), update.error)
 
     def _check(self) -> None:
@@ -97,7 +98,7 @@ class Rollout:
             return
         source, target = (update.old, update.new) if update.state == ROLLING else (update.new, update.old)
         remaining = self._in_turn([each for each in state.replicas.values() if each.wanted_model == source])
-        ready = sum(each.model == target and each.takes_requests for each in state.replicas.values())
+        ready = sum(1 for each in state.replicas.values() if each.model == target and each.takes_requests)
         if len(remaining) <= max(ready, 1) and state.serving != target:
             state.serving = target
             self._placement.advance_all()
@@ -112,8 +113,9 @@ class Rollout:
         """Those that do not serve go first. The roles take turns, so that each model has both for as long as can be."""
         by_name = {replica.name: replica for replica in replicas}
         plans = in_order(replica.wanted for replica in replicas if replica.wanted)
-        turns = {plan.name: -sum(later.role == plan.role for later in plans[i:]) for i, plan in enumerate(plans)}
-        return sorted(map(by_name.__getitem__, turns), key=lambda each: (each.takes_requests, turns[each.name]))
+        # For each replica, how many of its role are left when its turn comes. The role with the most left goes next.
+        left = {plan.name: sum(1 for later in plans[i:] if later.role == plan.role) for i, plan in enumerate(plans)}
+        return sorted((by_name[name] for name in left), key=lambda each: (each.takes_requests, -left[each.name]))
 
     def _may_replace(self, replica: Replica, *, is_last: bool) -> bool:
         state = self._state

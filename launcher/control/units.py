@@ -132,12 +132,12 @@ class Replica(Unit):
 
     @property
     def running(self) -> int:
-        return sum(lease.has_writer for lease in self.leases.values())
+        return sum(1 for lease in self.leases.values() if lease.has_writer)
 
     @property
     def waiting(self) -> int:
         """Requests that will finish here, and wait for blocks or for their prompt's KV."""
-        return sum(lease.journal.home is lease and not lease.has_writer for lease in self.leases.values())
+        return sum(1 for lease in self.leases.values() if lease.journal.home is lease and not lease.has_writer)
 
     def describe(self, process: str) -> str:
         rank = self.processes.index(process)

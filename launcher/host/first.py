@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 from dataclasses import replace
 
@@ -184,17 +185,19 @@ class FirstLauncher:
         """Tell every front end how the cluster stands, if that has changed."""
         health, record = self._controller.health, self._controller.record
         is_draining = self._drain_until is not None and not self.only_leaves
+        unready = health.unready if health else STARTING
+        workers = record.workers if record else count_workers(self._config)
         standing = replace(
             self._standing,
             keys=self._keys,
             logs_prompts=self._config.log_prompts,
             has_served=bool(health and health.has_served),
-            unready=DRAINING if is_draining else health.unready if health else STARTING,
+            unready=DRAINING if is_draining else unready,
             is_draining=is_draining,
             is_updating=self._updates.is_under_way,
             model=health.model.number if health else FIRST_MODEL,
             max_model_len=health.max_model_len if health else None,
-            workers=-(-(record.workers if record else count_workers(self._config)) // (1 + self.roster.serving_hosts)),
+            workers=math.ceil(workers / (1 + self.roster.serving_hosts)),
         )
         if standing != self._standing or not self._host.front_ends.services:
             self._standing = standing

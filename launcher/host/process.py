@@ -109,7 +109,8 @@ class Process:
                 stopped = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] in b"Tt"
                 self._run_delay_s = int(Path(f"/proc/{self.pid}/schedstat").read_bytes().split()[1]) / 1e9
                 self._starved_s += 0 if earlier_s is None else self._run_delay_s - earlier_s
-        return Signs(work, pulse.waits, self.doomed or not (pulse.watched or stopped), self._starved_s)
+        is_loading = not pulse.watched and not stopped
+        return Signs(work, pulse.waits, excused=self.doomed or is_loading, starved_s=self._starved_s)
 
     def kill(self) -> None:
         """End it, and whatever it started."""

@@ -80,7 +80,8 @@ class Service:
         self._run()
 
     def describe(self) -> ServiceReport:
-        state = "ready" if self.is_ready else "restarting" if self._restarts else "starting"
+        unready = "restarting" if self._restarts else "starting"
+        state = "ready" if self.is_ready else unready
         return ServiceReport(self.name, state, self._restarts, self._last_exit, time.monotonic() - self._exited_at)
 
     def on_message(self, process: Process, data: bytes) -> None:
@@ -93,11 +94,14 @@ class Service:
             self._spare, self._wait_s = None, _RETRY_S
         if process is not self._process:
             return
-        self._process, process.name, was_ready, self.is_ready = None, None, self.is_ready, False
+        was_ready, self.is_ready = self.is_ready, False
+        self._process = None
+        process.name = None  # `Processes` passes on no message from a process without a name.
         if not self._is_wanted:
             return
-        self._restarts, self._last_exit, self._wait_s = self._restarts + 1, death.cause, 0 if was_ready else _RETRY_S
-        self._exited_at = time.monotonic()
+        self._restarts += 1
+        self._last_exit, self._exited_at = death.cause, time.monotonic()
+        self._wait_s = 0 if was_ready else _RETRY_S
         subject, kind = on_node(self.name, self._node), "hung" if death.cause.startswith("hung") else "died"
         details = "".join(f"\n    | {line}" for line in death.last_lines)
         self._report(Event(kind, subject, f"{subject} {death.cause}", logging.ERROR, details))

@@ -45,6 +45,5 @@ class Watchdog:
         if last is None or signs.excused or signs.work != last.signs.work:
             return _Record(signs)
         lost_s = elapsed_s - (signs.starved_s - last.signs.starved_s)  # A busy machine is not a hang.
-        return _Record(
-            signs, last.silent_s + lost_s if signs.waits == last.signs.waits else 0, last.workless_s + lost_s
-        )
+        has_waited = signs.waits != last.signs.waits
+        return _Record(signs, silent_s=0 if has_waited else last.silent_s + lost_s, workless_s=last.workless_s + lost_s)

@@ -59,7 +59,9 @@ class _TerminalHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         name = getattr(record, "stage", None)
-        style = "red" if record.levelno >= logging.ERROR else "yellow" if record.levelno >= logging.WARNING else None
+        style = None
+        if record.levelno >= logging.WARNING:
+            style = "red" if record.levelno >= logging.ERROR else "yellow"
         text = f"{time.strftime('%H:%M:%S', time.localtime(record.created))} {_message(line_of(record))}"
         self._console.print(text, style="green" if name == STAGES[-1] else style)
         if name in STAGES[1:-1]:  # A download draws its own bars.

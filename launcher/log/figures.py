@@ -24,7 +24,8 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     if seconds < 0.9995:
-        return f"{seconds * 1000:.{int(seconds < 0.00995)}f} ms"
+        decimals = 1 if seconds < 0.00995 else 0
+        return f"{seconds * 1000:.{decimals}f} ms"
     return f"{seconds:.1f} s" if seconds < 60 else age(seconds)
 
 

@@ -119,9 +119,14 @@ class Monitor:
             controller["state"] = "silent"  # So what the snapshot says of replicas and requests is out of date.
         lacks_front_end = any(each["state"] == "restarting" for each in snapshot["front_ends"])
         is_whole = self._snapshots.view.get("is_whole") and controller["state"] == "ready" and not lacks_front_end
-        state = "draining" if self.is_draining else "starting" if not self.has_served else "ready"
+        if self.is_draining:
+            state = "draining"
+        elif not self.has_served:
+            state = "starting"
+        else:
+            state = "ready" if is_whole else "degraded"
         return {
-            "state": "degraded" if state == "ready" and not is_whole else state,
+            "state": state,
             **snapshot,
             "model": with_live_settings(self._config, model.settings if model else {}).model_names[0],
             "weights": model and model.weights,

@@ -69,7 +69,9 @@ class Footprint:
         self.cards = {} if is_cpu else {device: self._card(device, card_sizes.get(device)) for device in self.workers}
         host_pools = len({plan.role for plan in replicas}) * host_pool_blocks(config, whole_bytes) * whole_bytes
         workers = [worker for each in self.workers.values() for worker in each]
-        weights = sum(map(sum, self.copies.values())) + draft_weights * any(each.draft_block_bytes for each in workers)
+        weights = sum(map(sum, self.copies.values()))
+        if any(each.draft_block_bytes for each in workers):
+            weights += draft_weights
         self.host = Memory(None, free_bytes, weights, host_pools, self.pools_of(workers if is_cpu else []))
 
         self.max_model_len, blocks = config.max_model_len, config.num_gpu_blocks_override
@@ -117,7 +119,7 @@ class Footprint:
         return min(self.longest(replace(card, size_bytes=size_bytes)) for card in self.cards.values())
 
     def _blocks(self, tokens: int) -> int:
-        return -(-tokens // self.config.block_size)
+        return math.ceil(tokens / self.config.block_size)
 
     def _card(self, device: str, size_bytes: int | None) -> Memory:
         """As in `pool_room`, each slot's pool gets an equal share, and a slot with no worker is kept free for one."""

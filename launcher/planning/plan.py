@@ -80,7 +80,7 @@ def lay_out(
     ]
     plans: list[ReplicaPlan] = []
     # Those on hosts that take one role are the last to go, as no other role could use their devices.
-    keepers = sorted((plan for plan in running if plan.node in hosts), key=lambda plan: hosts[plan.node].role is None)
+    keepers = sorted(running, key=lambda plan: hosts[plan.node].role is None)
     for role, (count, _) in roles(config).items():
         plans += [plan for plan in keepers if plan.role == role][:count]
     free = {

@@ -66,7 +66,8 @@ def ways_to_shrink(footprint: Footprint, memory: Memory) -> list[str]:
 
 def either(items: list[str]) -> str:
     *others, last = items
-    return f"{', '.join(others)}{',' * (' ' in last)} or {last}" if others else last
+    comma = "," if " " in last else ""  # Phrases need one before "or", and single words do not.
+    return f"{', '.join(others)}{comma} or {last}" if others else last
 
 
 def _describe_lack(footprint: Footprint, memory: Memory) -> str:

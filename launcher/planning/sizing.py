@@ -1,6 +1,7 @@
 """How many blocks each pool of a host gets. CPU pools divide one budget; among cards, the fullest decides."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -78,7 +79,7 @@ def size_pools(
     row_bytes = sum(  # one block in every device pool
         roles(config)[role][0] * shape.block_bytes(size) for role, each in shapes.items() for shape in each
     )
-    per_request = -(-config.max_model_len // size)
+    per_request = math.ceil(config.max_model_len / size)
     row = BlockCost(size, row_bytes, sum(roles(config)[role][0] * draft_block_bytes(config, role) for role in shapes))
     drafts = {each[0]: found for role, each in shapes.items() if (found := draft_block_bytes(config, role))}
     on_each_card = [(BlockCost(size, shape.block_bytes(size), drafts.get(shape, 0)), free) for shape, free in cards]
@@ -108,7 +109,7 @@ def kv_shapes(config: Config, spec: "DecoderSpec") -> dict[str, list[KVShape]]:
 def shorten_to_fit(config: Resolved, blocks: int, block_bytes: int | None = None) -> Default | None:
     """The lower --max-model-len that pools of so many blocks need, if any. A value that the user gave is refused."""
     assert config.max_model_len
-    per_request, tokens = -(-config.max_model_len // config.block_size), blocks * config.block_size
+    per_request, tokens = math.ceil(config.max_model_len / config.block_size), blocks * config.block_size
     if blocks >= per_request:
         return None
     knob = "--num-gpu-blocks-override" if config.num_gpu_blocks_override else "--gpu-memory-utilization"

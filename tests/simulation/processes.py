@@ -273,7 +273,7 @@ class Manager(Process):
     def settle(self):
         ledger, self.world.touched = self.ledger, self
         ledger.settle(self.world.now)
-        self.outbox += ledger.to_launcher
+        self.outbox += ledger.to_controller
         for replica, grown in ledger.to_workers:
             if leader := self.leaders.get(replica):
                 leader.from_manager.append(grown)
@@ -282,7 +282,7 @@ class Manager(Process):
             if self.world.fault("stuck copy", 0.01):
                 self.world.faults[self.name] += 1
                 self.stuck[transfer] = self.world.random.choice([0, 0.02])
-        ledger.to_launcher, ledger.to_workers, ledger.to_copier = [], [], []
+        ledger.to_controller, ledger.to_workers, ledger.to_copier = [], [], []
         self.outbox += filter(None, [pool.index.take_changes() for pool in ledger.pools.values()])
         for closing in [each for each in self.closing if each[2].isdisjoint(self.copies)]:
             self.closing.remove(closing)

@@ -14,7 +14,8 @@ def strike(state: State, replica: Replica) -> tuple[bool, list[Journal]]:
         0 < lease.journal.strikes < STRIKES_TO_SUSPECT or lease.id == replica.suspect for lease in running
     )
     # The fault may as well be the replica's, and a death that is put down to a request spends no budget.
-    replica.doubted |= bool(running) and (singling_out or not replica.has_computed)
+    if running and (singling_out or not replica.has_computed):
+        replica.doubted = True
     for lease in running:
         journal = lease.journal
         journal.strikes += 1

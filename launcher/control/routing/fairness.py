@@ -64,17 +64,19 @@ class Fairness:
         with self._refiling(request):
             if queued and not was_queued:
                 insort(request.queued, journal, key=_age)
+                queue.length += 1
             elif was_queued and not queued:
                 del request.queued[bisect_left(request.queued, journal.id, key=_age)]
-            if seated:
+                queue.length -= 1
+            if seated and not was_seated:
                 request.seated[journal], share.has_run = None, True
-            else:
-                request.seated.pop(journal, None)
+                share.slots += 1
+            elif was_seated and not seated:
+                del request.seated[journal]
+                share.slots -= 1
             if seated != was_seated and request.queued and not journal.ended:
                 request.turn = self._state.new_id()
         journal.queued, queue.has_changed = queued, True
-        queue.length += queued - was_queued
-        share.slots += seated - was_seated
         if share.waiting:
             queue.waiting[share] = None
         else:

@@ -61,7 +61,9 @@ class Fleet:
         for key in keys:
             if key in best.keys:
                 continue
-            holders = self._holders[role].get(key, [])[-_HOLDERS_WEIGHED:] + [idlest] * (key in idlest.keys)
+            holders = self._holders[role].get(key, [])[-_HOLDERS_WEIGHED:]
+            if key in idlest.keys:
+                holders.append(idlest)
             if not (able := [each for each in holders if each.takes_requests and len(each.leases) <= max_load]):
                 break
             best = min(able, key=lambda each: len(each.leases))

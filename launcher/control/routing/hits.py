@@ -9,7 +9,7 @@ def count_hits(state: State, role: str, prompt_tokens: int, cached_tokens: int, 
     """`found` has the tiers that were searched. Each is asked for what the nearer ones lacked."""
     if (borrowed := cached_tokens - sum(found.values())) > 0:
         found = found | {"peer": found.get("peer", 0) + borrowed}
-    for tier in filter(found.__contains__, TIERS):
+    for tier in (each for each in TIERS if each in found):
         hits = min(found[tier], cached_tokens)  # What was found may have been lost on its way.
         counts = state.tally("tier", tier_label(role, tier))
         counts["asked_tokens"] += prompt_tokens

@@ -77,9 +77,8 @@ class Intake:
 
     def check_deadline(self) -> None:
         state, timeout_s = self._state, self._state.config.startup_timeout
-        if (
-            state.is_updating or self._placement.fleets[state.serving].ready_roles
-        ):  # An update has deadlines of its own.
+        # An update has deadlines of its own.
+        if state.is_updating or self._placement.fleets[state.serving].ready_roles:
             self._last_ready_at = state.now
         elif state.now - self._last_ready_at > timeout_s:
             for journal in state.journals.values():
@@ -106,9 +105,9 @@ class Intake:
 
     def _cannot_judge(self, submit: Submit) -> bool:
         """A limit also counts the requests that other front ends have yet to submit again."""
-        return not (submit.was_accepted or self._knows_all_jobs()) and has_limit(
-            self._state, submit.prompts[0].job.tenant
-        )
+        if submit.was_accepted or self._knows_all_jobs():
+            return False
+        return has_limit(self._state, submit.prompts[0].job.tenant)
 
     def _submit(self, front_end: Address, submit: Submit) -> None:
         state, fairness, job = self._state, self._placement.fairness, submit.prompts[0].job

@@ -1,6 +1,7 @@
 """The open leases, and what the children are told of each. The router decides when."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 from ipc.leases import Advance, End, Filled, Open, Place, Source
@@ -102,7 +103,7 @@ class Leases:
         journal = lease.journal
         tokens_read = 0 if journal.private else journal.first_computed or 0
         keep = journal.keep_blocks or not journal.ended
-        self.tell_manager(lease, End(lease.id, keep, -(-tokens_read // self._block_size)))
+        self.tell_manager(lease, End(lease.id, keep, math.ceil(tokens_read / self._block_size)))
         self.forget(lease)
 
     def forget(self, lease: Lease) -> None:

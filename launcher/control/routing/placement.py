@@ -111,7 +111,8 @@ class Placement:
         if counts and not journal.ended:
             journal.blocks_owed = max(journal.blocks_owed, max(counts) // size + 1)
             if len(self._state.replicas) > 1:
-                parent, known = journal.keys[-1] if journal.keys else journal.root, len(journal.keys)
+                parent = journal.keys[-1] if journal.keys else journal.root
+                known = len(journal.keys)
                 journal.keys = [*journal.keys, *chain(parent, journal.tokens, size, journal.job.pictures, known)]
                 journal.may_borrow = True
 
@@ -152,12 +153,16 @@ class Placement:
         """See that the request has a home, or is queued for one. Returns it once it is filled."""
         home, donor = journal.home, journal.donor
         if home and home.state is LeaseState.SEALED:
-            home, donor = journal.home, journal.donor = None, home
+            # No worker will write to this home again, so it becomes the donor from which a new home is filled.
+            home, donor = None, home
+            journal.home, journal.donor = home, donor
         # Going back to the donor's replica needs no copy and no room, so two full pools never wait for each other.
         way_back = donor.replica if donor and donor.replica.takes_requests else None
-        if home and not home.blocks and (not home.replica.takes_requests or way_back not in (None, home.replica)):
-            self.leases.end(home)
-            home = None
+        if home and not home.blocks:  # It has not been admitted, so nothing is lost if it moves.
+            can_go_back = way_back is not None and way_back is not home.replica
+            if can_go_back or not home.replica.takes_requests:
+                self.leases.end(home)
+                home = None
         if not home and way_back:
             self._open_home(journal, way_back)
         else:

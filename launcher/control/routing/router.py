@@ -47,7 +47,7 @@ class Router:
                 continue
             journal = lease.journal
             tokens, job = journal.tokens, journal.job
-            is_next = lease.state is LeaseState.RUNNING and computed == len(tokens) == lease.count + 1
+            is_next = lease.state is LeaseState.RUNNING and computed == len(tokens) and computed == lease.count + 1
             is_midway = 0 < computed - len(job.prompt) < job.max_tokens - 1 and token not in job.end_tokens
             if is_next and is_midway and not journal.strikes:
                 tokens.append(token)

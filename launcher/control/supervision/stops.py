@@ -38,7 +38,8 @@ class Stops:
 
     def fail(self, unit: Unit, cause: str, kind: str, subject: str, last_lines: Sequence[str] = ()) -> None:
         self._effects.note(kind, subject, cause, logging.ERROR, "".join(f"\n    | {line}" for line in last_lines))
-        unit.failure, self._state.first_cause = cause, self._state.first_cause or cause
+        unit.failure = cause
+        self._state.first_cause = self._state.first_cause or cause
         # A worker that is killed from outside says nothing of its model, until it has spent its budget.
         if unit.serving_since is None and kind != "hung" and "was killed by SIGKILL" not in cause:
             self._doubt_update(unit, cause)
@@ -84,7 +85,8 @@ class Stops:
         else:
             unit.phase, unit.due = Phase.DOWN, state.now + delay
         if isinstance(unit, Replica):
-            unit.stale &= unit.phase is Phase.DOWN
+            if unit.phase is Phase.GIVEN_UP:
+                unit.stale = False
             if unit.alive:
                 self._router.abandon(unit)
             else:

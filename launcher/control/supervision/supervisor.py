@@ -50,7 +50,8 @@ class Supervisor:
                 )
             replica = replicas[plan.name]
             replica.wanted = plan
-            replica.stale |= plan != replica.plan and replica.phase is not Phase.GIVEN_UP
+            if plan != replica.plan and replica.phase is not Phase.GIVEN_UP:
+                replica.stale = True
 
     def change_model(self, replica: Replica, model: int) -> None:
         """It starts again on the same devices, under that model's cache manager."""
@@ -112,11 +113,11 @@ class Supervisor:
             case Preempt() if message.lease not in self._state.leases:
                 self._orphans.note_preemption(message.lease)
                 return True
-            case KeyChanges() if (
-                replica := self._state.replicas.get(message.replica)
-            ) and replica.manager is not manager:
-                pass  # It has changed its model since.
-            case Filled() | Preempt() | KeyChanges():
+            case KeyChanges():
+                replica = self._state.replicas.get(message.replica)
+                if replica and replica.manager is manager:  # An update may have moved it to another manager since.
+                    self._router.hear_manager(message)
+            case Filled() | Preempt():
                 self._router.hear_manager(message)
             case Pools() | NoPools():
                 self._start_up.hear_pools(manager, message)

@@ -45,4 +45,5 @@ class RemoteHost:
         return HostView(self.node, self.node, self.address, "leaving" if self.is_leaving else "up", self.report)
 
     def _send(self, message: object) -> None:
-        self.is_connected &= self._gate.send(self.connection, message)
+        if not self._gate.send(self.connection, message):
+            self.is_connected = False

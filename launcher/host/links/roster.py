@@ -79,7 +79,7 @@ class Roster:
     @property
     def serving_hosts(self) -> int:
         """Those that have front ends, and stay."""
-        return sum(host.serves_clients and not host.is_leaving for host in self.hosts.values())
+        return sum(1 for host in self.hosts.values() if host.serves_clients and not host.is_leaving)
 
     def is_drained(self, *, only_leavers: bool) -> bool:
         """A host that is leaving would not see a new first launcher, so its requests must end under this one."""
