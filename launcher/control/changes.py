@@ -7,7 +7,7 @@ from ipc.errors import Refused
 from launcher.control.capacity import Capacity
 from launcher.control.drains import Drains
 from launcher.control.effects import Effects
-from launcher.control.pool_tasks import PoolTasks
+from launcher.control.memory_check import MemoryCheck
 from launcher.control.state import Change, State
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase
@@ -26,10 +26,10 @@ class _NotNow(Exception):
 
 class Changes:
     def __init__(
-        self, state: State, effects: Effects, supervisor: Supervisor, capacity: Capacity, pool_tasks: PoolTasks
+        self, state: State, effects: Effects, supervisor: Supervisor, capacity: Capacity, memory: MemoryCheck
     ) -> None:
         self._state, self._effects = state, effects
-        self._supervisor, self._capacity, self._pool_tasks = supervisor, capacity, pool_tasks
+        self._supervisor, self._capacity, self._memory = supervisor, capacity, memory
         self._drains = Drains(state, effects, capacity)
 
     def hear(self, asker: Address, request: ChangeRequest) -> None:
@@ -101,7 +101,7 @@ class Changes:
         if any(replica.wanted is None for replica in state.replicas.values()):
             raise _NotNow("A replica is still leaving: try again in a moment.")
         plans = self._capacity.try_out(asked)
-        self._pool_tasks.check_memory(plans)
+        self._memory.check(plans)
         added = [plan.name for plan in plans if plan.name not in state.replicas]
         counts = " and ".join(f"{count} {role}" for role, count in asked.items())
         self._effects.note("scaled", "cluster", f"scaled to {counts} replica(s), on request")

@@ -15,6 +15,7 @@ from launcher.control.autoscale.autoscaler import Autoscaler
 from launcher.control.capacity import Capacity
 from launcher.control.changes import Changes
 from launcher.control.effects import Effect, Effects
+from launcher.control.memory_check import MemoryCheck
 from launcher.control.pool_tasks import PoolTasks
 from launcher.control.rollout import Rollout
 from launcher.control.routing.intake import Intake
@@ -59,14 +60,14 @@ class Controller:
         self._placement = Placement(state, effects, suspects)
         self._orphans = Orphans(state, effects, self._placement.leases)
         self._intake = Intake(state, effects, self._placement, self._orphans)
-        self._pool_tasks = PoolTasks(state, effects)
+        self._memory = MemoryCheck(state)
         router = Router(state, effects, self._placement)
-        self._supervisor = Supervisor(state, effects, router, self._orphans, self._pool_tasks)
+        self._supervisor = Supervisor(state, effects, router, self._orphans, PoolTasks(state, effects))
         self._adoption = Adoption(state, effects, self._supervisor.stops, task.suspect)
         self._capacity = Capacity(state, effects, self._supervisor)
-        self._changes = Changes(state, effects, self._supervisor, self._capacity, self._pool_tasks)
+        self._changes = Changes(state, effects, self._supervisor, self._capacity, self._memory)
         self._rollout = Rollout(state, effects, self._supervisor, self._placement)
-        self._autoscaler = Autoscaler(state, effects, self._capacity, self._pool_tasks)
+        self._autoscaler = Autoscaler(state, effects, self._capacity, self._memory)
         self._record, self._hosts_awaited = task.record, task.hosts_awaited
         self._health: Health | None = None
         self._has_news = self._has_ticked = self._has_lost_hosts = False
@@ -207,7 +208,7 @@ class Controller:
         if self._has_lost_hosts:
             self._has_lost_hosts = False
             self._capacity.fill_idle_hosts()
-        self._pool_tasks.note_replicas()
+        self._memory.note_replicas()
         self._capacity.retire_hosts()
         self._changes.begin()
         self._rollout.advance()

@@ -6,6 +6,7 @@ from ipc.errors import Refused
 from ipc.messages import Loaded
 from launcher.control.capacity import Capacity
 from launcher.control.effects import Effects
+from launcher.control.memory_check import MemoryCheck
 from launcher.control.pool_tasks import PoolTasks
 from launcher.devices.cards import Card
 from launcher.devices.inventory import assume_inventory
@@ -29,13 +30,13 @@ class Bench:
         config = config.model_copy(update={"max_model_len": config.max_model_len or longest})
         self.decisions = Decisions(config, dict.fromkeys(nodes, HostSpec(assume_inventory("gpu", ids, 0))))
         self.state, self.effects = self.decisions.state, Effects()
-        self.tasks = PoolTasks(self.state, self.effects)
-        self.tasks.note_replicas()
+        self.tasks, self.memory = PoolTasks(self.state, self.effects), MemoryCheck(self.state)
+        self.memory.note_replicas()
         self.free = {}
 
     def pass_time(self, now):
         self.state.now = now
-        self.tasks.note_replicas()
+        self.memory.note_replicas()
 
     def blocks(self, *workers, node=""):
         """Each worker is a role, a card, and what was free there before and after it loaded."""
@@ -49,7 +50,7 @@ class Bench:
     def check(self, **asked):
         cards = [Card(card, "", free and (9000 - free) * MIB, 9000 * MIB, 0) for card, free in self.free.items()]
         self.state.hosts[""].memory = FreeMemory(1 << 40, cards)
-        self.tasks.check_memory(Capacity(self.state, self.effects, None).try_out(asked))
+        self.memory.check(Capacity(self.state, self.effects, None).try_out(asked))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from launcher.control.autoscale.memory import Move, direction
 from launcher.control.autoscale.splits import Split, all_splits, count_devices, strain
 from launcher.control.capacity import Capacity
 from launcher.control.effects import Effects
-from launcher.control.pool_tasks import PoolTasks
+from launcher.control.memory_check import MemoryCheck
 from launcher.control.state import State
 from launcher.control.units import Phase
 from launcher.planning.plan import ReplicaPlan
@@ -46,8 +46,8 @@ class _Case:
 
 
 class Autoscaler:
-    def __init__(self, state: State, effects: Effects, capacity: Capacity, pool_tasks: PoolTasks) -> None:
-        self._state, self._effects, self._capacity, self._pool_tasks = state, effects, capacity, pool_tasks
+    def __init__(self, state: State, effects: Effects, capacity: Capacity, memory: MemoryCheck) -> None:
+        self._state, self._effects, self._capacity, self._memory = state, effects, capacity, memory
         self._demand = Demand(state)
         self._wanted: Split = {}
         self._unjudged_s = 0.0  # that have been measured since it last looked
@@ -162,7 +162,7 @@ class Autoscaler:
         for split in splits:
             try:
                 plans = self._capacity.try_out(split)
-                self._pool_tasks.check_memory(plans)
+                self._memory.check(plans)
             except Refused as error:
                 refusals.append(f"{_words(split)} would be better, but do not fit. {error}")
             else:
