@@ -30,7 +30,7 @@ class Ledger:
         self.pools: dict[str, PoolAccount] = {}
         self.leases: dict[int, Allocation] = {}
         self.moves: dict[Transfer, Move] = {}
-        self.tiers = TierCounts()
+        self.tiers = TierCounts(self.pools, block_size, has_host_pool=host_blocks > 0)
         self._has_store = has_store
         self._now = 0.0
         self._last_moved = 0.0  # when a transfer last made progress or ended
@@ -62,7 +62,7 @@ class Ledger:
         if transfer.has_work:
             self._last_moved = self._now
         if copied:
-            self._count_copies(transfer, blocks_read)
+            self.tiers.note_transfer(transfer, blocks_read)
             for key, block in move.spills.items():
                 self.host.publish(block, key)
         if move.then and not move.stuck and move.lease.id in self.leases:
@@ -205,7 +205,7 @@ class Ledger:
             # After a failure, only the leading shared blocks count; a shared block further on must not be rewritten.
             if copied or not fills:
                 stored = {"store": found - count} if move.transfer.read else {}
-                self._report_filled(lease, found, self._found_by_tier(lease, origins, count) | stored)
+                self._report_filled(lease, found, self.tiers.found(origins, count, lease.opened.source) | stored)
             elif any(i > fills[0] for i in shared):
                 self._preempt(lease)
             else:
@@ -366,24 +366,3 @@ class Ledger:
             self.to_copier.append(transfer)
         else:
             self.finish(transfer, True, 0)
-
-    # Counting
-
-    def _tier(self, place: Location) -> str:
-        if place.pool == HOST:
-            return HOST
-        return "device" if place.pool in self.pools else "peer"
-
-    def _found_by_tier(self, lease: Allocation, origins: list[Location], count: int) -> dict[str, int]:
-        size, given = self.block_size, lease.opened.source.count if lease.opened.source else 0
-        found = {"device": 0} | ({HOST: 0} if self.host.size else {})
-        for i, place in enumerate(origins):
-            if (tokens := min((i + 1) * size, count) - max(i * size, given)) > 0:
-                found[self._tier(place)] = found.get(self._tier(place), 0) + tokens
-        return found
-
-    def _count_copies(self, transfer: Transfer, blocks_read: int) -> None:
-        for source, target in transfer.copies:
-            self.tiers.note_copy(self._tier(source), self._tier(target))
-        self.tiers.note_copy("store", "device", blocks_read)
-        self.tiers.note_copy("device", "store", len(transfer.write.places) if transfer.write else 0)
