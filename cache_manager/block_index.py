@@ -55,7 +55,7 @@ class BlockIndex:
             self._free.append(block)
 
     def publish(self, block: int, key: bytes) -> None:
-        """Make a held block findable. If a twin got there first, this one stays private."""
+        """Make a held block findable. If another block already has the key, this one stays private."""
         if key not in self.block_of:
             self.block_of[key], self.key_of[block] = block, key
             self.changed_keys.add(key)
@@ -67,7 +67,7 @@ class BlockIndex:
             self.release(block)
 
     def report_all(self) -> None:
-        """The next changes have every key."""
+        """Have the next `take_changes` list every key, for a new controller."""
         self.changed_keys.update(self.block_of)
 
     def take_changes(self) -> KeyChanges | None:

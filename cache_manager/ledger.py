@@ -1,8 +1,8 @@
 """The ledger: which lease holds which block, and where a new lease's KV comes from. It does no I/O.
 
 A block is held by every lease that has it and every transfer that touches it, and is reused only when all have let
-go. Growth comes before admission, and when it finds no block, the last in `Precedence` is preempted. So some lease
-always goes on. A lease that waits has another preempted only if that one has more than its share.
+go. Running leases grow before waiting ones are admitted. If a lease cannot grow, the last in `Precedence` is preempted,
+so some lease always goes on. A waiting lease has another preempted only if that one has more than its share.
 """
 
 import math
@@ -58,6 +58,7 @@ class Ledger:
                         lease.pool.growing[lease] = total
 
     def finish(self, transfer: Transfer, copied: bool, blocks_read: int) -> None:
+        """A transfer has ended. `copied` says whether its copies worked, and `blocks_read` how many the store had."""
         move = self.moves.pop(transfer)
         if transfer.has_work:
             self._last_moved = self._now
@@ -71,7 +72,7 @@ class Ledger:
             index.release(block)
 
     def settle(self, now: float) -> None:
-        """Hand out what can be handed out. Call it after each round of events, and now and then."""
+        """Note stuck transfers, grow leases and admit waiting ones. Call it after each round of events, and if idle."""
         self._now = now
         for move in self.moves.values():
             if move.progress != move.transfer.progress:
@@ -87,7 +88,7 @@ class Ledger:
                 self._admit_all(pool)
 
     def survey(self) -> list[HeldLease]:
-        """For a new controller. Leases that still wait are ended, since nothing will keep their sources any more."""
+        """List the leases for a new controller. Those that still wait are ended, as nothing keeps their sources."""
         for pool in self.pools.values():
             for lease in list(pool.waiting):
                 self.handle(End(lease.id, True))
@@ -98,7 +99,7 @@ class Ledger:
 
     @property
     def stuck_copies(self) -> int:
-        """While any transfer still moves, the late ones may only be waiting behind it."""
+        """How many transfers are late. It is 0 while any still moves, since they may only be waiting behind it."""
         is_still = self._now > self._last_moved + TRANSFER_DEADLINE_S
         return sum(1 for move in self.moves.values() if move.stuck) if is_still else 0
 
@@ -176,7 +177,8 @@ class Ledger:
     def _is_coming(self, lease: Allocation, block: int) -> bool:
         """Whether the first missing block is worth waiting for: it is being computed here, or moved to the host pool.
 
-        A lease with a source never waits for a promise, since promises may in turn be waiting for sources.
+        A lease with a source never waits for a block to be computed, since the lease that computes it may in turn be
+        waiting for that source to end.
         """
         if block >= len(lease.keys):
             return False
@@ -186,6 +188,7 @@ class Ledger:
         return any(key in move.spills and not move.stuck for move in self.moves.values())
 
     def _admit(self, lease: Allocation, origins: list[Location], shared: set[int], count: int, total: int) -> None:
+        """Give the lease `total` blocks. The origins in `shared` are used where they are, and the rest are copied."""
         size, index = self.block_size, lease.pool.index
         move = Move(lease, fills=True)
         for place in origins:  # first, so that taking blocks evicts none of these
@@ -215,6 +218,7 @@ class Ledger:
         self._start(move, report)
 
     def _enrol(self, lease: Allocation) -> None:
+        """Count the lease as admitted, and promise its keys: leases with the same prefix then wait for it."""
         lease.pool.admitted.add(lease)
         lease.promised = set(lease.keys)
         lease.pool.promised.update(map(lease.promise, lease.promised))
@@ -235,6 +239,7 @@ class Ledger:
     # Growth and preemption
 
     def _grow_all(self, pool: PoolAccount) -> bool:
+        """Returns whether every lease got the blocks that it asked for."""
         for lease in sorted(pool.growing, key=lambda growing: growing.opened.arrival):
             missing = pool.growing[lease] - len(lease.blocks)
             if missing > pool.index.available:
@@ -258,7 +263,7 @@ class Ledger:
         self._start(move, grant)
 
     def _make_room(self, pool: PoolAccount, waiting: Allocation | None = None, needed: int = 0) -> None:
-        """For a lease that is `waiting`, only at the cost of one that owes it room."""
+        """Preempt one lease, unless room is already on its way. For a `waiting` lease, only one that owes it room."""
         moving = any(index is pool.index for move in self.moves.values() if not move.stuck for index, _ in move.held)
         if not moving and not any(lease.preempted for lease in pool.admitted):
             order = Precedence(pool)
@@ -335,7 +340,7 @@ class Ledger:
         return block
 
     def _hold(self, move: Move, place: Location) -> None:
-        """Hold a block that the move touches. One in another manager's pool is a source's, which the router keeps."""
+        """Hold a block that the move touches. One in another manager's pool is kept by its source's lease."""
         if place.pool == HOST:
             index = self.host
         elif place.pool in self.pools:

@@ -112,7 +112,7 @@ class CacheManager:
             case Manage():
                 pass  # A new controller cannot know that this process has its task.
             case Pools(replica, _, handles) if self._mapped.get(replica) == handles:
-                pass  # Nor that it has these.
+                pass  # Nor can it know that these pools are mapped already.
             case OpenPools():
                 answer = self._open(message)
                 self._send_usage()

@@ -7,7 +7,7 @@ from cache_manager.records import Allocation, PoolAccount
 
 
 class Precedence:
-    """Of a pool's leases as they are now."""
+    """Ranks a pool's leases as they are when it is made."""
 
     def __init__(self, pool: PoolAccount) -> None:
         self._pool = pool
@@ -45,7 +45,7 @@ class Precedence:
         return not opened.urgent, share, owner.priority, self._requests_leases[owner.request], opened.arrival, lease.id
 
     def _owes(self, lease: Allocation, waiting: Allocation, needed: int) -> bool:
-        """Once it has given way, the other does not owe it the same."""
+        """Whether `lease` should give way to `waiting`. The margins keep the two from then trading places again."""
         holder, claimant = lease.opened.owner, waiting.opened.owner
         if lease.opened.urgent:
             return False

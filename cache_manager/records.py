@@ -1,4 +1,4 @@
-"""The ledger's records."""
+"""The ledger's data: what it knows of each lease, each pool and each transfer."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -36,13 +36,13 @@ class Allocation:
         return self.published >= self.opened.blocks_owed
 
     def tail_key(self, block_size: int) -> bytes:
-        """When all its tokens but the last are computed."""
+        """The key of its partly filled block, once all its tokens but the last are computed."""
         full = (len(self.tokens) - 1) // block_size
         parent = self.keys[full - 1] if full else self.opened.root
         return tail_key(parent, self.tokens[full * block_size : -1], self.opened.pictures)
 
     def promise(self, key: bytes) -> Promise:
-        """Another tenant's prompt, or a less urgent one, may not be computed for long. So none waits for those."""
+        """A lease waits only for blocks that its own tenant computes at its own priority. Others may take long."""
         return key, self.opened.owner.tenant, self.opened.owner.priority
 
     def describe(self, block_size: int, *, is_filling: bool) -> HeldLease:

@@ -1,7 +1,8 @@
 """ZMQ channels: a `Hub` that many processes call, and a `Line` from one of them.
 
-Sending never blocks or drops. The protocol bounds what is in flight instead of a high-water mark: all traffic
-concerns a bounded number of leases, and a peer that stops reading is killed as hung.
+Sending never blocks, and drops a message only if its receiver has died. There is no high-water mark, because the
+protocol bounds what is in flight: all traffic concerns a bounded number of leases, and a peer that stops reading is
+killed as hung.
 """
 
 import os

@@ -33,7 +33,7 @@ class Source:
 
 @message
 class Owner:
-    """Whose a lease is. Cache managers share out blocks by it, and workers the tokens of a step."""
+    """Who a lease belongs to. Cache managers share out blocks by this, and workers share out a step's tokens."""
 
     tenant: str = ""
     weight: float = 1.0
@@ -144,7 +144,7 @@ class Ack:
 
 @message
 class Survey:
-    """A controller's first question to a cache manager or a rank 0. All that they said before is for an earlier one."""
+    """A controller's first question to a cache manager or a rank 0. What they sent before the answer is out of date."""
 
     epoch: int
 
@@ -203,7 +203,7 @@ class Advance:
     lease: int
     count: int
     new_tokens: list[int]
-    is_last: bool = False  # It has given way, so its partly filled block is final too.
+    is_last: bool = False  # The job is giving way, so its partly filled block is final too.
 
 
 @message

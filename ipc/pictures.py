@@ -1,6 +1,6 @@
 """Images on their way to a worker. A picture is one input of a vision encoder: a whole image, or one tile of it.
 
-The journal keeps the pixels. A worker asks for those that it is about to encode, so its budget bounds what it holds,
+The front end keeps the pixels. A worker asks for those that it is about to encode, so its budget bounds what it holds,
 and a picture that the cache covers never travels.
 """
 

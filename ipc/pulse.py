@@ -25,7 +25,7 @@ class Pulse:
         self._words[_WAITS] += 1
 
     def begin_watch(self) -> None:
-        """Loading, which may take any time, is over."""
+        """Have the watchdog judge this process. Until then it counts as loading, which may take any time."""
         self._words[_WATCHED] = 1
 
     def end_watch(self) -> None:
@@ -51,5 +51,5 @@ class Pulse:
         return self._words[_SUSPECT]
 
     @suspect.setter
-    def suspect(self, lease: int) -> None:
-        self._words[_SUSPECT] = lease
+    def suspect(self, lease_or_job: int) -> None:
+        self._words[_SUSPECT] = lease_or_job

@@ -1,6 +1,6 @@
 """Serves this manager's blocks to those of other hosts, on a thread beside the message loop.
 
-It holds no block: the launcher keeps a source's lease until the fetch has ended.
+It holds no block: the controller keeps a source's lease until the fetch has ended.
 """
 
 import math

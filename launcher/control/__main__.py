@@ -1,4 +1,4 @@
-"""The controller's process: it reads envelopes, lets the `Controller` decide, and sends each turn's effects as one."""
+"""The controller's process: it passes the messages that arrive to `Controller.handle`, and sends what that returns."""
 
 import gc
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _FRAMES_PER_TURN = 16
 
 
 def _open(frames: Iterator[list[Envelope]], malformed: list[str]) -> Iterator[tuple[Address, object]]:
+    """Decode each message. A host that sends a malformed one joins `malformed`, and its later ones are dropped."""
     for frame in frames:
         for envelope in frame:
             sender = Address(envelope.node, envelope.sender)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 WINDOW_S = 120.0
-STABLE_S = 60.0  # of serving, which ends a run of failures
+STABLE_S = 60.0  # A unit that serves for this long has ended its run of failures.
 _BRIEF_S = 10.0  # After a longer gap between deaths, a delay would only lengthen the pause.
 _FIRST_DELAY_S = 0.1
 _LONGEST_DELAY_S = 3.0
@@ -12,14 +12,17 @@ _LONGEST_DELAY_S = 3.0
 
 @dataclass
 class RestartBudget:
-    """It limits the failures in a window, and those in a row: a large model loads too slowly to fill the window."""
+    """Limits both the failures within a time window and the failures in a row.
+
+    The second limit is for a large model, which loads too slowly to fail that often within the window.
+    """
 
     max_restarts: int
     recent: list[float] = field(default_factory=list)
     in_a_row: list[float] = field(default_factory=list)
 
     def note_service(self, seconds: float) -> None:
-        """How long one start served. Call it before `spend`."""
+        """Record how long the unit served before it stopped. Call this before `spend`."""
         if seconds >= STABLE_S:
             self.in_a_row.clear()
 
@@ -28,7 +31,7 @@ class RestartBudget:
         self.recent = [*(then for then in self.recent if now - then < WINDOW_S), now]
         self.in_a_row.append(now)
         if max(len(self.recent), len(self.in_a_row)) > self.max_restarts:
-            self.in_a_row.clear()  # The run ends with the giving up.
+            self.in_a_row.clear()  # Giving the unit up ends the run of failures.
             return None
         delay = 0.0
         for earlier, later in pairwise(self.recent):

@@ -21,7 +21,7 @@ class Capacity:
         self._state, self._effects, self._supervisor = state, effects, supervisor
 
     def try_out(self, asked: dict[str, int], only_on: set[str] | None = None) -> list[ReplicaPlan]:
-        """The plans for these numbers of replicas. Other roles keep theirs. See `lay_out`."""
+        """The plans for these numbers of replicas, with the other roles unchanged. It starts nothing. See `lay_out`."""
         state = self._state
         config = with_counts(state.config, dict(Counter(state.counts) | state.placed) | asked)
         return lay_out(config, state.members, state.plans, only_on=only_on, reserved_names=state.replicas)
@@ -34,12 +34,12 @@ class Capacity:
         self.follow(plans)
 
     def join(self, node: str) -> None:
-        """A late host takes missing replicas. If there are none for it, it brings the workers that it asks for."""
+        """Make a host a member. A late one takes missing replicas, or else adds the workers that it offers."""
         state, host = self._state, self._state.hosts[node]
         host.is_member = True
         if not state.has_started:
             return
-        # Late hosts' replicas may make up the counts, but a new first host still runs what the last one did.
+        # A new first host takes as many replicas as the last one ran, even if late hosts have made up the counts.
         as_before = Counter(state.counts) | (state.placed + host.predecessors_replicas)
         plans, devices = self.try_out(as_before, {node}), len(state.members[node].inventory.devices)
         sizes = {role: ranks for role, (_, ranks) in roles(state.config).items() if ranks <= devices}
@@ -52,7 +52,7 @@ class Capacity:
         self.follow(plans)
 
     def lose(self, node: str, cause: str) -> None:
-        """Call `fill_idle_hosts` afterwards."""
+        """Forget a host. Call `fill_idle_hosts` afterwards, to find its replicas another place."""
         self._supervisor.lose_host(node, cause)
         self._state.hosts.pop(node, None)
 
@@ -78,6 +78,7 @@ class Capacity:
                 host.is_member, host.is_leaving, host.has_left = False, False, True
 
     def follow(self, plans: list[ReplicaPlan]) -> None:
+        """Have the supervisor run these plans, and warn of a host that gets more workers than it has cores."""
         before = self._state.plans
         for node, workers in Counter(plan.node for plan in plans for _ in plan.devices).items():
             cores, where = self._state.hosts[node].offer.inventory.threads, node and f" on {node}"

@@ -17,11 +17,11 @@ from launcher.protocol.front_ends import UPDATING
 from launcher.protocol.mail import Address
 from launcher.settings.config import COUNT_SETTINGS, flag, roles
 
-_MOST_CHANGES = 256  # that wait at once
+_MOST_CHANGES = 256  # that may be under way at once
 
 
 class _NotNow(Exception):
-    pass
+    """The change cannot be made at the moment, but may be asked for again."""
 
 
 class Changes:

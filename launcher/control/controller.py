@@ -2,7 +2,7 @@
 
 The first controller and a replacement start the same way:
 1. It reads the record, if there is one, and asks every host for a census of its processes (`adoption`).
-2. It leads each unit through start-up, in which they tell it of the leases that they have (`start_up`).
+2. It leads each replica and cache manager through start-up, in which they report their leases (`start_up`).
 3. Each front end submits its open jobs again (`intake`), and each job takes over its old lease (`orphans`).
 """
 
@@ -74,6 +74,7 @@ class Controller:
         self._take_over(task)
 
     def handle(self, events: Iterable[tuple[Address, object]]) -> list[Effect]:
+        """One turn: take in what has happened, correct what runs, place what waits, and return the messages to send."""
         for sender, message in events:
             self._hear(sender, message)
         if self._has_news or self._has_ticked:
@@ -83,6 +84,7 @@ class Controller:
         return self._effects.take()
 
     def _take_over(self, task: Govern) -> None:
+        """Restore the record, if there is one. A host whose launcher is not the one in the record counts as lost."""
         saved = record.restore(self.state, task.record.data) if task.record else {}
         launchers = {host.node: host.launcher for host in task.hosts}
         first_hosts_replicas = Counter(plan.role for plan in self.state.plans if plan.node == OWN_NODE)
@@ -121,7 +123,7 @@ class Controller:
         match message:
             case Tick():
                 state.now, self._has_ticked = message.now, True
-                state.queue.has_changed = True  # The tenants' service has.
+                state.queue.has_changed = True  # Tenants have been served more tokens, so a slot may now be owed.
                 self._adoption.ask_again()
             case Poll():
                 described = view.describe(state) | self._autoscaler.describe() if state.is_assembled else {}
@@ -175,6 +177,7 @@ class Controller:
     # Corrections
 
     def _reconcile(self) -> None:
+        """Bring what runs closer to what is wanted. It follows each tick, and any news of a process or a host."""
         state = self.state
         had_news, effects_before = self._has_news, self._effects.count
         self._has_news = self._has_ticked = False
@@ -198,6 +201,7 @@ class Controller:
         self._report_health()
 
     def _plan(self) -> None:
+        """Decide which replicas are wanted, given the hosts, the operators' changes, an update and the load."""
         state = self.state
         if not (state.has_started or state.fatal):
             self._let_join(list(state.hosts)[: self._hosts_awaited])

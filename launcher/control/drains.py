@@ -77,4 +77,5 @@ class Drains:
         }
 
     def _nearness(self, plan: ReplicaPlan) -> list[list[int] | None]:
+        """For each of the replica's ranks, the cores that are near its device."""
         return list(map(self._state.hosts[plan.node].offer.inventory.near_cores.get, plan.devices))

@@ -30,7 +30,10 @@ class Effects:
         return len(self._reports) + len(self._for_front_ends) + len(self._orders)
 
     def take(self) -> list[Effect]:
-        """Tokens go out before the `Advance` and the `Ack` that follow from them."""
+        """In the order that they must be sent: reports, then what is for front ends, then orders.
+
+        So the record leaves before the orders that follow from it, and a token before its `Advance` and its `Ack`.
+        """
         effects = [*self._reports, *map(Effect._make, self._for_front_ends.items()), *self._orders]
         self._reports, self._orders = [], []
         self._for_front_ends.clear()
@@ -55,10 +58,11 @@ class Effects:
         last.plain.extend((journal.job_id, position, token))
 
     def report(self, message: object) -> None:
-        """To the first launcher."""
+        """Send a message to the first launcher."""
         self._reports.append(Effect(_FIRST_LAUNCHER, message))
 
     def note(self, kind: str, subject: str, text: str, level: int = logging.INFO, details: str = "") -> None:
+        """Report an event, which the status shows and the log keeps."""
         self.report(Event(kind, subject, text, level, details))
 
     def log(self, text: str, level: int = logging.INFO) -> None:

@@ -17,15 +17,19 @@ STRIKES_TO_SUSPECT = 2
 
 
 class LeaseState(Enum):
-    FILLING = auto()  # The manager owes an answer to `Open` or `Feed`.
-    FILLED = auto()  # No worker has had it.
-    RUNNING = auto()
-    LEAVING = auto()  # `Withdraw` was sent.
-    SEALED = auto()  # Its worker let go or was reaped. It will never be written again.
+    """docs/architecture.md has the table of transitions."""
+
+    FILLING = auto()  # The cache manager has yet to answer `Open` or `Feed`.
+    FILLED = auto()  # Its blocks are ready, and no worker has had it.
+    RUNNING = auto()  # `Place` was sent, so a worker may write to it.
+    LEAVING = auto()  # `Withdraw` was sent. The worker may write to it until it reports that it has let go.
+    SEALED = auto()  # No worker will write to it again. It can only be the source of another lease, or end.
 
 
 @dataclass(eq=False)
 class Lease:
+    """A job's hold on blocks in one replica's pool. The cache manager's side of it is an `Allocation`."""
+
     id: int
     journal: "Journal"
     replica: "Replica"
@@ -54,10 +58,10 @@ class Charge(NamedTuple):
 
 @dataclass(eq=False)
 class Journal:
-    """A request has at most two leases. It will finish on `home`, and `donor` holds KV that `home` lacks.
+    """A job has at most two leases. It will finish on `home`, and `donor` holds KV that `home` lacks.
 
-    A donor is the home that it had before a crash or a drain, a lease on a prefill replica that computes its prompt,
-    or one on another host that lends a cached prefix.
+    A donor is the home that the job had before a crash or a drain, a lease on a prefill replica that computes its
+    prompt, or a lease on another host that lends a cached prefix.
     """
 
     id: int  # in order of arrival at this controller
@@ -74,14 +78,15 @@ class Journal:
     queued: bool = False
     ended: bool = False  # Its client has had all that it will get.
     deserted: bool = False  # Its client has left.
-    lacks_pixels: bool = False  # They have gone with its front end.
-    releasing: bool = False  # Its leases are to end: it has ended, or starts again from its tokens.
-    gives_way: bool = False  # That is why it is releasing.
-    blocks_owed: int = 0  # It gives way again only once it has so many full blocks: one more than it had then.
-    charged: int = 0  # the position up to which its tenant has paid, or need not
+    lacks_pixels: bool = False  # Its front end has gone, and had the only copy of its images.
+    releasing: bool = False  # Its leases must end, because the job has ended or is to start again from its tokens.
+    gives_way: bool = False  # It is releasing so that another job can have its slot or its blocks.
+    # A job that has given way does not do so again until it has this many full blocks, which is one more than it had.
+    blocks_owed: int = 0
+    charged: int = 0  # Tokens before this position are not charged to its tenant again.
     private: bool = False  # It finds only its own blocks, and leaves none behind.
-    keep_blocks: bool = True  # those that it computed
-    may_borrow: bool = True
+    keep_blocks: bool = True  # Whether the blocks that it computed stay cached once it has ended.
+    may_borrow: bool = True  # It may still look for its prefix on another host.
     interrupted: bool = False  # It has lost its worker, and has not been placed since.
     cached_tokens: int = 0
     found: dict[str, int] = field(default_factory=dict)  # its prompt's tokens in each tier, before it was placed
@@ -89,7 +94,8 @@ class Journal:
     has_progress: bool = False
     strikes: int = 0  # deaths of its worker since its last token
     convictions: int = 0  # deaths in a step that it had to itself, since its last progress
-    charges: list[Charge] = field(default_factory=list)  # for those deaths
+    # one for each strike, to be refunded if the job proves to be poison
+    charges: list[Charge] = field(default_factory=list)
 
     def note_earlier_progress(self) -> None:
         """An earlier controller has placed it, and has counted what it found in the cache."""
@@ -114,14 +120,17 @@ class Journal:
 
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
-        """Once it has output."""
+        """Why the job has ended, or None if it goes on. Read it only once the job has output."""
         if self.tokens[-1] in self.job.end_tokens:
             return "stop"
         return "length" if len(self.tokens) == self.max_len else None
 
     @property
     def may_be_poison(self) -> bool:
-        """Then it goes on even if it is deserted: only its conviction refunds the restarts that it caused."""
+        """Whether it may have killed a worker.
+
+        Such a job goes on even if its client has left, since only its conviction refunds the restarts that it caused.
+        """
         return self.strikes > 0 and not (self.has_output or self.lacks_pixels)
 
     @property

@@ -70,7 +70,7 @@ class PoolTasks:
         return tasks
 
     def with_secrets(self, task: Manage, manager: Manager) -> Manage:
-        """The record has each task without the store's URL and the secret of the hosts' links."""
+        """Add the store's URL and the secret of the hosts' links, which the record must not hold."""
         state, config = self._state, self._state.config
         peers = peers_of(state.hosts[manager.node].offer, task.role, state.models[manager.model].spec.serial)
         return replace(

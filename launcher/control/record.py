@@ -112,7 +112,7 @@ def save(state: State) -> bytes:
 
 
 def restore(state: State, data: bytes) -> dict[str, SavedHost]:
-    """Returns the hosts that the record names. Which processes are alive is for their censuses to say."""
+    """Load a record into the state, and return the hosts that it names. Their censuses tell what is alive."""
     saved: Saved = decode(data)
     state.counts, state.drained, state.exits = saved.counts, saved.drained, saved.exits
     state.models = {

@@ -46,6 +46,7 @@ class Rollout:
         self._effects.note("updating", "cluster", f"{text}, and a new {', '.join(changed)}" if changed else text)
 
     def hear(self, node: str, fetched: ModelFetched) -> None:
+        """A host has fetched a model, or has failed to."""
         state, update = self._state, self._state.update
         if not fetched.error:
             state.hosts[node].models.add(fetched.number)
@@ -71,6 +72,7 @@ class Rollout:
         return UpdateStatus(update.new, update.name, update.state, replaced, len(replicas), update.error)
 
     def _check(self) -> None:
+        """Begin to roll once every host has the new model, and to roll back once the update has failed."""
         state, update = self._state, self._update
         if update.state == ROLLING_BACK:
             return
@@ -87,12 +89,16 @@ class Rollout:
             self._set(state=ROLLING, due=self._next_due())
 
     def _may_roll(self) -> bool:
-        """A cache manager of an update that failed may yet have the name that this one's needs."""
+        """Every host must have the new model, and no cache manager of a failed update may be left.
+
+        Such a manager could have the name that the new model's manager needs.
+        """
         state, update = self._state, self._update
         is_everywhere = all(update.new in host.models for host in state.hosts.values())
         return is_everywhere and all(manager.model == update.old for manager in state.managers.values())
 
     def _step(self) -> None:
+        """Send new requests to the target model once it has enough replicas, and replace the next replica."""
         state, update = self._state, self._update
         if update.state == FETCHING:
             return
@@ -110,7 +116,10 @@ class Rollout:
             self._set(due=self._next_due())
 
     def _in_turn(self, replicas: list[Replica]) -> list[Replica]:
-        """Those that do not serve go first. The roles take turns, so that each model has both for as long as can be."""
+        """The order of replacement. Replicas that do not serve go first.
+
+        The roles take turns, so that each model has both roles for as long as possible.
+        """
         by_name = {replica.name: replica for replica in replicas}
         plans = in_order(replica.wanted for replica in replicas if replica.wanted)
         # For each replica, how many of its role are left when its turn comes. The role with the most left goes next.

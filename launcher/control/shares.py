@@ -49,14 +49,14 @@ class Request:
 
 @dataclass(eq=False)
 class Queue:
-    """Its length is the number of jobs with no home."""
+    """Its length is the number of jobs that wait for a slot on the model that is served."""
 
     shares: dict[str, Share] = field(default_factory=dict)
     waiting: dict[Share, None] = field(default_factory=dict)  # those with queued jobs
     length: int = 0
     requests: int = 0  # that are open
-    level: float = 0.0  # No tenant's service counts as less, so none saves up for later. It never falls.
-    has_changed: bool = False  # since it was last seen that no job must give way
+    level: float = 0.0  # the floor of every tenant's service: see `Fairness._raise_level`. It never falls.
+    has_changed: bool = False  # since `find_exchange` last found that no job must give way
     deadlines: dict[Request, float | None] = field(default_factory=dict)  # under --max-waiting-time, oldest first
 
     def __len__(self) -> int:

@@ -23,20 +23,20 @@ from launcher.settings.updates import with_live_settings
 class HostState:
     offer: HostJoined
     memory: FreeMemory = field(default_factory=lambda: FreeMemory(0))
-    is_surveyed: bool = False  # Its processes are known, and all of them are wanted.
+    is_surveyed: bool = False  # Its census has come, and the record names every process that it runs.
     is_member: bool = False  # Replicas may be placed on it.
     is_leaving: bool = False
     has_left: bool = False  # Only its front ends are still in the cluster, until their last requests end.
     has_strays: bool = False  # processes that the record does not name, by its last census
     strays_since: float | None = None
     predecessors_replicas: Counter[str] = field(default_factory=Counter)  # by role, if it replaces a first host
-    models: set[int] = field(default_factory=set)  # that it has
+    models: set[int] = field(default_factory=set)  # the numbers of those that it has fetched
     told_to_keep: KeepModels | None = None
 
 
 @message
 class Sizing:
-    """What sizing the first pools has settled for all of a model's."""
+    """What was settled when a model's first pools were sized. It holds for all its later pools too."""
 
     max_model_len: int
     is_final: bool = False  # A replica has served, so clients rely on the length.
@@ -68,7 +68,8 @@ class Update:
     new: int
     state: str  # see `UpdateStatus`
     due: float  # for its next step
-    given_up: list[str]  # the replicas that were, before it began. If they fail again, that is not its fault.
+    # The replicas that were given up before the update began. If they fail again, the update is not at fault.
+    given_up: list[str]
     error: str | None = None
 
 
@@ -83,7 +84,7 @@ class Change:
 
 @dataclass(eq=False, kw_only=True)
 class State:
-    config: Resolved  # What an update can change is to be read from a model's own.
+    config: Resolved  # Read the settings that an update can change from `ModelState.config` instead.
     epoch: int
     now: float = 0.0
     last_id: int = 0
@@ -111,19 +112,20 @@ class State:
     has_served: bool = False
     first_cause: str | None = None  # of a failure, since the cluster was last whole
     fatal: str | None = None  # why the cluster cannot go on
-    is_refusal: bool = False  # That is the fault of its settings.
+    is_refusal: bool = False  # `fatal` comes from the cluster's settings, and not from a failure.
 
     # The requests
     front_ends: dict[Address, dict[int, Journal]] = field(default_factory=dict)  # each one's journals, by job id
     journals: dict[int, Journal] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
     queue: Queue = field(default_factory=Queue)
-    finishing: dict[Journal, None] = field(default_factory=dict)  # those with no home, if their model is on its way out
-    parked: dict[int, Journal] = field(default_factory=dict)  # those that wait to learn of their old leases
+    finishing: dict[Journal, None] = field(default_factory=dict)  # the jobs of an outgoing model that wait for a slot
+    parked: dict[int, Journal] = field(default_factory=dict)  # the jobs that `Intake.unpark` has yet to start
     awaited: set[Address] = field(default_factory=set)  # front ends that have yet to submit their jobs again
-    undecided: list[tuple[Address, Submit | Cancel]] = field(default_factory=list)  # until those have
+    # Messages that are held back until the awaited front ends have answered: see `Intake._cannot_judge`.
+    undecided: list[tuple[Address, Submit | Cancel]] = field(default_factory=list)
 
-    # Since they were last reported, by subject and label
+    # Counts for the metrics since they were last reported, by subject and label
     tallies: dict[tuple[str, str], defaultdict[str, float]] = field(default_factory=dict)
 
     def new_id(self) -> int:
@@ -150,7 +152,7 @@ class State:
 
     @property
     def members(self) -> dict[str, HostSpec]:
-        """With the devices that may be used."""
+        """The hosts that may get replicas, each without its drained devices."""
         members = {}
         for node, host in self.hosts.items():
             inventory = host.offer.inventory
@@ -165,13 +167,13 @@ class State:
 
     @property
     def next_model(self) -> int:
-        """For a replica that is added now."""
+        """The model for a replica that is added now."""
         if not (self.update and self.is_updating):
             return self.serving
         return self.update.new if self.update.state == ROLLING else self.update.old
 
     def fail_update(self, cause: str) -> None:
-        """The first cause stands."""
+        """Have the rollout roll back. Only the first cause is kept."""
         if self.update and self.update.state in (FETCHING, ROLLING) and not self.update.error:
             self.update = replace(self.update, error=f"{cause.rstrip('.')}.")
 

@@ -106,13 +106,13 @@ class Replica(Unit):
     plan: ReplicaPlan  # as it was last started
     wanted: ReplicaPlan | None  # None once it is to leave
     wanted_model: int = FIRST_MODEL
-    stale: bool = False  # It is to be replaced when its turn comes.
+    stale: bool = False  # It is to be restarted when its turn comes.
     loaded: dict[str, Loaded] = field(default_factory=dict)
     attached: set[str] = field(default_factory=set)
-    suspect: int = 0
+    suspect: int = 0  # the lease that had the step to itself when a rank died: see `Pulse.suspect`
     probe: int = 0  # the lease of its probe, while it has one
     has_computed: bool = False  # for any request, since it last started
-    doubted: bool = False  # A failure may be its own or a request's, and it has yet to pass a probe.
+    doubted: bool = False  # It must pass a probe: it has a new model, or a failure may have been its fault.
     # Its requests
     takes_requests: bool = False
     last_lease: int = 0

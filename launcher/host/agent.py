@@ -23,7 +23,7 @@ from launcher.settings.config import Config
 
 log = logging.getLogger(__name__)
 _RETRY_S = 0.25
-_FAILED_HANDSHAKES = 4  # One alone may be a launcher that was just ending.
+_FAILED_HANDSHAKES = 4  # before the token counts as wrong. A single failure may be a launcher that was just ending.
 _STOPPED = "This host left the cluster before this request had finished."
 
 
@@ -64,7 +64,7 @@ class Agent:
             await self._drop_member(_STOPPED, flush=is_clean)
 
     def _open_ports(self) -> Ports | None:
-        """They are open only while this host has a cluster, so that no client waits for front ends that do not run."""
+        """They are open only while this host is in a cluster, so no client waits for front ends that do not run."""
         if "port" not in self._joining.own_settings:
             return None
         return Ports(self._own.host, self._own.port, None, self._certificate)

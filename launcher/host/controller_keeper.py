@@ -1,4 +1,4 @@
-"""Keeps a controller running on the first host, and the record that each hands to the next."""
+"""Keeps a controller running on the first host, and holds the record that the next controller starts from."""
 
 import secrets
 from collections.abc import Callable
@@ -40,11 +40,12 @@ class ControllerKeeper:
         self.health: Health | None = None  # the last, of any controller
         self.failure: str | None = None  # why one ended before the cluster had served
         self.last_death: Death | None = None
-        self._epoch = secrets.randbits(30)  # Another first launcher's controllers have others, as far as chance goes.
+        # It starts at random, so another first launcher's epochs almost surely differ.
+        self._epoch = secrets.randbits(30)
         self._outbox = Outbox(self.service.send)
 
     def post(self, envelope: Envelope) -> None:
-        """While there is no controller it is dropped, since the next one asks for all that it needs."""
+        """Mail is dropped while no controller runs, since the next controller asks for all that it needs."""
         if self.service.is_running:
             self._outbox.post(envelope)
 

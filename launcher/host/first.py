@@ -207,7 +207,7 @@ class FirstLauncher:
         self._monitor.has_served, self._monitor.is_draining = standing.has_served, is_draining
 
     def _follow_model(self) -> None:
-        """A host that joins need get only the model that is served by then."""
+        """Offer joining hosts the model that is served now, so that none fetches one that an update has replaced."""
         if not (health := self._controller.health):
             return
         spec = self._monitor.model = health.model
@@ -220,13 +220,14 @@ class FirstLauncher:
     # Mail
 
     def _route(self, envelope: Envelope) -> None:
-        """From a process of this host."""
+        """Pass on an envelope from a process of this host."""
         if envelope.receiver == CONTROLLER:
             self._controller.post(envelope)
         else:
             self._hear(Address(OWN_NODE, envelope.sender), decode(envelope.data))
 
     def _deliver(self, envelope: Envelope) -> None:
+        """Pass an envelope to the host that its receiver is on."""
         if envelope.node == OWN_NODE:
             self._host.deliver(envelope)
         else:

@@ -49,7 +49,7 @@ class FrontEnds:
         self.serving = asyncio.Event()  # It is set once one has served.
         self.failure: str | None = None  # why one ended before any had served
         self._models: dict[int, ModelTexts] = {}  # by number
-        self._loaded: dict[int, set[str]] = {}  # those that have each
+        self._loaded: dict[int, set[str]] = {}  # by model, the front ends that have loaded it
         self._unfit: dict[int, str] = {}  # why they cannot use a model's files
         self._standing: Standing | None = None
         self._recall: Recall | None = None
@@ -97,13 +97,13 @@ class FrontEnds:
             self._add(self._ports)
 
     def drain(self) -> None:
-        """This host's alone, as it leaves."""
+        """Have this host's front ends take no new request, because the host is leaving."""
         self._is_leaving = True
         if self._standing:
             self.set_standing(self._standing)
 
     def recall(self, recall: Recall | None) -> None:
-        """With None, the next call counts as a new controller's, whichever it names."""
+        """Tell the front ends of a new controller, once for each epoch. None makes it forget the last epoch."""
         if recall and not (self._recall and self._recall.epoch == recall.epoch):
             self._tell_all(recall)
         self._recall = recall

@@ -1,4 +1,4 @@
-"""A joined host's part in one cluster. It outlasts the sessions, and so the first launchers, that it takes part in."""
+"""A joined host's part in one cluster. It outlasts a lost connection, and a change of the first launcher."""
 
 import logging
 
@@ -101,7 +101,8 @@ class Member:
 
     def _enter(self, session: Session, node: str) -> None:
         self.session, self.host.front_ends.node = session, node
-        self.host.front_ends.recall(None)  # Even the same controller has let go of their jobs.
+        # The controller dropped this host's jobs when it lost the host, so even the same one must recall them.
+        self.host.front_ends.recall(None)
         log.info("joined the cluster")
         self._report()
         if self._is_leaving:

@@ -41,7 +41,7 @@ class Models:
             self._fetching[number] = asyncio.create_task(self._fetch(wanted[number]))
 
     async def _fetch(self, spec: ModelSpec) -> None:
-        """The controller keeps the deadline."""
+        """In an update, the controller keeps the deadline."""
         error = None
         try:
             model = await asyncio.to_thread(fetch_model, spec, self._config, self.own_copies)

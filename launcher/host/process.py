@@ -52,9 +52,9 @@ class Process:
         self.name: str | None = None  # A spare has none.
         self.module, self.incarnation = module, incarnation
         self.backlog: list[bytes] | None = []  # messages that wait for its `Hello`
-        self.group: Memfd | None = None  # of its replica's ranks, which must last as long as they do
+        self.group: Memfd | None = None  # the memory that its replica's ranks share, which must last as long as they do
         self.has_optional_graphs = False
-        self.doomed = False
+        self.doomed = False  # It has been killed, or found hung.
         self.started_at = self.progressed_at = time.monotonic()
         self._on_line = on_line
         self._work_seen = 0

@@ -1,4 +1,4 @@
-"""Spawns, watches and reaps this host's child processes, and carries their messages unopened."""
+"""Spawns, watches and reaps this host's child processes, and carries their messages without decoding them."""
 
 import asyncio
 import itertools
@@ -25,13 +25,14 @@ class Owner(Protocol):
 
 
 class Processes:
-    """It lives on the event loop's thread, which lasts as long as this process: children die with that thread."""
+    """Use it only on the event loop's thread, since the kernel kills a child when the thread that spawned it ends."""
 
     def __init__(self, hang_timeout: float, environment: dict[str, str], on_line: Callable[[str, str], None]) -> None:
         self._hang_timeout, self._environment, self._on_line = hang_timeout, environment, on_line
         self._children: dict[int, tuple[Process, Owner]] = {}  # by incarnation
         self._incarnations = itertools.count(1)
-        # A hang began up to a poll before the last sign of life was seen, and is reported a little after it is judged.
+        # The watchdog's limit is a little under --hang-timeout, because it sees a hang's start up to a tick late, and
+        # the report of it takes a moment more.
         self._watchdog = Watchdog(hang_timeout - min(3 * TICK_S, hang_timeout / 4))
         self._hub = Hub()
         self._pump = Pump(self._hub.socket, self._deliver)

@@ -30,7 +30,7 @@ class Charter(NamedTuple):
 
 
 class Term(NamedTuple):
-    """Of a first launcher. An actor obeys the latest that it has heard of."""
+    """Names one first launcher's time in charge. An actor obeys the latest that it has heard of."""
 
     number: int
     launcher: str  # a random id, for two that take over at once
@@ -43,7 +43,7 @@ class Presence(NamedTuple):
 
 
 class Reply(NamedTuple):
-    is_replaced: bool  # The caller is, by a later first launcher.
+    is_replaced: bool  # A later first launcher has replaced the caller.
     refusal: str | None = None  # why the agent cannot join
 
 

@@ -1,4 +1,4 @@
-"""Keeps a front end or the controller running. These hold nothing that is worth a restart budget: none is given up."""
+"""Keeps a front end or the controller running. Unlike a worker, it has no restart budget and is never given up."""
 
 import logging
 import time
@@ -52,7 +52,7 @@ class Service:
         self._run()
 
     def stop(self) -> None:
-        """Nothing more is heard of it. It is not restarted, unless it is started again."""
+        """Kill the process, and drop its last messages. No other is spawned until `start` is called."""
         self._is_wanted = self.is_ready = False
         if self._process:
             self._process.kill()
@@ -60,11 +60,11 @@ class Service:
             self._process = None
 
     def let_end(self) -> None:
-        """It has been told to exit."""
+        """Do not restart the process, which is being told to exit."""
         self._is_wanted = False
 
     def keep_spare(self) -> None:
-        """A process that has done its imports, and so takes over at once."""
+        """Spawn a spare, which does its imports now so that it can take over at once."""
         if not self._spare and self._wait_s <= 0:
             self._spare = self._spawn()
 
@@ -89,7 +89,7 @@ class Service:
             self._on_envelope(self, envelope)
 
     def on_death(self, process: Process, death: Death, *, was_killed: bool) -> None:
-        """Its successor waits until it has been reaped, or has lingered after SIGKILL and can send nothing more."""
+        """Start the next process. The last has been reaped, or has lingered after SIGKILL and is no longer heard."""
         if process is self._spare:
             self._spare, self._wait_s = None, _RETRY_S
         if process is not self._process:

@@ -65,6 +65,7 @@ class Updates:
         return Answer(request.id, vars(self._own))
 
     def tick(self) -> None:
+        """Repeat `BeginUpdate` until the controller's `Health` shows the update, since a controller may die with it."""
         if self._pending and self.status is self._own:
             self._controller.tell(BeginUpdate(self._pending))
 

@@ -9,7 +9,7 @@ class Signs:
 
     work: int  # layers computed and idle polls made
     waits: int  # polls made while waiting for another rank
-    excused: bool  # It is still loading, and no signal has stopped it.
+    excused: bool  # It is being killed already, or it is still loading and no signal has stopped it.
     starved_s: float  # total time that it was ready to run but had no core
 
 

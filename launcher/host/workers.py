@@ -64,7 +64,7 @@ class Workers:
 
     @property
     def are_serving(self) -> bool:
-        """None is still loading, and needs the cores for that."""
+        """Whether all have finished loading. Until then they need the cores, and no spare is started."""
         return all(process.is_serving for process in self._named.values())
 
     def keep_spares(self, count: int) -> None:
@@ -143,7 +143,7 @@ class Workers:
     # From the processes
 
     def on_message(self, process: Process, data: bytes) -> None:
-        """A worker says two things only once, so they are kept for a later controller."""
+        """Relay a message. A worker sends `Loaded` and `Ready` only once, so they are kept for a later controller."""
         assert process.name
         state = self._states[process.name]
         if process.module == WORKER_MODULE and not state.is_attached:

@@ -73,11 +73,11 @@ class Monitor:
         self._polls.note_answer(sender, figures.number)
 
     def expect(self, process: Address) -> None:
-        """It has shown that it runs, so the next poll waits for it."""
+        """Note that a process is answering, so that the next poll waits for it."""
         self._polls.responsive.add(process)
 
     def tick(self) -> None:
-        """Call it several times a second. It adds a point to the history in each."""
+        """Call it several times a second. It adds one point to the history each second."""
         if (second := int(time.monotonic())) != self._last_second:
             self._last_second = second
             self._start(self._add_point())

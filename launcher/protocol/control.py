@@ -49,12 +49,13 @@ class Govern:
     hosts: list[HostJoined]
     record: Record | None = None
     suspect: int = 0  # see `Recall`
-    hosts_awaited: int | None = None  # The first plan is for so many. Others count as late, however soon they came.
+    # The first plan uses this many hosts. Any others count as late, however soon they came.
+    hosts_awaited: int | None = None
 
 
 @message
 class Tick:
-    """The controller's clock. It comes in order with all else, so no stall of either process is held against others."""
+    """The controller's only clock. It arrives in order with other messages, so a stall makes no deadline pass early."""
 
     now: float
 
@@ -78,13 +79,13 @@ class Health:
     """Sent whenever it changes."""
 
     has_served: bool
-    is_recovering: bool  # It waits for answers by short deadlines, and needs a finer clock.
+    is_recovering: bool  # The controller is waiting under short deadlines, and needs more frequent ticks.
     unready: str | None  # why no new request can be served
     model: ModelSpec  # that new requests are for
     max_model_len: int
     update: UpdateStatus | None = None  # the latest
     fatal: str | None = None  # why the cluster cannot go on
-    is_refusal: bool = False  # That is the fault of its settings.
+    is_refusal: bool = False  # `fatal` comes from the cluster's settings, and not from a failure.
 
 
 @message
@@ -96,6 +97,8 @@ class Vacated:
 
 @message
 class Expel:
+    """Drop this host from the cluster."""
+
     node: str
     cause: str
     is_malformed: bool = False

@@ -11,7 +11,7 @@ Counts = dict[str, dict[str, dict[str, float]]]  # by subject, such as "replica"
 # The upper ends of a histogram's buckets. Its counts are named by their bucket's index, and "sum".
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 OUTCOMES = ("finished", "failed", "cancelled")  # of a request
-MOST_WAITS = 4096  # of each kind, that are kept as they were
+MOST_WAITS = 4096  # The most measured waits of each kind that are kept for percentiles.
 
 
 def tier_label(role: str, tier: str) -> str:

@@ -107,7 +107,7 @@ class Resubmitted:
 
 @message
 class Accepted:
-    """It comes for a request's first job, and stands for all."""
+    """The request has passed the queue's limits. It is sent for the first job only, and stands for all of them."""
 
     may_wait_s: float | None = None  # If it has not begun after so long, it is turned away after all.
 

@@ -1,8 +1,8 @@
-"""How messages travel. Each process talks to its host's launcher alone, and each launcher to the first.
+"""How messages reach the controller and leave it: through each host's launcher, and then the first launcher.
 
     front end, worker, cache manager <--> launcher <--> first launcher <--> controller
 
-The launchers pass envelopes on in order and unopened. So nothing has to connect anew when the controller is replaced,
+The launchers pass envelopes on in order and unchanged. So nothing has to connect anew when the controller is replaced,
 and all that a dead controller said arrives before anything that the next one says.
 """
 

@@ -16,7 +16,7 @@ DONE, FAILED = "done", "failed"
 class ModelSpec:
     """All that a host needs to get a model, and to know that it has the same as the first host."""
 
-    number: int  # random, but for the first
+    number: int  # FIRST_MODEL, or a random number for one that an update brings
     serial: int  # One more than its predecessor's. It goes into its cache managers' names.
     given: Json  # the settings that updates have changed, as they were given
     settings: Json  # those that an update can change, with all that was open resolved

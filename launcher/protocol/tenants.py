@@ -14,5 +14,5 @@ class Tenant:
     has_rivals: bool = False  # The cluster has other tenants.
 
     def salt(self, cache_salt: str) -> str:
-        """One of its own is longer than any that a client may send, so no other tenant can have it."""
+        """A tenant that shares no cache gets a prefix longer than any client's salt, so no other can forge it."""
         return cache_salt if self.shares_cache else self.name.ljust(MAX_SALT_CHARACTERS + 1) + cache_salt

@@ -27,22 +27,23 @@ _SLACK = 0.5  # Below this share they are too many, and no move to them is worth
 _LEAST_GAIN = 0.03  # of the cluster's capacity
 _LEAST_COST_S = 3.0  # of the whole cluster's time, however quick a move is: a leaving replica's cache is lost
 _ENOUGH_EVIDENCE = 4.0  # Over n requests, chance shows a gain of about 1/sqrt(n). This is twice that, squared.
-_FORGETTING_S = 15.0  # for a case that the load no longer bears out
-_SOON_S, _SOON_MOVES = 60.0, 10  # A reversal comes within this time, and that of so many moves.
+_FORGETTING_S = 15.0  # How fast a case fades once the load stops bearing it out.
+# A move counts as a reversal if it takes back the last one within _SOON_S plus the time of _SOON_MOVES moves.
+_SOON_S, _SOON_MOVES = 60.0, 10
 _MOST_REVERSALS = 5
 _MOST_TRIES = 8  # Laying out a large cluster is slow.
 
 
 @dataclass
 class _Case:
-    """What speaks against the present split."""
+    """The evidence that the present split should change."""
 
     split: Split
     direction: int = 0
     wasted_s: float = 0.0  # of the whole cluster's time
     evidence: float = 0.0
     due_s: float = _LEAST_COST_S  # the waste at which a move is next laid out
-    obstacle: str | None = None  # to the last that was
+    obstacle: str | None = None  # why the last move that was laid out did not fit
 
 
 class Autoscaler:
@@ -50,7 +51,7 @@ class Autoscaler:
         self._state, self._effects, self._capacity, self._memory = state, effects, capacity, memory
         self._demand = Demand(state)
         self._wanted: Split = {}
-        self._unjudged_s = 0.0  # that have been measured since it last looked
+        self._unjudged_s = 0.0  # seconds of load that have been measured since `decide` last ran
         self._case = _Case({})
         self._recorded_step_s = 0.0
 
@@ -104,7 +105,7 @@ class Autoscaler:
         return {"autoscale": described}
 
     def _update_wanted(self) -> None:
-        """Between busy and slack it stays as it is, so that what follows the gauge does not flap either."""
+        """The wanted number stays while the load is between slack and busy, so an external scaler does not flap."""
         for role, need in self._demand.need.items():
             last = self._wanted.get(role) or self._state.placed[role]
             wanted = max(min(last, math.ceil(need / _SLACK)), math.ceil(need / _BUSY), 1)
@@ -130,6 +131,7 @@ class Autoscaler:
             self._effects.log(f"the roles have changed to {_words(move.after)}, in {took_s:.0f} s")
 
     def _judge(self, seconds: float) -> None:
+        """Add these seconds to the case against the present split, and try a move once the case is strong enough."""
         state, need, case = self._state, self._demand.outlook, self._case
         split, last, present = case.split, state.learnt.last_move, strain(need, case.split)
         devices = last.devices if last and last.after == split else count_devices(state, split)
@@ -157,7 +159,7 @@ class Autoscaler:
             self._weigh(*found, devices)
 
     def _lay_out(self, splits: list[Split]) -> tuple[Split, list[ReplicaPlan]] | None:
-        """The first that the hosts have the devices and the memory for."""
+        """The first of the splits that the hosts have the devices and the memory for, with its plans."""
         case, refusals = self._case, []
         for split in splits:
             try:
@@ -174,6 +176,7 @@ class Autoscaler:
         return None
 
     def _weigh(self, split: Split, plans: list[ReplicaPlan], devices: int) -> None:
+        """Make the move if the waste so far exceeds its cost. Each reversal in a row doubles that cost."""
         state, case, need = self._state, self._case, self._demand.outlook
         last, move_s, kept = state.learnt.last_move, state.learnt.move_s or 0.0, {plan.name: plan for plan in plans}
         # A replica that stays is restarted too, if its share of the cores changes.

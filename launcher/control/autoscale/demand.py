@@ -23,8 +23,8 @@ class Demand:
     def __init__(self, state: State) -> None:
         self._state = state
         self.need: dict[str, float] = {}  # in replicas, by role. It is empty until there has been time to measure it.
-        self.outlook: dict[str, float] = {}  # what that is about to be
-        self.requests_per_s = 0.0  # on which they rest
+        self.outlook: dict[str, float] = {}  # what the need is expected to become
+        self.requests_per_s = 0.0  # the rate of requests behind those two estimates
         self.fixed_s = 0.0  # the part of a step that does not grow with its batch, as far as that is known
         self.held = 0.0  # decode replicas that the running requests would fill
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)  # since the last sample, by replica

@@ -10,7 +10,7 @@ Split = dict[str, int]  # replicas, by role
 
 
 def strain(need: dict[str, float], split: Split) -> float:
-    """How near its limit the cluster would be, which is 1. Every request passes through both roles.
+    """How near its limit the cluster would be with this split, where 1 is the limit. The busier role decides.
 
     Prompts hardly wait until prefill is nearly full, whereas every stream slows as decode fills. So short of the limit,
     decode is left more room: being 64% busy counts as 80% does for prefill.
@@ -24,7 +24,7 @@ def count_devices(state: State, split: Split) -> int:
 
 
 def all_splits(state: State, devices: int) -> Iterator[Split]:
-    """Those that leave no room for one more replica. A host may take one role only, and a replica is on one host."""
+    """The splits that leave no room for one more replica. They respect hosts that take only one role."""
     ranks, hosts = {role: ranks for role, (_, ranks) in roles(state.config).items()}, state.members.values()
     most = {
         role: sum(host.inventory.most_workers // size for host in hosts if host.role in (None, role))

@@ -1,1 +1,1 @@
-"""Where each request runs, and its journal."""
+"""Where each job runs, and how it goes on when its replica does not."""

@@ -1,4 +1,8 @@
-"""Finds the request that kills workers. Each death strikes all that were running, until a suspect dies alone."""
+"""Finds a poison request: one that kills every worker that runs it.
+
+When a worker dies, each job that it was running gets a strike. A job with two strikes is a suspect, and runs in steps
+of its own. A death in such a step convicts it, and a job with two convictions is failed.
+"""
 
 from launcher.control.journal import STRIKES_TO_SUSPECT, Charge, Journal
 from launcher.control.state import State
@@ -8,12 +12,13 @@ CONVICTIONS_TO_FAIL = 2
 
 
 def strike(state: State, replica: Replica) -> tuple[bool, list[Journal]]:
-    """Returns whether the death served to single a request out, and the requests that it has shown to be poison."""
+    """Returns whether this death helps to single out a poison job, and the jobs that it has proved to be poison."""
     running = [lease for lease in replica.leases.values() if lease.has_writer]
     singling_out = any(
         0 < lease.journal.strikes < STRIKES_TO_SUSPECT or lease.id == replica.suspect for lease in running
     )
-    # The fault may as well be the replica's, and a death that is put down to a request spends no budget.
+    # A death that is put down to a job spends no restart budget. The replica may be at fault all the same, so it must
+    # pass a probe before it gets jobs again.
     if running and (singling_out or not replica.has_computed):
         replica.doubted = True
     for lease in running:

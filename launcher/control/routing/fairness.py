@@ -14,8 +14,8 @@ from launcher.control.shares import Request, Share
 from launcher.control.state import State
 from launcher.protocol.tenants import Tenant
 
-_BLOCKS_AHEAD = 4  # that a slot counts for. With fewer, slots change hands more often.
-_PROMPT_TOKEN = 0.25  # of an answer's, since a step computes many of them at once
+_BLOCKS_AHEAD = 4  # A slot counts as this many blocks of service. With fewer, slots change hands more often.
+_PROMPT_TOKEN = 0.25  # A prompt's token costs this share of an answer's, since a step computes many at once.
 
 
 class Exchange(NamedTuple):
@@ -54,7 +54,7 @@ class Fairness:
                 del queue.shares[share.name]
 
     def file(self, journal: Journal, *, queued: bool = False, seated: bool = False) -> None:
-        """A job is queued, or holds a slot, or is neither while it leaves one."""
+        """Record that a job is queued, or holds a slot (is seated), or neither, as while it gives up its slot."""
         queue, request, share = self._queue, journal.request, journal.request.share
         was_queued, was_seated = journal.queued, journal in request.seated
         if (queued, seated) == (was_queued, was_seated):
@@ -83,7 +83,7 @@ class Fairness:
             queue.waiting.pop(share, None)
 
     def charge(self, lease: Lease) -> None:
-        """For what a worker has computed since the last call. What is found or computed again is free."""
+        """Charge the tenant for what was computed since the last call. Cached or recomputed tokens are free."""
         journal = lease.journal
         if lease.count > journal.charged:
             of_prompt = max(min(lease.count, len(journal.job.prompt)) - journal.charged, 0)
@@ -95,6 +95,7 @@ class Fairness:
 
     @contextmanager
     def _refiling(self, request: Request) -> Iterator[None]:
+        """Keeps the tenant's sorted lists in order while the block changes the request's sort key."""
         files = (request.share.waiting, request.queued), (request.share.holding, request.seated)
         for file, jobs in files:
             if jobs:
@@ -105,7 +106,11 @@ class Fairness:
                 insort(file, request.filing)
 
     def _raise_level(self) -> None:
-        """A tenant that begins to wait is behind none that waits, and if none does, is owed a slot."""
+        """Raise every tenant's service to a common floor, so that one that was idle has not saved up a claim.
+
+        The floor is the least service among the tenants that wait. It is never so high that a newcomer would not be
+        owed a slot.
+        """
         queue, shares = self._queue, self._queue.shares.values()
         ahead = max((self._due(share, 0) for share in shares if share.slots), default=queue.level)
         queue.level = max(queue.level, min([ahead, *(share.service for share in queue.waiting)]))
@@ -115,11 +120,11 @@ class Fairness:
     # Choices
 
     def next_job(self) -> Journal:
-        """Of a queue that is not empty."""
+        """The queued job whose turn it is. The queue must not be empty."""
         return _first_job(min(self._queue.waiting, key=self._claim))
 
     def find_exchange(self, can_give: Callable[[Journal], bool]) -> Exchange | None:
-        """For when no slot is free. No exchange is one that the next would undo."""
+        """When no slot is free: a job that owes its slot to a queued one. The next exchange never undoes this one."""
         queue = self._queue
         if not (queue.length and queue.has_changed):
             return None
@@ -145,7 +150,7 @@ class Fairness:
         return self._due(share, share.slots + 1), share.waiting[0].turn
 
     def _due(self, share: Share, slots: int) -> float:
-        """The service that it would soon have with so many slots. The first is free."""
+        """The service that the tenant would soon have with so many slots. Its first slot adds nothing."""
         return share.service + (slots - 1) * _BLOCKS_AHEAD * self._block_size / share.weight
 
 
@@ -158,7 +163,10 @@ def _first_job(share: Share) -> Journal:
 
 
 def _owing_requests(share: Share) -> Iterator[Request]:
-    """Requests of one job each owe each other nothing, so those of one priority run in the order of their arrival."""
+    """The tenant's running requests that owe a slot to its first waiting one.
+
+    Requests of one job each and of one priority owe each other nothing, so they run in the order of their arrival.
+    """
     first = share.waiting[0]
     for holder in reversed(share.holding):
         has_all = holder.slots == share.slots and len(holder.request.jobs) > len(first.request.jobs)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from launcher.control.units import Replica
 
-_HOLDERS_WEIGHED = 8  # of one block, the latest to gain it
+_HOLDERS_WEIGHED = 8  # Of the replicas that hold a block, only so many are compared: the latest to gain it.
 
 
 class Fleet:
@@ -31,7 +31,7 @@ class Fleet:
             loads.setdefault(load, {})[replica] = None
 
     def set_ready(self, replica: Replica, ready: bool) -> None:
-        """Whose turn it is does not depend on which replica happened to start sooner."""
+        """A newly ready replica is sorted in by its last lease and its name, so start-up's order decides nothing."""
         replica.takes_requests = ready
         self.refile(replica)
         if ready:
@@ -54,7 +54,7 @@ class Fleet:
         return min(self._by_load[role])
 
     def choose(self, role: str, keys: Iterable[bytes], max_load: float) -> Replica:
-        """The one that holds most of a prefix, unless that is much busier. Then the least busy, taking turns."""
+        """The replica that holds most of the prefix, unless it is much busier than others. Otherwise the least busy."""
         least = self.least_load(role)
         idlest = best = next(iter(self._by_load[role][least]))
         max_load = min(max_load, 1.5 * least + 2)

@@ -34,7 +34,7 @@ class Intake:
             self._desert_all(front_end)
             state.front_ends[front_end] = {}
         if (jobs := state.front_ends.get(front_end)) is None:
-            return  # It speaks to an earlier controller.
+            return  # It has not answered `Recall` yet, so this was meant for an earlier controller.
         match message:
             case Submit() if self._cannot_judge(message):
                 state.undecided.append((front_end, message))
@@ -54,7 +54,7 @@ class Intake:
         self._desert_all(front_end)
 
     def unpark(self) -> None:
-        """Start the jobs that have learnt all that they can of their old leases."""
+        """Start the parked jobs. Each job is parked until it is known whether an earlier controller left it a lease."""
         state, last = self._state, None
         if state.undecided and self._knows_all_jobs():
             undecided, state.undecided = state.undecided, []
@@ -76,6 +76,10 @@ class Intake:
                 last = journal
 
     def check_deadline(self) -> None:
+        """Fail the jobs that cannot be served, or that have not begun within --max-waiting-time.
+
+        A job has no other deadline: while any replica is ready, it may wait for its turn for any length of time.
+        """
         state, timeout_s = self._state, self._state.config.startup_timeout
         # An update has deadlines of its own.
         if state.is_updating or self._placement.fleets[state.serving].ready_roles:
@@ -92,7 +96,7 @@ class Intake:
                 self._placement.advance(journal)
 
     def _fail_strays(self) -> None:
-        """A job ends on its own model, or not at all."""
+        """Fail the jobs whose model has no replica left, since no other model may finish their answers."""
         state = self._state
         models = {state.serving, *(replica.model for replica in state.replicas.values())}
         for journal in [each for each in (*state.finishing, *state.parked.values()) if each.job.model not in models]:
@@ -104,7 +108,7 @@ class Intake:
         return state.is_assembled and (not state.awaited or state.now > state.assembled_at + CLAIMS_DEADLINE_S)
 
     def _cannot_judge(self, submit: Submit) -> bool:
-        """A limit also counts the requests that other front ends have yet to submit again."""
+        """Whether a new request must wait for its verdict, since a limit also counts those yet to be resubmitted."""
         if submit.was_accepted or self._knows_all_jobs():
             return False
         return has_limit(self._state, submit.prompts[0].job.tenant)
@@ -143,7 +147,7 @@ class Intake:
 
     def _find_keys(self, journal: Journal, last: Journal | None) -> None:
         state, job, model = self._state, journal.job, self._state.models[journal.job.model]
-        # A cached block has no scores.
+        # A job that scores its prompt must compute all of it, since a cached block has no scores.
         journal.private = model.config.enable_prefix_caching is False or job.sampling.score_prompt
         journal.keep_blocks = not journal.private
         own = [b"%d" % journal.job_id] if journal.private else []

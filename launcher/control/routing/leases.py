@@ -1,4 +1,4 @@
-"""The open leases, and what the children are told of each. The router decides when."""
+"""Opens, places and ends leases, and tells the workers and cache managers. `Placement` decides when."""
 
 import logging
 import math
@@ -93,6 +93,7 @@ class Leases:
         journal.interrupted = False
 
     def publish(self, lease: Lease, *, is_last: bool = False) -> None:
+        """Tell the cache manager of the lease's new full blocks, which makes them findable by other jobs."""
         self._fairness.charge(lease)
         if (full_blocks := lease.count // self._block_size) > lease.blocks_published or is_last:
             tokens = lease.journal.tokens
@@ -107,6 +108,7 @@ class Leases:
         self.forget(lease)
 
     def forget(self, lease: Lease) -> None:
+        """Drop a lease without telling its cache manager."""
         del self._state.leases[lease.id], lease.replica.leases[lease.id]
         self._fleets[lease.replica.model].refile(lease.replica)
         if lease.journal.home is lease:

@@ -1,11 +1,12 @@
-"""The bounds on the queue. Each turns a request away with a 429, and none applies to one that has been resubmitted."""
+"""The bounds on the queue. Each turns a request away with a 429. None applies to one that was accepted before."""
 
 from launcher.control.shares import Request
 from launcher.control.state import State
 from launcher.protocol.jobs import MAX_OPEN_JOBS, QUEUE_FULL, Failure
 from launcher.protocol.tenants import Tenant
 
-_MOST_OVER_ROOM = 3  # A tenant may have so many times what is still free, so the last places are for the others.
+# A tenant may hold at most this many times the places that are still free, which keeps the last ones for other tenants.
+_MOST_OVER_ROOM = 3
 
 
 def has_limit(state: State, tenant: Tenant) -> bool:
@@ -31,7 +32,10 @@ def find_refusal(state: State, tenant: Tenant, jobs: int) -> Failure | None:
 
 
 def take_overdue(state: State) -> list[Request]:
-    """Those that have not begun within --max-waiting-time. It counts from the next tick, so it is never short."""
+    """The requests that have not begun within --max-waiting-time.
+
+    A request's time counts from the first tick after its arrival, so it never waits for less than that.
+    """
     deadlines, overdue = state.queue.deadlines, []
     for request in reversed(deadlines):
         if deadlines[request] is not None:

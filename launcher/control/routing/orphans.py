@@ -14,8 +14,9 @@ from launcher.control.routing.leases import Leases
 from launcher.control.state import State
 from launcher.control.units import Manager, Orphan, Phase, Replica
 
-MANAGERS_DEADLINE_S = 5.0  # Until they have answered, no job can know whether it has a lease.
-WORKERS_DEADLINE_S = 0.5  # Without this wait, the first to answer would get all the jobs that have none.
+MANAGERS_DEADLINE_S = 5.0  # for their surveys. Until then, no job can know whether it has an old lease.
+# for theirs. Without a wait, the first replica to answer would get every job that has no old lease.
+WORKERS_DEADLINE_S = 0.5
 CLAIMS_DEADLINE_S = 5.0
 
 
@@ -29,7 +30,7 @@ class Orphans:
         self._state, self._effects, self._leases = state, effects, leases
 
     def take_in(self, manager: Manager, held: list[HeldLease]) -> None:
-        """From a cache manager's answer to `Survey`."""
+        """Note the leases in a cache manager's answer to `Survey`. Those of replicas that have gone are ended."""
         for lease in held:
             replica = self._state.replicas.get(lease.replica)
             if replica and replica.manager is manager and lease.replica in manager.kept_pools:
@@ -49,6 +50,7 @@ class Orphans:
                 orphan.is_preempted = True
 
     def check_recovery(self) -> None:
+        """End the recovery once the cache managers and workers have answered their surveys, or have had their time."""
         state = self._state
         if not (state.is_recovering and state.is_assembled):
             return
@@ -72,12 +74,14 @@ class Orphans:
         return all(not replica.writes_orphans or replica.phase is Phase.GIVEN_UP for replica, _ in own)
 
     def claim(self, journal: Journal, own: list[Found]) -> None:
+        """Make the job's best old lease its donor, and end those that it cannot use."""
         if not own:
             return
         counts = {each: count for each in own if (count := self._usable_tokens(journal, each)) is not None}
         best = max(counts, key=lambda each: (counts[each], each.replica.role != "prefill"), default=None)
         homes = [each for each in counts if each.replica.role != "prefill"]
-        # A request that came back to a prefill replica alone would decode there.
+        # It needs an old lease on a replica that decodes. With only a prefill replica's, it would go on to decode
+        # there.
         if best and counts[best] and homes:
             journal.note_earlier_progress()
             if best not in homes:
@@ -88,6 +92,7 @@ class Orphans:
                 self._end(replica, orphan)
 
     def end_unclaimed(self) -> None:
+        """End the old leases that were preempted, and the rest once no front end can claim them any more."""
         state = self._state
         if state.is_recovering or not any(replica.orphans for replica in state.replicas.values()):
             return

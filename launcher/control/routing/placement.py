@@ -21,7 +21,7 @@ from launcher.protocol.jobs import Closed, Failure, Output
 
 
 class Suspects(Protocol):
-    """It outlasts this process, so that a job which crashes controllers can be named. See `Pulse.suspect`."""
+    """Shared memory that outlasts this process, and names the job that it was handling. See `Pulse.suspect`."""
 
     suspect: int
 
@@ -34,6 +34,7 @@ class Placement:
         self.leases = Leases(state, effects, self.fleets, self.fairness)
 
     def conclude(self, journal: Journal, last: Output | Failure) -> None:
+        """Send the job's last event, and mark it as ended. The next `advance` ends its leases."""
         if not (journal.ended or journal.deserted):
             self._effects.tell_job(journal, last)
         journal.ended = journal.releasing = True
@@ -43,6 +44,7 @@ class Placement:
             self.advance(journal)
 
     def advance(self, journal: Journal) -> None:
+        """Take the job's next step. Call it after anything has happened to the job or to its leases."""
         self.suspects.suspect = journal.job_id
         self._advance(journal)
         self.suspects.suspect = 0
@@ -56,7 +58,10 @@ class Placement:
             self._seat(journal)
 
     def share_out(self) -> None:
-        """Once no slot is free, hand on those that are owed. A worker hears of the giver's end before the taker."""
+        """Fill the free slots, then take slots from the jobs that owe them.
+
+        A worker is told to let go of the giver before it is given the taker.
+        """
         self.dispatch()
         while exchange := self.fairness.find_exchange(self._can_give_way):
             home = exchange.giver.home
@@ -93,7 +98,7 @@ class Placement:
         self._open_home(journal, self.fleets[model].choose(role, journal.keys, max_load))
 
     def _file(self, journal: Journal, *, has_home: bool) -> None:
-        """A model that takes no new request has only answers to finish, which need not be shared out."""
+        """Queue the job, or record that it has a slot. The jobs of an outgoing model wait in `finishing` instead."""
         is_current = journal.job.model == self._state.serving
         self.fairness.file(journal, queued=is_current and not has_home, seated=is_current and has_home)
         if is_current or has_home:
@@ -106,7 +111,7 @@ class Placement:
         return min(self.fleets[model].ready_roles, key=lambda role: role == "prefill", default=None)
 
     def _note_blocks(self, journal: Journal) -> None:
-        """Of a job that has given way: it must gain one more, and is drawn to the replica that has them."""
+        """For a job that gives way: note the blocks that it is owed, and the keys that route it back to its KV."""
         size, counts = self._state.config.block_size, [lease.count for lease in journal.leases if lease.blocks]
         if counts and not journal.ended:
             journal.blocks_owed = max(journal.blocks_owed, max(counts) // size + 1)
@@ -170,7 +175,7 @@ class Placement:
         return home if home and home.state is LeaseState.FILLED else None
 
     def _feed_home(self, journal: Journal, home: Lease) -> bool:
-        """Bring the donor's KV home, each full block as soon as it is computed. Returns whether that is over."""
+        """Copy the donor's KV to the home, each full block as soon as it is computed. Returns whether that is done."""
         if not (donor := journal.donor):
             return True
         if donor.state is LeaseState.FILLED and donor.replica.takes_requests:
@@ -190,6 +195,7 @@ class Placement:
         return not donor.has_writer
 
     def _run(self, journal: Journal, home: Lease) -> None:
+        """With its home filled, a job borrows a prefix from another host, goes to a prefill replica, or is placed."""
         if not home.replica.takes_requests:
             home.state = LeaseState.SEALED
             self._settle_home(journal)

@@ -1,4 +1,4 @@
-"""Prompts that wait for their turn on a prefill replica lose nothing if they start again. Two changes call for that."""
+"""Places again the prompts that wait for a prefill replica, when the replicas change. They have no work to lose."""
 
 import math
 
@@ -8,14 +8,14 @@ from launcher.control.units import Replica
 
 
 def requeue_from(leaver: Replica) -> None:
-    """Their places on a replica that leaves would keep its devices for as long as the queue for prefill lasts."""
+    """A waiting prompt whose home is on a leaving replica would keep its devices busy for as long as it waits."""
     for lease in leaver.leases.values():
         if lease is lease.journal.home and _awaits_prefill(lease.journal):
             lease.journal.releasing = True
 
 
 def requeue_for_newcomer(state: State, newcomer: Replica) -> None:
-    """A new prefill replica would be idle beside the others' queues. The last in each of those start again."""
+    """A new prefill replica would be idle while the others have queues, so their last prompts are placed again."""
     peers = (each for each in state.replicas.values() if (each.role, each.model) == (newcomer.role, newcomer.model))
     ready = [each for each in peers if each.takes_requests]
     queues = [[lease.journal for lease in each.leases.values() if not lease.journal.releasing] for each in ready]

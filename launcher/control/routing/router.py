@@ -33,13 +33,13 @@ class Router:
             counts["kept_draft_tokens"] += report.drafts_kept
         for progress in report.progress:
             self._hear_progress(replica, progress)
-        passed = self._pass_on(replica, report.plain)  # It adds the other tokens to the count itself.
+        passed = self._pass_on(replica, report.plain)  # `_record` counts the tokens that take the slower path.
         counts["generated_tokens"] += passed
         if report.wants_ack:
             self._effects.send(replica.leader, Ack())
 
     def _pass_on(self, replica: Replica, plain: list[int]) -> int:
-        """Nearly all tokens change nothing but their journal's length, and go straight on. Returns how many did."""
+        """The fast path, for tokens that only lengthen their journal. Returns how many took it."""
         leases, block_size, passed = replica.leases, self._state.config.block_size, 0
         numbers = iter(plain)
         for lease_id, computed, token in zip(numbers, numbers, numbers, strict=True):
@@ -66,6 +66,7 @@ class Router:
             self._placement.advance(lease.journal)
 
     def _record(self, lease: Lease, progress: Progress) -> None:
+        """Write a worker's progress into the lease and the journal, and send any new token to the front end."""
         journal, replica, token = lease.journal, lease.replica, progress.token
         counts = self._state.tally("replica", replica.name)
         if progress.computed > lease.count:
@@ -118,7 +119,7 @@ class Router:
     # The supervisor
 
     def remove(self, replica: Replica) -> None:
-        """It takes no requests, and has no leases."""
+        """Forget what the replica's pool held. The replica must take no requests, and have no leases."""
         self._fleets[replica.model].note_keys(replica, [], replica.keys)
 
     def set_ready(self, replica: Replica, ready: bool) -> None:
@@ -131,7 +132,7 @@ class Router:
         self._placement.advance_all()
 
     def seal(self, replica: Replica) -> None:
-        """Every rank of the replica has been reaped."""
+        """Every rank has been reaped, so nothing writes to the replica's leases. Seal them, and move their jobs on."""
         replica.has_computed = replica.writes_orphans = False
         for lease in self._interrupt(replica):
             lease.state = LeaseState.SEALED
@@ -182,7 +183,7 @@ class Router:
         self._placement.advance_all()
 
     def _interrupt(self, replica: Replica) -> list[Lease]:
-        """The leases that a lost worker was running."""
+        """Mark the jobs that a lost worker was running as interrupted, and return their leases."""
         running = [lease for lease in replica.leases.values() if lease.has_writer]
         going_on = [lease for lease in running if not lease.journal.ended]
         for lease in going_on:

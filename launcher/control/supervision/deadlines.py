@@ -1,4 +1,4 @@
-"""Hangs that the watchdog cannot see: a process is excused while it loads, and only its main thread has a pulse."""
+"""Finds the hangs that the watchdog cannot: it excuses a process that is loading, and watches only the main thread."""
 
 from launcher.control.units import STARTING, Manager, Phase, Unit
 from launcher.settings.config import Config

@@ -17,7 +17,7 @@ _ANSWER_TOKENS = 2  # one from the prompt's step, and one from a step of decodin
 
 
 def is_probe(lease: int) -> bool:
-    """The router's leases are positive."""
+    """A probe's lease has a negative id, and a job's a positive one."""
     return lease < 0
 
 

@@ -10,7 +10,7 @@ from launcher.control.state import State
 from launcher.control.units import Closing, Manager, Phase, Replica
 from launcher.planning.plan import Place
 
-_CLOSE_DEADLINE_S = 30.0  # Then the place is tried all the same, which at worst fails the replica that tries it.
+_CLOSE_DEADLINE_S = 30.0  # After this a replica starts there anyway. At worst, that start fails.
 
 
 class Sharing:
@@ -18,7 +18,7 @@ class Sharing:
         self._state, self._effects = state, effects
 
     def welcome(self, reader: Manager) -> None:
-        """It has just been surveyed, so it may have missed what an earlier controller meant to close."""
+        """Tell a newly surveyed manager which pools to close and to map, since it may have missed earlier orders."""
         closed = set(reader.listening.replicas) - reader.kept_pools
         reader.closing = [each for each in reader.closing if each.plan.name not in reader.kept_pools]
         for name in [*(each.plan.name for each in reader.closing), *sorted(closed)]:
@@ -46,6 +46,7 @@ class Sharing:
             manager.closing.remove(closing)
 
     def closing_places(self, node: str) -> set[Place]:
+        """The places on this host where a cache manager may still hold a closed pool's memory."""
         managers = (manager for manager in self._state.managers.values() if manager.node == node)
         closing = (each for manager in managers for each in manager.closing)
         return {place for each in closing if self._state.now < each.due for place in each.plan.places}

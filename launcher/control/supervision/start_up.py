@@ -3,8 +3,8 @@
     cache manager:  LOADING --Manage, Survey--> OPENING --Listening--> READY
     replica:        LOADING --OpenPools--> OPENING --Attach--> ATTACHING --Survey--> SURVEYING --> PROBING --> READY
 
-Every step can be repeated without harm. So a new controller leads the units that it adopts along the same way, and
-those that had come to its end before only answer at once.
+Every step can be repeated without harm. So a new controller leads the units that it adopts through the same steps,
+and a unit that was serving already answers each of them at once.
 """
 
 from collections import defaultdict

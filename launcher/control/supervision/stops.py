@@ -1,4 +1,4 @@
-"""How a unit ends: who is named, what is killed, and whether it may start again."""
+"""Stops a replica or a cache manager: records the cause, kills its processes, and decides whether it starts again."""
 
 import logging
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ class Stops:
         self._router, self._sharing, self._probes = router, sharing, probes
 
     def on_death(self, unit: Manager | Replica, death: Death) -> None:
+        """A host has reported that one of the unit's processes has died or hung. The whole unit is then stopped."""
         if death.reaped:
             unit.alive.discard(death.name)
         if isinstance(unit, Replica):
@@ -37,24 +38,26 @@ class Stops:
                 self.fail(unit, cause, kind, death.name, death.last_lines)
 
     def fail(self, unit: Unit, cause: str, kind: str, subject: str, last_lines: Sequence[str] = ()) -> None:
+        """Stop a unit for a fault, which `stopped` will take from its restart budget or put down to a job."""
         self._effects.note(kind, subject, cause, logging.ERROR, "".join(f"\n    | {line}" for line in last_lines))
         unit.failure = cause
         self._state.first_cause = self._state.first_cause or cause
         # A worker that is killed from outside says nothing of its model, until it has spent its budget.
         if unit.serving_since is None and kind != "hung" and "was killed by SIGKILL" not in cause:
             self._doubt_update(unit, cause)
-        if kind == "hung" and unit.serving_since is not None:  # It has served nobody while it hung.
+        if kind == "hung" and unit.serving_since is not None:  # The time that it hung does not count as serving.
             unit.serving_since += self._state.config.hang_timeout
         self.stop(unit, cause)
 
     def stop(self, unit: Unit, reason: str) -> None:
+        """Kill the unit's processes, and give it no more jobs. `stopped` follows once they are reaped."""
         now, exits = self._state.now, self._state.exits
         unit.phase = Phase.STOPPING
         if unit.serving_since is not None:
             unit.budget.note_service(now - unit.serving_since)
             unit.serving_since = None
         for name in unit.alive:
-            if name not in exits or exits[name].at < now:  # Otherwise it is the hung one.
+            if name not in exits or exits[name].at < now:  # A hung process is still alive, and keeps its own cause.
                 exits[name] = Exit(f"was stopped, as {reason}", now)
         self.kill(unit)
         if isinstance(unit, Manager):
@@ -69,11 +72,12 @@ class Stops:
             self._effects.tell_host(unit.node, Kill(name))
 
     def stopped(self, unit: Unit) -> None:
-        """Every process has been reaped, or SIGKILL has had its time."""
+        """Every process has been reaped, or SIGKILL has had its time. Schedule the restart, or give the unit up."""
         state = self._state
         delay: float | None = 0.0
         if unit.failure:
-            # A suspect either makes progress or is failed, so deaths that single one out cannot go on for ever.
+            # A death that helps to single out a poison job is free. Such deaths cannot go on for ever, since a suspect
+            # either makes progress or is failed.
             is_free = isinstance(unit, Replica) and self._router.blame(unit)
             delay = 0.0 if is_free else unit.budget.spend(state.now)
         if unit.alive or delay is None:
@@ -108,6 +112,7 @@ class Stops:
                 self.stop(replica, reason)
 
     def _doubt_update(self, unit: Unit, cause: str) -> None:
+        """Fail the update if this unit has its new model, and had not been given up before it."""
         if (update := self._state.update) and unit.model == update.new and unit.name not in update.given_up:
             self._state.fail_update(f"The new model did not start: {cause}")
 

@@ -54,7 +54,7 @@ class Supervisor:
                 replica.stale = True
 
     def change_model(self, replica: Replica, model: int) -> None:
-        """It starts again on the same devices, under that model's cache manager."""
+        """Have the replica start again on the same devices, under that model's cache manager."""
         replica.wanted_model, replica.stale = model, replica.phase is not Phase.GIVEN_UP
         if replica.phase in STARTING and replica.model != model:
             self.stops.stop(replica, "its model is not wanted")
@@ -151,7 +151,7 @@ class Supervisor:
     # Correcting
 
     def reconcile(self) -> None:
-        """Raises `Refused` if the first pools do not fit."""
+        """Take each unit one step towards what is wanted. Raises `Refused` if the first pools do not fit."""
         state = self._state
         if state.fatal or not state.replicas:
             return
@@ -208,7 +208,10 @@ class Supervisor:
             self._probes.begin(replica)
 
     def _retire(self, replica: Replica) -> None:
-        """Its pool is the source of requests that are moving, but they may in turn wait for its successor."""
+        """Remove a stopped replica, or hand it to its new model, once no job needs its pool as a source.
+
+        Those jobs may be waiting for a replica that needs the same devices. After a deadline they give up their KV.
+        """
         state = self._state
         wanted = (other.wanted for other in state.replicas.values() if other.wanted and other.node == replica.node)
         is_late = state.now > replica.due + _DRAIN_DEADLINE_S
@@ -223,7 +226,7 @@ class Supervisor:
             self._effects.note("left", replica.name, f"{replica.name} has left")
 
     def _hand_over(self, replica: Replica) -> None:
-        """It takes no request for its new model until it has passed a probe."""
+        """Move a stopped replica to its new model. It takes no request until it has passed a probe."""
         self._sharing.close(replica)
         self._router.remove(replica)
         replica.model, replica.manager = replica.wanted_model, self._manager_for(replica.plan, replica.wanted_model)
@@ -239,7 +242,7 @@ class Supervisor:
         return all(replica.phase in (Phase.READY, Phase.GIVEN_UP) for replica in self._state.replicas.values())
 
     def _has_devices(self, replica: Replica) -> bool:
-        """A place is busy from another replica's first start there until its pools are closed."""
+        """Whether its places are free. A replica keeps a place from its first start until its pools are closed."""
         busy = self._sharing.closing_places(replica.node)
         for other in self._state.replicas.values():
             if other is not replica and other.node == replica.node and other.starts:

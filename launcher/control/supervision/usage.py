@@ -1,4 +1,4 @@
-"""Takes in a cache manager's report, and tells of what has changed in it."""
+"""Takes in a cache manager's `Usage`: counts what has grown, and logs what has changed."""
 
 import logging
 

@@ -171,7 +171,8 @@ class Roster:
         elif isinstance(message, Join):
             gate.send(connection, self._welcome)
         elif isinstance(message, Offer):
-            if not message.node:  # Otherwise it was checked when it first joined, and the model may have changed since.
+            # A returning host was checked at its first join, and the model may have changed since.
+            if not message.node:
                 check_offer(message, self._config, self._welcome.settings, self._content)
             self._admit(gate, connection, message)
         else:
