@@ -1,10 +1,11 @@
 """The ledger: which lease holds which block, and where a new lease's KV comes from. It does no I/O.
 
 A block is held by every lease that has it and every transfer that touches it, and is reused only when all have let
-go. Growth comes before admission, and when it finds no block, the last in `Precedence` is preempted. So some lease
-always goes on. A lease that waits has another preempted only if that one has more than its share.
+go. Running leases grow before waiting ones are admitted. If a lease cannot grow, the last in `Precedence` is preempted,
+so some lease always goes on. A waiting lease has another preempted only if that one has more than its share.
 """
 
+import math
 from bisect import insort
 from collections.abc import Callable
 from itertools import takewhile
@@ -29,12 +30,12 @@ class Ledger:
         self.pools: dict[str, PoolAccount] = {}
         self.leases: dict[int, Allocation] = {}
         self.moves: dict[Transfer, Move] = {}
-        self.tiers = TierCounts()
+        self.tiers = TierCounts(self.pools, block_size, has_host_pool=host_blocks > 0)
         self._has_store = has_store
         self._now = 0.0
         self._last_moved = 0.0  # when a transfer last made progress or ended
         # What comes out. The caller empties these.
-        self.to_launcher: list[Filled | Preempt] = []
+        self.to_controller: list[Filled | Preempt] = []
         self.to_workers: list[tuple[str, Grown]] = []
         self.to_copier: list[Transfer] = []
 
@@ -57,11 +58,12 @@ class Ledger:
                         lease.pool.growing[lease] = total
 
     def finish(self, transfer: Transfer, copied: bool, blocks_read: int) -> None:
+        """A transfer has ended. `copied` says whether its copies worked, and `blocks_read` how many the store had."""
         move = self.moves.pop(transfer)
         if transfer.has_work:
             self._last_moved = self._now
         if copied:
-            self._count_copies(transfer, blocks_read)
+            self.tiers.note_transfer(transfer, blocks_read)
             for key, block in move.spills.items():
                 self.host.publish(block, key)
         if move.then and not move.stuck and move.lease.id in self.leases:
@@ -70,7 +72,7 @@ class Ledger:
             index.release(block)
 
     def settle(self, now: float) -> None:
-        """Hand out what can be handed out. Call it after each round of events, and now and then."""
+        """Note stuck transfers, grow leases and admit waiting ones. Call it after each round of events, and if idle."""
         self._now = now
         for move in self.moves.values():
             if move.progress != move.transfer.progress:
@@ -86,7 +88,7 @@ class Ledger:
                 self._admit_all(pool)
 
     def survey(self) -> list[HeldLease]:
-        """For a new controller. Leases that still wait are ended, since nothing will keep their sources any more."""
+        """List the leases for a new controller. Those that still wait are ended, as nothing keeps their sources."""
         for pool in self.pools.values():
             for lease in list(pool.waiting):
                 self.handle(End(lease.id, True))
@@ -97,18 +99,18 @@ class Ledger:
 
     @property
     def stuck_copies(self) -> int:
-        """While any transfer still moves, the late ones may only be waiting behind it."""
+        """How many transfers are late. It is 0 while any still moves, since they may only be waiting behind it."""
         is_still = self._now > self._last_moved + TRANSFER_DEADLINE_S
-        return sum(move.stuck for move in self.moves.values()) if is_still else 0
+        return sum(1 for move in self.moves.values() if move.stuck) if is_still else 0
 
     # Admission
 
     def _open(self, message: Open) -> None:
         keys = list(chain(message.root, message.tokens, self.block_size, message.pictures))
-        lease = self.leases[message.lease] = Allocation(
-            message, self.pools[message.replica], list(message.tokens), keys
-        )
-        source, lease.tail = message.source, lease.tail_key(self.block_size) if message.blocks_owed else b""
+        lease, source = Allocation(message, self.pools[message.replica], list(message.tokens), keys), message.source
+        self.leases[message.lease] = lease
+        if message.blocks_owed:  # It has given way before, so its partly filled block may be cached.
+            lease.tail = lease.tail_key(self.block_size)
         if message.lends:
             index = lease.pool.index
             for key in takewhile(index.block_of.__contains__, keys[: (len(lease.tokens) - 1) // self.block_size]):
@@ -134,10 +136,13 @@ class Ledger:
             # A findable block is never written again, so one that the lease would write into is copied.
             shared = {i for i, place in enumerate(origins[: count // self.block_size]) if place.pool == pool.index.name}
             total = blocks_wanted(len(lease.tokens), lease.opened.max_len, self.block_size)
-            needed = total - len(shared) + sum(block not in pool.index.holds for block in own)
+            idle = [block for block in own if block not in pool.index.holds]  # Holding one takes it from the available.
+            needed = total - len(shared) + len(idle)
             if needed > pool.index.available and len(own) > len(shared):
                 # No room for both that block and its copy: compute it instead.
-                needed -= origins.pop().block not in pool.index.holds
+                dropped = origins.pop()
+                if dropped.block not in pool.index.holds:
+                    needed -= 1
                 count = len(origins) * self.block_size
             if needed > pool.index.available:
                 self._make_room(pool, None if lease.opened.urgent else lease, needed)
@@ -155,9 +160,11 @@ class Ledger:
         count = 0
         while count < limit and count % size == 0:
             i = len(origins)
-            keys = lease.keys[i : i + 1] + [lease.tail] * (count + size > limit)
+            keys, is_partly_filled = lease.keys[i : i + 1], count + size > limit
+            if is_partly_filled:
+                keys.append(lease.tail)
             places = (Location(tier.name, tier.block_of[key]) for tier in tiers for key in keys if key in tier.block_of)
-            if (place := next(places, None)) and not (self._jammed and count + size > limit):
+            if (place := next(places, None)) and not (self._jammed and is_partly_filled):
                 origins.append(place)
                 count = min(count + size, limit)
             elif source and source.count > count:
@@ -170,7 +177,8 @@ class Ledger:
     def _is_coming(self, lease: Allocation, block: int) -> bool:
         """Whether the first missing block is worth waiting for: it is being computed here, or moved to the host pool.
 
-        A lease with a source never waits for a promise, since promises may in turn be waiting for sources.
+        A lease with a source never waits for a block to be computed, since the lease that computes it may in turn be
+        waiting for that source to end.
         """
         if block >= len(lease.keys):
             return False
@@ -180,6 +188,7 @@ class Ledger:
         return any(key in move.spills and not move.stuck for move in self.moves.values())
 
     def _admit(self, lease: Allocation, origins: list[Location], shared: set[int], count: int, total: int) -> None:
+        """Give the lease `total` blocks. The origins in `shared` are used where they are, and the rest are copied."""
         size, index = self.block_size, lease.pool.index
         move = Move(lease, fills=True)
         for place in origins:  # first, so that taking blocks evicts none of these
@@ -199,7 +208,7 @@ class Ledger:
             # After a failure, only the leading shared blocks count; a shared block further on must not be rewritten.
             if copied or not fills:
                 stored = {"store": found - count} if move.transfer.read else {}
-                self._report_filled(lease, found, self._found_by_tier(lease, origins, count) | stored)
+                self._report_filled(lease, found, self.tiers.found(origins, count, lease.opened.source) | stored)
             elif any(i > fills[0] for i in shared):
                 self._preempt(lease)
             else:
@@ -209,13 +218,14 @@ class Ledger:
         self._start(move, report)
 
     def _enrol(self, lease: Allocation) -> None:
+        """Count the lease as admitted, and promise its keys: leases with the same prefix then wait for it."""
         lease.pool.admitted.add(lease)
         lease.promised = set(lease.keys)
         lease.pool.promised.update(map(lease.promise, lease.promised))
 
     def _feed(self, lease: Allocation, source: Source) -> None:
         move = Move(lease, fills=True)
-        wanted = range(lease.filled // self.block_size, -(-source.count // self.block_size))
+        wanted = range(lease.filled // self.block_size, math.ceil(source.count / self.block_size))
         if not self._jammed:
             move.transfer.copies = [(Location(source.replica, source.blocks[i]), self._place(move, i)) for i in wanted]
         fed = source.count if move.transfer.copies else lease.filled
@@ -224,11 +234,12 @@ class Ledger:
 
     def _report_filled(self, lease: Allocation, count: int, found: dict[str, int] | None = None) -> None:
         lease.filled = count
-        self.to_launcher.append(Filled(lease.id, list(lease.blocks), count, found or {}))
+        self.to_controller.append(Filled(lease.id, list(lease.blocks), count, found or {}))
 
     # Growth and preemption
 
     def _grow_all(self, pool: PoolAccount) -> bool:
+        """Returns whether every lease got the blocks that it asked for."""
         for lease in sorted(pool.growing, key=lambda growing: growing.opened.arrival):
             missing = pool.growing[lease] - len(lease.blocks)
             if missing > pool.index.available:
@@ -252,16 +263,17 @@ class Ledger:
         self._start(move, grant)
 
     def _make_room(self, pool: PoolAccount, waiting: Allocation | None = None, needed: int = 0) -> None:
-        """For a lease that is `waiting`, only at the cost of one that owes it room."""
+        """Preempt one lease, unless room is already on its way. For a `waiting` lease, only one that owes it room."""
         moving = any(index is pool.index for move in self.moves.values() if not move.stuck for index, _ in move.held)
         if not moving and not any(lease.preempted for lease in pool.admitted):
             order = Precedence(pool)
-            if lease := order.owing(waiting, needed) if waiting else order.last(pool.admitted):
-                self._preempt(lease)
+            victim = order.owing(waiting, needed) if waiting else order.last(pool.admitted)
+            if victim:
+                self._preempt(victim)
 
     def _preempt(self, lease: Allocation) -> None:
         lease.preempted = True
-        self.to_launcher.append(Preempt(lease.id))
+        self.to_controller.append(Preempt(lease.id))
 
     # Publishing and ending
 
@@ -328,11 +340,15 @@ class Ledger:
         return block
 
     def _hold(self, move: Move, place: Location) -> None:
-        """Hold a block that the move touches. One in another manager's pool is a source's, which the router keeps."""
-        pool = self.pools.get(place.pool)
-        if index := self.host if place.pool == HOST else pool and pool.index:
-            index.hold(place.block)
-            move.held.append((index, place.block))
+        """Hold a block that the move touches. One in another manager's pool is kept by its source's lease."""
+        if place.pool == HOST:
+            index = self.host
+        elif place.pool in self.pools:
+            index = self.pools[place.pool].index
+        else:
+            return
+        index.hold(place.block)
+        move.held.append((index, place.block))
 
     def _place(self, move: Move, i: int) -> Location:
         place = Location(move.lease.pool.index.name, move.lease.blocks[i])
@@ -355,22 +371,3 @@ class Ledger:
             self.to_copier.append(transfer)
         else:
             self.finish(transfer, True, 0)
-
-    # Counting
-
-    def _tier(self, place: Location) -> str:
-        return HOST if place.pool == HOST else "device" if place.pool in self.pools else "peer"
-
-    def _found_by_tier(self, lease: Allocation, origins: list[Location], count: int) -> dict[str, int]:
-        size, given = self.block_size, lease.opened.source.count if lease.opened.source else 0
-        found = {"device": 0} | ({HOST: 0} if self.host.size else {})
-        for i, place in enumerate(origins):
-            if (tokens := min((i + 1) * size, count) - max(i * size, given)) > 0:
-                found[self._tier(place)] = found.get(self._tier(place), 0) + tokens
-        return found
-
-    def _count_copies(self, transfer: Transfer, blocks_read: int) -> None:
-        for source, target in transfer.copies:
-            self.tiers.note_copy(self._tier(source), self._tier(target))
-        self.tiers.note_copy("store", "device", blocks_read)
-        self.tiers.note_copy("device", "store", len(transfer.write.places) if transfer.write else 0)

@@ -6,6 +6,7 @@ Each message is caused by the one before it, so none can overtake another: a mes
 stale, never early. Only `Advance` makes blocks findable, so the cache never knows more than the controller was told.
 """
 
+import math
 from dataclasses import field
 
 from ipc.codec import message
@@ -17,7 +18,7 @@ LOOKAHEAD_TOKENS = 8
 
 def blocks_wanted(num_tokens: int, max_len: int, block_size: int) -> int:
     """Blocks to hold now, a little ahead of need. The last token of all is never computed, so it needs no room."""
-    return -(-min(num_tokens + LOOKAHEAD_TOKENS, max_len - 1) // block_size)
+    return math.ceil(min(num_tokens + LOOKAHEAD_TOKENS, max_len - 1) / block_size)
 
 
 @message
@@ -32,7 +33,7 @@ class Source:
 
 @message
 class Owner:
-    """Whose a lease is. Cache managers share out blocks by it, and workers the tokens of a step."""
+    """Who a lease belongs to. Cache managers share out blocks by this, and workers share out a step's tokens."""
 
     tenant: str = ""
     weight: float = 1.0
@@ -143,7 +144,7 @@ class Ack:
 
 @message
 class Survey:
-    """A controller's first question to a cache manager or a rank 0. All that they said before is for an earlier one."""
+    """A controller's first question to a cache manager or a rank 0. What they sent before the answer is out of date."""
 
     epoch: int
 
@@ -202,7 +203,7 @@ class Advance:
     lease: int
     count: int
     new_tokens: list[int]
-    is_last: bool = False  # It has given way, so its partly filled block is final too.
+    is_last: bool = False  # The job is giving way, so its partly filled block is final too.
 
 
 @message

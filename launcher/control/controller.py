@@ -2,7 +2,7 @@
 
 The first controller and a replacement start the same way:
 1. It reads the record, if there is one, and asks every host for a census of its processes (`adoption`).
-2. It leads each unit through start-up, in which they tell it of the leases that they have (`start_up`).
+2. It leads each replica and cache manager through start-up, in which they report their leases (`start_up`).
 3. Each front end submits its open jobs again (`intake`), and each job takes over its old lease (`orphans`).
 """
 
@@ -15,6 +15,7 @@ from launcher.control.autoscale.autoscaler import Autoscaler
 from launcher.control.capacity import Capacity
 from launcher.control.changes import Changes
 from launcher.control.effects import Effect, Effects
+from launcher.control.memory_check import MemoryCheck
 from launcher.control.pool_tasks import PoolTasks
 from launcher.control.rollout import Rollout
 from launcher.control.routing.intake import Intake
@@ -59,20 +60,21 @@ class Controller:
         self._placement = Placement(state, effects, suspects)
         self._orphans = Orphans(state, effects, self._placement.leases)
         self._intake = Intake(state, effects, self._placement, self._orphans)
-        self._pool_tasks = PoolTasks(state, effects)
+        self._memory = MemoryCheck(state)
         router = Router(state, effects, self._placement)
-        self._supervisor = Supervisor(state, effects, router, self._orphans, self._pool_tasks)
+        self._supervisor = Supervisor(state, effects, router, self._orphans, PoolTasks(state, effects))
         self._adoption = Adoption(state, effects, self._supervisor.stops, task.suspect)
         self._capacity = Capacity(state, effects, self._supervisor)
-        self._changes = Changes(state, effects, self._supervisor, self._capacity, self._pool_tasks)
+        self._changes = Changes(state, effects, self._supervisor, self._capacity, self._memory)
         self._rollout = Rollout(state, effects, self._supervisor, self._placement)
-        self._autoscaler = Autoscaler(state, effects, self._capacity, self._pool_tasks)
+        self._autoscaler = Autoscaler(state, effects, self._capacity, self._memory)
         self._record, self._hosts_awaited = task.record, task.hosts_awaited
         self._health: Health | None = None
         self._has_news = self._has_ticked = self._has_lost_hosts = False
         self._take_over(task)
 
     def handle(self, events: Iterable[tuple[Address, object]]) -> list[Effect]:
+        """One turn: take in what has happened, correct what runs, place what waits, and return the messages to send."""
         for sender, message in events:
             self._hear(sender, message)
         if self._has_news or self._has_ticked:
@@ -82,6 +84,7 @@ class Controller:
         return self._effects.take()
 
     def _take_over(self, task: Govern) -> None:
+        """Restore the record, if there is one. A host whose launcher is not the one in the record counts as lost."""
         saved = record.restore(self.state, task.record.data) if task.record else {}
         launchers = {host.node: host.launcher for host in task.hosts}
         first_hosts_replicas = Counter(plan.role for plan in self.state.plans if plan.node == OWN_NODE)
@@ -120,7 +123,7 @@ class Controller:
         match message:
             case Tick():
                 state.now, self._has_ticked = message.now, True
-                state.queue.has_changed = True  # The tenants' service has.
+                state.queue.has_changed = True  # Tenants have been served more tokens, so a slot may now be owed.
                 self._adoption.ask_again()
             case Poll():
                 described = view.describe(state) | self._autoscaler.describe() if state.is_assembled else {}
@@ -174,6 +177,7 @@ class Controller:
     # Corrections
 
     def _reconcile(self) -> None:
+        """Bring what runs closer to what is wanted. It follows each tick, and any news of a process or a host."""
         state = self.state
         had_news, effects_before = self._has_news, self._effects.count
         self._has_news = self._has_ticked = False
@@ -188,9 +192,8 @@ class Controller:
         except Refused as error:
             state.fatal, state.is_refusal = str(error), True
         self._changes.finish()
-        if (
-            had_news or state.is_updating or self._effects.count > effects_before
-        ):  # Most ticks change nothing, and a large record is slow.
+        # Most ticks change nothing, and a large record is slow to encode.
+        if had_news or state.is_updating or self._effects.count > effects_before:
             self._save()
         self._orphans.check_recovery()
         self._intake.unpark()
@@ -198,6 +201,7 @@ class Controller:
         self._report_health()
 
     def _plan(self) -> None:
+        """Decide which replicas are wanted, given the hosts, the operators' changes, an update and the load."""
         state = self.state
         if not (state.has_started or state.fatal):
             self._let_join(list(state.hosts)[: self._hosts_awaited])
@@ -208,7 +212,7 @@ class Controller:
         if self._has_lost_hosts:
             self._has_lost_hosts = False
             self._capacity.fill_idle_hosts()
-        self._pool_tasks.note_replicas()
+        self._memory.note_replicas()
         self._capacity.retire_hosts()
         self._changes.begin()
         self._rollout.advance()
@@ -241,14 +245,11 @@ class Controller:
         return counts
 
     def _report_health(self) -> None:
-        state, leaving = self.state, self.state.leaving
-        can_serve = state.is_updating or any(
-            each.phase is not Phase.GIVEN_UP and each.node not in leaving for each in state.replicas.values()
-        )
+        state = self.state
         health = Health(
             has_served=state.has_served,
             is_recovering=state.is_recovering,
-            unready=state.fatal or (STARTING if not state.has_served else None if can_serve else AWAITS_HOST),
+            unready=self._why_unready(),
             model=state.models[state.serving].spec,
             max_model_len=state.models[state.serving].sizing.max_model_len,
             update=self._rollout.describe(),
@@ -258,3 +259,15 @@ class Controller:
         if health != self._health:
             self._health = health
             self._effects.report(health)
+
+    def _why_unready(self) -> str | None:
+        """Why no new request can be served, or None if one can."""
+        state, leaving = self.state, self.state.leaving
+        if state.fatal:
+            return state.fatal
+        if not state.has_served:
+            return STARTING
+        can_serve = state.is_updating or any(
+            each.phase is not Phase.GIVEN_UP and each.node not in leaving for each in state.replicas.values()
+        )
+        return None if can_serve else AWAITS_HOST

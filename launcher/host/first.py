@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 from dataclasses import replace
 
@@ -184,17 +185,19 @@ class FirstLauncher:
         """Tell every front end how the cluster stands, if that has changed."""
         health, record = self._controller.health, self._controller.record
         is_draining = self._drain_until is not None and not self.only_leaves
+        unready = health.unready if health else STARTING
+        workers = record.workers if record else count_workers(self._config)
         standing = replace(
             self._standing,
             keys=self._keys,
             logs_prompts=self._config.log_prompts,
             has_served=bool(health and health.has_served),
-            unready=DRAINING if is_draining else health.unready if health else STARTING,
+            unready=DRAINING if is_draining else unready,
             is_draining=is_draining,
             is_updating=self._updates.is_under_way,
             model=health.model.number if health else FIRST_MODEL,
             max_model_len=health.max_model_len if health else None,
-            workers=-(-(record.workers if record else count_workers(self._config)) // (1 + self.roster.serving_hosts)),
+            workers=math.ceil(workers / (1 + self.roster.serving_hosts)),
         )
         if standing != self._standing or not self._host.front_ends.services:
             self._standing = standing
@@ -204,7 +207,7 @@ class FirstLauncher:
         self._monitor.has_served, self._monitor.is_draining = standing.has_served, is_draining
 
     def _follow_model(self) -> None:
-        """A host that joins need get only the model that is served by then."""
+        """Offer joining hosts the model that is served now, so that none fetches one that an update has replaced."""
         if not (health := self._controller.health):
             return
         spec = self._monitor.model = health.model
@@ -217,13 +220,14 @@ class FirstLauncher:
     # Mail
 
     def _route(self, envelope: Envelope) -> None:
-        """From a process of this host."""
+        """Pass on an envelope from a process of this host."""
         if envelope.receiver == CONTROLLER:
             self._controller.post(envelope)
         else:
             self._hear(Address(OWN_NODE, envelope.sender), decode(envelope.data))
 
     def _deliver(self, envelope: Envelope) -> None:
+        """Pass an envelope to the host that its receiver is on."""
         if envelope.node == OWN_NODE:
             self._host.deliver(envelope)
         else:

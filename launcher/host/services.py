@@ -1,4 +1,4 @@
-"""Keeps a front end or the controller running. These hold nothing that is worth a restart budget: none is given up."""
+"""Keeps a front end or the controller running. Unlike a worker, it has no restart budget and is never given up."""
 
 import logging
 import time
@@ -52,7 +52,7 @@ class Service:
         self._run()
 
     def stop(self) -> None:
-        """Nothing more is heard of it. It is not restarted, unless it is started again."""
+        """Kill the process, and drop its last messages. No other is spawned until `start` is called."""
         self._is_wanted = self.is_ready = False
         if self._process:
             self._process.kill()
@@ -60,11 +60,11 @@ class Service:
             self._process = None
 
     def let_end(self) -> None:
-        """It has been told to exit."""
+        """Do not restart the process, which is being told to exit."""
         self._is_wanted = False
 
     def keep_spare(self) -> None:
-        """A process that has done its imports, and so takes over at once."""
+        """Spawn a spare, which does its imports now so that it can take over at once."""
         if not self._spare and self._wait_s <= 0:
             self._spare = self._spawn()
 
@@ -80,7 +80,8 @@ class Service:
         self._run()
 
     def describe(self) -> ServiceReport:
-        state = "ready" if self.is_ready else "restarting" if self._restarts else "starting"
+        unready = "restarting" if self._restarts else "starting"
+        state = "ready" if self.is_ready else unready
         return ServiceReport(self.name, state, self._restarts, self._last_exit, time.monotonic() - self._exited_at)
 
     def on_message(self, process: Process, data: bytes) -> None:
@@ -88,16 +89,19 @@ class Service:
             self._on_envelope(self, envelope)
 
     def on_death(self, process: Process, death: Death, *, was_killed: bool) -> None:
-        """Its successor waits until it has been reaped, or has lingered after SIGKILL and can send nothing more."""
+        """Start the next process. The last has been reaped, or has lingered after SIGKILL and is no longer heard."""
         if process is self._spare:
             self._spare, self._wait_s = None, _RETRY_S
         if process is not self._process:
             return
-        self._process, process.name, was_ready, self.is_ready = None, None, self.is_ready, False
+        was_ready, self.is_ready = self.is_ready, False
+        self._process = None
+        process.name = None  # `Processes` passes on no message from a process without a name.
         if not self._is_wanted:
             return
-        self._restarts, self._last_exit, self._wait_s = self._restarts + 1, death.cause, 0 if was_ready else _RETRY_S
-        self._exited_at = time.monotonic()
+        self._restarts += 1
+        self._last_exit, self._exited_at = death.cause, time.monotonic()
+        self._wait_s = 0 if was_ready else _RETRY_S
         subject, kind = on_node(self.name, self._node), "hung" if death.cause.startswith("hung") else "died"
         details = "".join(f"\n    | {line}" for line in death.last_lines)
         self._report(Event(kind, subject, f"{subject} {death.cause}", logging.ERROR, details))

@@ -9,7 +9,7 @@ class Signs:
 
     work: int  # layers computed and idle polls made
     waits: int  # polls made while waiting for another rank
-    excused: bool  # It is still loading, and no signal has stopped it.
+    excused: bool  # It is being killed already, or it is still loading and no signal has stopped it.
     starved_s: float  # total time that it was ready to run but had no core
 
 
@@ -45,6 +45,5 @@ class Watchdog:
         if last is None or signs.excused or signs.work != last.signs.work:
             return _Record(signs)
         lost_s = elapsed_s - (signs.starved_s - last.signs.starved_s)  # A busy machine is not a hang.
-        return _Record(
-            signs, last.silent_s + lost_s if signs.waits == last.signs.waits else 0, last.workless_s + lost_s
-        )
+        has_waited = signs.waits != last.signs.waits
+        return _Record(signs, silent_s=0 if has_waited else last.silent_s + lost_s, workless_s=last.workless_s + lost_s)

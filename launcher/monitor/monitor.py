@@ -73,11 +73,11 @@ class Monitor:
         self._polls.note_answer(sender, figures.number)
 
     def expect(self, process: Address) -> None:
-        """It has shown that it runs, so the next poll waits for it."""
+        """Note that a process is answering, so that the next poll waits for it."""
         self._polls.responsive.add(process)
 
     def tick(self) -> None:
-        """Call it several times a second. It adds a point to the history in each."""
+        """Call it several times a second. It adds one point to the history each second."""
         if (second := int(time.monotonic())) != self._last_second:
             self._last_second = second
             self._start(self._add_point())
@@ -119,9 +119,14 @@ class Monitor:
             controller["state"] = "silent"  # So what the snapshot says of replicas and requests is out of date.
         lacks_front_end = any(each["state"] == "restarting" for each in snapshot["front_ends"])
         is_whole = self._snapshots.view.get("is_whole") and controller["state"] == "ready" and not lacks_front_end
-        state = "draining" if self.is_draining else "starting" if not self.has_served else "ready"
+        if self.is_draining:
+            state = "draining"
+        elif not self.has_served:
+            state = "starting"
+        else:
+            state = "ready" if is_whole else "degraded"
         return {
-            "state": "degraded" if state == "ready" and not is_whole else state,
+            "state": state,
             **snapshot,
             "model": with_live_settings(self._config, model.settings if model else {}).model_names[0],
             "weights": model and model.weights,

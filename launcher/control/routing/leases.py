@@ -1,6 +1,7 @@
-"""The open leases, and what the children are told of each. The router decides when."""
+"""Opens, places and ends leases, and tells the workers and cache managers. `Placement` decides when."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 from ipc.leases import Advance, End, Filled, Open, Place, Source
@@ -92,6 +93,7 @@ class Leases:
         journal.interrupted = False
 
     def publish(self, lease: Lease, *, is_last: bool = False) -> None:
+        """Tell the cache manager of the lease's new full blocks, which makes them findable by other jobs."""
         self._fairness.charge(lease)
         if (full_blocks := lease.count // self._block_size) > lease.blocks_published or is_last:
             tokens = lease.journal.tokens
@@ -102,10 +104,11 @@ class Leases:
         journal = lease.journal
         tokens_read = 0 if journal.private else journal.first_computed or 0
         keep = journal.keep_blocks or not journal.ended
-        self.tell_manager(lease, End(lease.id, keep, -(-tokens_read // self._block_size)))
+        self.tell_manager(lease, End(lease.id, keep, math.ceil(tokens_read / self._block_size)))
         self.forget(lease)
 
     def forget(self, lease: Lease) -> None:
+        """Drop a lease without telling its cache manager."""
         del self._state.leases[lease.id], lease.replica.leases[lease.id]
         self._fleets[lease.replica.model].refile(lease.replica)
         if lease.journal.home is lease:

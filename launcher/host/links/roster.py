@@ -79,7 +79,7 @@ class Roster:
     @property
     def serving_hosts(self) -> int:
         """Those that have front ends, and stay."""
-        return sum(host.serves_clients and not host.is_leaving for host in self.hosts.values())
+        return sum(1 for host in self.hosts.values() if host.serves_clients and not host.is_leaving)
 
     def is_drained(self, *, only_leavers: bool) -> bool:
         """A host that is leaving would not see a new first launcher, so its requests must end under this one."""
@@ -171,7 +171,8 @@ class Roster:
         elif isinstance(message, Join):
             gate.send(connection, self._welcome)
         elif isinstance(message, Offer):
-            if not message.node:  # Otherwise it was checked when it first joined, and the model may have changed since.
+            # A returning host was checked at its first join, and the model may have changed since.
+            if not message.node:
                 check_offer(message, self._config, self._welcome.settings, self._content)
             self._admit(gate, connection, message)
         else:
