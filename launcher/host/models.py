@@ -41,7 +41,7 @@ class Models:
             self._fetching[number] = asyncio.create_task(self._fetch(wanted[number]))
 
     async def _fetch(self, spec: ModelSpec) -> None:
-        """In an update, the controller keeps the deadline."""
+        """A download fails once it stalls. In an update, the controller also keeps a deadline for the whole fetch."""
         error = None
         try:
             model = await asyncio.to_thread(fetch_model, spec, self._config, self.own_copies)

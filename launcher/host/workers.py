@@ -91,7 +91,8 @@ class Workers:
         if self._lacks_graphs and settings.graphs_optional:
             settings = replace(settings, use_cudagraph=False)
         names = [worker_name(plan.name, rank) for rank in range(ranks)]
-        self._spares_wanted = max(self._spares_wanted, ranks * self._config.spares)
+        if self._config.spares:
+            self._spares_wanted = max(self._spares_wanted, ranks)
         self._spares_wait_s = max(self._spares_wait_s, _SPARE_DELAY_S)  # A restart can fit between two ticks.
         with self._starting(names, start):
             group = create_group(ranks)
