@@ -30,9 +30,8 @@ class Backend:
     recorder: Recorder[Tensor] | None = None
     make_sampler: Callable[[int, int], CardSampler] | None = None  # from the most rows and the vocabulary's size
     upload: Upload = upload  # for a step's inputs
-    compiling: Callable[[Plan], AbstractContextManager[object]] = (
-        nullcontext  # the kernels for these tensors, meanwhile
-    )
+    # Compiles the kernels that a plan's tensors need, while the body of the `with` loads the weights.
+    compiling: Callable[[Plan], AbstractContextManager[object]] = nullcontext
 
 
 def use_device(device: str) -> None:

@@ -25,7 +25,7 @@ def draw_of(sampling: Sampling) -> bytes:
     draw = np.zeros(1, DRAW)
     for name in ("seed", "choice", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"):
         draw[name] = getattr(sampling, name)
-    draw["coldness"] = sampling.temperature and 1 / max(sampling.temperature, float(_FLOAT32.tiny))
+    draw["coldness"] = 1 / max(sampling.temperature, float(_FLOAT32.tiny)) if sampling.temperature else 0
     draw["top_k"] = min(sampling.top_k, np.iinfo(np.int32).max)
     draw["alternatives"] = NONE if sampling.logprobs is None else sampling.logprobs
     draw["given"] = draw["mask"] = NONE
@@ -124,7 +124,8 @@ def _masks(chunk: Chunk, matcher: Matcher) -> list[NDArray[np.uint8]]:
         masks.append(_mask(chunk, matcher, 0))
         ahead = matcher.copy() if chunk.drafts else matcher
         for token in chunk.drafts:
-            if not masks[-1][token // 8] >> token % 8 & 1:
+            is_allowed = (masks[-1][token // 8] >> (token % 8)) & 1
+            if not is_allowed:
                 break
             ahead.consume(token)
             masks.append(_mask(chunk, ahead, len(masks)))

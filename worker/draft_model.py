@@ -44,9 +44,10 @@ class _Follower:
             self.right, self.tried = _RECOVERY * self.right, _RECOVERY * self.tried
             return
         for guess, token in zip(self.guesses, own.tokens[self.start :], strict=False):
-            self.right, self.tried = _MEMORY * self.right + (guess == token), _MEMORY * self.tried + 1
+            self.right, self.tried = _MEMORY * self.right, _MEMORY * self.tried + 1
             if guess != token:
                 break
+            self.right += 1
             valid += 1
         own.computed, self.guesses = min(own.computed, valid, len(own.tokens) - 1), []
 

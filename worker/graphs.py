@@ -91,11 +91,8 @@ class DecodeGraphs(Generic[Buffer, Result]):
         tables = np.full((size, self._table_width), SCRATCH_BLOCK, np.int32)
         if batch is not None:
             count, width = batch.block_tables.shape
-            tokens[:count], positions[:count], tables[:count, :width] = (
-                batch.tokens,
-                batch.positions,
-                batch.block_tables,
-            )
+            tokens[:count], positions[:count] = batch.tokens, batch.positions
+            tables[:count, :width] = batch.block_tables
             grid[:, :count] = batch.positions if batch.grid_positions is None else batch.grid_positions
         starts = np.arange(size + 1, dtype=np.int32)
         return Batch(tokens, positions, starts, tables, logit_rows=starts[:-1], grid_positions=grid)

@@ -155,7 +155,8 @@ class Leader:
         ids = drawn.ids.tolist() if drawn else []
         progress, plain, row, drafted, kept = [], list[int](), 0, 0, 0
         for chunk in step.chunks:
-            sequence, first, row = chunk.sequence, row, row + chunk.logit_rows
+            sequence, first = chunk.sequence, row
+            row += chunk.logit_rows
             if sequence.is_gone:
                 continue
             if row == first + 1 and ids[first] != FAILED and self._scheduler.take_plain(chunk, ids[first]):
@@ -167,12 +168,14 @@ class Leader:
         return Report([*step.held_back, *self._without_held_back(progress)], step_s, plain, drafted, kept)
 
     def _conclude_chunk(self, chunk: Chunk, draws: Draws | None, drawn: Drawn | None, rows: range) -> list[Progress]:
-        sequence, tokens = chunk.sequence, read_tokens(draws, drawn, rows, self._vocab_size) if draws and drawn else []
+        sequence = chunk.sequence
+        tokens = read_tokens(draws, drawn, rows, self._vocab_size) if draws and drawn else []
         if isinstance(chunk.error, RuledOut):
             return [replace(self._scheduler.let_go(sequence, str(chunk.error)), bad_request=True)]
         if chunk.error:
             return [self._fail(sequence, str(chunk.error))]
-        if len(tokens) < chunk.scored + chunk.samples:  # A failure within the draft comes again if it is reached.
+        # A row of the draft may fail without harm. If the answer reaches that position, a later step fails there.
+        if len(tokens) < chunk.logit_rows - len(chunk.drafts):
             return [self._fail(sequence, "the model's logits are not finite", bad_logits=True)]
         scores, kept = tokens[: chunk.scored], chunk.keep(tokens[chunk.scored :])
         try:

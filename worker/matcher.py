@@ -103,10 +103,15 @@ class Matcher:
         """A bit for each token: whether it may come next. The end tokens may exactly when the text is complete."""
         self._check(_library().llg_matcher_compute_mask_into(self._pointer, self._bits_address, len(self._bits)))
         mask = bytearray(self._bits)
-        is_complete = mask[self._vocab_size // 8] >> self._vocab_size % 8 & 1
-        mask[self._vocab_size // 8] &= ~(1 << self._vocab_size % 8)  # It stands for no token of the model's.
+        # The library's end token is one past the vocabulary. Its bit moves to the request's own end tokens.
+        end_byte, end_bit = self._vocab_size // 8, 1 << (self._vocab_size % 8)
+        is_complete = mask[end_byte] & end_bit
+        mask[end_byte] &= ~end_bit
         for token in end_tokens:
-            mask[token // 8] = mask[token // 8] & ~(1 << token % 8) | is_complete << token % 8
+            if is_complete:
+                mask[token // 8] |= 1 << (token % 8)
+            else:
+                mask[token // 8] &= ~(1 << (token % 8))
         return np.frombuffer(mask, np.uint8)
 
     def allowed(self, end_tokens: list[int]) -> NDArray[np.bool_]:

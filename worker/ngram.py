@@ -1,5 +1,6 @@
 """Drafts from a request's own text: what followed the last time that its latest tokens came in that order."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -23,11 +24,12 @@ class _Search:
     def learn(self, tokens: list[int]) -> None:
         """From the tokens that came since the last match. That needs no draft, so drafts resume when they would pay."""
         for ahead, token in enumerate(tokens[len(self.text) :] if self.length else ()):
-            kind, is_right = _kind(self.length + ahead), token == tokens[self.source + ahead]
-            self.right[kind] = _MEMORY * self.right[kind] + is_right
+            kind = _kind(self.length + ahead)
+            self.right[kind] *= _MEMORY
             self.tried[kind] = _MEMORY * self.tried[kind] + 1
-            if not is_right:
+            if token != tokens[self.source + ahead]:
                 return
+            self.right[kind] += 1
 
     def match(self, tokens: list[int]) -> None:
         text = self.text = self.text + "".join(chr(token % _LETTERS) for token in tokens[len(self.text) :])
@@ -66,4 +68,5 @@ class NgramDrafter:
 
 
 def _kind(length: int) -> int:
-    return sum(length >= each for each in _LENGTHS) - 1
+    """The index of the longest of `_LENGTHS` that a match of this length reaches."""
+    return bisect_right(_LENGTHS, length) - 1

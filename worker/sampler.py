@@ -38,8 +38,10 @@ def uniform(draw: Any, attempt: int) -> float:
 
 
 def _choose(logits: Logits, draw: Any, draws: Draws) -> int:
-    if (best := _best(logits)) == FAILED or draw["given"] != NONE:
-        return best if best == FAILED else int(draw["given"])
+    if (best := _best(logits)) == FAILED:
+        return FAILED
+    if draw["given"] != NONE:
+        return int(draw["given"])
     scores = logits
     if draw["edits"]:
         scores = _edited(scores, draw, draws.edits[draw["first_edit"] :][: draw["edits"]])
@@ -86,7 +88,7 @@ def _draw(scores: Logits, highest: float, draw: Any) -> int:
         weights *= draw["coldness"]
     np.exp(weights.clip(_LOWEST_EXPONENT, 0, out=weights), out=weights)
     if draw["min_p"]:
-        weights *= weights >= draw["min_p"]
+        weights *= weights >= draw["min_p"]  # This zeroes the others, much faster than assigning through a mask.
     bounds = _segment_bounds(weights)
     enough = top_p * bounds[-1]
     # A token is within `top_p` if the heavier ones add up to less. Drawing until one is, each time from those heavier
@@ -95,7 +97,7 @@ def _draw(scores: Logits, highest: float, draw: Any) -> int:
         index = _invert(weights, bounds, uniform(draw, attempt))
         if top_p == 1 or weights[index] == 1:
             break
-        weights *= weights > weights[index]
+        weights *= weights > weights[index]  # Likewise, only the heavier ones stay.
         bounds = _segment_bounds(weights)
         if bounds[-1] < enough:
             break

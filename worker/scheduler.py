@@ -46,7 +46,8 @@ class Scheduler:
             if len(sequence.tokens) + LOOKAHEAD_TOKENS <= sequence.blocks_asked * self._block_size:
                 continue
             wanted = blocks_wanted(len(sequence.tokens), sequence.placed.max_len, self._block_size)
-            if wanted > sequence.blocks_asked == len(sequence.blocks):
+            awaits_blocks = sequence.blocks_asked != len(sequence.blocks)
+            if wanted > sequence.blocks_asked and not awaits_blocks:
                 sequence.blocks_asked = wanted
                 grow.leases.append(lease)
                 grow.totals.append(wanted)
@@ -55,7 +56,7 @@ class Scheduler:
     def ask_for_pixels(self) -> list[WantPixels]:
         """Oldest first. A sequence holds only its next pictures, and has their blocks: so it can always use them up."""
         seeing = {lease: sequence for lease, sequence in self.sequences.items() if sequence.may_wait}
-        room = MAX_HELD_PICTURES - sum(not held.is_cached for each in seeing.values() for held in each.held)
+        room = MAX_HELD_PICTURES - sum(1 for each in seeing.values() for held in each.held if not held.is_cached)
         wanted: list[WantPixels] = []
         for lease, sequence in seeing.items():
             while len(wanted) < room and (picture := sequence.unasked_picture) and picture.end <= self._room(sequence):
@@ -92,10 +93,11 @@ class Scheduler:
                     break
                 sequence = chunk.sequence
                 length = min(chunk.end - chunk.start, part, logit_rows if sequence.is_scoring else part)
-                chunk.samples &= chunk.start + length == chunk.end
-                chunk.end = chunk.start + length
+                if chunk.start + length < chunk.end:  # The rest of the gap waits for a later step.
+                    chunk.end, chunk.samples = chunk.start + length, False
                 chunk.tokens = sequence.tokens[chunk.start : chunk.end]
-                chunk.scored = length - chunk.samples if sequence.is_scoring else 0
+                if sequence.is_scoring:
+                    chunk.scored = length - 1 if chunk.samples else length
                 chunks.append(chunk)
                 budget, part, logit_rows = budget - length, part - length, logit_rows - chunk.logit_rows
         return chunks
@@ -118,9 +120,10 @@ class Scheduler:
                 start, awaited = ahead[sequence]
                 if start == known and known + 1 < sequence.placed.max_len:
                     last, known, reach = awaited, known + 1, known + 1
-            if (end := reach if reach < room else room) <= start:
+            end = reach if reach < room else room  # `min` is slower.
+            if end <= start:
                 continue
-            if start + 1 == end == known and not sequence.suspect:
+            if end == known and end - start == 1 and not sequence.suspect:
                 decodes.append(Chunk(sequence, start, end, [last], True, []))
             else:
                 (suspects if sequence.suspect else prompts).append(Chunk(sequence, start, end, [], end == known, []))
@@ -131,7 +134,8 @@ class Scheduler:
         sequence, placed, progress = chunk.sequence, chunk.sequence.placed, []
         while sequence.held and sequence.held[0].picture.end <= chunk.end:
             del sequence.held[0]
-        for sequence.computed, token in enumerate(tokens or [None], chunk.end):
+        for computed, token in enumerate(tokens or [None], chunk.end):  # A chunk with no token is reported too.
+            sequence.computed = computed
             if token:
                 sequence.tokens.append(token.id)
                 sequence.suspect = False
@@ -192,7 +196,7 @@ class Scheduler:
             is_plain=not (sampling.grammar or sampling.has_penalties or has_logprobs),
             bans=bans_of(place),
         )
-        sequence.pictures_asked = sum(picture.end <= place.computed for picture in place.pictures)
+        sequence.pictures_asked = sum(1 for picture in place.pictures if picture.end <= place.computed)
         while picture := sequence.unasked_picture:
             if (rows := self._embeddings.find(picture, place.computed)) is None:
                 break

@@ -58,7 +58,9 @@ class Sequence:
         awaited = next((held.picture for held in self.held if held.embeddings is None), self.unasked_picture)
         if awaited:
             return awaited.start
-        return len(self.tokens) - bool(self.placed.sampling.grammar and not self.matcher)
+        if self.placed.sampling.grammar and not self.matcher:  # Only the last row draws a token, and needs the mask.
+            return len(self.tokens) - 1
+        return len(self.tokens)
 
 
 @dataclass(eq=False, slots=True)
@@ -77,7 +79,7 @@ class Chunk:
     @property
     def logit_rows(self) -> int:
         """How many of its last rows need logits."""
-        return self.scored + self.samples + len(self.drafts)
+        return self.scored + (1 if self.samples else 0) + len(self.drafts)
 
     def keep(self, drawn: list[Token]) -> list[Token]:
         """Of the tokens that its rows drew, those up to the first that the draft did not foresee."""

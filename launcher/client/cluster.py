@@ -26,9 +26,8 @@ class Cluster:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._settings: dict[str, Any] = {"model": model, "port": 0} | {
-            k: v for k, v in settings.items() if v is not None
-        }
+        given = {name: value for name, value in settings.items() if value is not None}
+        self._settings: dict[str, Any] = {"model": model, "port": 0} | given
         self._url: str | None = None
 
     @property

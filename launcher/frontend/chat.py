@@ -101,7 +101,9 @@ def _callable_functions(conversation: Conversation) -> tuple[str, dict[str, Func
     if len(offered) < len(conversation.tools):
         raise invalid("tools", "two functions have the same name")
     mode, names = conversation.tool_choice.mode, conversation.tool_choice.names
-    allowed = set() if mode == "none" else offered if names is None else set(names)
+    allowed = offered if names is None else set(names)
+    if mode == "none":
+        allowed = set()
     if unknown := allowed - offered:
         raise invalid("tool_choice", f"'tools' has no function named '{min(unknown)}'")
     if mode == "required" and not allowed:

@@ -114,7 +114,9 @@ def _load_vocabulary(texts: ModelTexts) -> Vocabulary:
 
 def _end_tokens(settings: dict[str, Any], file_name: str) -> set[int]:
     value = settings.get("eos_token_id")
-    token_ids = [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return set()
+    token_ids = value if isinstance(value, list) else [value]
     if any(type(token_id) is not int for token_id in token_ids):
         raise Refused(f"eos_token_id in {file_name} must be a token id or a list of them.")
     return set(token_ids)

@@ -71,7 +71,9 @@ class Replies:
         text = f"{status} for {reply.asked}, after {now - reply.began:.3f} s"
         text += f": {reply.cause}" if reply.cause else ""
         text += f" ({unlogged} more like it since the last such line)" if unlogged else ""
-        level = logging.WARNING if status >= 500 and not is_poll else logging.INFO if is_error else logging.DEBUG
+        level = logging.INFO if is_error else logging.DEBUG
+        if status >= 500 and not is_poll:
+            level = logging.WARNING
         extra = {"request": reply.request_id} | ({"reply": reply.reply_id} if reply.reply_id else {})
         log.log(level, "%s", text, extra=extra)
 

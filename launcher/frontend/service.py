@@ -47,7 +47,9 @@ class Service:
 
     async def change(self, request: ChangeRequest) -> None:
         """Waits for its end. The controller keeps the deadline, and the launcher one for the controller."""
-        if reason := UPDATING if self.standing.is_updating else self._why_it_cannot_change():
+        if self.standing.is_updating:
+            raise unavailable(UPDATING)
+        if reason := self._why_it_cannot_change():
             raise unavailable(reason)
         self._changes[request.id] = request
         try:
@@ -85,10 +87,11 @@ class Service:
         """`model` stays the same object for as long as what was prepared for it holds good."""
         last, model = self.model, self._models.get(self.standing.model)
         length = self.standing.max_model_len or (model.max_model_len if model else 0)
-        if not (last and model and (last.number, last.max_model_len) == (model.number, length)):
-            self.model = model and replace(model, max_model_len=length)
-            if self.model:
-                self.on_new_model()
+        if model is None:
+            self.model = None
+        elif last is None or last.number != model.number or last.max_model_len != length:
+            self.model = replace(model, max_model_len=length)
+            self.on_new_model()
 
     def _why_it_cannot_change(self) -> str | None:
         """A cluster that waits for a host can still be restarted or scaled."""

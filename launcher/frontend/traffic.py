@@ -114,7 +114,9 @@ class Meter:
     def end(self, usage: Usage, error_status: int | None) -> None:
         """Call it once. A status below 500 is the client's own doing: it left, or asked for what cannot be."""
         now = time.monotonic()
-        outcome = "finished" if error_status is None else "cancelled" if error_status < 500 else "failed"
+        outcome = "finished"
+        if error_status is not None:
+            outcome = "cancelled" if error_status < 500 else "failed"
         TRAFFIC.outcomes[outcome] += 1
         TRAFFIC.tenants[self._tenant][outcome] += 1
         if self._replica:  # Otherwise no replica is known to have computed its prompt.

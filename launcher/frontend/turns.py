@@ -74,7 +74,8 @@ class Turns:
 
     def _leave(self, turn: _Turn) -> None:
         self._waiting.discard(turn)
-        self._idle_threads += turn.has_come.is_set()
+        if turn.has_come.is_set():  # Only then did it have a thread.
+            self._idle_threads += 1
         self._call_next()
 
     def _call_next(self) -> None:

@@ -31,10 +31,9 @@ class Vocabulary:
         self.bytes_of = cache(self._bytes_of)
         self.label_of = cache(self._label_of)
         spaced = self._tokenizer.encode(" a", add_special_tokens=False).ids
-        # As Llama 2's tokenizer does, which writes a space before each text.
-        self.drops_first_space = self._tokenizer.decode(spaced).count(" ") < b"".join(map(self.bytes_of, spaced)).count(
-            b" "
-        )
+        # Some tokenizers, such as Llama 2's, put a space before each text and drop it when they decode.
+        spaces_in_tokens = b"".join(map(self.bytes_of, spaced)).count(b" ")
+        self.drops_first_space = self._tokenizer.decode(spaced).count(" ") < spaces_in_tokens
 
     def encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
         """Releases the GIL while it works, which before tokenizers 1.0 only a batch does."""

@@ -66,7 +66,12 @@ def _llama3_frequency(frequency: float, rope: Config) -> float:
     """Slow the pairs that turned few times over the training context, keep the fast ones, and blend between."""
     low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
     turns = positive(rope, _TRAINED) * frequency / math.tau
-    kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
+    if turns <= low:
+        kept = 0.0
+    elif turns >= high:
+        kept = 1.0
+    else:
+        kept = (turns - low) / (high - low)
     return frequency * (kept + (1 - kept) / positive(rope, "factor"))
 
 

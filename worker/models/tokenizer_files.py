@@ -113,7 +113,8 @@ def _add_tokens(tokenizer: Config, tokens: list[Config], vocab_size: int) -> Non
         if token["id"] not in (None, token_id):
             moved.append(text)
         added[text] = added.get(text, {}) | token | {"id": token_id}
-        next_id += text not in ids
+        if text not in ids:
+            next_id += 1
     tokenizer["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
     if moved:
         log.warning(
@@ -126,7 +127,9 @@ def _add_tokens(tokenizer: Config, tokens: list[Config], vocab_size: int) -> Non
 def _llama_rules(settings: Config) -> dict[str, Any]:
     """For Llama 2's class, the settings say where a space is put before text, whatever tokenizer.json says."""
     adds_space = settings.get("add_prefix_space") is not False
-    scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
+    scheme = "never"
+    if adds_space:
+        scheme = "always" if settings.get("legacy") else "first"
     decoders: list[Config] = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},

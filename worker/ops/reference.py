@@ -84,6 +84,6 @@ def _attend(queries: NDArray[Any], positions: NDArray[Any], kv: NDArray[Any], wi
     keys, values = (x.repeat(heads // x.shape[1], axis=1) for x in kv)
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) / dim**0.5
     ages = positions[:, None] - np.arange(len(keys))
-    weights = np.exp(scores) * ((ages >= 0) & (ages < window))
+    weights = np.where((ages >= 0) & (ages < window), np.exp(scores), 0)
     mixed: NDArray[Any] = weights / weights.sum(-1, keepdims=True) @ values.transpose(1, 0, 2)
     return mixed.transpose(1, 0, 2).reshape(rows, heads * dim)

@@ -232,7 +232,13 @@ def _unknown(kind: type[JsonObject], fields: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_neutral(name: str, value: object) -> bool:
-    return any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in NEUTRAL.get(name, ()))
+    return any(_is_same_json(value, each) for each in NEUTRAL.get(name, ()))
+
+
+def _is_same_json(one: object, other: object) -> bool:
+    if isinstance(one, bool) or isinstance(other, bool):  # Python takes true for 1, and JSON does not.
+        return one is other
+    return one == other
 
 
 def load_object(data: bytes) -> dict[str, Any]:

@@ -29,7 +29,8 @@ class TokenizeBody(TemplateFields):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.prompt is None) == (self.messages is None):
+        sources = [each for each in (self.prompt, self.messages) if each is not None]
+        if len(sources) != 1:
             raise invalid("prompt", "give either it or 'messages'")
         return self
 

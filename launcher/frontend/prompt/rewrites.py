@@ -48,7 +48,8 @@ def _one_system_first(messages: list[Json]) -> list[Json]:
         return message["role"] in SYSTEM_ROLES and not has_images(message["content"])
 
     system = {"role": "system", "content": joined_parts(list(filter(moves, messages)))}
-    return [system] * _has_content(system) + [message for message in messages if not moves(message)]
+    others = [message for message in messages if not moves(message)]
+    return [system, *others] if _has_content(system) else others
 
 
 def _system_as_user(messages: list[Json]) -> list[Json]:
@@ -67,7 +68,7 @@ def _told_by_user(messages: list[Json], roles: tuple[str, ...], lead: str) -> li
     for message in messages:
         if message["role"] in roles:
             message = {"role": "user", "content": [text_part(lead), *message["content"]]}
-        if runs and runs[-1][0]["role"] == message["role"] == "user":
+        if message["role"] == "user" and runs and runs[-1][0]["role"] == "user":
             runs[-1].append(message)
         else:
             runs.append([message])

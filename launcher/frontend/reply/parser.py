@@ -139,11 +139,13 @@ class ReplyParser:
         if name in self._rules.custom:
             self._parts.append(Part("custom_name", name, index))
             characters: list[str] = []
-            self.whole_calls += yield from self._object(characters.append)
+            is_whole = yield from self._object(characters.append)
             self._parts.append(Part("input", _input_in("".join(characters)), index))
         else:
             self._parts.append(Part("name", name, index))
-            self.whole_calls += yield from self._object(lambda text: self._parts.append(Part("arguments", text, index)))
+            is_whole = yield from self._object(lambda text: self._parts.append(Part("arguments", text, index)))
+        if is_whole:
+            self.whole_calls += 1
         return True
 
     def _head(self) -> Reading[str | None]:
@@ -218,7 +220,10 @@ class ReplyParser:
                 in_string = not in_string
             escaped = character == "\\" and not escaped
             if not in_string:
-                depth += (character == "{") - (character == "}")
+                if character == "{":
+                    depth += 1
+                elif character == "}":
+                    depth -= 1
             if depth == 0:
                 return True
         return False

@@ -43,10 +43,8 @@ class Course:
             case Waypoint("placed" | "resumed"):
                 self.begin("decode" if self._has_output else "prefill", event)
             case Waypoint("handed off") if last.name == "decode" and not self.omitted:
-                last.name, last.waypoint = (
-                    "hand-off",
-                    event,
-                )  # It is told once it is over, and began at the first token.
+                # A hand-off is reported once it is over. It began at the first token, so it replaces that stage.
+                last.name, last.waypoint = "hand-off", event
             case Waypoint("handed off"):
                 self.begin("hand-off", event)
             case Waypoint():

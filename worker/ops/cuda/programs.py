@@ -24,7 +24,7 @@ class Program:
     @classmethod
     def of(cls, geometry: Geometry, files: tuple[str, ...], **constants: int | str) -> "Program":
         shared: dict[str, int | str] = {
-            "GELU_GATE": int(geometry.activation == "gelu_tanh"),
+            "GELU_GATE": 1 if geometry.activation == "gelu_tanh" else 0,
             "WARPS": WARPS,
             "THREAD_ELEMENTS": THREAD_ELEMENTS,
         }

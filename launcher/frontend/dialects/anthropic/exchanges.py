@@ -58,12 +58,14 @@ def _conversation(body: schema.CountTokensBody) -> Conversation:
     choice = body.tool_choice or schema.ToolUse(type="auto")
     names = frozenset([choice.name]) if choice.type == "tool" and choice.name else None
     messages, settings = _messages(body), body.template_settings()
-    settings["continue_final_message"] |= messages[-1].role == "assistant" and not messages[-1].calls
+    if messages[-1].role == "assistant" and not messages[-1].calls:  # In this API, the answer continues such a message.
+        settings["continue_final_message"] = True
+    parallel = not (names or choice.disable_parallel_tool_use)
     return Conversation(
         messages=messages,
         options=body.options(_answer_format(body)),
         tools=[_tool(each, index) for index, each in enumerate(body.tools) if not isinstance(each, Hosted)],
-        tool_choice=ToolChoice(_CALL_MODES[choice.type], names, not (names or choice.disable_parallel_tool_use)),
+        tool_choice=ToolChoice(_CALL_MODES[choice.type], names, parallel),
         thinking={"enabled": True, "disabled": False}.get(body.thinking.type) if body.thinking else None,
         reasoning_effort=body.output_config.effort if body.output_config else None,
         **settings,
@@ -112,12 +114,14 @@ def _split(turn: schema.Turn, origin: str) -> Iterator[Message]:
         place = f"{origin}.content[{index}]"
         if isinstance(block, schema.ToolResultBlock):
             has_results = True
-            content = ["Error: "] * block.is_error + _results(block.content, f"{place}.content")
+            content = _results(block.content, f"{place}.content")
+            if block.is_error:
+                content.insert(0, "Error: ")
             yield Message("tool", place, content, call_id=block.tool_use_id)
         elif isinstance(block, schema.ToolUseBlock):
             rest.calls.append(Call(block.id, block.name, block.input))
         elif isinstance(block, schema.ThinkingBlock):
-            rest.reasoning = (rest.reasoning or "") + block.thinking or None
+            rest.reasoning = ((rest.reasoning or "") + block.thinking) or None
         elif not isinstance(block, Hosted):
             rest.content.append(_shown(block, place))
     if rest.content or not has_results:

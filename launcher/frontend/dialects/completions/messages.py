@@ -110,7 +110,7 @@ class Message(JsonObject):
     def neutral(self, origin: str) -> request.Message:
         content = [part.neutral(f"{origin}.content[{index}]") for index, part in enumerate(self.content)]
         if self.refusal:
-            content.append("\n" * bool(content) + self.refusal)
+            content.append(f"\n{self.refusal}" if content else self.refusal)
         call_id = self.tool_call_id
         if self.role == "function" and call_id is None:
             call_id = self.name or ""

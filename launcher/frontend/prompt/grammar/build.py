@@ -76,9 +76,14 @@ def build_grammar(
         calls = CallRules(vocabulary, rules, [function.name for function in functions.values()])
         lines += calls.after_any_text() if is_free else calls.alone()
         bodies.append("calls")
-    may_think |= is_free  # The parser takes any reply that opens with the tag for a thought.
+    may_think = may_think or is_free  # The parser takes any reply that opens with the tag for a thought.
     opening = tag_symbol(vocabulary, THINK_OPENING)
-    if lead := "thought" if rules.starts_thinking else f"({opening} thought)?" if may_think else "":
+    lead = ""
+    if rules.starts_thinking:
+        lead = "thought"
+    elif may_think:
+        lead = f"({opening} thought)?"
+    if lead:
         lines += _thought_rules(vocabulary)
     lark = "\n".join([f"start: {lead} ({' | '.join(bodies)})", *lines])
     serialized = json.dumps({"grammars": [{"lark_grammar": lark}, *nested]}, ensure_ascii=False)

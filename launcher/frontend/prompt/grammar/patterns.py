@@ -26,13 +26,16 @@ def translate(pattern: str, *, strict: bool) -> str:
 
 
 def _enforceable(tokens: list[str]) -> list[str]:
-    kept, depth = [], 0  # within a look-around
+    kept, depth = [], 0  # `depth` counts the open groups within a look-around, itself included.
     for token in tokens:
         if depth:
-            depth += (token == "(" or token in _LOOK_AROUND) - (token == ")")
+            if token == "(" or token in _LOOK_AROUND:
+                depth += 1
+            elif token == ")":
+                depth -= 1
         elif token in (*_LOOK_AROUND, r"\b", r"\B"):
             kept.append(_NOTHING)
-            depth = int(token in _LOOK_AROUND)
+            depth = 1 if token in _LOOK_AROUND else 0
         else:
             kept.append(f"(?:{ANY_CHARACTER}*)" if _BACKREFERENCE.match(token) else token)
     return tokens if depth else kept  # A group that never closes is for llguidance to refuse.

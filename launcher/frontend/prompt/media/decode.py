@@ -96,7 +96,9 @@ def read_header(file: bytes) -> EncodedImage:
             bytes_per_pixel += _COEFFICIENT_BYTES * sum(samples) / max(samples)
     turn = orientation(stripped.exif or image.info.get("exif", b""))
     size = (image.height, image.width) if turn >= 5 else image.size
-    decoding_bytes = int(bytes_per_pixel * image.width * image.height) + 2 * len(file) * (image.format in _COPIED)
+    decoding_bytes = int(bytes_per_pixel * image.width * image.height)
+    if image.format in _COPIED:
+        decoding_bytes += 2 * len(file)
     return EncodedImage(stripped.data, turn, size, decoding_bytes)
 
 
