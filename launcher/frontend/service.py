@@ -11,7 +11,7 @@ from launcher.frontend.journals import Journals, new_id
 from launcher.frontend.model import ServedModel
 from launcher.protocol.control import ChangeRequest
 from launcher.protocol.events import Answer, Json, Query
-from launcher.protocol.front_ends import AWAITS_HOST, UPDATING, Standing, StopCluster
+from launcher.protocol.front_ends import AWAITS_HOST, STARTING, UPDATING, Standing, StopCluster
 from launcher.protocol.jobs import Recall
 from launcher.protocol.models import AskUpdate
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
@@ -31,6 +31,18 @@ class Service:
         self._changes: dict[int, ChangeRequest] = {}
 
     # For the routes. Each raises `ApiError`.
+
+    def loaded_model(self) -> ServedModel:
+        if self.model is None:
+            raise unavailable(self.standing.unready or STARTING)
+        return self.model
+
+    def ready_model(self) -> ServedModel:
+        """The same, but only while the cluster takes requests."""
+        model = self.loaded_model()
+        if reason := self.standing.unready:
+            raise unavailable(reason)
+        return model
 
     async def query(self, topic: str, **arguments: object) -> Json:
         return await self._ask_first_launcher(Query(new_id(), topic, arguments))

@@ -10,7 +10,8 @@ from ipc.fingerprint import fingerprint
 from ipc.messages import DraftSettings
 from launcher.model.source import ModelSource
 from launcher.settings.config import Config
-from worker.models.checkpoint import check_checkpoint, with_findings
+from worker.models.checkpoint import check_checkpoint
+from worker.models.findings import with_findings
 from worker.models.schemes import with_quantization
 from worker.models.spec import describe
 from worker.models.tokenizer_files import read_tokenizer

@@ -1,27 +1,24 @@
 """Gets a model's files, checks them, and reads what the launcher must know of them."""
 
-import hashlib
-import json
 import logging
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cache_manager.keys import digest
 from ipc.errors import Refused
 from ipc.fingerprint import fingerprint
 from ipc.messages import DraftSettings, SpeculationSettings, WorkerSettings
 from launcher.devices.machine import free_memory
 from launcher.log.console import printable
 from launcher.model.draft_files import DraftFiles
+from launcher.model.hashes import weights_digest
 from launcher.model.source import ModelSource
 from launcher.planning.sizing import kv_shapes, size_pools
 from launcher.settings.config import BUILT_IN_RUNNER, Config
 from launcher.settings.rules import Resolved, has_other_hosts, resolve_for_model
-from worker.models.checkpoint import FINDINGS, check_checkpoint, with_findings
+from worker.models.checkpoint import check_checkpoint
+from worker.models.findings import with_findings
 from worker.models.schemes import with_quantization
 from worker.models.spec import describe, vision_folder
 
@@ -122,34 +119,8 @@ def speculation_settings(files: ModelFiles) -> SpeculationSettings | None:
 
 def content_digest(files: ModelFiles) -> bytes:
     """Binds stored blocks to the weights' content."""
-    return _digest(files.folder, files.config, files.fingerprint)
+    return weights_digest(files.folder, files.config, files.fingerprint)
 
 
 def _with_content(draft: DraftSettings) -> DraftSettings:
-    return replace(draft, content=_digest(Path(draft.model_path), draft.config, draft.fingerprint))
-
-
-def _digest(folder: Path, config: dict[str, Any], marks_by_name: dict[str, list[int]]) -> bytes:
-    """A file is read once: its hash is kept under its fingerprint."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddock" / "weight-hashes-v1"
-    hashes = []
-    for name, marks in marks_by_name.items():
-        path = (folder / name).resolve()
-        entry = cache / digest(bytes(path), repr(marks).encode()).hex()
-        known = entry.read_bytes() if os.access(entry, os.R_OK) else b""
-        if len(known) != hashlib.sha256().digest_size:
-            known = _hash_file(path)
-            with suppress(OSError):  # Without a cache, the next start is only slower.
-                cache.mkdir(parents=True, exist_ok=True)
-                entry.write_bytes(known)
-        hashes.append(known)
-    saved = {key: value for key, value in config.items() if key not in FINDINGS}  # which the weights imply
-    return digest(json.dumps(saved, sort_keys=True).encode(), *hashes)
-
-
-def _hash_file(path: Path) -> bytes:
-    content = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            content.update(piece)
-    return content.digest()
+    return replace(draft, content=weights_digest(Path(draft.model_path), draft.config, draft.fingerprint))

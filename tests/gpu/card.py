@@ -6,14 +6,15 @@ import numpy as np
 from cuda.bindings import driver
 
 from cache_manager.pools.driver import call, enter
-from worker.ops.cuda.module import load_kernels
+from worker.ops.cuda.kernels import Kernels
+from worker.ops.cuda.module import Modules
 
 
 class RealCard:
     def __init__(self, index):
         enter(index)
         self.stream = call(driver.cuStreamCreate, 0)  # It waits for the plain copies below, and they for it.
-        self.kernels = cache(lambda geometry: load_kernels(geometry, index, int(self.stream)))
+        self.kernels = cache(lambda geometry: Kernels(geometry, Modules(index, int(self.stream)).load))
         self._arrays, self._owned = {}, []
 
     def put(self, array, address=None):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from worker.models.checkpoint import with_findings
+from worker.models.findings import with_findings
 from worker.models.schemes import with_quantization
 from worker.paddle_runner import PaddleRunner
 from worker.runner import Batch, RunnerContext

@@ -12,15 +12,18 @@ from worker.ops.cuda.cubins import kept_or_compiled
 
 NVRTC = nvrtc.nvrtcVersion()[1]
 LAUNCH = """
-from worker.ops.cuda.module import Geometry, load_kernels
-kernels = load_kernels(Geometry(1, 1, 16, 16, 1e-6), 1, 0x5555AAAA0000)
+from worker.ops.cuda.kernels import Kernels
+from worker.ops.cuda.module import Modules
+from worker.ops.interface import Geometry
+kernels = Kernels(Geometry(1, 1, 16, 16, 1e-6), Modules(1, 0x5555AAAA0000).load)
 kernels.rms_norm(0x7F0000000010, 2, 3, 5, 64)
 kernels.gate(6, 7, 8, 1 << 33)
 """
 STEPS = """
 import numpy as np
 from worker.ops.cuda import module, sampling, stream, transfers
-geometry, modules = module.Geometry(1, 1, 16, 16, 1e-6), module.Modules(1, 0xAA00000000)
+from worker.ops.interface import Geometry
+geometry, modules = Geometry(1, 1, 16, 16, 1e-6), module.Modules(1, 0xAA00000000)
 with modules.compiling([sampling.sampling_program(geometry)]):
     copies = transfers.Transfers(stream.CudaStream(0xAA00000000))
 module.compile_program = lambda *_: 1 / 0

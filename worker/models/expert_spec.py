@@ -6,7 +6,7 @@ from ipc.errors import Refused
 from worker.models.families import ExpertLayout
 from worker.models.fields import Config, count, is_on, positive, require
 
-FOUND_EXPERTS_IN = "paddock_found_experts_in"  # Not of config.json: see `with_findings` in checkpoint.py.
+FOUND_EXPERTS_IN = "paddock_found_experts_in"  # a note that findings.py adds to the config
 _COUNT_KEYS = ("num_experts", "num_local_experts", "moe_num_experts")
 _MOST_EXPERTS = 1024  # Kernels keep a score for each on the stack, or in a card's shared memory.
 

@@ -15,7 +15,7 @@ from worker.models.schemes import Quantization, read_quantization
 KV_LAYOUT = "bfloat16-pairs16"  # The order within a tile is set out in worker/ops/layout.py.
 HEAD_DIM_MULTIPLE = 16
 LM_HEAD = "lm_head.weight"
-FOUND_TIES = "paddock_found_ties"  # Not of config.json: see `with_findings` in checkpoint.py.
+FOUND_TIES = "paddock_found_ties"  # a note that findings.py adds to the config
 _MLP_UNIT = 32  # Ranks take whole units of an MLP's width, so that a quantized part needs no padding.
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
@@ -54,7 +54,6 @@ class Scales:
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    architecture: str
     family: Family
     layers: int
     hidden_size: int
@@ -127,8 +126,7 @@ def mlp_part(width: int, rank: int, size: int) -> range:
 
 def describe(config: Config) -> DecoderSpec:
     """Read a config.json's content, or refuse it."""
-    architecture = _architecture(config)
-    family = FAMILIES[architecture]
+    family = FAMILIES[_architecture(config)]
     ties_outside = config.get("tie_word_embeddings")  # An image model may say so on either level.
     no_window = {"sliding_window": None} if config.get("sliding_window", 0) is None else {}  # not the default one
     config = COMMON_DEFAULTS | family.defaults | no_window | without_nulls(config) | section(config, "text_config")
@@ -155,7 +153,6 @@ def describe(config: Config) -> DecoderSpec:
     ropes = [read_rope(config, head_dim, family.grid_rope, slides=slides) for slides in (False, True)]
     rope, sliding_rope = (replace(each, gain=each.gain * scales.scores**0.5) for each in ropes)
     return DecoderSpec(
-        architecture=architecture,
         family=family,
         layers=layers,
         hidden_size=hidden_size,

@@ -8,7 +8,8 @@ from typing_extensions import Self
 from launcher.frontend.dialects.completions import messages as chat
 from launcher.frontend.dialects.completions.exchanges import neutral_tools
 from launcher.frontend.dialects.exchange import CountExchange
-from launcher.frontend.dialects.schema import MAX_MESSAGES, TemplateFields, parse
+from launcher.frontend.dialects.parsing import parse
+from launcher.frontend.dialects.schema import MAX_MESSAGES, TemplateFields
 from launcher.frontend.errors import invalid
 from launcher.frontend.fields import Json, JsonObject, Text
 from launcher.frontend.model import ServedModel

@@ -2,19 +2,41 @@
 
 import json
 from functools import partial
+from typing import Any
 
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from launcher.frontend.dialects.schema import DrainBody, RestartBody, ScaleBody, UpdateBody, parse
+from launcher.frontend.dialects.parsing import parse
+from launcher.frontend.fields import JsonObject
 from launcher.frontend.http.access import Access
 from launcher.frontend.http.responses import json_response
 from launcher.frontend.http.routes import Routes
 from launcher.frontend.journals import new_id
 from launcher.frontend.service import Service
 from launcher.protocol.control import Drain, Restart, Scale, Undrain
+from launcher.settings.config import MAX_WORKERS
 
 _KEPT_WEIGHTS = "The weights have changed on disk, but a restart keeps the old ones: `paddock update` loads the new."
+
+
+class RestartBody(JsonObject):
+    name: str | None = Field(None, max_length=256)
+
+
+class DrainBody(JsonObject):
+    name: str = Field(min_length=1, max_length=256, description="A device, a host, or a replica.")
+
+
+class UpdateBody(JsonObject):
+    settings: dict[str, Any] = Field({}, description="The flags of `paddock update`, with underscores, and `model`.")
+
+
+class ScaleBody(JsonObject):
+    data_parallel_size: int | None = Field(None, ge=0, le=MAX_WORKERS)
+    prefill: int | None = Field(None, ge=0, le=MAX_WORKERS)
+    decode: int | None = Field(None, ge=0, le=MAX_WORKERS)
 
 
 class ControlRoutes:
@@ -39,24 +61,24 @@ class ControlRoutes:
         return json_response({})
 
     async def _restart(self, request: Request) -> Response:
-        body = await self._routes.read(request, lambda data: parse(RestartBody, data or b"{}"))
+        body = await self._routes.requests.read(request, lambda data: parse(RestartBody, data or b"{}"))
         await self._service.change(Restart(new_id(), body.name))
         warning = {"warning": _KEPT_WEIGHTS} if (await self._service.query("weights"))["have_changed"] else {}
         return json_response(await self._service.query("snapshot") | warning)
 
     async def _scale(self, request: Request) -> Response:
-        body = await self._routes.read(request, partial(parse, ScaleBody))
+        body = await self._routes.requests.read(request, partial(parse, ScaleBody))
         given = {"mixed": body.data_parallel_size, "prefill": body.prefill, "decode": body.decode}
         await self._service.change(Scale(new_id(), {role: n for role, n in given.items() if n is not None}))
         return await self._cluster(request)
 
     async def _drain(self, kind: type[Drain | Undrain], request: Request) -> Response:
-        body = await self._routes.read(request, partial(parse, DrainBody))
+        body = await self._routes.requests.read(request, partial(parse, DrainBody))
         await self._service.change(kind(new_id(), body.name))
         return await self._cluster(request)
 
     async def _update(self, request: Request) -> Response:
-        body = await self._routes.read(request, lambda data: parse(UpdateBody, data or b"{}"))
+        body = await self._routes.requests.read(request, lambda data: parse(UpdateBody, data or b"{}"))
         # As text, like flags: no number is then too large to be sent on, and refused by its setting's own check.
         settings = json.loads(json.dumps(body.settings), parse_int=str)
         return json_response(await self._service.update(settings))

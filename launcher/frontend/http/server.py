@@ -99,7 +99,7 @@ class ApiServer:
     async def close(self, reason: str) -> None:
         """After the drain: stop listening, end each open request with an error, and let the clients read it."""
         self._listening.close()
-        self._routes.close(reason)
+        self._routes.requests.close(reason)
         for connection in self._connections():
             connection.shutdown()
         await self._settle(_FLUSH_S)

@@ -95,10 +95,6 @@ class Tool(FunctionOrCustom):
     function: Function | None = None
     custom: CustomTool | None = None
 
-    def as_function(self) -> Function:
-        given: Function | CustomTool = getattr(self, self.type)
-        return given if isinstance(given, Function) else given.as_function()
-
 
 class ChosenTool(JsonObject):
     name: FunctionName

@@ -12,17 +12,11 @@ from cuda.bindings import driver, nvrtc
 from cache_manager.pools.driver import call, enter
 from ipc.errors import Refused
 from worker.ops.cuda.cubins import kept_or_compiled
-from worker.ops.cuda.kernels import Kernels
 from worker.ops.cuda.programs import Launch, Program
-from worker.ops.interface import Geometry
 
 OLDEST_ARCHITECTURE = 80  # the first with bfloat16 on its tensor cores
 _MOST_ARGUMENTS = 16
 _OPTIONS = (b"--std=c++17", b"--use_fast_math")
-
-
-def load_kernels(geometry: Geometry, card: int, stream: int) -> Kernels:
-    return Kernels(geometry, Modules(card, stream).load)
 
 
 class Modules:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from launcher.frontend.dialects.anthropic import schema
 from launcher.frontend.dialects.anthropic.formatter import MessageFormatter
 from launcher.frontend.dialects.exchange import ChatExchange, CountExchange, Formatter
-from launcher.frontend.dialects.schema import Hosted, load_object, parse_leniently
+from launcher.frontend.dialects.parsing import load_object, parse_leniently
+from launcher.frontend.dialects.schema import Hosted
 from launcher.frontend.errors import ApiError, ContextOverflow
 from launcher.frontend.fields import Json, validate
 from launcher.frontend.model import ServedModel

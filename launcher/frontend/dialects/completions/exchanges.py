@@ -8,7 +8,7 @@ from typing_extensions import Self
 from launcher.frontend.dialects.completions.formatters import ChatFormatter, CompletionFormatter, FunctionCallFormatter
 from launcher.frontend.dialects.completions.schema import ChatBody, CompletionBody, GenerationBody
 from launcher.frontend.dialects.exchange import ChatExchange, Exchange, Formatter
-from launcher.frontend.dialects.schema import parse
+from launcher.frontend.dialects.parsing import parse
 from launcher.frontend.errors import invalid
 from launcher.frontend.model import ServedModel
 from launcher.frontend.prompt import tool_fields

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from launcher.frontend.dialects.exchange import ChatExchange, Formatter, StreamedRefusal, to_json
+from launcher.frontend.dialects.parsing import parse_leniently
 from launcher.frontend.dialects.responses import schema
 from launcher.frontend.dialects.responses.formatter import ResponseFormatter, ResponseWriter
-from launcher.frontend.dialects.schema import Hosted, parse_leniently
+from launcher.frontend.dialects.schema import Hosted
 from launcher.frontend.errors import ApiError, ContextOverflow, invalid
 from launcher.frontend.fields import Json
 from launcher.frontend.model import ServedModel

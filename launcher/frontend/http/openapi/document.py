@@ -8,10 +8,11 @@ from pydantic.json_schema import models_json_schema
 from ipc.version import VERSION
 from launcher.frontend.dialects.anthropic.schema import CountTokensBody, MessagesBody
 from launcher.frontend.dialects.completions.schema import ChatBody, CompletionBody
+from launcher.frontend.dialects.parsing import IGNORED, NEUTRAL
 from launcher.frontend.dialects.responses.schema import ResponsesBody
-from launcher.frontend.dialects.schema import IGNORED, NEUTRAL, DrainBody, RestartBody, ScaleBody, UpdateBody
 from launcher.frontend.dialects.tokenizer import DetokenizeBody, TokenizeBody
 from launcher.frontend.fields import Json
+from launcher.frontend.http.control import DrainBody, RestartBody, ScaleBody, UpdateBody
 from launcher.frontend.http.openapi.replies import REPLIES, TEXT, or_null, record, ref
 from launcher.frontend.http.views import HistoryQuery, LogsQuery
 from launcher.frontend.model import ServedModel
