@@ -1,4 +1,4 @@
-"""The launcher: the command line, the HTTP API, and the supervision of workers and cache managers."""
+"""The command line, the Python client, and three kinds of process: launchers, front ends and the controller."""
 
 # Nothing imported here may import `worker` or `ipc`: beside a user's script, files of those names would shadow ours.
 from launcher.client.cluster import Cluster

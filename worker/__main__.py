@@ -64,7 +64,7 @@ def working_bytes(runner: Runner) -> int:
 
 
 def load_draft_model(draft: DraftSettings, child: Child, task: Assign) -> Runner:
-    """It is whole, on this worker's device and cores."""
+    """The draft model is not divided among ranks. It runs on this worker's device and cores."""
     assert task.draft_weights
     settings = replace(
         task.settings,
@@ -82,7 +82,7 @@ def load_draft_model(draft: DraftSettings, child: Child, task: Assign) -> Runner
 
 
 def speculation_in_effect(task: Assign, stepper: Stepper) -> tuple[SpeculationSettings | None, str]:
-    """Also gives a few words on it, unless it is for other workers to say."""
+    """The speculation that this worker runs, and a few words for the log, unless it leaves drafting to others."""
     wanted = task.settings.speculation
     if task.rank or (wanted and wanted.draft and not task.draft_weights):
         return None, ""

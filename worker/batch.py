@@ -53,8 +53,11 @@ def unpack(plan: NDArray[np.int32]) -> Batch:
 
 
 def grid_positions(pictures: list[Picture], start: int, end: int) -> NDArray[np.int32]:
-    """`[3, end - start]`. A picture's tokens share one time, and count down and across from it. What follows a picture
-    goes on after the longer of its sides."""
+    """Rotary positions in time, down and across, as `[3, end - start]`.
+
+    A picture's tokens share one time, and count rows and columns from that number. The text after a picture goes on
+    from that number plus the picture's longer side.
+    """
     grid = np.tile(np.arange(start, end, dtype=np.int32), (3, 1))
     saved = 0
     for picture in pictures:

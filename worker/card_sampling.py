@@ -23,9 +23,9 @@ class CardSampler(Protocol):
         """Put in the last step's tokens where they are awaited. The tensor holds each token less `first_token`."""
 
     def draw(self, share: Tensor, join: Callable[[Tensor], Tensor], all_reduce: Callable[[Tensor], None]) -> None:
-        """It is left out if no row wants logits. `join` makes whole rows of the share, in the dtype that it is given.
+        """Not called if no row wants logits. `join` turns this rank's share of the logits into whole rows.
 
-        Rows past those of the draws are padding.
+        `join` keeps the dtype that it is given. Rows past those of the draws are padding.
         """
 
     def end(self) -> Finish: ...

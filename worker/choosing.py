@@ -58,7 +58,10 @@ def after_token(edits: NDArray[Any], token: int) -> NDArray[Any]:
 
 
 def prepare_draws(chunks: list[Chunk]) -> Draws | None:
-    """None if no row wants logits. It shortens a draft to what the grammar allows, and notes a grammar's failure."""
+    """None if no row wants logits.
+
+    It also changes the chunks: it cuts a draft to what the grammar allows, and sets `error` if a grammar fails.
+    """
     templates: list[bytes] = []
     positions: list[int] = []
     givens: dict[int, int] = {}
@@ -137,9 +140,10 @@ def _masks(chunk: Chunk, matcher: Matcher) -> list[NDArray[np.uint8]]:
 
 
 def _mask(chunk: Chunk, matcher: Matcher, drafted: int) -> NDArray[np.uint8]:
-    """Under a grammar the bans are part of the mask, where it shows if they leave no token.
+    """The grammar's mask, less the banned tokens. `min_tokens` gives way if only an end token is allowed.
 
-    A sampler would report that as it does logits that are not finite, and those put a worker in doubt.
+    Bans are applied here so that a mask with no token is seen before the step. A sampler would report it just as it
+    reports logits that are not finite, and the worker would be suspected of a fault.
     """
     sequence = chunk.sequence
     mask = matcher.mask(sequence.placed.end_tokens)

@@ -16,11 +16,13 @@ from worker.stepping import Stepper
 
 _FIRST_ODDS = 0.7  # that a token is right if those before it are
 _FIRST_ODDS_WEIGHT = 4  # as so many observations
-_MEMORY = 0.98  # of an observation, at each later one
-_RECOVERY = 0.99  # likewise, at each step with no draft: so a sequence that failed is tried again now and then
+_MEMORY = 0.98  # An observation's weight is multiplied by this at each later one.
+_RECOVERY = 0.99  # Likewise at each step with no draft, so a sequence whose drafts failed is tried again.
 _ROWS_PER_TOKEN_LEFT = 32  # Catching up on so many tokens costs about what drafts save on one token of the answer.
 _LEARNING_RATE = 0.2
-_HALF_LIFE_TOKENS = 400  # A time that is no longer measured halves in so many of itself, so that it is tried again.
+# While nothing is drafted, the estimate of a token's time halves every so many of those times. So drafts that once
+# seemed too slow are tried again.
+_HALF_LIFE_TOKENS = 400
 
 
 @dataclass
@@ -38,7 +40,7 @@ class _Follower:
         return (self.right + _FIRST_ODDS_WEIGHT * _FIRST_ODDS) / (self.tried + _FIRST_ODDS_WEIGHT)
 
     def learn(self) -> None:
-        """From the tokens that came since the last draft. KV from its first wrong token on is forgotten."""
+        """Update the odds from the tokens that came since the last draft, and forget the KV of its wrong tokens."""
         own, valid = self.own, self.start
         if not self.guesses:
             self.right, self.tried = _RECOVERY * self.right, _RECOVERY * self.tried
@@ -89,7 +91,10 @@ class ModelDrafter:
         return [follower.odds] * min(most, room)
 
     def draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """The first step also catches up on tokens that the model has not seen. Who is left behind gets no draft."""
+        """The first step also computes the tokens that the draft model has not seen.
+
+        A sequence that cannot catch up within that step's budget gets no draft.
+        """
         followers = {sequence: self._followers[sequence] for sequence in wanted}
         chunks, budget = [], self._budget
         asked: dict[Sequence, tuple[list[int], int]] = {}  # by their copies: the guesses so far, and how many to make

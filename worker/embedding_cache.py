@@ -29,7 +29,7 @@ class EmbeddingCache:
                 self._drop(next(iter(self._rows)))
 
     def find(self, picture: Picture, computed: int) -> NDArray[np.float32] | None:
-        """Last rows that finish a picture, if it ends in the block where a sequence's computed tokens do."""
+        """The kept rows, if they cover all of the picture that lies past the `computed` tokens."""
         rows = self._rows.get(picture.digest)
         if rows is None or picture.end // self._block_size > computed // self._block_size:
             return None

@@ -33,18 +33,18 @@ _FINISH_OLDEST = np.empty(0, np.int32)  # what rank 0 tells the others in place 
 
 @dataclass
 class _LaunchedStep:
-    """One that has been launched."""
+    """A step that has been launched, and has yet to be finished and reported."""
 
     chunks: list[Chunk]
     draws: Draws | None
     finish: Finish
     rows: int
     began: float
-    held_back: list[Progress] = field(default_factory=list)  # It still writes to these leases, which were let go.
+    held_back: list[Progress] = field(default_factory=list)  # leases that were let go while it writes to them
 
 
 class Leader:
-    """Rank 0."""
+    """The loop of rank 0, which plans every step and alone talks to the controller."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class Leader:
         return _LaunchedStep(chunks, draws, self._stepper.launch(batch, draws), len(batch.tokens), began)
 
     def _replace_running(self, later: _LaunchedStep | None) -> None:
-        """Finish and report the running step, if there is one."""
+        """Make `later` the running step. First finish and report the one that was running, if there is one."""
         step, self._running = self._running, later
         if not step:
             return
@@ -149,9 +149,11 @@ class Leader:
         self._pulse.suspect = 0
 
     def _note_suspect(self, sequence: Sequence) -> None:
+        """Tell the launcher which suspect runs alone now, so that a crash can be blamed on it."""
         self._pulse.suspect = sequence.placed.lease if sequence.suspect else 0
 
     def _conclude(self, step: _LaunchedStep, drawn: Drawn | None, step_s: float) -> Report:
+        """Give a finished step's tokens to the scheduler, and make its report."""
         ids = drawn.ids.tolist() if drawn else []
         progress, plain, row, drafted, kept = [], list[int](), 0, 0, 0
         for chunk in step.chunks:
@@ -191,7 +193,10 @@ class Leader:
         return self._scheduler.let_go(sequence, f"sampling failed: {cause}", bad_logits=bad_logits)
 
     def _without_held_back(self, progress: list[Progress]) -> list[Progress]:
-        """A lease's blocks are reused once it is reported as let go, so that waits for the step that writes to it."""
+        """Hold back the news that a lease was let go, if the running step still writes to it.
+
+        Its blocks may be reused as soon as the controller hears, so the news goes out with that step's report.
+        """
         if not (self._running and progress):
             return progress
         written = {chunk.sequence.placed.lease for chunk in self._running.chunks}
@@ -200,7 +205,7 @@ class Leader:
 
 
 def follow(stepper: Stepper, group: SharedGroup) -> NoReturn:
-    """The other ranks."""
+    """The loop of every other rank: launch each step that rank 0 sends, and finish it when rank 0 says so."""
     running: deque[Finish] = deque()
     while True:
         if len(plan := group.broadcast(_FINISH_OLDEST)):

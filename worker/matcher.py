@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ERROR_BYTES = 1024
-# Each limit in a worker, and in the launcher's trial, which is tighter because an answer may go where no trial went.
+# Each limit in a worker, and in a front end's trial. That is tighter, since an answer may go where no trial went.
 # The library's defaults fail in mid-answer on 500 optional properties, or on one repetition within another.
 _LIMITS = {
     "max_items_in_row": (200_000, 50_000),

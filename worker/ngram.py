@@ -9,7 +9,7 @@ from worker.sequence import Sequence
 _LENGTHS = (1, 2, 3, 4, 6, 9, 14)  # of the matches that are looked for
 _FIRST_ODDS = (0.1, 0.2, 0.35, 0.5, 0.7, 0.8, 0.9)  # that the token after a match of each length repeats too
 _FIRST_ODDS_WEIGHT = 2  # as so many observations
-_MEMORY = 0.95  # of an observation, at each later one
+_MEMORY = 0.95  # An observation's weight is multiplied by this at each later one.
 _LETTERS = 0x110000
 
 
@@ -22,7 +22,7 @@ class _Search:
     length: int = 0  # of that match, or 0 if there was none
 
     def learn(self, tokens: list[int]) -> None:
-        """From the tokens that came since the last match. That needs no draft, so drafts resume when they would pay."""
+        """Update the odds from the tokens since the last match. It needs no draft, so it goes on without any."""
         for ahead, token in enumerate(tokens[len(self.text) :] if self.length else ()):
             kind = _kind(self.length + ahead)
             self.right[kind] *= _MEMORY

@@ -7,7 +7,10 @@ from worker.sequence import Chunk
 
 
 def by_tenant(prompts: list[Chunk]) -> Iterator[tuple[list[Chunk], float]]:
-    """Each tenant's gaps, and its share of the tokens that are left by then. What one leaves goes to the others."""
+    """Each tenant's prompts, and the fraction that it may use of the tokens that are left when its turn comes.
+
+    The tenants with the least work for their weight come first, so that what they leave goes to the others.
+    """
     tenants: dict[str, list[Chunk]] = {}
     for chunk in prompts:
         tenants.setdefault(chunk.sequence.placed.owner.tenant, []).append(chunk)
@@ -18,7 +21,10 @@ def by_tenant(prompts: list[Chunk]) -> Iterator[tuple[list[Chunk], float]]:
 
 
 def in_turn(gaps: list[Chunk], tokens: int) -> list[Chunk]:
-    """One tenant's: by priority, then one of each request in turn. Short ones pass, for up to half of the tokens."""
+    """Order one tenant's prompts by priority, and then take one choice of each request in turn.
+
+    Short prompts of the first turn go ahead of long ones, as long as together they need at most half of `tokens`.
+    """
     if len(gaps) == 1:
         return gaps
     seen, turns = Counter[int](), {}

@@ -1,4 +1,4 @@
-"""A decode step of the same shape as the last reruns its ops, as asking for each anew would take a tenth of the step.
+"""Reruns the last step's recorded ops if a decode step has the same shape. That saves about a tenth of a CPU's step.
 
 Unlike graphs.py, this pads nothing: a CPU would pay for each padding row, and recording costs it no more than a step.
 """

@@ -1,4 +1,8 @@
-"""Chooses what each step computes. It runs in a replica's rank 0, does no I/O, and knows no phases or roles."""
+"""Chooses what each step computes. It runs in a replica's rank 0, does no I/O, and knows no phases or roles.
+
+A sequence's *gap* is its tokens that are known but have no KV yet: many in a new prompt, and one while it decodes. A
+*suspect* is a sequence that may have crashed a worker. It runs in steps of its own until it has a token.
+"""
 
 import math
 from array import array
@@ -54,7 +58,10 @@ class Scheduler:
         return grow if grow.leases else None
 
     def ask_for_pixels(self) -> list[WantPixels]:
-        """Oldest first. A sequence holds only its next pictures, and has their blocks: so it can always use them up."""
+        """Oldest sequence first. Each asks only for its next pictures, and only once it has their blocks.
+
+        So it can always compute what it holds, and never keeps the room for pictures while it waits.
+        """
         seeing = {lease: sequence for lease, sequence in self.sequences.items() if sequence.may_wait}
         room = MAX_HELD_PICTURES - sum(1 for each in seeing.values() for held in each.held if not held.is_cached)
         wanted: list[WantPixels] = []
@@ -74,9 +81,9 @@ class Scheduler:
         self._embeddings.keep(held.picture, embeddings)
 
     def plan(self, running: Collection[Chunk] = ()) -> list[Chunk]:
-        """Spend the token budget on the gaps between known and computed tokens. What is not ready sits out.
+        """Spend the token budget on the sequences' gaps. A sequence that is not ready is left out.
 
-        `running` is a step that has yet to be completed. If the next depends on its results, there is none for now.
+        `running` is a step that has yet to be completed. If the next step needs its results, the plan is empty.
         """
         if running and not self._can_follow(running):
             return []
@@ -103,11 +110,12 @@ class Scheduler:
         return chunks
 
     def _gaps(self, running: Collection[Chunk]) -> tuple[list[Chunk], list[Chunk], list[Chunk]]:
-        """All that could be computed: for suspects, as a last token, and otherwise. Only last tokens are filled in.
+        """A chunk for every gap that could be computed, in three lists: suspects, decodes and prompts.
 
-        This runs for every sequence in every step, so it is written for speed.
+        Only a decode's chunk has its `tokens` yet. This runs for every sequence in every step, so it is written for
+        speed.
         """
-        ahead, row = {}, 0
+        ahead, row = {}, 0  # for each running sequence: where its chunk ends, and the stand-in for the token it draws
         for chunk in running:
             row += chunk.logit_rows
             ahead[chunk.sequence] = chunk.end, -row
@@ -130,7 +138,10 @@ class Scheduler:
         return suspects, decodes, prompts
 
     def complete(self, chunk: Chunk, tokens: Collection[Token], scores: Iterable[Token] = ()) -> list[Progress]:
-        """`tokens` is what `chunk.keep` gave. The KV of the draft's other tokens lies past what counts as computed."""
+        """Record a finished chunk, and return what to report. `tokens` is what `chunk.keep` gave.
+
+        The KV of a draft's rejected tokens lies past `computed`, so a later step writes over it.
+        """
         sequence, placed, progress = chunk.sequence, chunk.sequence.placed, []
         while sequence.held and sequence.held[0].picture.end <= chunk.end:
             del sequence.held[0]
@@ -150,7 +161,7 @@ class Scheduler:
         return progress
 
     def take_plain(self, chunk: Chunk, token: int) -> bool:
-        """`complete` for a chunk's one token, unless there would be more to report than that token."""
+        """A quick `complete` for a chunk's one token. If there is more to report, it does nothing and returns False."""
         sequence, placed = chunk.sequence, chunk.sequence.placed
         if not sequence.is_plain or sequence.unreported_blocks or sequence.held:
             return False
@@ -161,6 +172,7 @@ class Scheduler:
         return True
 
     def let_go(self, sequence: Sequence, error: str | None = None, *, bad_logits: bool = False) -> Progress:
+        """Drop a sequence, and return the report that this worker is done with its lease."""
         self._forget(sequence)
         lease, new_blocks = sequence.placed.lease, sequence.unreported_blocks
         return Progress(lease, sequence.computed, new_blocks, None, True, error, bad_logits=bad_logits)
@@ -173,7 +185,10 @@ class Scheduler:
         sequence.is_gone = True
 
     def _can_follow(self, running: Collection[Chunk]) -> bool:
-        """A grammar, penalties and a long bad word need the real token. A suspect must have the device to itself."""
+        """Whether the next step can be planned before the running one has given its tokens.
+
+        A grammar, penalties and a bad word of several tokens need the real token. A suspect must run alone.
+        """
         for chunk in running:
             sampling, bans = chunk.sequence.placed.sampling, chunk.sequence.bans
             if chunk.samples and (sampling.grammar or sampling.has_penalties or (bans and bans.looks_back)):

@@ -29,11 +29,11 @@ class Sequence:
     placed: Place
     tokens: list[int]
     blocks: "array[int]"  # of int32, so that a step copies them as bytes
-    computed: int
-    suspect: bool
-    blocks_asked: int
-    draw: bytes  # as choosing.py makes these two
-    edits: NDArray[Any] | None
+    computed: int  # how many of its tokens have their KV
+    suspect: bool  # see `Place.suspect`
+    blocks_asked: int  # those that it has, and those that the cache manager has yet to send
+    draw: bytes  # from `draw_of` in choosing.py
+    edits: NDArray[Any] | None  # from `edits_of` there
     may_wait: bool  # for a picture or a matcher
     is_plain: bool  # Its tokens need no log-probabilities, and change nothing in how the next is drawn.
     is_gone: bool = False  # It was let go, perhaps while a step still computed it.
@@ -50,7 +50,7 @@ class Sequence:
 
     @property
     def is_scoring(self) -> bool:
-        """Once it has a token, the launcher has had all its prompt's scores."""
+        """Whether its prompt's log-probabilities are still owed. All have been reported once it has a token."""
         return self.placed.sampling.score_prompt and len(self.tokens) == self.placed.prompt_len
 
     def reach(self) -> int:

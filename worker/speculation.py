@@ -12,7 +12,7 @@ from typing import Protocol
 from worker.sequence import Chunk, Sequence
 from worker.stepping import MOST_SPECULATING_ROWS
 
-_FIRST_FREE_ROWS = 6  # Until steps have been timed, so many rows take as long to multiply as the weights take to read.
+_FIRST_FREE_ROWS = 6  # The first guess: multiplying so many rows takes as long as reading the weights.
 _LEARNING_RATE = 0.2
 _LEAST_GAIN = 1.02  # A smaller one is within the estimates' error.
 
@@ -28,8 +28,11 @@ class Drafter(Protocol):
 
 
 class StepTimes:
-    """A small step waits for its weights and a large one for its arithmetic, so a step takes about the root of the sum
-    of those two times' squares. Both are learnt from the steps that run."""
+    """Estimates a step's time from its rows.
+
+    A small step waits for its weights to be read, and a large one for its arithmetic. So a step takes about the root of
+    the sum of those two times' squares. Both are learnt from the steps that run.
+    """
 
     def __init__(self) -> None:
         self._reading_s = self._row_s = 0.0
@@ -43,7 +46,7 @@ class StepTimes:
             self._reading_s = _FIRST_FREE_ROWS * self._row_s
         expected = self.seconds(rows)
         error = min(max(seconds / expected, 0.5), 2)  # One stalled step must not undo what is known.
-        arithmetic = (rows * self._row_s / expected) ** 2  # Each time moves by its share of the blame.
+        arithmetic = (rows * self._row_s / expected) ** 2  # Each of the two moves by its share of the step.
         self._row_s *= error ** (_LEARNING_RATE * arithmetic)
         self._reading_s *= error ** (_LEARNING_RATE * (1 - arithmetic))
 

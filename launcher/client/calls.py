@@ -33,7 +33,7 @@ def call(url: str, path: str, body: dict[str, Any] | None, *, key: str | None, t
             token = token_for(connection.sock)
             bearer = {"Authorization": f"Bearer {token or key}"} if token or key else {}
             headers: dict[str, str | bytes] = {"Content-Type": "application/json", **bearer}
-            if token and key:  # A joined host's token gives no control.
+            if token and key:  # A joined host's token gives no control, so the key is sent too.
                 headers["X-Api-Key"] = os.fsencode(key)
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
             connection.request(method, parts.path.rstrip("/").removesuffix("/v1") + path, data, headers)

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from launcher.client.calls import ClusterError, StartFailed, call
 
-# Without the working folder on the path, as in ipc/command.py, which this module may not import: see __init__.py.
+# This takes the working folder off the path, as ipc/command.py does. This package may not import that module.
 _RUN_PADDOCK = "import sys; sys.path[:] = filter(None, sys.path); import launcher.__main__"
 _CALL_TIMEOUT_S = 3600.0
 _EXIT_GRACE_S = 20.0
@@ -44,7 +44,7 @@ class Cluster:
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         try:
             self._line.sendall(settings)
-            with self._line.makefile("rb") as replies:  # The launcher keeps the start-up's deadline.
+            with self._line.makefile("rb") as replies:  # The launcher keeps the start-up's deadlines.
                 reply = json.loads(replies.readline() or b"{}")
         except BaseException:
             self.__exit__()

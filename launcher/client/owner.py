@@ -19,7 +19,10 @@ def token_for(connection: socket.socket) -> str | None:
 
 
 def owner_token(url_port: int, ip: str = "127.0.0.1") -> str | None:
-    """Another user's server may have the same port on another of this host's addresses, and must not be sent it."""
+    """The token of this user's launcher, if that serves this address and port.
+
+    The address is checked because another user's server may have the same port on another address of this host.
+    """
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.settimeout(_DEADLINE_S)
         try:

@@ -54,14 +54,14 @@ class FrontEnd:
         self._set_standing(task.standing)
 
     async def run(self, models: list[ModelTexts]) -> None:
-        for model in models:  # Until it has them, connections wait in the queue or go to another front end.
+        for model in models:  # Meanwhile, connections wait in the port's queue or go to another front end.
             await self._load(model)
         await self._server.start()
         self._beat()
         if self._service.standing.is_draining:
             self._await_drain()
         await self._server.close(await self._closed)
-        await asyncio.sleep(0)  # The last lines of the log are posted.
+        await asyncio.sleep(0)  # This lets the last lines of the log reach the outbox.
         self._outbox.flush()
         self._child.launcher.close()
 
@@ -117,7 +117,7 @@ class FrontEnd:
             self._send(LAUNCHER, ModelLoaded(texts.number, str(error)))
             return
         self._send(LAUNCHER, ModelLoaded(texts.number))
-        if not self._has_announced:  # Later, it would freeze what open requests hold.
+        if not self._has_announced:  # Once it serves, this would also freeze the objects of open requests.
             gc.freeze()
         self._child.pulse.begin_watch()
         self._announce()

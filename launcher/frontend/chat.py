@@ -22,12 +22,14 @@ from launcher.protocol.tenants import Tenant
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation with its prompt written, before its images are decoded."""
+
     conversation: Conversation
     tokens: list[int]  # with one placeholder for each image
-    images: list[tuple[str, str]]  # each one's origin and URL
+    images: list[tuple[str, str]]  # each one's field in the request, and its URL
     rules: ReplyRules
     grammar: Grammar | None
-    blank: Job
+    blank: Job  # what its jobs share: see `blank_job`
 
 
 def write_chat(model: ServedModel, conversation: Conversation) -> Chat:
@@ -81,7 +83,7 @@ async def with_images(
     tenant: Tenant,
     check: Callable[[Prompt], Awaitable[None]] | None = None,
 ) -> Prompt:
-    """`check` sees a prompt that has images before they are decoded, and may refuse it."""
+    """The chat's prompt with its images put in. If it has any, `check` may refuse it before they are decoded."""
     salt, scaling = tenant.salt(chat.conversation.options.cache_salt), chat.conversation.mm_processor_kwargs
     return await model.media.expand(chat.tokens, chat.images, lifted, salt, scaling, check)
 
@@ -96,7 +98,7 @@ def chat_spec(model: ServedModel, chat: Chat, prompt: Prompt) -> RequestSpec:
 
 
 def _callable_functions(conversation: Conversation) -> tuple[str, dict[str, Function]]:
-    """Whether calls are none, auto or required; and the functions allowed, keyed by their origins."""
+    """Whether calls are none, auto or required, and the functions that may be called, by their request fields."""
     offered = {tool.name for tool in conversation.tools}
     if len(offered) < len(conversation.tools):
         raise invalid("tools", "two functions have the same name")

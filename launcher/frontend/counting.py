@@ -8,7 +8,7 @@ from launcher.frontend.spec import check_model_name
 
 
 def write_unanswered(model: ServedModel, request: Conversation | Continuation) -> Chat | list[int]:
-    """A chat has yet to get its images."""
+    """A plain prompt's tokens, or a `Chat`, which still needs `with_images`."""
     with past_the_context(model) as roomy:
         if isinstance(request, Conversation):
             return write_chat(roomy, request)

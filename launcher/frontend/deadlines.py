@@ -11,7 +11,10 @@ _STALL_S = 0.5
 
 
 class Timer:
-    """Waits in steps, and repeats a step that ends late. So what arrived during a stall is read before it expires."""
+    """Waits in short steps, and repeats a step that a stall made late.
+
+    So whatever a client sent during the stall is read before the timer expires.
+    """
 
     def __init__(self, seconds: float, on_expiry: Callable[[], object]) -> None:
         self._step_s, self._on_expiry = seconds / _STEPS, on_expiry

@@ -21,7 +21,7 @@ class ApiError(Exception):
 
 
 class ContextOverflow(ApiError):
-    """Clients know this error by its words: LiteLLM by the first ones, and LangChain by the last."""
+    """Clients recognise this error by its wording: LiteLLM by the first words, and LangChain by the code at the end."""
 
     def __init__(self, max_model_len: int, param: str, prompt_tokens: int, demand: str) -> None:
         code = "context_length_exceeded"
@@ -46,7 +46,10 @@ def printable(text: str, limit: int = _QUOTED_CHARACTERS) -> str:
 
 
 def drop_frames(error: BaseException | None) -> None:
-    """Free the locals of the calls that an error ended. It is often among them, in a cycle that could last for long."""
+    """Drop an error's traceback, to free the locals of the calls that it ended.
+
+    The error is often one of those locals. That makes a cycle, which would hold a request's body until a collection.
+    """
     while error:
         cause = error.__cause__ or error.__context__
         error.__traceback__ = error.__cause__ = error.__context__ = None

@@ -25,7 +25,7 @@ _ID_BYTES = 40  # a prompt's token, or its offset in an echo
 _COPIED_ID_BYTES = 12  # the same in each choice's journal, with the keys of its blocks
 _SCORE_BYTES = 320  # a token with its log-probability
 _ALTERNATIVE_BYTES = 88
-_DELTA_BYTES = 448  # what a token of the answer takes beside that, until it is sent
+_DELTA_BYTES = 448  # what a token of the answer takes beside its score, until it is sent
 
 
 def held_bytes(spec: RequestSpec) -> int:
@@ -43,12 +43,12 @@ def _score_bytes(spec: RequestSpec) -> int:
 
 
 class Generation:
-    """Tokens are judged as they arrive, not as they are sent, so a slow reader holds no job past its stop string."""
+    """Tokens are read as they arrive, not as they are sent. So a stop string ends a job even for a slow client."""
 
     def __init__(
         self, journals: Journals, spec: RequestSpec, model: ServedModel, reply: Reply, *, was_accepted: bool = False
     ) -> None:
-        """Submit the jobs. Raises `ApiError`. Once it has not, `close` it."""
+        """Submit the jobs. Raises `ApiError`. If it does not raise, the caller must `close` or `discard` the result."""
         self.spec = spec
         self.deltas: deque[Delta] = deque()  # bounded by the claim
         self.changed = asyncio.Event()
@@ -89,23 +89,24 @@ class Generation:
             self.changed.set()
 
     def supersede(self) -> None:
-        """New requests are for another model by now. So is this one, unless its answer has begun."""
+        """An update has changed the model. If no token has come yet, cancel the jobs, so that they can be made anew."""
         if self._running and not self.has_begun:
             self.is_superseded = True
             self._cancel_jobs()
             self.changed.set()
 
     def sent(self, delta: Delta) -> None:
+        """Release the memory that was claimed for a delta."""
         self._claim.shrink(len(delta.tokens) * (self._token_bytes - _ID_BYTES))  # Its journal keeps the ids.
 
     def close(self, error: ApiError) -> None:
-        """`error` is for a generation that has not ended."""
+        """Release its memory. If it has not ended, it fails with `error`."""
         self.fail(error)
         self.deltas.clear()
         self._claim.close()
 
     def discard(self) -> None:
-        """Of one that was superseded. Its successor counts in its place."""
+        """Release a superseded generation without counting it in the metrics. Its successor counts in its place."""
         self._claim.close()
 
     def usage(self) -> Usage:
@@ -128,7 +129,7 @@ class Generation:
                 self.changed.set()
             self._take(index, event)
         elif isinstance(event, Failure):
-            if event.status == 429:  # It has not begun, even if it was accepted at first.
+            if event.status == 429:  # A limit can still turn away a request that was accepted and has not begun.
                 self.is_accepted = False
                 self._meter.refuse()
             self.fail(ApiError(event.status, event.reason, code=event.code))
@@ -148,7 +149,8 @@ class Generation:
             drop_frames(error)
             self.fail(error)
             return
-        except Exception:  # It reads text that a client steers, and raising here would hold up other clients' tokens.
+        # A client steers this text. If a parser's bug raised here, other clients' tokens would be lost.
+        except Exception:
             log.exception("an answer could not be read")
             self.fail(ApiError(500, "The server failed on this request; its log has the cause."))
             return
@@ -159,7 +161,7 @@ class Generation:
                 self._timeline.finish(index, delta.finish_reason)
             if event.finish_reason:
                 self._end(index)
-            elif delta.finish_reason:
+            elif delta.finish_reason:  # A stop string or a tool call ended it, which the worker cannot know.
                 self._cancel(index)
 
     def _end(self, index: int) -> None:

@@ -22,10 +22,11 @@ def map_large_allocations() -> None:
 
 @cache
 def allocate_objects_with_malloc() -> None:
-    """From now on. It is a little slower than Python's own allocator, but gives memory back page by page.
+    """Make Python take new objects from malloc, which is a little slower but gives memory back page by page.
 
-    Python's keeps a whole megabyte for one live object, and streams leave some in each that a large request fills. It
-    still does the freeing, since it tells its own blocks from malloc's, which it has always used for large objects.
+    Python's own allocator keeps a whole megabyte for one live object, and open streams leave such objects in each
+    megabyte that a large request has filled. That allocator still frees all objects: it can tell its own blocks from
+    malloc's, since it has always used malloc for large ones.
     """
     if os.environ.get("PYTHONMALLOC") or sys.flags.dev_mode:
         return

@@ -33,7 +33,7 @@ _CRASHES = Failure(500, "This request crashes every controller that handles it."
 
 
 def new_id() -> int:
-    """No other front end has had it, as far as chance goes. It is never 0."""
+    """A random id, long enough that no two front ends pick the same. It is never 0."""
     return secrets.randbits(62) + 1
 
 
@@ -53,9 +53,9 @@ class _Journal:
     output: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     notes: Notes = field(default_factory=Notes)
-    noted_at: int = 0  # the length of the output then. A token clears the strikes.
+    noted_at: int = 0  # the output's length when `notes` came. A later token clears their strikes.
     crashes: int = 0  # of controllers that were working on it
-    is_cancelled: bool = False  # It stays only for its pixels, which a worker may still ask for.
+    is_cancelled: bool = False  # A cancelled job stays only while a worker may ask for its pixels.
 
     def entry(self) -> Entry:
         notes = self.notes if len(self.output) == self.noted_at else Notes(self.cached_tokens)
@@ -88,6 +88,7 @@ class Journals:
                 self._close([journal])
 
     def recall(self, recall: Recall) -> None:
+        """Submit every open job to a new controller. A job fails once `CRASHES_TO_FAIL` controllers have died on it."""
         if suspect := self._open.get(recall.suspect):
             suspect.crashes += 1
             if suspect.crashes >= CRASHES_TO_FAIL:

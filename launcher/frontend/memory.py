@@ -23,7 +23,7 @@ _OVERDRAFT = 1.15  # for small requests, and for answers that have begun
 _SMALL_BYTES = 1 << 20
 _MEASURE_EVERY_S = 1.0
 _LARGE_BYTES = 16 << 20  # From this much on, it is worth giving back.
-_TRIM_DELAY_S = 1.0  # What a claim stood for is freed a little after it.
+_TRIM_DELAY_S = 1.0  # A request's memory is freed a little after its claim closes.
 
 
 class Budget:
@@ -33,11 +33,11 @@ class Budget:
         self._loans: set[asyncio.Future[None]] = set()
         self._limit = self._idle_size = self._most_taken = 0
         self._measure_at = 0.0
-        self._owes_pages = False  # from a large peak until next to nothing is taken
+        self._owes_pages = False  # Free pages are to be returned: from a large peak until little is taken.
 
     @property
     def limit(self) -> int:
-        """It follows the machine, since workers and their pools come and go."""
+        """It is measured anew every second, since workers and their pools come and go."""
         if (now := time.monotonic()) >= self._measure_at:
             self._measure_at = now + _MEASURE_EVERY_S
             with suppress(OSError):  # With no descriptor to spare, the last figure stands.
@@ -51,7 +51,7 @@ class Budget:
         self._limit = int(_SHARE * (free_memory() / self.front_ends + size - self._idle_size))
 
     def fits(self, more: int, whole: int, *, has_begun: bool = False) -> bool:
-        """`whole` is all that the asker would have. The larger that is, the more it must leave for others."""
+        """Whether `more` bytes fit. `whole` is all that the asker would then hold: a sixteenth of it must stay free."""
         limit = self.limit * _OVERDRAFT if has_begun or whole <= _SMALL_BYTES else self.limit
         return self.taken + more + whole // 16 <= limit
 
@@ -76,7 +76,7 @@ class Budget:
         return ApiError(413, message, code="request_too_large")
 
     async def borrow(self, until: ExitStack, size: int) -> None:
-        """Raises `ApiError`. The caller sets the deadline."""
+        """Hold `size` bytes until the stack `until` closes. Raises `ApiError`. The caller sets the deadline."""
         while self._loans and not self.fits(size, size):
             await asyncio.wait(self._loans, return_when=asyncio.FIRST_COMPLETED)
         until.enter_context(Claim()).grow(size)
@@ -100,7 +100,7 @@ class Claim:
         MEMORY.add(more)
 
     def take_over(self, size: int) -> None:
-        """Of what was claimed until a moment ago, and so is not refused."""
+        """As `grow`, but it is never refused. It is for memory that another claim held until a moment ago."""
         self.size += size
         MEMORY.add(size)
 

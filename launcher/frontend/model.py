@@ -61,7 +61,7 @@ def load_model(texts: ModelTexts) -> ServedModel:
     """Blocks. Raises `Refused`."""
     vocabulary, config = _load_vocabulary(texts), texts.config
     generation_config, configured = json.loads(texts.generation_config), texts.configured_tokens
-    # The two differ where special_tokens_map.json overrules the config. It may not name a token that is none.
+    # Special_tokens_map.json may overrule the config's special tokens, but only with tokens that the vocabulary has.
     special_tokens = {
         role: configured.get(role, text) if vocabulary.id_of(text) is None else text
         for role, text in texts.named_tokens.items()
@@ -75,7 +75,7 @@ def load_model(texts: ModelTexts) -> ServedModel:
     templates = {name: _compile(origin, source, special_tokens) for name, (origin, source) in texts.templates.items()}
     tool_template = templates.get("tool_use", templates.get("default"))
     preprocessor = load_preprocessor(config, lambda text: vocabulary.encode(text, add_special_tokens=False).ids)
-    if texts.number != FIRST_MODEL and "default" in templates:  # The workers' probe has no chat in it.
+    if texts.number != FIRST_MODEL and "default" in templates:  # An update's trial on the workers has no chat in it.
         _check_template(templates["default"], takes_images=preprocessor is not None)
     return ServedModel(
         name=texts.names[0],

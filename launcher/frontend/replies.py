@@ -1,4 +1,4 @@
-"""Every HTTP reply is counted, and logged under its request's id, unless it answers a poll."""
+"""Counts every HTTP reply, and logs it under its request's id. A poll is logged only if it fails, and then seldom."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ _WATCHED = [
 @dataclass
 class Reply:
     request_id: str
-    asked: str  # such as "GET /health, from 127.0.0.1"
+    asked: str  # such as "GET /health from 127.0.0.1"
     route: str = NO_ROUTE  # as declared, so that no client can add a label
     reply_id: str = ""  # of an answer
     cause: str = ""  # of an error

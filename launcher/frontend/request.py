@@ -1,7 +1,8 @@
-"""A request as every dialect hands it over.
+"""The neutral request, into which every dialect turns its own JSON.
 
 An error from below the dialects blames an attribute of these classes, such as `max_tokens` or `messages[2]`, and the
-dialect renames that to its caller's field. An `origin` is the caller's field already, and is only ever repeated.
+dialect renames that to its caller's field. An `origin` is already the name of the caller's field, so an error quotes it
+as it is.
 """
 
 import json
@@ -67,7 +68,7 @@ class Options:
     stream: bool = False
     include_usage: bool = False
     return_token_ids: bool = False
-    repeated_bytes: int = 0  # of the request, which the dialect keeps for its reply
+    repeated_bytes: int = 0  # the size of what the dialect keeps of the request, to repeat it in the reply
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,11 @@ class Service:
         return await self._ask_first_launcher(AskUpdate(new_id(), settings))
 
     async def change(self, request: ChangeRequest) -> None:
-        """Waits for its end. The controller keeps the deadline, and the launcher one for the controller."""
+        """Wait until the change is over.
+
+        This has no deadline of its own. The controller gives the change one, and the first launcher stops the cluster
+        if it has no controller for too long.
+        """
         if self.standing.is_updating:
             raise unavailable(UPDATING)
         if reason := self._why_it_cannot_change():
@@ -96,7 +100,7 @@ class Service:
             awaited.set_result(answer)
 
     def _choose_model(self) -> None:
-        """`model` stays the same object for as long as what was prepared for it holds good."""
+        """`self.model` is replaced only if the model or its length has changed, since requests then prepare again."""
         last, model = self.model, self._models.get(self.standing.model)
         length = self.standing.max_model_len or (model.max_model_len if model else 0)
         if model is None:

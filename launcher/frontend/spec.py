@@ -1,4 +1,4 @@
-"""From a neutral request to the jobs that answer it. Nothing that a worker could choke on gets past this file."""
+"""From a neutral request to the jobs that answer it. Workers trust the checks that are made here."""
 
 import secrets
 import sys
@@ -80,7 +80,7 @@ def check_model_name(model: ServedModel, name: str | None) -> None:
 
 
 def blank_job(model: ServedModel, options: Options, grammar: Grammar | None, echo: bool = False) -> Job:
-    """What a request's jobs share: all but the prompt, the seed and the length. Many bad words make it slow."""
+    """What a request's jobs share: all but the prompt, the seed and the length. It is slow if bad words are many."""
     if grammar and not model.end_tokens:
         raise invalid(grammar.schemas[0][0], "this model names no end token, so a grammar could not end its answer")
     own_ends = [] if options.ignore_eos and not grammar else model.end_tokens  # Nothing may follow a grammar's end.

@@ -1,4 +1,4 @@
-"""Requests as their clients see them: tokens, waits and endings. The API reports here, so the counts equal `usage`."""
+"""Counts requests as their clients see them: tokens, waits and endings. So the counts equal the replies' `usage`."""
 
 import logging
 import time
@@ -22,7 +22,7 @@ class Histogram:
 
 
 class Durations:
-    """One kind of wait: a histogram of all of them for each replica, and the newest as they were."""
+    """One kind of wait: a histogram for each replica, and the newest values themselves."""
 
     def __init__(self) -> None:
         self.histograms: defaultdict[str, Histogram] = defaultdict(Histogram)
@@ -48,7 +48,7 @@ class Durations:
 
 
 class Traffic:
-    """Since the first launcher last asked. It keeps the totals."""
+    """The figures since the first launcher last asked for them. That launcher keeps the totals."""
 
     def __init__(self) -> None:
         self.first_token, self.between_tokens, self.whole = Durations(), Durations(), Durations()

@@ -41,7 +41,7 @@ class _Turn:
 
 
 class Turns:
-    """Next is whoever has waited longest for the cost of their work. So small work overtakes, and none starves."""
+    """The next turn goes to the highest ratio of time waited to cost. So small work overtakes, and none starves."""
 
     def __init__(self, name: str, threads: int = 1) -> None:
         self._threads = ThreadPoolExecutor(threads, name)

@@ -1,4 +1,4 @@
-"""Finds and checks the draft model, as model_files.py does the model that is served."""
+"""Finds and checks the draft model, as files.py does the model that is served."""
 
 import json
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ from worker.models.tokenizer_files import read_tokenizer
 
 
 class DraftFiles:
-    """Making one refuses what can be refused before any weights are downloaded. `served` is the other's folder."""
+    """The constructor makes every check that needs no weights, and `complete` then downloads and checks those.
+
+    `served` and `vocab_size` are the folder and the vocabulary's size of the model that is served.
+    """
 
     def __init__(self, config: Config, revision: str | None, served: Path, vocab_size: int, *, weights: bool) -> None:
         assert config.draft_model

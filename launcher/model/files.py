@@ -38,7 +38,7 @@ class ModelFiles:
 
     @property
     def weights(self) -> str:
-        """What an operator knows them by."""
+        """The name by which an operator knows the weights: their commit, or their folder."""
         return self.commit or printable(str(self.folder))
 
 
@@ -49,9 +49,10 @@ def prepare_model(
     check_room: Callable[[Resolved, dict[str, Any]], None] | None = None,
     draft_revision: str | None = None,
 ) -> ModelFiles:
-    """Refuse what can be refused before the weights are downloaded, then get them.
+    """Make every check that needs no weights, and only then download the weights. Raises `Refused`.
 
-    `check_room` gets the settings and a built-in model's config, and again if the checkpoint adds to that.
+    For a built-in model, `check_room` is called with the settings and the model's config, and may refuse them. It is
+    called again if the checkpoint adds findings to that config.
     """
     source = ModelSource(config.model, config.revision, weights=weights, custom_runner=config.runner != BUILT_IN_RUNNER)
     folder, commit, described = source.folder, source.commit, source.config
@@ -77,7 +78,7 @@ def prepare_model(
         shapes = kv_shapes(config, spec)  # It refuses a number of ranks that the model cannot have.
         if check_room:
             check_room(settings, described)
-        if config.device == "cpu" and not has_other_hosts(config):  # Other memory is known only once workers report.
+        if config.device == "cpu" and not has_other_hosts(config):  # Other pools are sized only once workers report.
             size_pools(settings, shapes, free_memory())
     if draft:
         draft.complete()

@@ -42,7 +42,7 @@ class HubModel:
         self._listed: list[str] = []  # the files of the commit that the hub has named
 
     def find_snapshot(self, *, weights: bool) -> Path:
-        """It has the small files. Weights that are wanted may wait for `complete`, in case the model is refused."""
+        """A snapshot that has the small files. The weights may be left to `complete`, in case the model is refused."""
         cached = self._cached_snapshot()
         if cached and (cached / "tokenizer.json").is_file() and (has_weights(cached) or not weights):
             try:
@@ -108,7 +108,10 @@ class HubModel:
                 raise ConnectionError(f"{name} did not arrive")
 
     def _remember(self, snapshot: Path) -> None:
-        """The client would move the branch before it downloads, and a failure then would hide the cached model."""
+        """Point the cached branch at this snapshot.
+
+        The hub's client would do that before it downloads, and a failed download would then hide the cached model.
+        """
         reference = self._storage / "refs" / self._revision
         if self._revision != snapshot.name and self._cached_snapshot() != snapshot:
             with suppress(OSError):  # The cache may be read-only.
@@ -118,7 +121,10 @@ class HubModel:
                 draft.replace(reference)
 
     def _watched(self, fetch: Callable[[], Path], patience_s: float) -> Path:
-        """No call of the client can be interrupted, and some have no deadline. So a slow one is left to its thread."""
+        """Run `fetch` on a thread, and give up if it stops making progress.
+
+        The client's calls cannot be interrupted, and some have no deadline, so that thread is left behind.
+        """
         outcome: Future[Path] = Future()
 
         def run() -> None:
@@ -162,7 +168,7 @@ class HubModel:
             pause_s = min(2 * pause_s, 4.0)
 
     def _lasting_problem(self, cause: BaseException) -> str | None:
-        """None for an outage."""
+        """Why trying again would not help, or None if this may be an outage."""
         status = _status(cause)
         if isinstance(cause, errors.GatedRepoError):
             return "it is gated: accept its terms on the hub, and set HF_TOKEN to a token of that account"

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelSource:
-    """Making one gets the small files. `weights` says whether `complete` is to get the weights."""
+    """The constructor gets the small files. `weights` says whether `complete` is to get the weights."""
 
     def __init__(self, name: str, revision: str | None, *, weights: bool, custom_runner: bool = False) -> None:
         refuse_paddle_checkpoint(name, {})

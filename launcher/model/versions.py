@@ -54,7 +54,7 @@ def describe_model(
 
 
 def fetch_model(spec: ModelSpec, cluster: Config, own_copies: dict[str, str]) -> LocalModel:
-    """Blocks. `own_copies` has the folders that stand for some models' names on this host. Raises `Refused`."""
+    """Blocks. `own_copies` maps a model's name to the folder that this host uses in its place. Raises `Refused`."""
     config = with_live_settings(cluster, spec.settings)
     if own := own_copies.get(config.model):
         config = config.model_copy(update={"model": own, "revision": None})

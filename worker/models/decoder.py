@@ -23,7 +23,7 @@ class Step:
     """A batch on the device. Running it uploads nothing more, so it never waits for a card and can be captured."""
 
     ids: Tensor  # within this rank's part of the vocabulary
-    rotations: list[Tensor]  # The last is the sliding layers'.
+    rotations: list[Tensor]  # rope's cosines and sines: the last is for sliding layers, the first for others
     paging: Any
     pictures: tuple[Tensor, Tensor] | None  # rows, and their embeddings
     wants_logits: bool

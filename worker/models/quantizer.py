@@ -43,7 +43,7 @@ def covering(inputs: range, total: int, group: int) -> range:
 
 
 def quantize(values: NDArray[Any], bits: int, kept: range, group: int) -> Codes:
-    """`values` has the inputs that cover the `kept` ones, which alone are in the result."""
+    """`values` has the whole groups that cover the `kept` inputs. Only the kept inputs are in the result."""
     rows, inputs = values.shape
     if inputs % group:
         values = np.pad(values, ((0, 0), (0, -inputs % group)))

@@ -12,7 +12,7 @@ from worker.ops.quantized import Quantized
 from worker.ops.reference_weights import MatrixCase, MixtureCase, compare
 from worker.ops.upload import upload
 
-ROWS = (3, 20, 140)  # A GPU has another kernel for each.
+ROWS = (3, 20, 140)  # A GPU uses a different kernel for each of these.
 
 
 def compare_quantized(ops: Ops) -> float:

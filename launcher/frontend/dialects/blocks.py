@@ -84,7 +84,7 @@ class BlockFormatter(Formatter):
 
     @abstractmethod
     def _text_event(self, text: str) -> str:
-        """More of the last block. `_block_start` prepares what does not change, since each token comes here."""
+        """The event that adds text to the last block. It runs for each token, so `_block_start` prepares the rest."""
 
     @abstractmethod
     def _block_end(self, block: Block) -> str: ...

@@ -67,7 +67,7 @@ class Formatter(ABC):
 
     @abstractmethod
     def keep_alive(self) -> str:
-        """What breaks a silence, which may come before the opening."""
+        """An event that keeps a silent stream open. It may come before the opening."""
 
     @abstractmethod
     def ending(self, usage: Usage) -> str: ...
@@ -80,8 +80,8 @@ class Formatter(ABC):
 class Exchange(ABC):
     """One request in a dialect."""
 
-    left_out: Sequence[str] = ()  # the types of the hosted tools, and of their traces, that it is served without
-    unknown: Sequence[str] = ()  # the fields that it is served without, in a dialect that does not refuse them
+    left_out: Sequence[str] = ()  # the types of the hosted tools, and of their history items, that were left out
+    unknown: Sequence[str] = ()  # the unknown fields that were ignored, in a dialect that does not refuse them
 
     @abstractmethod
     def __init__(self, data: bytes) -> None:
@@ -89,7 +89,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def field_names(self) -> Mapping[str, str]:
-        """The caller's fields, by the attributes of the neutral request, where the two differ."""
+        """The caller's name for each attribute of the neutral request, where the two differ."""
 
     def log_omissions(self, request_id: str) -> None:
         for level, why, names in (
@@ -107,6 +107,7 @@ class Exchange(ABC):
 
     @contextmanager
     def in_own_terms(self) -> Iterator[None]:
+        """Rewrites an `ApiError` from the body of the `with` as `refusal` does."""
         try:
             yield
         except ApiError as error:

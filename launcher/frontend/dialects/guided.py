@@ -45,7 +45,7 @@ class GuidedFields(JsonObject):
     guided_grammar: Text | None = None
 
     def answer_format(self, own: AnswerFormat | None) -> AnswerFormat | None:
-        """`own` is from the dialect's own field for this."""
+        """The one format that was asked for. `own` is from the dialect's own field, such as `response_format`."""
         given: list[tuple[str, _Kind, Any]] = [
             ("guided_json", "json", self.guided_json),
             ("guided_choice", "choice", self.guided_choice),

@@ -90,11 +90,11 @@ def load_object(data: bytes) -> dict[str, Any]:
 
 def _load_json(text: str) -> object:
     decoder = json.JSONDecoder(parse_int=_integer)
-    if sum(map(text.count, ",[{")) > _MANY_VALUES:  # The scanner in C would hold the GIL, and so every stream.
+    if sum(map(text.count, ",[{")) > _MANY_VALUES:  # The C scanner would hold the GIL, and stall every stream.
         decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
     return decoder.decode(text)
 
 
 def _integer(digits: str) -> int:
-    """Python will not read thousands of digits. Cut short they are still out of range, so a refusal names the field."""
+    """Python refuses to read thousands of digits. A shortened number is still out of range, so its field is refused."""
     return int(digits[:_MOST_DIGITS])

@@ -39,5 +39,5 @@ def error_body(path: str, error: ApiError) -> Json:
 
 
 def why_lacking(path: str) -> str | None:
-    """For a path that has no route, if it is a known one of another server."""
+    """Why Paddock has no such route, if the path is a known route of another server."""
     return next((why for route, why in _LACKING.items() if is_under(path.rstrip("/"), route)), None)

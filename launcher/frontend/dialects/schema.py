@@ -120,7 +120,8 @@ def by_type(
 ) -> WrapValidator:
     """Validates an object as the kind that its `type` names. Pydantic's own unions put their tags in an error's path.
 
-    A type that matches `hosted` is `Hosted`. `refused` has the reason for each of some others. `words` may stand alone.
+    A type that matches the pattern `hosted` becomes `Hosted`. A type in `refused` is refused with the reason given
+    there. A string in `words` is accepted in place of an object.
     """
     table: dict[str | None, type[JsonObject]] = {}
     for kind in kinds:
@@ -144,7 +145,7 @@ def by_type(
 
 
 def text_as_list(field: str, **others: str) -> Callable[[object], object]:
-    """For a list that may be given as a text, which is then `field` of its only item."""
+    """A validator for a list that may be given as a text. The text becomes `field` of the list's only item."""
 
     def listed(value: object) -> object:
         return [{**others, field: well_formed(value)}] if isinstance(value, str) else value

@@ -29,7 +29,7 @@ class Access:
         self._keys, self._tenants = keys, operators | dict(zip(keys.api, keys.tenants, strict=True))
 
     def check_use(self, headers: Mapping[str, str], peer: str) -> Tenant:
-        """The hashes have a secret salt, so the time of a look-up says nothing of a key."""
+        """The tenant whose key was sent. The hashes have a secret salt, so a look-up's time says nothing of a key."""
         if not self.keys.api:
             return Tenant()
         if tenant := next(filter(None, map(self._tenants.get, self._hashes(headers))), None):
@@ -37,7 +37,7 @@ class Access:
         raise ApiError(401, "Send a valid API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
 
     def check_control(self, headers: Mapping[str, str], peer: str) -> None:
-        """Whoever may run a host that joins need not own the cluster."""
+        """The owner's token and loopback count only on the first host, since another host may have another owner."""
         keys = self.keys
         owner = hash_key(keys.salt, self._owner_token) if self._is_first_host else None
         if self._bears(headers, keys.admin, owner):
@@ -66,7 +66,10 @@ class Access:
 
 
 def _is_local(headers: Mapping[str, str], peer: str, scheme: str) -> bool:
-    """A browser on this host is a loopback peer too. A foreign page shows in Origin, or in Host if it rebinds DNS."""
+    """Whether the request comes from this host, and not from a foreign web page in a browser here.
+
+    Such a browser is a loopback peer too. The page shows in Origin, or in Host if it rebinds DNS.
+    """
     own_origin = f"{scheme}://{headers.get('host', '')}"
     try:
         host = urlsplit(own_origin).hostname or ""

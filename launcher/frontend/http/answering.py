@@ -13,14 +13,18 @@ Begin = Callable[[bool], Awaitable[tuple[Generation, Formatter]]]  # It takes wh
 
 class Answering:
     def __init__(self, generation: Generation, formatter: Formatter, begin: Begin, state: dict[str, Any]) -> None:
-        """`state` is the request's, which has its body."""
+        """`state` is the request's ASGI state. It keeps the body until the first token, for a new beginning."""
         self.generation, self.formatter = generation, formatter
         self._begin, self._state = begin, state
         self._body = Claim()
         self._body.take_over(len(state["body"]))
 
     async def next_change(self) -> None:
-        """A job fails after --startup-timeout without a replica or a controller. It may wait its turn for longer."""
+        """Wait until the generation has news, and begin again if an update has superseded it.
+
+        This wait has no deadline of its own. A job fails after --startup-timeout with no replica or no controller, and
+        under --max-waiting-time if that is set. Otherwise it waits for its turn as long as its client does.
+        """
         generation = self.generation
         if not generation.is_superseded:
             generation.changed.clear()
@@ -31,7 +35,7 @@ class Answering:
             self._let_go_of_body()
 
     def close(self, error: ApiError) -> None:
-        """`error` is for an answer that has not ended."""
+        """An answer that has not ended fails with `error`."""
         self.generation.close(error)
         self._let_go_of_body()
 

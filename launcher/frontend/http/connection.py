@@ -53,7 +53,10 @@ class Connection(HttpToolsProtocol):
                 self.send_400_response("The request's head is too large.")
 
     def _parse(self, data: bytes) -> None:
-        """A server may decline an upgrade, such as to h2c. The parser would skip the body, so it starts anew."""
+        """Decline any upgrade, such as to h2c.
+
+        The parser would skip the body of a request that offers one. So a new parser reads it again without the offer.
+        """
         while True:
             try:
                 return self.parser.feed_data(data)
@@ -66,7 +69,7 @@ class Connection(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
 
     def send_400_response(self, msg: str) -> None:
-        """For what no route can read. If that is a body, its route has begun, and will find the client gone."""
+        """Answer bytes that are not valid HTTP. If they are in a body, its route has begun, and sees a disconnect."""
         is_open = self.scope and not reply_of(self.scope).has_ended
         reply = reply_of(self.scope) if is_open else new_reply({"client": self.client})
         reply.cause = msg
@@ -100,10 +103,10 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
 
     def timeout_keep_alive_handler(self) -> None:
-        """The head's deadline covers an idle connection. uvicorn's own would count a suspension of this process."""
+        """Does nothing. The head's deadline closes an idle connection, and unlike uvicorn's it allows for a stall."""
 
     def eof_received(self) -> None:
-        """The transport closes now, but is lost only once it has sent what it holds."""
+        """The client has gone. `connection_lost` would say so only once the transport has sent all that it holds."""
         self._give_up_answering()
 
     def connection_lost(self, exc: Exception | None) -> None:

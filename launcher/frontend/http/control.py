@@ -79,6 +79,7 @@ class ControlRoutes:
 
     async def _update(self, request: Request) -> Response:
         body = await self._routes.requests.read(request, lambda data: parse(UpdateBody, data or b"{}"))
-        # As text, like flags: no number is then too large to be sent on, and refused by its setting's own check.
+        # Integers travel as text, like flags. So none is too large for a message, and the setting's own check refuses
+        # it.
         settings = json.loads(json.dumps(body.settings), parse_int=str)
         return json_response(await self._service.update(settings))

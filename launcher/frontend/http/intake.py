@@ -30,23 +30,24 @@ class Intake:
         self._large = Turns("prepare-large")
 
     async def take(self, preparation: Preparation, prepare: Callable[[bytes], T]) -> T:
+        """Read the body, and return what `prepare` makes of it."""
         with Claim() as claim:
             data = bytes(await preparation.read_body(MAX_BODY_BYTES, claim))
             return await self._prepare(prepare, data, _parsed_bytes(data) + _TEXT_BYTES * len(data))
 
     async def take_chat(self, preparation: Preparation, prepare: Callable[[bytes], T]) -> tuple[T, Lifted]:
-        """The body may be larger, by its data URLs. Then `prepare` gets it without them."""
+        """As `take`, but images may make the body larger. They are then cut out, and returned beside the result."""
         with Claim() as claim:
             data, lifted = await self._without_images(await preparation.read_body(MAX_BODY_WITH_IMAGES_BYTES, claim))
             parsed = _parsed_bytes(data)
             chat = await self._prepare(prepare, data, parsed + _TEXT_BYTES * min(len(data), _ONE_PROMPT_BYTES))
-        preparation.claim.grow(parsed)  # It waits for its images with all that was parsed.
+        preparation.claim.grow(parsed)  # What was parsed stays in memory while its images are read.
         return chat, lifted
 
     async def _without_images(self, body: bytearray) -> tuple[bytes, Lifted]:
         if len(body) <= MAX_BODY_BYTES:
             return bytes(body), {}
-        # Only the search takes time, and it ends at the limit.
+        # The cost is fixed, as only the search takes time, and that stops after MAX_BODY_BYTES.
         work = partial(lift, body, MAX_BODY_BYTES)
         if parts := await self._large.run(work, cost=_MEDIUM_BYTES, peak_bytes=3 * MAX_BODY_BYTES):
             return parts
@@ -57,7 +58,7 @@ class Intake:
             return prepare(data)
         if len(data) <= _MEDIUM_BYTES:
             return await self._medium.run(partial(prepare, data), cost=len(data), peak_bytes=peak_bytes)
-        peak_bytes = min(peak_bytes, MEMORY.limit // 2)  # It is a generous guess, which must refuse no body for good.
+        peak_bytes = min(peak_bytes, MEMORY.limit // 2)  # This is a high guess, so it alone must never refuse a body.
         return await self._large.run(partial(_uncollected, prepare, data), cost=len(data), peak_bytes=peak_bytes)
 
 

@@ -12,7 +12,10 @@ _CONNECTIONS_SHARE = 0.75  # of the descriptors. The rest are kept for files, im
 
 class SharedListener(socket.socket):
     def listen(self, backlog: int = 0, /) -> None:
-        """The launcher has set the queue's length. asyncio's `backlog` is also how many it accepts at a time."""
+        """Does nothing. The launcher has set the queue's length, and asyncio would shorten it to `backlog`.
+
+        server.py keeps `backlog` small, since it is also how many connections asyncio accepts at a time.
+        """
 
     def accept(self) -> tuple[socket.socket, Any]:
         """The limit is kept here, so that it counts the connections that have yet to finish a TLS handshake."""

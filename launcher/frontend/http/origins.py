@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from launcher.frontend.dialects.paths import is_under
 
-# Each with the routes below it. No other is ever opened, so a new route starts out closed.
+# Only these routes, and those below them, are opened to other origins. So a new route starts out closed.
 _MODEL_ROUTES = (
     "/v1/chat/completions",
     "/v1/completions",

@@ -39,7 +39,7 @@ class Preparation:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Raises the error that was given to `fail`."""
+        """`fail` cancels the body of this `with`, which then raises the error that was given to `fail`."""
         with self.claim, self._scope:
             try:
                 yield
@@ -54,7 +54,7 @@ class Preparation:
         self._scope.cancel()
 
     async def read_body(self, limit: int, claim: Claim) -> bytearray:
-        """The request's state keeps the body until it is let go, so that it can be prepared for another model."""
+        """The body stays in the request's state, and a second call returns it. That call comes after an update."""
         request, body = self.request, bytearray()
         kept: bytearray | None = request.scope["state"].get("body")
         if kept:

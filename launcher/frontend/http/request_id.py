@@ -1,4 +1,4 @@
-"""`X-Request-Id`, the name that ties a request's lines in the log to its client's, and how each reply ends."""
+"""Gives each request its `X-Request-Id`, which ties its lines in the log to the client's, and records how it ends."""
 
 import asyncio
 import re
@@ -38,7 +38,7 @@ def reply_of(scope: Mapping[str, Any]) -> Reply:
 
 
 def end_with_error(reply: Reply, error: ApiError) -> None:
-    """The message of a 400 can quote the prompt, which no log may hold unasked."""
+    """Count and log the reply. A 400 is logged without its message, which may quote the prompt."""
     fault = f"{error.code or 'invalid_request'}{f' in {error.param}' if error.param else ''}"
     reply.cause = printable(fault if error.status == 400 else str(error), _CAUSE_CHARACTERS)
     REPLIES.end(reply, error.status)

@@ -71,7 +71,8 @@ class AnswerResponse(Response):
         watcher = asyncio.create_task(_cancel_once_gone(receive, sending))
         try:
             with sending:
-                while not (answer.generation.is_accepted or answer.generation.ended):  # A refusal has its own status.
+                # The status waits for the controller to accept or refuse the jobs.
+                while not (answer.generation.is_accepted or answer.generation.ended):
                     await answer.next_change()
                 await _outlast_waiting_time(answer)
                 if answer.generation.spec.stream and answer.generation.is_accepted:
@@ -105,7 +106,7 @@ class AnswerResponse(Response):
 
 
 async def _outlast_waiting_time(answer: Answering) -> None:
-    """Under --max-waiting-time, a stream's status waits until it can no longer be a 429."""
+    """Under --max-waiting-time, a queued request may yet get a 429. So hold its status back until that time is over."""
     if answer.generation.may_wait_s is not None:
         with move_on_after(answer.generation.may_wait_s + KEEP_ALIVE_INTERVAL_S):
             while not (answer.generation.deltas or answer.generation.ended):

@@ -28,7 +28,7 @@ _TLS_BUFFER_BYTES = 32 << 10  # asyncio would take 256 KiB for each connection, 
 _FLUSH_S = 0.8
 _UNWIND_S = 0.2
 _POLL_S = 0.01
-_GIL_SWITCH_S = 0.0005  # While a thread prepares a request, the event loop waits this long after each system call.
+_GIL_SWITCH_S = 0.0005  # The event loop waits this long for the GIL while a thread prepares a request.
 
 
 class ApiServer:

@@ -19,10 +19,10 @@ _MOST_DIRECT_DELTAS = 32  # A longer backlog is sent a little at a time.
 
 
 class Stream:
-    """One timer for the whole stream keeps it alive, so a token costs none.
+    """While the client keeps up, `_flush` writes deltas straight to its socket. Otherwise `run` sends them.
 
-    While the client keeps up, each turn's deltas go straight to its socket. To wake this request's task and pass
-    through the middleware would cost as much as all else that a token needs.
+    Waking the request's task and passing through the middleware would double the cost of a token. For the same reason,
+    one timer for the whole stream sends its keep-alives.
     """
 
     def __init__(self, answer: Answering, scope: Scope, send: Send) -> None:
@@ -57,7 +57,7 @@ class Stream:
             self._is_idle, generation.on_delta = False, generation.changed.set
 
     def _flush_soon(self) -> None:
-        """Tokens that come in one turn share a write, so a front end that falls behind has less to do."""
+        """Tokens from one turn of the event loop share a write. So a front end that falls behind has less to do."""
         if not self._is_flush_due:
             self._is_flush_due = True
             self._loop.call_soon(self._flush)
@@ -93,5 +93,6 @@ class Stream:
         generation, formatter = self._answer.generation, self._answer.formatter
         if not generation.error:
             return formatter.ending(generation.usage())
-        end_with_error(reply_of(self._scope), generation.error)  # It counts by that, and not by the 200 that began it.
+        # The metrics count this error, and not the 200 that began the stream.
+        end_with_error(reply_of(self._scope), generation.error)
         return formatter.failure(generation.error)

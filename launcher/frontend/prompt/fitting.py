@@ -77,7 +77,7 @@ def _fit(
     untried: list[Step],
     added: int,
 ) -> str:
-    """The first `added` messages are not the client's."""
+    """Render the messages, rewriting them until the template shows them all. The first `added` are not the client's."""
     marked, places = with_marks(messages)
     first_refusal, last_resort = None, untried[-1]
     while True:
@@ -85,7 +85,8 @@ def _fit(
             lost = lost_places(style.render(template, marked, tools, variables), places)
         except ApiError as refusal:
             first_refusal = first_refusal or refusal
-            # What a template says of other roles, such as that they must alternate, is the client's to hear.
+            # Only calls and their results are rewritten after a refusal. Any other complaint, such as that roles must
+            # alternate, goes to the client.
             lost = [place for place in places if place.kind in ("call", "tool")]
         else:
             if not (lost and template.takes_messages):
@@ -133,7 +134,7 @@ def _refusal_of_a_tool(
 
 @lru_cache(8)
 def _shows_tools(template: ChatTemplate, style: TemplateStyle) -> bool:
-    """One that fails on the sample gets the tools, so that the client hears what it says of them."""
+    """If the template fails on the sample but reads `tools`, it gets the real ones, so the client sees its error."""
     try:
         return MARK in style.render(template, [SAMPLE_QUESTION], [SAMPLE_TOOL | {"function": {"name": MARK}}], {})
     except ApiError:
@@ -141,7 +142,7 @@ def _shows_tools(template: ChatTemplate, style: TemplateStyle) -> bool:
 
 
 def _with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat) -> list[Json]:
-    """At the end of the first system message, where they stay from turn to turn.
+    """Describe the tools at the end of the first system message, where they stay from turn to turn.
 
     A small model is sensitive to these words, so run tests/cluster/test_tool_loops.py after a change to them.
     """

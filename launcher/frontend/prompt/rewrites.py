@@ -22,7 +22,7 @@ def _preambles_apart(messages: list[Json]) -> list[Json]:
 
 
 def in_prose(calls: list[tuple[str, object]]) -> str:
-    """For a model that has no tool to call now. It would repeat JSON where it should answer."""
+    """For a chat that offers no tools. If earlier calls were shown as JSON, the model would answer with more JSON."""
     return "\n".join(f"I called {name} with {json.dumps(arguments, ensure_ascii=False)}." for name, arguments in calls)
 
 

@@ -1,4 +1,4 @@
-"""Checks the fields that say which tokens end an answer and which it may not have, and puts them as a worker needs."""
+"""Checks the fields that end an answer or ban tokens from it, and converts them to the lists that a worker takes."""
 
 from collections.abc import Sequence
 

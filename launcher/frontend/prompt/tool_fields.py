@@ -29,7 +29,7 @@ class Function(JsonObject):
     strict: bool | None = None
 
     def arguments_schema(self) -> Json:
-        """A function takes no argument that it does not list, or a model may make up one after another."""
+        """Its parameters, closed to unlisted arguments. Otherwise a model may make up one after another."""
         schema: Json = {"type": "object", **(self.parameters or {"properties": {}})}
         listed, required = schema.get("properties"), schema.get("required", [])
         lists_them_all = (

@@ -24,7 +24,7 @@ class ReplyRules:
     starts_thinking: bool = False  # The prompt ends with the opening tag.
     functions: frozenset[str] = frozenset()  # that may be called
     call_format: CallFormat = PLAIN_JSON
-    forced: bool = False  # A grammar makes the content nothing but calls, so other text is one that was cut short.
+    forced: bool = False  # A grammar allows only calls, so any other text is a call that was cut short.
     parallel: bool = True
     custom: frozenset[str] = frozenset()  # those of `functions` that stand for custom tools
     strict: bool = False  # One of `functions` is strict, so a grammar holds any call once it has begun.
@@ -83,7 +83,7 @@ class ReplyParser:
         yield from cursor.take_spaces()
 
     def _tagless(self, kind: Literal["content", "reasoning_content"]) -> Reading[None]:
-        """Most tokens go no further than here, where they are not read letter by letter."""
+        """Pass on the text before a possible tag, in whole runs. Most tokens take only this quick path."""
         cursor = self._cursor
         while (yield from cursor.peek()) and (text := cursor.take_arrived(_TAGLESS)):
             self._parts.append(Part(kind, text))
@@ -131,7 +131,7 @@ class ReplyParser:
         return True
 
     def _held_call(self) -> Reading[bool]:
-        """It cannot turn out to be anything else, so its arguments are sent as they come."""
+        """A grammar holds this call, so it cannot turn out to be text. Its arguments are sent as they come."""
         start, index = self._cursor.at, self.whole_calls
         if not (name := (yield from self._head())):
             self._cursor.at = start
@@ -174,7 +174,7 @@ class ReplyParser:
         return cursor.text[start : cursor.at]
 
     def _free_calls(self, is_tagged: bool) -> Reading[bool]:
-        """They are held back until all have proved to be calls, since text that has been sent as one would be lost."""
+        """Calls that no grammar holds. Nothing is sent until all have proved to be calls, as they may yet be text."""
         cursor, rules, form = self._cursor, self._rules, self._rules.call_format
         is_list, calls = (yield from cursor.skip_spaced("[")), list[_Call]()
         while not calls or (is_list and (yield from cursor.skip_spaced(","))):

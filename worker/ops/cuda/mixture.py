@@ -42,7 +42,7 @@ class Mixture(NamedTuple):
     down: MatrixAddresses
 
     def workspace_bytes(self, rows: int) -> int:
-        """It is no less for more rows."""
+        """It never shrinks as the rows grow, so the size for the most rows is enough for any step."""
         return _offsets(self, rows)[-1]
 
 

@@ -186,7 +186,7 @@ class NativeOps:
         return out
 
     def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None, progress: Callable[[], None]) -> Tensor:
-        """The decoder's two kernels, over a cache of its own. Each query claims the last position, so sees all."""
+        """The decoder's two kernels, on a cache of their own. Each query poses as the last, so it sees all keys."""
         count, head_dim = qkv.shape[0], qkv.shape[1] // (3 * heads)
         blocks = -(-count // TOWER_BLOCK_SIZE)
         table, last = upload(np.arange(blocks, dtype=np.int32)[None]), upload(np.full(count, count - 1, np.int32))

@@ -37,7 +37,7 @@ class CreateMessage(ChatExchange):
         self.conversation = replace(conversation, options=options)
 
     def refusal(self, error: ApiError) -> ApiError:
-        """Claude Code knows that the context is full by Anthropic's words."""
+        """Claude Code recognises a full context only by Anthropic's own wording."""
         if isinstance(error, ContextOverflow):
             message = f"prompt is too long: {error.prompt_tokens} tokens > {error.max_model_len - 1} maximum"
             return ApiError(400, message, param="messages", code=error.code)
@@ -85,7 +85,10 @@ def _tool(tool: schema.ClientTool, index: int) -> Tool:
 
 
 def _messages(body: schema.CountTokensBody) -> list[Message]:
-    """A system entry stays where it is. At the front, each new one would change the prompt before all the history."""
+    """A system entry in the history stays where it is.
+
+    Moved to the front, each new one would change the start of the prompt, and the cached history would be of no use.
+    """
     system: list[str | Image] = [text for block in body.system if (text := _without_billing_header(block.text))]
     messages = [Message("system", "system", system)] if system else []
     for index, turn in enumerate(body.messages):
@@ -109,7 +112,7 @@ def _join(first: Message, second: Message) -> None:
 
 
 def _split(turn: schema.Turn, origin: str) -> Iterator[Message]:
-    """Each result is a message of its own, and they come first, since they must follow their calls."""
+    """Each tool result becomes a message of its own. They come first, since they must follow their calls."""
     rest, has_results = Message(turn.role, origin), False
     for index, block in enumerate(turn.content):
         place = f"{origin}.content[{index}]"
@@ -142,5 +145,6 @@ def _shown(block: schema.Shown, origin: str) -> str | Image:
         return "".join(f"{text}\n\n" for text in (block.title, block.context, block.source.data) if text)
     if isinstance(source := block.source, schema.UrlSource):
         return Image(source.url, f"{origin}.source.url")
-    # Data that was lifted from a large body has left a data URL in its place. A file's bytes tell its format.
+    # A large body's images were cut out (see data_urls.py), each leaving a data URL in its place. Other data needs no
+    # media type in its URL, since a file's bytes tell its format.
     return Image(source.data if is_data_url(source.data) else f"data:;base64,{source.data}", f"{origin}.source.data")

@@ -109,12 +109,12 @@ def _usage(usage: Usage) -> Json:
 
 
 def _signature(block: Block) -> str:
-    """Nothing checks it, but some clients do not send back thinking that has none."""
+    """Paddock never checks a signature, but some clients do not send back thinking that has none."""
     return "" if block.state == "open" else hashlib.sha256(block.text.encode()).hexdigest()
 
 
 def _input(arguments: str) -> Json:
-    """It must be an object, even for a call that was cut short."""
+    """The API demands an object, even for a call that was cut short."""
     with suppress(ValueError, RecursionError):
         return plain_json(json.loads(arguments, strict=False))
     return {}

@@ -22,7 +22,7 @@ _LONG_TOKENS = 64  # A delta with more is written out this many at a time.
 
 
 def _in_fragments(value: object) -> Iterator[str]:
-    """`to_json`, in steps that are each quick and small, as long as every long list is given as an iterator."""
+    """The text of `to_json`, in small pieces. For that, each long list in `value` must be given as an iterator."""
     if isinstance(value, dict):
         yield "{"
         for index, (name, member) in enumerate(value.items()):
@@ -43,7 +43,7 @@ def _is_long(delta: Delta) -> bool:
 
 
 def _by_part(delta: Delta) -> list[Delta]:
-    """One for each part. The last carries the delta's tokens and its end."""
+    """Split a delta into one for each part. The last carries the tokens and the finish reason."""
     early = [Delta(delta.index, False, [part]) for part in delta.parts[:-1]]
     return [*early, replace(delta, parts=delta.parts[-1:])] if early else [delta]
 
@@ -101,7 +101,7 @@ class _ChoicesFormatter(Formatter):
         return [self._envelope(self.choice(each), self._chunk_tail) for each in _by_part(delta)]
 
     def events(self, delta: Delta) -> Iterable[str]:
-        """`chunks` as server-sent events. Most differ from their choice's last in nothing but the text."""
+        """`chunks` as server-sent events. Most events only add text, so the JSON around it is kept for each choice."""
         parts = delta.parts
         if self._is_plain and len(parts) == 1 and not (delta.is_first or delta.finish_reason):
             kind, text, _ = parts[0]

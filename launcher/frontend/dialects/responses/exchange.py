@@ -17,7 +17,7 @@ from launcher.frontend.spec import RequestSpec
 
 _FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens"}
 
-_Offered = tuple[str, str, schema.FunctionTool | schema.FreeFormTool]  # a tool, after its field and its namespace
+_Offered = tuple[str, str, schema.FunctionTool | schema.FreeFormTool]  # a tool's field, its namespace, and the tool
 
 
 class CreateResponse(ChatExchange):
@@ -108,7 +108,7 @@ def _messages(body: schema.ResponsesBody) -> list[Message]:
 def _add_to_answer(
     messages: list[Message], item: schema.MessageItem | schema.ReasoningItem | schema.CallItem, origin: str
 ) -> None:
-    """One answer's items become one message again, so that the prompt goes on from the tokens that are cached."""
+    """Join one answer's items into one message again, so that the prompt starts with the tokens that are cached."""
     if isinstance(item, schema.ReasoningItem) and not (item.content or item.summary):
         return  # Another server encrypted it.
     last = messages[-1] if messages and messages[-1].role == "assistant" else None

@@ -52,7 +52,7 @@ class ResponseWriter:
         return self.response_event("response.in_progress", self.response("in_progress"))
 
     def failure(self, error: ApiError, output: Sequence[Json] = ()) -> str:
-        """OpenAI's clients raise an event that has `error`, and Codex reads `response.failed`."""
+        """Both kinds of event: OpenAI's clients raise at one that has `error`, and Codex reads `response.failed`."""
         cause = {"code": error.code or "server_error", "message": str(error)}
         events = self.opening() + self.event("error", **cause, param=error.param, **openai_error(error))
         return events + self.response_event("response.failed", self.response("failed", output, error=cause))
@@ -73,7 +73,7 @@ class ResponseFormatter(BlockFormatter):
         return self._writer.opening()
 
     def keep_alive(self) -> str:
-        """Codex times the silence between events, which a comment does not end."""
+        """Codex times the silence between events, and does not count a comment line as an event."""
         return self._writer.opening() or self._writer.progress()
 
     def ending(self, usage: Usage) -> str:

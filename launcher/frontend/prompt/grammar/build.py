@@ -45,10 +45,10 @@ def build_grammar(
     strict: bool = False,
     field: str = "response_format",
 ) -> Grammar:
-    """The reply fits `answer`, or is calls of `functions`, which are keyed by their fields.
+    """A grammar for a reply that either fits `answer` or calls `functions`, which are keyed by their request fields.
 
-    With no `answer`, and rules that are strict but not forced, it is any text until a call begins. `strict` and `field`
-    are those of an answer in JSON. A function has its own.
+    With no `answer`, and rules that are strict but not forced, the reply may be any text until a call begins. `strict`
+    and `field` apply to an answer in JSON. Each function has its own.
     """
     is_free = answer is None and rules.strict and not rules.forced
     if is_free:  # Only a strict function has asked for its schema to be enforced.

@@ -43,7 +43,8 @@ class GrammarChecker:
             self._accepted.move_to_end(grammar.serialized)
             return
         await self._take_turn()
-        # A trial outlasts a client that leaves: ending it would cost the next one the helper's start.
+        # A trial goes on if its client leaves. To stop it would kill the helper, and the next client would wait for a
+        # new one.
         self._trial = asyncio.create_task(self._try(grammar))
         self._trial.add_done_callback(lambda _: self._turn.release())
         if refusal := await asyncio.shield(self._trial):

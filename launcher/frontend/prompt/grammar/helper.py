@@ -1,4 +1,4 @@
-"""The launcher's end of the process in `trial.py`: it starts it, asks it, and notices its death or its hang."""
+"""The front end's side of the process in `trial.py`: it starts it, asks it, and notices its death or its hang."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from launcher.frontend.prompt.grammar.build import Grammar
 
 _MAX_ANSWER_BYTES = 4 << 20
 _LOOK_S = 0.5
-_MAX_IDLE_LOOKS = 6  # Looks are counted, not seconds, so that a launcher that was suspended blames no one.
+_MAX_IDLE_LOOKS = 6  # Looks are counted, not seconds, so a stall of the front end is not taken for a hang.
 
 
 class HelperEnded(Exception):
@@ -25,7 +25,7 @@ class HelperEnded(Exception):
 
 
 class Helper:
-    """It starts with the first grammar, and again with the first after its end. It takes one grammar at a time."""
+    """The process starts with the first grammar, and starts again if it has ended. It takes one grammar at a time."""
 
     def __init__(self) -> None:
         self._process: Process | None = None
@@ -68,7 +68,7 @@ class Helper:
 
 
 async def _answer(process: Process) -> bytes:
-    """The process limits its own CPU time, so what remains to notice is that it uses none."""
+    """The helper's next line. It limits its own CPU time, so the only hang to look for is one that uses none."""
     assert process.stdout
     reading = asyncio.create_task(process.stdout.readline())
     used_s, idle_looks = None, 0

@@ -1,7 +1,7 @@
-"""Says what schema generators write in the keywords that llguidance enforces.
+"""Rewrites the JSON schemas that generators such as pydantic and Zod write, in keywords that llguidance enforces.
 
-What cannot be said so stays as it is. llguidance then refuses it in a strict schema, and skips it in any other. So does
-a malformed keyword stay, for llguidance to name.
+A keyword that cannot be rewritten stays as it is. llguidance then refuses it in a strict schema, and skips it in any
+other. A malformed keyword stays too, so that llguidance names it in its error.
 """
 
 import json

@@ -1,7 +1,7 @@
-"""The process that tries grammars out. It reads the model's tokenizer, then answers each line of JSON with one.
+"""The process that tries grammars out. It reads the tokenizer, and then answers each line of JSON with a line.
 
-A small schema can overflow llguidance's stack or keep it busy for minutes, and neither can be caught in a process that
-must live on. Here the limits are tighter than a worker's, and passing one ends the process.
+A small schema can overflow llguidance's stack or keep it busy for minutes, and a worker could recover from neither.
+Here the limits are tighter than a worker's, and passing one ends only this process.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Images that come inside a request. They are handled piece by piece, since no step here lets other threads run."""
+"""Images that come inside a request. They are decoded piece by piece, since each call here holds the GIL."""
 
 import base64
 import io

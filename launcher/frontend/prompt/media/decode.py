@@ -15,7 +15,7 @@ from launcher.frontend.turns import stop_if_abandoned
 
 MAX_PIXELS = 64 << 20
 MAX_SIDE = 65_535  # The memory that resizing takes grows with a side, however thin the image is.
-_COPIED_PIXELS = 16 << 20  # An image with more is narrowed as it is converted, to spare a second of its full size.
+_COPIED_PIXELS = 16 << 20  # An image with more is narrowed while it is converted, to avoid a second copy at full size.
 _BAND_PIXELS = 1 << 19
 _BAND_BYTES = 24  # for each of its pixels, over all its conversions
 # What decoding takes for each pixel. WebP's and AVIF's decoders have whole images of their own, beside Pillow's.

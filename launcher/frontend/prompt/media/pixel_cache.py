@@ -1,4 +1,4 @@
-"""The pixels that the launcher holds: those of open requests, and the latest others, for reuse."""
+"""The pixels that a front end holds: those of open requests, and the latest others, for reuse."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

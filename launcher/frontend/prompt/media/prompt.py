@@ -1,4 +1,4 @@
-"""Puts a chat's images into its prompt. All that can be refused from the files' headers is, before any is decoded."""
+"""Puts a chat's images into its prompt. Every file's header is checked before any image is decoded."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
