@@ -149,7 +149,7 @@ class Generation:
             drop_frames(error)
             self.fail(error)
             return
-        # A client steers this text. If a parser's bug raised here, other clients' tokens would be lost.
+        # A client steers this text. If a parser's bug raised here, it would hold up other clients' tokens.
         except Exception:
             log.exception("an answer could not be read")
             self.fail(ApiError(500, "The server failed on this request; its log has the cause."))
