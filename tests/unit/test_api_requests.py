@@ -171,7 +171,8 @@ def test_a_request_leaves_nothing_for_the_collector(name):
             for _ in range(3):
                 assert ((await ask(server, data))[0] == 200) == (name == "served")
             await until(lambda: not server._state.tasks and not server._state.connections)
-            assert tracemalloc.get_traced_memory()[0] < MIB // 2
+            # A thread holds its work until it is scheduled again. With the collector off, no wait can free a cycle.
+            await until(lambda: tracemalloc.get_traced_memory()[0] < MIB // 2)
         finally:
             gc.set_threshold(*thresholds)
             tracemalloc.stop()
