@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from launcher.client.calls import ClusterError, StartFailed, call
 
-# Without the working folder on the path, as in ipc/command.py, which this module may not import: see __init__.py.
+# This takes the working folder off the path, as ipc/command.py does. This package may not import that module.
 _RUN_PADDOCK = "import sys; sys.path[:] = filter(None, sys.path); import launcher.__main__"
 _CALL_TIMEOUT_S = 3600.0
 _EXIT_GRACE_S = 20.0
@@ -26,9 +26,8 @@ class Cluster:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._settings: dict[str, Any] = {"model": model, "port": 0} | {
-            k: v for k, v in settings.items() if v is not None
-        }
+        given = {name: value for name, value in settings.items() if value is not None}
+        self._settings: dict[str, Any] = {"model": model, "port": 0} | given
         self._url: str | None = None
 
     @property
@@ -45,7 +44,7 @@ class Cluster:
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         try:
             self._line.sendall(settings)
-            with self._line.makefile("rb") as replies:  # The launcher keeps the start-up's deadline.
+            with self._line.makefile("rb") as replies:  # The launcher keeps the start-up's deadlines.
                 reply = json.loads(replies.readline() or b"{}")
         except BaseException:
             self.__exit__()

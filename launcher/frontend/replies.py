@@ -1,4 +1,4 @@
-"""Every HTTP reply is counted, and logged under its request's id, unless it answers a poll."""
+"""Counts every HTTP reply, and logs it under its request's id. A poll is logged only if it fails, and then seldom."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ _WATCHED = [
 @dataclass
 class Reply:
     request_id: str
-    asked: str  # such as "GET /health, from 127.0.0.1"
+    asked: str  # such as "GET /health from 127.0.0.1"
     route: str = NO_ROUTE  # as declared, so that no client can add a label
     reply_id: str = ""  # of an answer
     cause: str = ""  # of an error
@@ -71,7 +71,9 @@ class Replies:
         text = f"{status} for {reply.asked}, after {now - reply.began:.3f} s"
         text += f": {reply.cause}" if reply.cause else ""
         text += f" ({unlogged} more like it since the last such line)" if unlogged else ""
-        level = logging.WARNING if status >= 500 and not is_poll else logging.INFO if is_error else logging.DEBUG
+        level = logging.INFO if is_error else logging.DEBUG
+        if status >= 500 and not is_poll:
+            level = logging.WARNING
         extra = {"request": reply.request_id} | ({"reply": reply.reply_id} if reply.reply_id else {})
         log.log(level, "%s", text, extra=extra)
 

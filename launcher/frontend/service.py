@@ -11,7 +11,7 @@ from launcher.frontend.journals import Journals, new_id
 from launcher.frontend.model import ServedModel
 from launcher.protocol.control import ChangeRequest
 from launcher.protocol.events import Answer, Json, Query
-from launcher.protocol.front_ends import AWAITS_HOST, UPDATING, Standing, StopCluster
+from launcher.protocol.front_ends import AWAITS_HOST, STARTING, UPDATING, Standing, StopCluster
 from launcher.protocol.jobs import Recall
 from launcher.protocol.models import AskUpdate
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER
@@ -32,6 +32,18 @@ class Service:
 
     # For the routes. Each raises `ApiError`.
 
+    def loaded_model(self) -> ServedModel:
+        if self.model is None:
+            raise unavailable(self.standing.unready or STARTING)
+        return self.model
+
+    def ready_model(self) -> ServedModel:
+        """The same, but only while the cluster takes requests."""
+        model = self.loaded_model()
+        if reason := self.standing.unready:
+            raise unavailable(reason)
+        return model
+
     async def query(self, topic: str, **arguments: object) -> Json:
         return await self._ask_first_launcher(Query(new_id(), topic, arguments))
 
@@ -46,8 +58,14 @@ class Service:
         return await self._ask_first_launcher(AskUpdate(new_id(), settings))
 
     async def change(self, request: ChangeRequest) -> None:
-        """Waits for its end. The controller keeps the deadline, and the launcher one for the controller."""
-        if reason := UPDATING if self.standing.is_updating else self._why_it_cannot_change():
+        """Wait until the change is over.
+
+        This has no deadline of its own. The controller gives the change one, and the first launcher stops the cluster
+        if it has no controller for too long.
+        """
+        if self.standing.is_updating:
+            raise unavailable(UPDATING)
+        if reason := self._why_it_cannot_change():
             raise unavailable(reason)
         self._changes[request.id] = request
         try:
@@ -82,13 +100,14 @@ class Service:
             awaited.set_result(answer)
 
     def _choose_model(self) -> None:
-        """`model` stays the same object for as long as what was prepared for it holds good."""
+        """`self.model` is replaced only if the model or its length has changed, since requests then prepare again."""
         last, model = self.model, self._models.get(self.standing.model)
         length = self.standing.max_model_len or (model.max_model_len if model else 0)
-        if not (last and model and (last.number, last.max_model_len) == (model.number, length)):
-            self.model = model and replace(model, max_model_len=length)
-            if self.model:
-                self.on_new_model()
+        if model is None:
+            self.model = None
+        elif last is None or last.number != model.number or last.max_model_len != length:
+            self.model = replace(model, max_model_len=length)
+            self.on_new_model()
 
     def _why_it_cannot_change(self) -> str | None:
         """A cluster that waits for a host can still be restarted or scaled."""

@@ -41,7 +41,7 @@ class _Turn:
 
 
 class Turns:
-    """Next is whoever has waited longest for the cost of their work. So small work overtakes, and none starves."""
+    """The next turn goes to the highest ratio of time waited to cost. So small work overtakes, and none starves."""
 
     def __init__(self, name: str, threads: int = 1) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
@@ -74,7 +74,8 @@ class Turns:
 
     def _leave(self, turn: _Turn) -> None:
         self._waiting.discard(turn)
-        self._idle_threads += turn.has_come.is_set()
+        if turn.has_come.is_set():  # Only then did it have a thread.
+            self._idle_threads += 1
         self._call_next()
 
     def _call_next(self) -> None:

@@ -29,7 +29,7 @@ class Function(JsonObject):
     strict: bool | None = None
 
     def arguments_schema(self) -> Json:
-        """A function takes no argument that it does not list, or a model may make up one after another."""
+        """Its parameters, closed to unlisted arguments. Otherwise a model may make up one after another."""
         schema: Json = {"type": "object", **(self.parameters or {"properties": {}})}
         listed, required = schema.get("properties"), schema.get("required", [])
         lists_them_all = (
@@ -94,10 +94,6 @@ class FunctionOrCustom(JsonObject):
 class Tool(FunctionOrCustom):
     function: Function | None = None
     custom: CustomTool | None = None
-
-    def as_function(self) -> Function:
-        given: Function | CustomTool = getattr(self, self.type)
-        return given if isinstance(given, Function) else given.as_function()
 
 
 class ChosenTool(JsonObject):

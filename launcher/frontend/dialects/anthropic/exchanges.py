@@ -6,7 +6,8 @@ from dataclasses import replace
 from launcher.frontend.dialects.anthropic import schema
 from launcher.frontend.dialects.anthropic.formatter import MessageFormatter
 from launcher.frontend.dialects.exchange import ChatExchange, CountExchange, Formatter
-from launcher.frontend.dialects.schema import Hosted, load_object, parse_leniently
+from launcher.frontend.dialects.parsing import load_object, parse_leniently
+from launcher.frontend.dialects.schema import Hosted
 from launcher.frontend.errors import ApiError, ContextOverflow
 from launcher.frontend.fields import Json, validate
 from launcher.frontend.model import ServedModel
@@ -36,7 +37,7 @@ class CreateMessage(ChatExchange):
         self.conversation = replace(conversation, options=options)
 
     def refusal(self, error: ApiError) -> ApiError:
-        """Claude Code knows that the context is full by Anthropic's words."""
+        """Claude Code recognises a full context only by Anthropic's own wording."""
         if isinstance(error, ContextOverflow):
             message = f"prompt is too long: {error.prompt_tokens} tokens > {error.max_model_len - 1} maximum"
             return ApiError(400, message, param="messages", code=error.code)
@@ -58,12 +59,14 @@ def _conversation(body: schema.CountTokensBody) -> Conversation:
     choice = body.tool_choice or schema.ToolUse(type="auto")
     names = frozenset([choice.name]) if choice.type == "tool" and choice.name else None
     messages, settings = _messages(body), body.template_settings()
-    settings["continue_final_message"] |= messages[-1].role == "assistant" and not messages[-1].calls
+    if messages[-1].role == "assistant" and not messages[-1].calls:  # In this API, the answer continues such a message.
+        settings["continue_final_message"] = True
+    parallel = not (names or choice.disable_parallel_tool_use)
     return Conversation(
         messages=messages,
         options=body.options(_answer_format(body)),
         tools=[_tool(each, index) for index, each in enumerate(body.tools) if not isinstance(each, Hosted)],
-        tool_choice=ToolChoice(_CALL_MODES[choice.type], names, not (names or choice.disable_parallel_tool_use)),
+        tool_choice=ToolChoice(_CALL_MODES[choice.type], names, parallel),
         thinking={"enabled": True, "disabled": False}.get(body.thinking.type) if body.thinking else None,
         reasoning_effort=body.output_config.effort if body.output_config else None,
         **settings,
@@ -82,7 +85,10 @@ def _tool(tool: schema.ClientTool, index: int) -> Tool:
 
 
 def _messages(body: schema.CountTokensBody) -> list[Message]:
-    """A system entry stays where it is. At the front, each new one would change the prompt before all the history."""
+    """A system entry in the history stays where it is.
+
+    Moved to the front, each new one would change the start of the prompt, and the cached history would be of no use.
+    """
     system: list[str | Image] = [text for block in body.system if (text := _without_billing_header(block.text))]
     messages = [Message("system", "system", system)] if system else []
     for index, turn in enumerate(body.messages):
@@ -106,18 +112,20 @@ def _join(first: Message, second: Message) -> None:
 
 
 def _split(turn: schema.Turn, origin: str) -> Iterator[Message]:
-    """Each result is a message of its own, and they come first, since they must follow their calls."""
+    """Each tool result becomes a message of its own. They come first, since they must follow their calls."""
     rest, has_results = Message(turn.role, origin), False
     for index, block in enumerate(turn.content):
         place = f"{origin}.content[{index}]"
         if isinstance(block, schema.ToolResultBlock):
             has_results = True
-            content = ["Error: "] * block.is_error + _results(block.content, f"{place}.content")
+            content = _results(block.content, f"{place}.content")
+            if block.is_error:
+                content.insert(0, "Error: ")
             yield Message("tool", place, content, call_id=block.tool_use_id)
         elif isinstance(block, schema.ToolUseBlock):
             rest.calls.append(Call(block.id, block.name, block.input))
         elif isinstance(block, schema.ThinkingBlock):
-            rest.reasoning = (rest.reasoning or "") + block.thinking or None
+            rest.reasoning = ((rest.reasoning or "") + block.thinking) or None
         elif not isinstance(block, Hosted):
             rest.content.append(_shown(block, place))
     if rest.content or not has_results:
@@ -137,5 +145,6 @@ def _shown(block: schema.Shown, origin: str) -> str | Image:
         return "".join(f"{text}\n\n" for text in (block.title, block.context, block.source.data) if text)
     if isinstance(source := block.source, schema.UrlSource):
         return Image(source.url, f"{origin}.source.url")
-    # Data that was lifted from a large body has left a data URL in its place. A file's bytes tell its format.
+    # A large body's images were cut out (see data_urls.py), each leaving a data URL in its place. Other data needs no
+    # media type in its URL, since a file's bytes tell its format.
     return Image(source.data if is_data_url(source.data) else f"data:;base64,{source.data}", f"{origin}.source.data")

@@ -45,10 +45,10 @@ def build_grammar(
     strict: bool = False,
     field: str = "response_format",
 ) -> Grammar:
-    """The reply fits `answer`, or is calls of `functions`, which are keyed by their fields.
+    """A grammar for a reply that either fits `answer` or calls `functions`, which are keyed by their request fields.
 
-    With no `answer`, and rules that are strict but not forced, it is any text until a call begins. `strict` and `field`
-    are those of an answer in JSON. A function has its own.
+    With no `answer`, and rules that are strict but not forced, the reply may be any text until a call begins. `strict`
+    and `field` apply to an answer in JSON. Each function has its own.
     """
     is_free = answer is None and rules.strict and not rules.forced
     if is_free:  # Only a strict function has asked for its schema to be enforced.
@@ -76,9 +76,14 @@ def build_grammar(
         calls = CallRules(vocabulary, rules, [function.name for function in functions.values()])
         lines += calls.after_any_text() if is_free else calls.alone()
         bodies.append("calls")
-    may_think |= is_free  # The parser takes any reply that opens with the tag for a thought.
+    may_think = may_think or is_free  # The parser takes any reply that opens with the tag for a thought.
     opening = tag_symbol(vocabulary, THINK_OPENING)
-    if lead := "thought" if rules.starts_thinking else f"({opening} thought)?" if may_think else "":
+    lead = ""
+    if rules.starts_thinking:
+        lead = "thought"
+    elif may_think:
+        lead = f"({opening} thought)?"
+    if lead:
         lines += _thought_rules(vocabulary)
     lark = "\n".join([f"start: {lead} ({' | '.join(bodies)})", *lines])
     serialized = json.dumps({"grammars": [{"lark_grammar": lark}, *nested]}, ensure_ascii=False)
