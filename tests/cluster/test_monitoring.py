@@ -217,7 +217,7 @@ def test_the_examples_and_the_manual_name_only_metrics_that_exist(server, tmp_pa
     for name in ("grafana.json", "alerts.yml"):
         named = set(re.findall(r"paddock:\w+", (EXAMPLES / name).read_text()))
         assert named and named <= existing
-    manual = (ROOT / "docs/guides/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     assert [name for name in families if f"`{name.removeprefix('paddock:')}`" not in manual] == []
 
     panels = json.loads((EXAMPLES / "grafana.json").read_text())["panels"]

@@ -76,7 +76,7 @@ def test_ernie_300b_is_planned_on_four_prefill_and_four_decode_cards_from_its_co
 
 def test_the_recipe_in_the_docs_shows_what_is_printed(tmp_path):
     ((status, text, _),) = run_all([[weightless(tmp_path, ERNIE_300B), "--device=gpu", *RECIPE, "--dry-run"]])
-    docs = (DATA.parents[1] / "docs/guides/disaggregation.md").read_text()
+    docs = (DATA.parents[1] / "docs/reference/roles.md").read_text()
     shown = re.findall(r"^(?:gpu:\d|Requests of|Cards of) .*", docs, re.MULTILINE)
     assert status == 0 and len(shown) > 8 and set(shown) <= set(text.splitlines())
 
