@@ -57,7 +57,7 @@ class Process:
         self.doomed = False  # It has been killed, or found hung.
         self.started_at = self.progressed_at = time.monotonic()
         self._on_line = on_line
-        self._work_seen = 0
+        self._work_seen = self._waits_seen = 0
         self._starved_s = 0.0  # summed over the looks that saw no work
         self._run_delay_s: float | None = None  # the kernel's total, if the last look read it
         self._hang: str | None = None
@@ -100,17 +100,19 @@ class Process:
 
     def signs(self) -> Signs:
         """/proc is read only for a process that has done no work since the last look."""
-        pulse, stopped, work = self._pulse, False, self._pulse.work
+        pulse, stopped = self._pulse, False
+        work, waits = pulse.work, pulse.waits
         earlier_s, self._run_delay_s = self._run_delay_s, None
-        if work != self._work_seen:
-            self._work_seen, self.progressed_at = work, time.monotonic()
-        else:
+        if (work, waits) != (self._work_seen, self._waits_seen):
+            self.progressed_at = time.monotonic()
+        if work == self._work_seen:
             with suppress(OSError):  # Not every kernel keeps scheduler statistics.
                 stopped = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] in b"Tt"
                 self._run_delay_s = int(Path(f"/proc/{self.pid}/schedstat").read_bytes().split()[1]) / 1e9
                 self._starved_s += 0 if earlier_s is None else self._run_delay_s - earlier_s
+        self._work_seen, self._waits_seen = work, waits
         is_loading = not pulse.watched and not stopped
-        return Signs(work, pulse.waits, excused=self.doomed or is_loading, starved_s=self._starved_s)
+        return Signs(work, waits, excused=self.doomed or is_loading, starved_s=self._starved_s)
 
     def kill(self) -> None:
         """End it, and whatever it started."""

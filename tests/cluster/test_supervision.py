@@ -31,6 +31,16 @@ def pair():
         yield server
 
 
+def test_a_rank_that_waits_in_an_idle_replica_is_not_shown_as_silent(pair):
+    idle_from_s = pair.child("mixed-0.1")["uptime_s"]
+
+    def is_lively_after_a_while():
+        rank = pair.child("mixed-0.1")
+        return rank["uptime_s"] > idle_from_s + 2 and rank["silent_s"] < 1
+
+    wait_for(is_lively_after_a_while, "the waiting rank to show progress")
+
+
 @pytest.mark.parametrize(("manner", "rank"), [("stopped", 0), ("stopped", 1), ("spinning", 1), ("deadlocked", 0)])
 def test_a_hung_rank_is_blamed_and_replaced(pair, manner, rank):
     expected, logged = pair.ask(prompt(50)), len(pair.log)
