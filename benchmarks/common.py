@@ -1,13 +1,17 @@
 """What the benchmarks share: a server under test, loaded by the code of `paddock bench`."""
 
+import argparse
 import asyncio
+import atexit
 import http.client
 import json
 import os
 import random
 import shlex
+import shutil
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +21,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
 
 from ipc.command import python_command
 from launcher.cli.bench.load import run_load
@@ -29,6 +32,10 @@ from launcher.cli.endpoint import Endpoint
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PADDOCK = shlex.join(python_command("launcher"))
 TIMEOUT_S = 900
+ROOT = Path(__file__).parents[1]
+TINY_MODELS = ROOT / "tests/data/models"
+ECHO = "--runner examples.echo_runner:EchoRunner"  # It computes next to nothing, and starts without Paddle.
+TOY = "toy"  # a model of random weights that is written on the spot. Each word is one token, and each token has text.
 
 for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind, or a server in a session of its own would be left running.
     signal.signal(ending, signal.default_int_handler)
@@ -43,10 +50,49 @@ def print_machine():
     print(cpu_name(), flush=True)
 
 
+def make_parser(description, model=MODEL):
+    """With the options that the scripts share. `model` is the default, or None for a script that takes no model."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="a short trial on a tiny model; its figures mean nothing")
+    if model:
+        parser.add_argument("--model", default=model, help="a hub name or a folder. Default: %(default)s")
+        parser.add_argument("--flags", default="", help="more flags for `paddock serve`")
+    return parser
+
+
+def start(parser, **quick_defaults):
+    """Prints the machine, and returns the arguments. With --quick, those not given are from `quick_defaults`."""
+    if parser.parse_args().quick:
+        if parser.get_default("model"):
+            parser.set_defaults(model=TOY)
+        parser.set_defaults(**quick_defaults)
+    arguments = parser.parse_args()
+    print_machine()
+    if "model" in arguments:
+        arguments.model = model_folder(arguments.model)
+    return arguments
+
+
+def spread(values, form, unit=""):
+    """The median and the range, as in `131 ms (120 to 193)`."""
+    median, low, high = (format(each(values), form) for each in (statistics.median, min, max))
+    return f"{median}{unit} ({low} to {high})"
+
+
 def model_folder(model):
-    """`model` is a folder, or a name on the hub."""
+    """`model` is a folder, a name on the hub, or `TOY`."""
     if Path(model).is_dir():
-        return Path(model)
+        return Path(model).resolve()
+    # The imports are late since this process would otherwise share their pages with a server, and lower its PSS.
+    if model == TOY:
+        from shapes import write_random_model
+
+        folder = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, folder)
+        write_random_model(folder, TOY, layers=1)
+        return folder
+    from huggingface_hub import snapshot_download
+
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
 
 
@@ -65,17 +111,20 @@ def wait_until(condition, timeout_s=TIMEOUT_S):
 class Server:
     """Runs a command that has `{port}` in it and serves a model named `peer`, until the `with` block ends."""
 
-    def __init__(self, command):
+    def __init__(self, command, key=None, cwd=None):
+        self._key, self._cwd = key, cwd
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self._command = shlex.split(command.replace("{port}", str(self.port)))
         self.url = f"http://127.0.0.1:{self.port}"
-        self._endpoint = Endpoint(self.url, timeout_s=TIMEOUT_S)
+        self._endpoint = Endpoint(self.url, key, timeout_s=TIMEOUT_S)
 
     def __enter__(self):
         self._log = tempfile.TemporaryFile()
         self.started = time.perf_counter()
-        self.process = subprocess.Popen(self._command, stdout=self._log, stderr=self._log, start_new_session=True)
+        self.process = subprocess.Popen(
+            self._command, cwd=self._cwd, stdout=self._log, stderr=self._log, start_new_session=True
+        )
         try:
             wait_until(self._is_healthy)
         except BaseException:
@@ -112,9 +161,11 @@ class Server:
         with suppress(OSError), self.request("/health") as response:
             return response.status == 200
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, key=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
         headers = {"Content-Type": "application/json", "Connection": "close"}
+        if key := key or self._key:
+            headers["Authorization"] = f"Bearer {key}"
         connection.request("GET" if body is None else "POST", path, body and json.dumps(body), headers)
         return connection.getresponse()
 
@@ -144,10 +195,11 @@ class Server:
 
 
 class Paddock(Server):
-    def __init__(self, flags="", model=MODEL):
+    def __init__(self, flags="", model=MODEL, key=None):
         if "--speculative-config" not in flags:  # Answers to random prompts repeat themselves, which flatters drafts.
             flags += " --speculative-config " + shlex.quote(json.dumps({"method": "none"}))
-        super().__init__(f"{PADDOCK} serve {shlex.quote(str(model))} --served-model-name peer --port {{port}} {flags}")
+        serve = f"{PADDOCK} serve {shlex.quote(str(model))} --served-model-name peer --port {{port}}"
+        super().__init__(f"{serve} {flags}", key, cwd=ROOT)  # A worker looks for its runner in the working folder.
 
     def status(self):
         with self.request("/v1/cluster") as response:
@@ -162,7 +214,13 @@ class Paddock(Server):
         def is_settled():
             status = self.status()
             used = sum(pool["used_blocks"] for manager in status["cache_managers"] for pool in manager["pools"])
-            spares = {spare["state"] for spare in status["spares"]}
-            return status["state"] == "ready" and not used and (spares == {"ready"} or "--no-spares" in self._command)
+            spares = [*status["spares"], status["controller"]["spare"]]
+            has_spares = status["spares"] and all(spare and spare["state"] == "ready" for spare in spares)
+            return status["state"] == "ready" and not used and (has_spares or "--no-spares" in self._command)
 
         wait_until(is_settled, 120)
+
+
+def serve(arguments, flags="", key=None):
+    """A cluster with a script's --model and --flags."""
+    return Paddock(f"{flags} {arguments.flags}", arguments.model, key)

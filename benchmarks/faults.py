@@ -1,0 +1,68 @@
+"""What the chaos runs share: a random fault, and a count of what the cluster holds."""
+
+import random
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+from common import wait_until
+
+# A replica is never given up here, and a stopped process is soon found.
+HANG_TIMEOUT_S = 2
+FAULT_FLAGS = f"--max-restarts 1000 --hang-timeout {HANG_TIMEOUT_S}"
+_SIGNALS = [signal.SIGKILL] * 3 + [signal.SIGSTOP]
+
+
+def strike(server, longest_pause_s, *, spares=False, at_once=False):
+    """Kills or stops a process whose death no client should see. Returns what it did.
+
+    Unless `at_once`, four faults in five wait until the cluster has recovered from the last.
+    """
+    if not at_once and random.random() < 0.8:
+        wait_until(lambda: server.status()["state"] == "ready", 300)
+    while True:
+        time.sleep(random.uniform(0, longest_pause_s))
+        kind, pid = random.choice(_victims(server.status(), spares))
+        number = random.choice(_SIGNALS)
+        with suppress(psutil.NoSuchProcess):
+            for process in server.processes():  # The status may name a process that has just ended.
+                if process.pid == pid:
+                    process.send_signal(number)
+                    return f"{number.name} of a {kind}"
+
+
+def _victims(status, spares):
+    """A process that is listed twice is twice as likely to be chosen."""
+    kinds = {
+        "worker": status["workers"] * 2,
+        "cache manager": status["cache_managers"],
+        "controller": [status["controller"]] * 2,
+    }
+    if spares:
+        kinds |= {"spare worker": status["spares"], "spare controller": [status["controller"]["spare"]]}
+    return [(kind, each["pid"]) for kind, processes in kinds.items() for each in processes if each]
+
+
+def recover(server):
+    time.sleep(HANG_TIMEOUT_S + 1)  # The last process that was stopped must be found.
+    server.settle()
+
+
+def footprint(server):
+    """Memory is PSS in MiB. The pools and the weights have fixed sizes, but count only as far as they were touched."""
+    processes, front_end = server.processes(), server.front_end()
+    maps = {process: process.memory_maps() for process in processes}
+
+    def mib(some, *, with_shared=False):
+        regions = [region for process in some for region in maps[process]]
+        return round(sum(each.pss for each in regions if with_shared or "memfd:" not in each.path) / 2**20)
+
+    return {
+        "processes": len(processes),
+        "descriptors": sum(process.num_fds() for process in processes),
+        "all MiB": mib(processes, with_shared=True),
+        "less pools and weights": mib(processes),
+        "launcher": mib(processes[:1]),
+        "front end": mib([front_end]),
+    }
