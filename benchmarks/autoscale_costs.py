@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from common import PADDOCK, Paddock, fresh_prompt, print_machine, wait_until
+from common import ECHO, PADDOCK, fresh_prompt, make_parser, serve, spread, start, wait_until
 
 from launcher.cli.bench.stream import Stream
 
@@ -53,11 +53,16 @@ def scale(server, prefill, decode):
 
 
 def main():
-    print_machine()
-    with Paddock("--prefill 2 --decode 1 --max-model-len 4096 --num-gpu-blocks-override 128") as server:
+    parser = make_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = start(parser, flags=ECHO, rounds=1)
+    with serve(arguments, "--prefill 2 --decode 1 --max-model-len 4096 --num-gpu-blocks-override 128") as server:
         server.settle()
-        print({name: float(f"{value:.3g}") for name, value in measure_steps(server).items()}, flush=True)
-        print(f"a change of roles: {scale(server, 1, 2):.1f} s, and back: {scale(server, 2, 1):.1f} s")
+        rounds = [measure_steps(server) for _ in range(arguments.rounds)]
+        for name in rounds[0]:
+            print(f"{name}: {spread([costs[name] for costs in rounds], '.3g')}", flush=True)
+        changes = [scale(server, *split) for split in [(1, 2), (2, 1)] * arguments.rounds]
+    print(f"a change of roles: {spread(changes, '.1f', ' s')}")
 
 
 if __name__ == "__main__":

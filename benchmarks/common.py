@@ -34,7 +34,8 @@ PADDOCK = shlex.join(python_command("launcher"))
 TIMEOUT_S = 900
 ROOT = Path(__file__).parents[1]
 TINY_MODELS = ROOT / "tests/data/models"
-ECHO = "--runner examples.echo_runner:EchoRunner"  # It computes next to nothing, and starts without Paddle.
+NO_DRAFTS = """--speculative-config '{"method": "none"}'"""
+ECHO = f"--runner examples.echo_runner:EchoRunner {NO_DRAFTS}"  # It computes next to nothing, and needs no Paddle.
 TOY = "toy"  # a model of random weights that is written on the spot. Each word is one token, and each token has text.
 
 for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind, or a server in a session of its own would be left running.
@@ -100,12 +101,12 @@ def fresh_prompt(length):
     return random.choices(range(1000, 30000), k=length)
 
 
-def wait_until(condition, timeout_s=TIMEOUT_S):
+def wait_until(condition, timeout_s=TIMEOUT_S, every_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError
-        time.sleep(0.02)
+        time.sleep(every_s)
 
 
 class Server:
@@ -197,7 +198,7 @@ class Server:
 class Paddock(Server):
     def __init__(self, flags="", model=MODEL, key=None):
         if "--speculative-config" not in flags:  # Answers to random prompts repeat themselves, which flatters drafts.
-            flags += " --speculative-config " + shlex.quote(json.dumps({"method": "none"}))
+            flags += f" {NO_DRAFTS}"
         serve = f"{PADDOCK} serve {shlex.quote(str(model))} --served-model-name peer --port {{port}}"
         super().__init__(f"{serve} {flags}", key, cwd=ROOT)  # A worker looks for its runner in the working folder.
 
@@ -218,7 +219,7 @@ class Paddock(Server):
             has_spares = status["spares"] and all(spare and spare["state"] == "ready" for spare in spares)
             return status["state"] == "ready" and not used and (has_spares or "--no-spares" in self._command)
 
-        wait_until(is_settled, 120)
+        wait_until(is_settled, 120, every_s=0.2)
 
 
 def serve(arguments, flags="", key=None):

@@ -1,61 +1,55 @@
 """How soon a killed controller or front end is back, and what those processes cost a cluster of one worker."""
 
-import argparse
 import os
 import signal
 import statistics
 import time
 
-from common import MODEL, PADDOCK, Paddock, Server, fresh_prompt, print_machine, wait_until
+from common import ECHO, fresh_prompt, make_parser, serve, spread, start, wait_until
 from restart_pause import stream_through_a_kill
 
-FLAGS = """--served-model-name peer --port {port} --speculative-config '{"method": "none"}'"""
-SETTLE_S = 4  # for the spares' imports
 
+def measure(server):
+    server.complete(fresh_prompt(8), 1)
+    figures = {"from the command to the first answer, s": time.perf_counter() - server.started}
+    server.settle()
+    figures["one stream, tokens/s"] = 1 / statistics.mean(server.complete(fresh_prompt(32), 128).gaps_s)
+    status = server.status()
+    pids = {
+        "launcher": status["launcher"]["pid"],
+        "front end": status["front_ends"][0]["pid"],
+        "controller": status["controller"]["pid"],
+        "spare controller": status["controller"]["spare"]["pid"],
+        "cache manager": status["cache_managers"][0]["pid"],
+        "spare worker": status["spares"][0]["pid"],
+    }
+    pss_mib = {process.pid: process.memory_full_info().pss / 2**20 for process in server.processes()}
+    figures["PSS of all processes, MiB"] = sum(pss_mib.values())
+    figures |= {f"PSS of the {name}, MiB": pss_mib[pid] for name, pid in pids.items()}
 
-def costs(paddock):
-    """Seconds to the first answer, one stream's tokens a second, and the MB of all processes."""
-    with Server(f"{paddock} serve {MODEL} {FLAGS}") as server:
-        server.complete(fresh_prompt(8), 1)
-        start_s = time.perf_counter() - server.started
-        time.sleep(SETTLE_S)
-        gaps = [gap for _ in range(2) for gap in server.complete(fresh_prompt(32), 128).gaps_s]
-        return start_s, 1 / statistics.mean(gaps), sum(each.memory_full_info().pss for each in server.processes()) / 1e6
-
-
-def recoveries(server):
-    """A stream's pause after a kill of the controller, and the time to a token after a kill of the only front end."""
-    wait_until(lambda: (server.status()["controller"]["spare"] or {}).get("state") == "ready")
-    stream, _, error = stream_through_a_kill(server, fresh_prompt(100), server.status()["controller"]["pid"], 24)
+    stream, _, error = stream_through_a_kill(server, fresh_prompt(100), pids["controller"], 200)
     if error:
         raise error
-    wait_until(lambda: (server.status()["controller"]["spare"] or {}).get("state") == "ready")
+    figures["a stream's pause after a kill of the controller, s"] = max(stream.gaps_s)
+
+    server.settle()
     front_end = server.front_end()
     os.kill(front_end.pid, signal.SIGKILL)
     killed = time.perf_counter()
     wait_until(lambda: not front_end.is_running())
     server.complete(fresh_prompt(8), 1)
-    return max(stream.gaps_s), time.perf_counter() - killed
+    return figures | {"from a kill of the only front end to a new request's token, s": time.perf_counter() - killed}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", metavar="COMMAND", help="the `paddock` of another version")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    print_machine()
-    with Paddock() as server:
-        times = zip(*(recoveries(server) for _ in range(arguments.rounds)), strict=True)
-    for name, each in zip(
-        ("pause after a kill of the controller", "first token after one of the front end"), times, strict=True
-    ):
-        print(f"{name}: {statistics.median(each):.2f} s (worst {max(each):.2f} s)", flush=True)
-    commands = list(filter(None, [PADDOCK, arguments.against]))
-    rounds = [[costs(command) for command in commands] for _ in range(arguments.rounds)]
-    for index, name in enumerate(("seconds to the first answer", "tokens a second", "MB")):
-        by_command = [[each[index] for each in results] for results in zip(*rounds, strict=True)]
-        figures = [f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in by_command]
-        print(f"{name}: {', against '.join(figures)}")
+    parser = make_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="each has a new cluster")
+    arguments, rounds = start(parser, flags=ECHO, rounds=1), []
+    for _ in range(arguments.rounds):
+        with serve(arguments) as server:
+            rounds.append(measure(server))
+    for name in rounds[0]:
+        print(f"{name}: {spread([figures[name] for figures in rounds], '.2f')}")
 
 
 if __name__ == "__main__":

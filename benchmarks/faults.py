@@ -20,7 +20,7 @@ def strike(server, longest_pause_s, *, spares=False, at_once=False):
     Unless `at_once`, four faults in five wait until the cluster has recovered from the last.
     """
     if not at_once and random.random() < 0.8:
-        wait_until(lambda: server.status()["state"] == "ready", 300)
+        wait_until(lambda: server.status()["state"] == "ready", 300, every_s=0.1)
     while True:
         time.sleep(random.uniform(0, longest_pause_s))
         kind, pid = random.choice(_victims(server.status(), spares))

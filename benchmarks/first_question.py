@@ -1,9 +1,9 @@
 """The time to the first token of a question about a new image: Paddock and transformers in turn, on the same cores.
 
 Both times run from the image's file to the token, and Paddock's includes HTTP. Each side first answers once untimed.
+Without an interpreter for transformers, it times Paddock alone.
 """
 
-import argparse
 import base64
 import io
 import json
@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from common import Paddock, print_machine
+from common import TINY_MODELS, make_parser, serve, spread, start
 from PIL import Image
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -51,20 +51,17 @@ def ask_transformers(process, file):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="the interpreter of an environment with torch, transformers and pillow")
-    parser.add_argument("--model", default=MODEL)
+    parser = make_parser(__doc__, MODEL)
+    parser.add_argument("python", nargs="?", help="of an environment with torch, transformers and pillow")
     parser.add_argument("--image", type=Path, default=IMAGE)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="to try transformers in")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--flags", default="", help="for `paddock serve`")
-    arguments = parser.parse_args()
-    print_machine()
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = start(parser, model=TINY_MODELS / "tiny-smolvlm", rounds=1)
     with ExitStack() as stack:
-        server = stack.enter_context(Paddock(arguments.flags, arguments.model))
+        server = stack.enter_context(serve(arguments, "--no-spares"))
         server.settle()
         sides = {"Paddock": partial(ask_paddock, server)}
-        for dtype in arguments.dtypes:
+        for dtype in arguments.dtypes if arguments.python else []:
             # Without -I, transformers would take kernels.py in this folder for a package of its own.
             command = [arguments.python, "-I", PEER, arguments.model, dtype]
             peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -75,9 +72,9 @@ def main():
                 seconds, prompt_tokens, token = ask(new_file(arguments.image, turn))
                 print(f"round {turn}  {name:24}{seconds:7.2f} s  {prompt_tokens} tokens, then {token}", flush=True)
                 times[name].append(seconds)
-    medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
-    for name, median in medians.items():
-        print(f"{name:24}{median:7.2f} s  {median / medians['Paddock']:.2f}x Paddock's time")
+    for name, (_, *seconds) in times.items():
+        ratio = statistics.median(seconds) / statistics.median(times["Paddock"][1:])
+        print(f"{name:24}{spread(seconds, '.2f', ' s')}: {ratio:.2f}x Paddock's time")
 
 
 if __name__ == "__main__":

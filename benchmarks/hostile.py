@@ -3,7 +3,6 @@
 It reports whether anything was killed, whether memory returned to its level, and what a stream beside them saw.
 """
 
-import argparse
 import http.client
 import json
 import os
@@ -20,10 +19,10 @@ from itertools import cycle
 from pathlib import Path
 
 import psutil
-from common import PADDOCK, TIMEOUT_S, Paddock, Server, print_machine, wait_until
+from common import PADDOCK, TIMEOUT_S, TINY_MODELS, Paddock, Server, make_parser, start, wait_until
 from hostile_requests import NO_ROOM, make_requests
 
-MODEL = Path(__file__).parents[1] / "tests/data/models/tiny-paddleocr_vl"
+MODEL = TINY_MODELS / "tiny-paddleocr_vl"  # Any other must take images too.
 MIB = 1 << 20
 LEVEL_SLACK_MIB = 64  # for modules that load with their first use, and pages that live objects pin
 SETTLE_S = 3  # The front end gives memory back a moment after it was freed.
@@ -102,10 +101,10 @@ def send(server, request):
                 time.sleep(request.leaves_after_s)
                 return None
             response = connection.getresponse()
-            start = response.read(MIB)
+            head = response.read(MIB)
             while response.read(MIB):
                 pass
-            return NO_ROOM if response.status == 400 and b"decoding it takes" in start else response.status
+            return NO_ROOM if response.status == 400 and b"decoding it takes" in head else response.status
     except (OSError, http.client.HTTPException) as error:
         return type(error).__name__
 
@@ -207,7 +206,7 @@ def run(server, group, arguments):
     server.settle()
     with server.request("/v1/models") as response:
         context = json.load(response)["data"][0]["max_model_len"]
-    requests = [each for each in make_requests(context) if arguments.only in each.name]
+    requests = make_requests(context, arguments.only)
     wanted, quiet_gap_s = watched_stream(server, arguments.tokens)
     processes, (own_before, all_before) = server.processes(), server.memory_mib()
 
@@ -238,16 +237,14 @@ def run(server, group, arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=300)
+    parser = make_parser(__doc__, MODEL)
+    parser.add_argument("--seconds", type=float, default=60, help="for which the clients send together")
     parser.add_argument("--limit-mib", type=int, default=1024)
     parser.add_argument("--clients", type=int, default=8, help="each sends one request after another")
     parser.add_argument("--tokens", type=int, default=1000, help="of each stream beside them")
     parser.add_argument("--only", default="", help="send only the requests with this in their name")
-    parser.add_argument("--model", default=MODEL, help="one that takes images")
-    parser.add_argument("--flags", default="", help="more for paddock serve")
-    arguments = parser.parse_args()
-    print_machine()
+    quick = {"seconds": 0.1, "clients": 1, "tokens": 20, "only": "text: 4 MiB of spaces"}
+    arguments = start(parser, model=MODEL, flags="--no-spares", **quick)
     with (
         memory_group(arguments.limit_mib * MIB) as group,
         LimitedPaddock(group, arguments.model, arguments.flags) as server,

@@ -110,5 +110,7 @@ def text_requests(context):
     ]
 
 
-def make_requests(context):
-    return image_requests() + text_requests(context)
+def make_requests(context, only):
+    """Those with `only` in their names. The images take seconds to make, so they are left out if none can match."""
+    images = [] if only.startswith(("text:", "reply:")) else image_requests()
+    return [each for each in images + text_requests(context) if only in each.name]

@@ -1,6 +1,5 @@
 """What a second question about an image costs, and the worker's peak memory when many images arrive together."""
 
-import argparse
 import asyncio
 import base64
 import io
@@ -8,14 +7,14 @@ import os
 import statistics
 from pathlib import Path
 
-from common import TIMEOUT_S, Paddock, print_machine
+from common import TIMEOUT_S, TINY_MODELS, make_parser, serve, spread, start
 from PIL import Image
 
 from launcher.cli.bench.stream import Stream
 from launcher.cli.endpoint import Endpoint
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-FEW, MANY = 4, 32
+FEW = 4
 
 
 def fresh_image(size):
@@ -41,9 +40,9 @@ async def second_question(server, size, rounds):
         firsts.append((await ask(server, image, "What does this page say?")).first_token_s)
         second = await ask(server, image, "Which colours does it have?")
         seconds.append(second.first_token_s)
-    first_s, second_s = statistics.median(firsts), statistics.median(seconds)
     print(
-        f"first token: {first_s:.2f} s, and {1000 * second_s:.0f} ms for a second question: {first_s / second_s:.0f}x "
+        f"first token: {spread(firsts, '.2f', ' s')}, and {spread([1000 * each for each in seconds], '.0f', ' ms')} "
+        f"for a second question: {statistics.median(firsts) / statistics.median(seconds):.0f}x "
         f"({second.cached_tokens} of {second.prompt_tokens} tokens cached)",
         flush=True,
     )
@@ -61,31 +60,30 @@ async def peak_memory(server, size, requests):
     return peak / 1024, sum(int(pool.partition("Rss:")[2].split()[0]) for pool in pools) / 1024
 
 
-def compare_peaks(model, size):
+def compare_peaks(arguments):
     peaks = []
-    for requests in (FEW, MANY):
-        with Paddock("--no-spares", model) as server:
-            peak, kv = asyncio.run(peak_memory(server, size, requests))
+    for requests in (FEW, arguments.many):
+        with serve(arguments, "--no-spares") as server:
+            peak, kv = asyncio.run(peak_memory(server, arguments.strip, requests))
         print(f"{requests} requests at once: the worker peaks at {peak:.0f} MiB, {kv:.0f} of them KV", flush=True)
         peaks.append((peak, peak - kv))
     whole, own = (many / few for few, many in zip(*peaks, strict=True))
-    print(f"{MANY} against {FEW}: {whole:.2f}x, and {own:.2f}x without the KV pool")
+    print(f"{arguments.many} against {FEW}: {whole:.2f}x, and {own:.2f}x without the KV pool")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
+    parser = make_parser(__doc__, MODEL)
     parser.add_argument("--only", choices=["question", "memory"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--page", type=int, nargs=2, default=[1024, 768], help="size of the image that is asked about")
     parser.add_argument("--strip", type=int, nargs=2, default=[640, 160], help="size of those that come together")
-    arguments = parser.parse_args()
-    print_machine()
+    parser.add_argument("--many", type=int, default=32, help=f"requests that come together, against {FEW}")
+    arguments = start(parser, model=TINY_MODELS / "tiny-smolvlm", rounds=1, many=6)
     if arguments.only != "memory":
-        with Paddock("--no-spares", arguments.model) as server:
+        with serve(arguments, "--no-spares") as server:
             asyncio.run(second_question(server, arguments.page, arguments.rounds))
     if arguments.only != "question":
-        compare_peaks(arguments.model, arguments.strip)
+        compare_peaks(arguments)
 
 
 if __name__ == "__main__":

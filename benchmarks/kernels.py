@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 from ceilings import BLOCK_SIZE, Model, Step, measure_ceilings, seconds
-from huggingface_hub import snapshot_download
+from common import MODEL, TOY, make_parser, model_folder, spread, start
 from numpy.typing import NDArray
 from shapes import SHAPES, write_random_model
 
@@ -54,9 +54,9 @@ class SharedWeights:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = make_parser(__doc__, model=None)
     models = f"a hub name, a folder, or one of {', '.join(SHAPES)}"
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=models)
+    parser.add_argument("name", nargs="?", default=MODEL, metavar="MODEL", help=models)
     parser.add_argument("--layers", type=int, default=4, help="of a model with random weights")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--quantization", choices=["wint8", "wint4"])
@@ -65,16 +65,14 @@ def main() -> None:
     parser.add_argument(
         "--busy", action="store_true", help="also give the share of each rate kept beside a busy process"
     )
-    args = parser.parse_args()
+    args = start(parser, name=TOY, layers=1, seconds=0, steps="context 100$|4 x 128")
 
-    if args.model in SHAPES:
+    if args.name in SHAPES:
         with tempfile.TemporaryDirectory() as folder:
-            write_random_model(Path(folder), args.model, args.layers)
+            write_random_model(Path(folder), args.name, args.layers)
             measure(Path(folder), args)
-    elif Path(args.model).is_dir():
-        measure(Path(args.model), args)
     else:
-        measure(Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"])), args)
+        measure(model_folder(args.name), args)
 
 
 def measure(folder: Path, args: argparse.Namespace) -> None:
@@ -88,23 +86,24 @@ def measure(folder: Path, args: argparse.Namespace) -> None:
     pool = np.frombuffer(mmap.mmap(-1, blocks * kv_shape.block_bytes(BLOCK_SIZE)), np.uint8)
     pool[:] = 0x3C  # a small, finite bfloat16
 
-    def start() -> PaddleRunner:
+    def load() -> PaddleRunner:
         runner = PaddleRunner(context)
         runner.attach(pool.reshape(kv_shape.pool_shape(blocks, BLOCK_SIZE)))
         runner.forward(STEPS[0].batch(spec.vocab_size))
         return runner
 
-    print(f"to the first token: {seconds(start):.2f} s from the checkpoint, {1e3 * seconds(start):.0f} ms on a restart")
-    runner = start()
+    print(f"to the first token: {seconds(load):.2f} s from the checkpoint, {1e3 * seconds(load):.0f} ms on a restart")
+    runner = load()
     ceilings = measure_ceilings(args.threads, model)
     print(f"{runner.description}, {args.threads} threads; ceilings: {ceilings}")
-    print(f"{'step':<32}{'ms':>9}{'tokens/s':>10}{'of ceiling':>12}" + f"{'kept':>8}" * args.busy)
+    print(f"{'step':<32}{'ms':>26}{'tokens/s':>10}{'of ceiling':>12}" + f"{'kept':>8}" * args.busy)
     for step, batch in zip(steps, batches, strict=True):
         forward = partial(runner.forward, batch)
         times = repeat(forward, args.seconds)
         median = statistics.median(times)
         share = step.least_seconds(model, ceilings) / median
-        line = f"{step.name:<32}{1e3 * median:>9.1f}{len(batch.tokens) / median:>10.0f}{share:>12.0%}"
+        milliseconds = spread([1e3 * each for each in times], ".1f")
+        line = f"{step.name:<32}{milliseconds:>26}{len(batch.tokens) / median:>10.0f}{share:>12.0%}"
         if args.busy:
             with busy_process():  # Means, since a median would hide the steps that wait out another's time slice.
                 line += f"{statistics.mean(times) / statistics.mean(repeat(forward, args.seconds)):>8.0%}"

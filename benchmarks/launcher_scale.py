@@ -4,7 +4,6 @@ A real first host serves real HTTP streams. Its other hosts, of 8 workers each, 
 over CURVE and speak the launchers', cache managers' and workers' protocol, but compute nothing.
 """
 
-import argparse
 import json
 import os
 import random
@@ -18,7 +17,7 @@ from collections import deque
 
 import psutil
 import zmq
-from common import MODEL, PADDOCK, Server, print_machine, wait_until
+from common import make_parser, serve, spread, start, wait_until
 
 from ipc.channel import frames, open_socket
 from ipc.codec import decode, encode
@@ -38,6 +37,7 @@ from launcher.settings.config import Config
 from launcher.settings.rules import resolve
 
 WORKERS_PER_HOST, SEQUENCES, BLOCK = 8, 32, 64
+CLOCK_TICK_S = 1 / os.sysconf("SC_CLK_TCK")  # the least CPU time that can be read
 SHAPE = KVShape(1, 1, 0, 1, 1, "stand-in")
 
 
@@ -144,26 +144,35 @@ def read_streams(selector, seconds):
 
 def totals(server):
     """Tokens, and the CPU seconds of the controller, the front end and the first launcher."""
-    with server.request("/v1/cluster") as response:
-        status = json.load(response)
+    status = server.status()
     processes = status["controller"], status["front_ends"][0], status["launcher"]
     return status["requests"]["generated_tokens"], *(sum(psutil.Process(p["pid"]).cpu_times()[:2]) for p in processes)
 
 
-def measure(workers, rate, files, content, seconds):
-    """The tokens in a chunk, and each process's tokens for a second of its CPU time, all its upkeep included."""
+def measure_round(server, selector, seconds):
+    """A process's rate is the tokens for each second of its CPU time, all its upkeep included."""
+    before, began = totals(server), time.monotonic()
+    chunks = read_streams(selector, seconds)
+    tokens, *cpu_s = (now - then for now, then in zip(totals(server), before, strict=True))
+    figures = {"tokens/s carried": tokens / (time.monotonic() - began), "tokens in 100 chunks": 100 * tokens / chunks}
+    for name, used_s in zip(("controller", "front end", "first launcher"), cpu_s, strict=True):
+        figures[f"{name}, tokens/s through a core"] = tokens / max(used_s, CLOCK_TICK_S)
+    return figures
+
+
+def measure(arguments, workers, files, content):
     hosts, token = workers // WORKERS_PER_HOST, secrets.token_hex(16)
     streams = min(workers * SEQUENCES, MAX_OPEN_JOBS)
     replicas = streams // SEQUENCES
     os.environ["PADDOCK_CLUSTER_TOKEN"] = token
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    stand_ins = StandIns(hosts, rate, port, stretch(token), files, content)
+    stand_ins = StandIns(hosts, arguments.rate, port, stretch(token), files, content)
     stand_ins.start()
-    command = f"{PADDOCK} serve {MODEL} --port {{port}} --served-model-name peer --device cpu --device-ids none"
-    command += f" --data-parallel-size {replicas} --tensor-parallel-size {workers // replicas} --api-server-count 1"
-    command += f" --listen 127.0.0.1:{port} --nnodes {hosts + 1} --drain-timeout 0 --host-timeout 60"
-    with Server(command) as server, selectors.DefaultSelector() as selector:
+    flags = "--device cpu --device-ids none"
+    flags += f" --data-parallel-size {replicas} --tensor-parallel-size {workers // replicas} --api-server-count 1"
+    flags += f" --listen 127.0.0.1:{port} --nnodes {hosts + 1} --drain-timeout 0 --host-timeout 60"
+    with serve(arguments, flags) as server, selectors.DefaultSelector() as selector:
         for i in range(streams):
             body = json.dumps({"prompt": [1000 + i] * 32, "max_tokens": 8000, "stream": True, "ignore_eos": True})
             client = socket.create_connection(("127.0.0.1", server.port))
@@ -172,36 +181,29 @@ def measure(workers, rate, files, content, seconds):
             selector.register(client, selectors.EVENT_READ)
         wait_until(lambda: sum(len(host.sequences[name]) for host, name in stand_ins.steps) == streams)
         stand_ins.stepping = True
-        read_streams(selector, 2)
-        before = totals(server)
-        chunks = read_streams(selector, seconds)
-        tokens, *cpu_s = (now - then for now, then in zip(totals(server), before, strict=True))
+        read_streams(selector, arguments.seconds / 2)
+        rounds = [measure_round(server, selector, arguments.seconds) for _ in range(arguments.rounds)]
         stand_ins.ended = True
         stand_ins.join()
         for key in list(selector.get_map().values()):
             key.fileobj.close()
-    return tokens / chunks, [tokens / each for each in cpu_s]
+    return rounds
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64, 512])
     parser.add_argument("--rate", type=int, default=8000, help="tokens a second that the stand-ins offer in all")
-    parser.add_argument("--seconds", type=float, default=8)
-    arguments = parser.parse_args()
-    print_machine()
+    parser.add_argument("--seconds", type=float, default=4, help="of each round")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = start(parser, workers=[8], rate=500, seconds=1, rounds=1)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    files = prepare_model(resolve(Config(model=MODEL, device="cpu")))
+    files = prepare_model(resolve(Config(model=str(arguments.model), device="cpu")))
     content = content_digest(files)
     for workers in arguments.workers:
-        per_chunk, (controller, front_end, launcher) = measure(
-            workers, arguments.rate, files, content, arguments.seconds
-        )
-        print(
-            f"{workers:4} workers, {per_chunk:.2f} tokens in a chunk. Tokens a second through a core: "
-            f"controller {controller:,.0f}, front end {front_end:,.0f}, first launcher {launcher:,.0f}",
-            flush=True,
-        )
+        rounds = measure(arguments, workers, files, content)
+        for name in rounds[0]:
+            print(f"{workers:4} workers, {name}: {spread([figures[name] for figures in rounds], ',.0f')}", flush=True)
 
 
 if __name__ == "__main__":

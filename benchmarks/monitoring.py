@@ -4,7 +4,6 @@ It needs `chromium` on the PATH. The browser runs on the cluster's own cores, an
 runs alone, the watchers are frozen with SIGSTOP.
 """
 
-import argparse
 import os
 import shlex
 import signal
@@ -19,7 +18,7 @@ from functools import partial
 from subprocess import DEVNULL
 
 import psutil
-from common import PADDOCK, Paddock, print_machine
+from common import ECHO, PADDOCK, make_parser, serve, spread, start, wait_until
 
 CHROMIUM = (
     "chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
@@ -34,8 +33,6 @@ while True:
     connection.close()
     time.sleep(1)
 """
-BROWSER_START_S = 45  # It is busy with its own start for this long.
-SETTLE_S = 4
 
 
 def family(process):
@@ -43,7 +40,12 @@ def family(process):
 
 
 def cpu_s(processes):
-    return sum(sum(process.cpu_times()[:4]) for process in processes)
+    """A child that has just ended is counted in its parent's time."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 @contextmanager
@@ -70,8 +72,14 @@ def open_terminal():
     return {"stdin": terminal, "stdout": terminal, "env": os.environ | {"TERM": "xterm-256color"}}
 
 
+def is_connected(browser, port):
+    with suppress(psutil.NoSuchProcess):  # Some of its processes are short-lived.
+        sockets = [each for process in family(browser) for each in process.net_connections()]
+        return any(each.raddr and each.raddr.port == port for each in sockets)
+
+
 @contextmanager
-def watching(server):
+def watching(server, browser_start_s):
     as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile,
@@ -79,13 +87,12 @@ def watching(server):
         running([*CHROMIUM.split(), *as_root, f"--user-data-dir={profile}", server.url], stderr=DEVNULL) as browser,
         running([sys.executable, "-c", SCRAPER, str(server.port)]) as scraper,
     ):
-        time.sleep(BROWSER_START_S)
-        sockets = [each for process in family(browser) for each in process.net_connections()]
-        assert any(each.raddr and each.raddr.port == server.port for each in sockets), "the dashboard is not polling"
+        time.sleep(browser_start_s)
+        wait_until(lambda: is_connected(browser, server.port), 120)
         yield {"top": top, "browser": browser, "scraper": scraper}
 
 
-def measure(server, watchers, work):
+def measure(server, watchers, work, settle_s):
     """What `work` gives, and the share of one core that each party used meanwhile."""
 
     def clocks():
@@ -93,9 +100,9 @@ def measure(server, watchers, work):
         used = {"launcher": cpu_s(cluster[:1]), "cluster": cpu_s(cluster)}
         return used | {name: cpu_s(family(watcher)) for name, watcher in watchers.items()}
 
-    time.sleep(SETTLE_S)
-    start, before, result = time.perf_counter(), clocks(), work()
-    return result, {name: (now - before[name]) / (time.perf_counter() - start) for name, now in clocks().items()}
+    time.sleep(settle_s)
+    began, before, result = time.perf_counter(), clocks(), work()
+    return result, {name: (now - before[name]) / (time.perf_counter() - began) for name, now in clocks().items()}
 
 
 def report(alone, watched, names):
@@ -103,7 +110,7 @@ def report(alone, watched, names):
         return statistics.median(shares[name] for _, shares in runs)
 
     losses = [1 - slower / faster for (faster, _), (slower, _) in zip(alone, watched, strict=True)]
-    print(f"watching costs batch {statistics.median(losses):.1%} (pairs from {min(losses):.1%} to {max(losses):.1%})")
+    print(f"watching costs batch {spread(losses, '.1%')}")
     extra, cores = {name: share(watched, name) for name in names}, len(os.sched_getaffinity(0))
     extra["the launcher's extra"] = share(watched, "launcher") - share(alone, "launcher")
     parts = ", ".join(f"{name} {each / cores:.2%}" for name, each in extra.items())
@@ -111,25 +118,26 @@ def report(alone, watched, names):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=4, help="pairs of runs, with and without the watchers")
-    parser.add_argument("--requests", type=int, default=64, help="in each run")
-    parser.add_argument("--idle-seconds", type=float, default=30)
-    arguments = parser.parse_args()
-    print_machine()
+    parser = make_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="pairs of runs, with and without the watchers")
+    parser.add_argument("--requests", type=int, default=32, help="in each run")
+    parser.add_argument("--idle-seconds", type=float, default=15)
+    parser.add_argument("--browser-seconds", type=float, default=45, help="in which it is busy with its own start")
+    parser.add_argument("--settle-seconds", type=float, default=2, help="before each run")
+    arguments = start(parser, flags=ECHO, rounds=1, requests=2, idle_seconds=1, browser_seconds=0, settle_seconds=0)
     runs, turns = {"alone": [], "watched": []}, [("alone", signal.SIGSTOP), ("watched", signal.SIGCONT)]
-    with Paddock() as server:
+    with serve(arguments) as server:
         batch = partial(server.run_workload, "batch", requests=arguments.requests)
         batch(output_tokens=8)
         server.settle()
-        _, idle = measure(server, {}, partial(time.sleep, arguments.idle_seconds))
+        _, idle = measure(server, {}, partial(time.sleep, arguments.idle_seconds), arguments.settle_seconds)
         print(f"idle: the whole cluster uses {idle['cluster']:.2%} of a core", flush=True)
-        with watching(server) as watchers:
+        with watching(server, arguments.browser_seconds) as watchers:
             for _ in range(arguments.rounds):
                 for name, number in turns:
                     for watcher in watchers.values():
                         os.killpg(watcher.pid, number)
-                    runs[name].append(measure(server, watchers, batch))
+                    runs[name].append(measure(server, watchers, batch, arguments.settle_seconds))
                     print(f"batch, {name:7}: {runs[name][-1][0]:.1f} tokens/s", flush=True)
                 turns.reverse()  # Each goes first in turn, so that a steady drift cancels.
     report(runs["alone"], runs["watched"], watchers)

@@ -3,7 +3,6 @@
 As llama-perplexity does, this cuts the text into chunks of 512 tokens and scores the second half of each.
 """
 
-import argparse
 import json
 import math
 import re
@@ -14,11 +13,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from ceilings import Model
-from common import Paddock, model_folder, print_machine
+from common import TINY_MODELS, make_parser, serve, start
 
 from worker.models.tokenizer import load_tokenizer
 
 CHUNK = 512
+WEIGHTS = {"16": None, "wint8": "wint8", "wint4": "wint4"}  # each with its --quantization
 TOPICS = ["objects", "execmodel", "naming", "import", "calls", "comparisons", "assignment"]
 
 
@@ -54,27 +54,26 @@ def print_rows(rows):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="hub name or folder")
+    parser = make_parser(__doc__, "HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS), help="the baseline first")
     parser.add_argument("--text", type=Path, help="a file; by default, parts of Python's language reference")
     parser.add_argument("--chunks", type=int, default=12)
     parser.add_argument("--llama", metavar="PROGRAM", help="llama-perplexity")
     parser.add_argument("--gguf", nargs="*", default=[], help="the same model for it, the 16-bit file first")
-    args = parser.parse_args()
-    folder, text = model_folder(args.model), args.text.read_text() if args.text else language_reference()
+    args = start(parser, model=TINY_MODELS / "tiny-llama", chunks=1, weights=["wint4"])
+    folder, text = args.model, args.text.read_text() if args.text else language_reference()
     tokens = load_tokenizer((folder / "tokenizer.json").read_text()).encode(text).ids
     chunks = [tokens[first : first + CHUNK] for first in range(0, len(tokens) - CHUNK + 1, CHUNK)][: args.chunks]
 
     def ours(quantization):
-        with Paddock(f"--no-spares --quantization {quantization}" if quantization else "--no-spares", folder) as server:
+        with serve(args, f"--no-spares --quantization {quantization}" if quantization else "--no-spares") as server:
             size = sum(Model(folder, quantization).sizes.values())
             return f"Paddock, {quantization or '16 bits'}", our_perplexity(server, chunks), size
 
     def theirs(gguf):
         return Path(gguf).name, llama_perplexity(args.llama, gguf, text, len(chunks)), Path(gguf).stat().st_size
 
-    print_machine()
-    print_rows(map(ours, [None, "wint8", "wint4"]))
+    print_rows(ours(WEIGHTS[name]) for name in args.weights)
     print_rows(map(theirs, args.gguf))
 
 

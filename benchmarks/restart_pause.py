@@ -1,17 +1,14 @@
 """The longest pause that a stream sees when the only worker is killed, against a cold start."""
 
-import argparse
 import os
 import signal
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from common import Paddock, Server, fresh_prompt, print_machine, wait_until
+from common import ECHO, Server, fresh_prompt, make_parser, serve, spread, start, wait_until
 
 from launcher.cli.bench.stream import Stream
-
-KILLS = 9
 
 
 def stream_through_a_kill(server, prompt, pid, max_tokens):
@@ -23,13 +20,14 @@ def stream_through_a_kill(server, prompt, pid, max_tokens):
         return stream, time.perf_counter(), future.exception()
 
 
-def measure_paddock(prompt):
+def measure_paddock(arguments, context):
     """Each kill is the first of its cluster, so that none is backed off."""
-    with Paddock() as server:
+    with serve(arguments) as server:
         server.complete(fresh_prompt(8), 1)
         cold_start = time.perf_counter() - server.started
         server.settle()
-        stream, _, error = stream_through_a_kill(server, prompt, server.status()["workers"][0]["pid"], 24)
+        pid = server.status()["workers"][0]["pid"]
+        stream, _, error = stream_through_a_kill(server, fresh_prompt(context), pid, 64)
         if error:
             raise error
         return cold_start, max(stream.gaps_s), statistics.median(stream.gaps_s)
@@ -48,24 +46,20 @@ def measure_peer(command):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
+    parser.add_argument("--kills", type=int, default=7, help="at each context")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[100, 4000], metavar="TOKENS")
     parser.add_argument("--peer", metavar="COMMAND", help="serves the model as `peer` on {port}")
-    arguments = parser.parse_args()
-    print_machine()
-    runs = {100: [], 4000: []}
-    for _ in range(KILLS):
+    arguments = start(parser, flags=ECHO, kills=1, contexts=[100])
+    runs = {context: [] for context in arguments.contexts}
+    for _ in range(arguments.kills):
         for context, results in runs.items():
-            results.append(measure_paddock(fresh_prompt(context)))
-    cold_start = statistics.median(result[0] for results in runs.values() for result in results)
-    print(f"cold start, to the first answer: {cold_start:.2f} s")
-    pauses = {}
+            results.append(measure_paddock(arguments, context))
+    cold_starts = [cold_start for results in runs.values() for cold_start, _, _ in results]
+    print(f"cold start, to the first answer: {spread(cold_starts, '.2f', ' s')}")
     for context, results in runs.items():
-        _, pauses[context], step = map(statistics.median, zip(*results, strict=True))
-        print(
-            f"{context} tokens: pause {1000 * pauses[context]:.0f} ms, {pauses[context] / cold_start:.3f} of that"
-            f" (worst {1000 * max(result[1] for result in results):.0f} ms; a usual gap is {1000 * step:.0f} ms)"
-        )
-    print(f"4000 against 100 tokens: {pauses[4000] / pauses[100]:.2f}x", flush=True)
+        pauses, gaps = [1000 * pause for _, pause, _ in results], [1000 * gap for _, _, gap in results]
+        print(f"{context} tokens: pause {spread(pauses, '.0f', ' ms')}; a usual gap {spread(gaps, '.1f', ' ms')}")
     if arguments.peer:
         measure_peer(arguments.peer)
 

@@ -1,6 +1,7 @@
 """Checkpoints of random weights in other models' dimensions. Only the routing of experts depends on the values."""
 
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
+from launcher.cli.bench.workloads import WORKLOADS
 from worker.models.checkpoint import INDEX
 from worker.models.decoder_plan import decoder_plan
 from worker.models.spec import describe
@@ -49,7 +51,10 @@ def write_random_model(folder: Path, shape: str, layers: int) -> dict:
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
-    """Any word of a prompt is one token."""
-    model = {"type": "WordLevel", "vocab": {f"w{index}": index for index in range(size)}, "unk_token": "w0"}
+    """Any word is one token. The workloads' words each have their own, or all their prompts would be the same."""
+    sample = next(WORKLOADS["prefill"].bodies(random.Random(0), chat=False))["prompt"]
+    known = sorted(set(sample.split()))
+    words = [f"w{index}" for index in range(size - len(known))] + known
+    model = {"type": "WordLevel", "vocab": {word: index for index, word in enumerate(words)}, "unk_token": "w0"}
     (folder / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}))
     (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }} {% endfor %}")

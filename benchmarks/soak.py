@@ -1,11 +1,9 @@
 """Steady mixed load on one cluster, with no restart to hide a leak. Prints each process's memory as it goes."""
 
-import argparse
-import itertools
 import time
 
 import psutil
-from common import MODEL, Paddock, print_machine
+from common import ECHO, TINY_MODELS, make_parser, serve, start
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 20}}, "required": ["a"]}
 KINDS = [
@@ -19,18 +17,18 @@ KINDS = [
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser = make_parser(__doc__, TINY_MODELS / "tiny-llama")
+    parser.add_argument("--minutes", type=float, default=2)
+    parser.add_argument("--requests", type=int, default=24, help="of one kind, before the next kind")
     parser.add_argument("--rate", type=float, help="requests a second. Default: as many as it serves")
-    arguments = parser.parse_args()
-    print_machine()
+    arguments = start(parser, model=TINY_MODELS / "tiny-llama", flags=ECHO, minutes=0, requests=2)
     flags = "--prefill 1 --decode 1 --num-gpu-blocks-override 64 --num-cpu-blocks 32 --max-model-len 1024"
-    with Paddock(flags, arguments.model) as server:
+    with serve(arguments, flags) as server:
         began, requests, reports = time.monotonic(), 0, 0
-        for kind in itertools.cycle(KINDS):
-            load = {"concurrency": 8, "requests": 24, "prompt_tokens": 64, "output_tokens": 32, "rate": arguments.rate}
-            requests += server.bench("batch", **kind, **load)["completed"]
+        load = {"concurrency": 8, "prompt_tokens": 64, "output_tokens": 32, "rate": arguments.rate}
+        while True:
+            for kind in KINDS:
+                requests += server.bench("batch", requests=arguments.requests, **kind, **load)["completed"]
             minutes = (time.monotonic() - began) / 60
             if minutes >= (reports + 1) * arguments.minutes / 10:
                 reports, status = reports + 1, server.status()

@@ -1,6 +1,5 @@
 """What drafts gain on real text. One cluster for each method stays up, and they take turns."""
 
-import argparse
 import inspect
 import json
 import shlex
@@ -10,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from common import Paddock, model_folder, print_machine
+from common import TOY, make_parser, model_folder, serve, spread, start
 from perplexity import language_reference
 
 CODE = "Rename the variable `text` to `body` in this code. Give the whole code, and nothing else.\n\n```python\n{}```"
@@ -52,19 +51,19 @@ def drafts(server):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser = make_parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--tokens", type=int, default=128, help="in an answer; with 32 streams, an eighth of it")
+    parser.add_argument("--tokens", type=int, default=96, help="in an answer; with 32 streams, an eighth of it")
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    print_machine()
+    args = start(parser, draft_model=TOY, tokens=32, rounds=1)
 
     def cluster(method):
-        config = {"method": method} | ({"model": args.draft_model} if method == "draft_model" else {})
+        config = {"method": method} | (
+            {"model": str(model_folder(args.draft_model))} if method == "draft_model" else {}
+        )
         flags = "--no-spares --max-model-len 2048 --num-gpu-blocks-override 128 --speculative-config"
-        return Paddock(f"{flags} {shlex.quote(json.dumps(config))}", model_folder(args.model))
+        return serve(args, f"{flags} {shlex.quote(json.dumps(config))}")
 
     with ExitStack() as stack:
         methods = dict.fromkeys(["none", *(method for task in args.tasks for method in TASKS[task][1])])
@@ -79,10 +78,10 @@ def main():
                     raise RuntimeError(f"the answers differ: {runs}")
                 rates.append({method: rate for method, (_, rate) in runs.items()})
             for method in compared:
-                ratios = sorted(each[method] / each["none"] for each in rates)
+                ratios = [each[method] / each["none"] for each in rates]
                 drafted, kept = (now - then for now, then in zip(drafts(servers[method]), before[method], strict=True))
                 print(
-                    f"{task:<12}{method:<13}{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}) of "
+                    f"{task:<12}{method:<13}{spread(ratios, '.2f', 'x')} of "
                     f"{statistics.median(each['none'] for each in rates):.1f} tokens/s; kept {kept} of {drafted}",
                     flush=True,
                 )

@@ -1,9 +1,8 @@
 """What a schema on every request costs the `batch` workload, and whether requests without one pay for the feature."""
 
-import argparse
 import statistics
 
-from common import Paddock, print_machine
+from common import ECHO, TINY_MODELS, make_parser, serve, spread, start
 
 PERSON = {
     "type": "object",
@@ -22,12 +21,11 @@ CONSTRAINED = {"response_format": {"type": "json_schema", "json_schema": {"name"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--requests", type=int, default=64)
-    options = parser.parse_args()
-    print_machine()
-    with Paddock("--no-spares") as server:
+    parser.add_argument("--requests", type=int, default=32)
+    options = start(parser, model=TINY_MODELS / "tiny-llama", flags=ECHO, rounds=1, requests=1)
+    with serve(options, "--no-spares") as server:
 
         def batch(fields=None):
             return server.run_workload("batch", fields, requests=options.requests)
@@ -36,8 +34,8 @@ def main():
         before = [batch() for _ in range(options.rounds)]  # No process has loaded llguidance yet.
         constrained, after = zip(*[(batch(CONSTRAINED), batch()) for _ in range(options.rounds)], strict=True)
     for name, rates in [("no schema yet", before), ("a schema on each", constrained), ("no schema, after", after)]:
-        median, spread = statistics.median(rates), f"{min(rates):.0f} to {max(rates):.0f}"
-        print(f"{name:17} {median:6.0f} tokens/s ({spread}): {median / statistics.median(before):.2f}x")
+        ratio = statistics.median(rates) / statistics.median(before)
+        print(f"{name:17} {spread(rates, '.0f', ' tokens/s')}: {ratio:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The hand-off between hosts, over loopback: against a plain ZMQ CURVE stream, and as a share of a prompt's prefill."""
 
-import argparse
 import multiprocessing
 import os
 import secrets
@@ -12,7 +11,7 @@ import subprocess
 import time
 
 import zmq
-from common import MODEL, PADDOCK, Paddock, fresh_prompt, print_machine
+from common import ECHO, PADDOCK, ROOT, fresh_prompt, make_parser, serve, spread, start
 
 from cache_manager.copier import Copier
 from cache_manager.peers.frames import PIECE_BYTES
@@ -67,7 +66,7 @@ def throughput(protocol, rounds):
     plain.connect(plain_address)
     hand_offs, streams = [], []
     for _ in range(rounds):
-        start = time.perf_counter()
+        began = time.perf_counter()
         copier.start(Transfer([(Location("there", 1 + i), Location("here", BLOCKS - i)) for i in range(BLOCKS)]))
         select.select([copier.wakeup_fd], [], [], 60)
         middle = time.perf_counter()
@@ -75,33 +74,34 @@ def throughput(protocol, rounds):
         plain.send(b"go")
         for _ in range(FRAMES):
             plain.recv(copy=False)
-        hand_offs.append(SIZE / (middle - start))
+        hand_offs.append(SIZE / (middle - began))
         streams.append(FRAMES * PIECE_BYTES / (time.perf_counter() - middle))
     sender.kill()
     if not all(copied for _, copied, _ in copier.finished()) or not pool.array[:, :, 1:].all():
         raise RuntimeError("the blocks did not arrive")
-    hand_off, stream = statistics.median(hand_offs), statistics.median(streams)
-    print(
-        f"{SIZE >> 20} MiB by {protocol}: {hand_off / 1e6:.0f} MB/s, {hand_off / stream:.0%} of a plain CURVE stream's "
-        f"{stream / 1e6:.0f} MB/s (goal: 70%)",
-        flush=True,
-    )
+    hand_off = statistics.median(hand_offs)
+    ours, plain_rate = (spread([rate / 1e6 for rate in rates], ".0f", " MB/s") for rates in (hand_offs, streams))
+    share = hand_off / statistics.median(streams)
+    print(f"{SIZE >> 20} MiB by {protocol}: {ours}, {share:.0%} of a plain CURVE stream's {plain_rate}", flush=True)
     return SIZE / hand_off
 
 
-def share_of_prefill(protocol, prompts, whole_s):
+def share_of_prefill(options, whole_s):
     """The gap before the second token holds what is left of the hand-off: most of it overlaps the prefill."""
+    protocol, prompts = options.protocol, options.prompts
     os.environ["PADDOCK_CLUSTER_TOKEN"] = secrets.token_hex(16)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cores = sorted(os.sched_getaffinity(0))
-    join = f"{PADDOCK} join {address} --splitwise-role decode --name second --device-ids 0 --model {MODEL}"
+    join = f"{PADDOCK} join {address} --splitwise-role decode --name second --device-ids 0"
     flags = f"--no-spares --prefill 1 --decode 1 --listen {address} --nnodes 2 --cache-transfer-protocol {protocol}"
     os.sched_setaffinity(0, cores[len(cores) // 2 :])
-    agent = subprocess.Popen(shlex.split(join), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    agent = subprocess.Popen(
+        [*shlex.split(join), "--model", options.model], cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     os.sched_setaffinity(0, cores[: max(len(cores) // 2, 1)])
     try:
-        with Paddock(f"{flags} --device-ids 0") as server:
+        with serve(options, f"{flags} --device-ids 0") as server:
             streams = [server.complete(fresh_prompt(PROMPT), 8) for _ in range(prompts)]
             workers = {worker["role"]: worker for worker in server.status()["workers"]}
     finally:
@@ -109,24 +109,25 @@ def share_of_prefill(protocol, prompts, whole_s):
         agent.wait()
     if workers["decode"]["node"] == workers["prefill"]["node"] or workers["decode"]["computed_prompt_tokens"] > prompts:
         raise RuntimeError("the prompts were not handed to the other host")
-    prefill_s = statistics.median(stream.first_token_s for stream in streams)
-    added_s = statistics.median(stream.gaps_s[0] - statistics.median(stream.gaps_s[1:]) for stream in streams)
+    prefills_s = [stream.first_token_s for stream in streams]
+    added_ms = [1000 * (stream.gaps_s[0] - statistics.median(stream.gaps_s[1:])) for stream in streams]
+    prefill_s = statistics.median(prefills_s)
     print(
-        f"{PROMPT} tokens, prefilled in {prefill_s:.2f} s: the hand-off adds {1000 * added_s:.0f} ms, or "
-        f"{added_s / prefill_s:.1%}; in one piece it would take {whole_s / prefill_s:.1%} (goal: 10%)"
+        f"{PROMPT} tokens, prefilled in {spread(prefills_s, '.2f', ' s')}: the hand-off adds "
+        f"{spread(added_ms, '.0f', ' ms')}, or {statistics.median(added_ms) / 1000 / prefill_s:.1%}; "
+        f"in one piece it would take {whole_s / prefill_s:.1%}"
     )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--protocol", choices=["zmq", "mooncake"], default="zmq", help="Mooncake listens everywhere.")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--prompts", type=int, default=3, help="0 leaves out the cluster.")
-    options = parser.parse_args()
-    print_machine()
+    options = start(parser, flags=ECHO, rounds=1, prompts=1)
     whole_s = throughput(options.protocol, options.rounds)
     if options.prompts:
-        share_of_prefill(options.protocol, options.prompts, whole_s)
+        share_of_prefill(options, whole_s)
 
 
 if __name__ == "__main__":
