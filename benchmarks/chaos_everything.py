@@ -23,7 +23,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import ECHO, PADDOCK, TIMEOUT_S, TINY_MODELS, make_parser, serve, start, wait_until
+from common import PADDOCK, TIMEOUT_S, TINY_MODELS, make_parser, serve, start, wait_until
 from dialects import DIALECTS, ask
 from faults import FAULT_FLAGS, footprint, recover, strike
 
@@ -196,7 +196,7 @@ def main():
     parser.add_argument("--log-dir", type=Path, help="a folder in which to keep the cluster's log")
     parser.add_argument("--seed", type=int, default=0)
     quick = {"minutes": 0, "rounds": 1, "requests": 6, "client_pause": 1, "fault_pause": 0.1, "update_faults": 1}
-    arguments = start(parser, model=TINY_MODELS / "tiny-granitemoe", flags=ECHO, **quick)
+    arguments = start(parser, model=TINY_MODELS / "tiny-granitemoe", **quick)
     random.seed(arguments.seed)
     with tempfile.TemporaryDirectory() as folder:
         tenants = {name: settings | {"keys": [key_of(name)]} for name, settings in TENANTS.items()}

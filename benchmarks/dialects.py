@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
+_INSTRUCTIONS = "Do as you are asked."  # Without any, some templates add their own, which hold the day's date.
+
 
 @dataclass
 class Answer:
@@ -59,7 +61,8 @@ DIALECTS = {
 def ask(server, dialect, question, tokens, fields, key):
     """Raises unless all of the `tokens` come."""
     (path, read), answer = DIALECTS[dialect], Answer()
-    body, messages = {"model": "peer", "ignore_eos": True} | fields, [{"role": "user", "content": question}]
+    body = {"model": "peer", "ignore_eos": True} | fields
+    messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": question}]
     if dialect == "responses":
         body |= {"input": messages, "max_output_tokens": tokens}
     else:

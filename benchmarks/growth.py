@@ -48,7 +48,7 @@ def open_streams(arguments, size):
 
 
 def prompt_tokens(arguments, size):
-    load = {"concurrency": 4, "requests": 800_000 * arguments.scale / size, "prompt_tokens": size, "output_tokens": 1}
+    load = {"concurrency": 4, "requests": 800_000 // size, "prompt_tokens": size, "output_tokens": 1}
     return cost(arguments, "", per="prompt_tokens", **load)
 
 
