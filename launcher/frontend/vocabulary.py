@@ -1,7 +1,8 @@
 """Text to token ids, and each token id to the bytes that it stands for."""
 
 import re
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import tokenizers
 
@@ -26,10 +27,11 @@ class Vocabulary:
         self._tokenizer = load_tokenizer(tokenizer_json)
         self.special_ids = special_ids(self._tokenizer)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        self._lead_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
-        self._lead_length = len(self._tokenizer.decode(self._lead_ids, skip_special_tokens=False))
-        self.bytes_of = cache(self._bytes_of)
-        self.label_of = cache(self._label_of)
+        lead_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
+        lead_length = len(self._tokenizer.decode(lead_ids, skip_special_tokens=False))
+        # Cached methods would form a cycle with `self`, and keep a replaced model's tokenizer in memory.
+        self.bytes_of = cache(partial(_bytes_of, self._tokenizer, lead_ids, lead_length))
+        self.label_of = cache(partial(_label_of, self.bytes_of))
         spaced = self._tokenizer.encode(" a", add_special_tokens=False).ids
         # As Llama 2's tokenizer does, which writes a space before each text.
         self.drops_first_space = self._tokenizer.decode(spaced).count(" ") < b"".join(map(self.bytes_of, spaced)).count(
@@ -55,23 +57,25 @@ class Vocabulary:
         token_id: int | None = self._tokenizer.token_to_id(token)
         return token_id
 
-    def _bytes_of(self, token_id: int) -> bytes:
-        spelling = self._tokenizer.id_to_token(token_id)
-        if spelling is None:  # a model's vocabulary may be padded past its tokenizer's
-            return b""
-        # SentencePiece decoders drop the space that starts a text, so the token is decoded behind another.
-        text: str = self._tokenizer.decode([*self._lead_ids, token_id], skip_special_tokens=False)[self._lead_length :]
-        if "\ufffd" in text:  # part of a character, whose bytes only the spelling tells
-            if byte := _BYTE_TOKEN.fullmatch(spelling):
-                return bytes.fromhex(byte[1])
-            if all(letter in _BYTE_OF_LETTER for letter in spelling):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
-        return text.encode()
 
-    def _label_of(self, token_id: int) -> str:
-        """A token's name among log-probabilities. Tokens that are not text by themselves still get distinct ones."""
-        data = self.bytes_of(token_id)
-        try:
-            return data.decode() or f"token_id:{token_id}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+def _bytes_of(tokenizer: tokenizers.Tokenizer, lead_ids: list[int], lead_length: int, token_id: int) -> bytes:
+    spelling = tokenizer.id_to_token(token_id)
+    if spelling is None:  # a model's vocabulary may be padded past its tokenizer's
+        return b""
+    # SentencePiece decoders drop the space that starts a text, so the token is decoded behind another.
+    text: str = tokenizer.decode([*lead_ids, token_id], skip_special_tokens=False)[lead_length:]
+    if "\ufffd" in text:  # part of a character, whose bytes only the spelling tells
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        if all(letter in _BYTE_OF_LETTER for letter in spelling):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+    return text.encode()
+
+
+def _label_of(bytes_of: Callable[[int], bytes], token_id: int) -> str:
+    """A token's name among log-probabilities. Tokens that are not text by themselves still get distinct ones."""
+    data = bytes_of(token_id)
+    try:
+        return data.decode() or f"token_id:{token_id}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from datetime import date
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from ipc.errors import Refused
 from launcher.frontend.errors import ApiError
 from launcher.frontend.prompt.template import ChatTemplate
+from launcher.frontend.reply.text import stops_of
 from tests.chats import TOOLS, chat_spec, completion_spec, prompt_of
 from tests.served import served_model
 
@@ -223,3 +225,13 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_a_400(source, words):
     with pytest.raises(ApiError, match=words) as refusal:
         ChatTemplate(source, {}).render(HELLO, {})
     assert (refusal.value.status, refusal.value.param) == (400, "messages")
+
+
+def test_a_model_that_is_dropped_frees_its_tokenizer_at_once(folder):
+    """A front end's full collections are so rare that each update would otherwise leave a tokenizer behind."""
+    model = load(folder)
+    model.vocabulary.label_of(50)
+    stops_of(model.vocabulary, ("stop",), frozenset())
+    vocabulary = weakref.ref(model.vocabulary)
+    del model
+    assert vocabulary() is None

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import weakref
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -66,8 +67,15 @@ class Stops:
         return text.encode(errors="ignore").decode() if self.stand_ins else text
 
 
-@lru_cache(64)  # Each choice of a request asks for the same.
 def stops_of(vocabulary: Vocabulary, strings: tuple[str, ...], shown: frozenset[int]) -> Stops:
+    """The cache holds the vocabulary weakly, or it would keep the tokenizer of each model that an update replaced."""
+    return _cached_stops(weakref.ref(vocabulary), strings, shown)
+
+
+@lru_cache(64)  # Each choice of a request asks for the same.
+def _cached_stops(reference: weakref.ref[Vocabulary], strings: tuple[str, ...], shown: frozenset[int]) -> Stops:
+    vocabulary = reference()
+    assert vocabulary is not None  # The caller holds it.
     hidden = {vocabulary.bytes_of(each).decode(errors="replace"): each for each in vocabulary.special_ids - shown}
     named = [text for text in hidden if text and any(text in string for string in strings)][:_SURROGATES]
     if not named:
