@@ -50,19 +50,21 @@ def recover(server):
 
 
 def footprint(server):
-    """Memory is PSS in MiB. The pools and the weights have fixed sizes, but count only as far as they were touched."""
+    """Memory is in MiB. PSS counts pools and weights as far as they were touched, and a share of each library.
+
+    Anonymous memory is the processes' own, so a leak shows best there.
+    """
     processes, front_end = server.processes(), server.front_end()
     maps = {process: process.memory_maps() for process in processes}
 
-    def mib(some, *, with_shared=False):
-        regions = [region for process in some for region in maps[process]]
-        return round(sum(each.pss for each in regions if with_shared or "memfd:" not in each.path) / 2**20)
+    def mib(kind, some):
+        return round(sum(getattr(region, kind) for process in some for region in maps[process]) / 2**20)
 
     return {
         "processes": len(processes),
         "descriptors": sum(process.num_fds() for process in processes),
-        "all MiB": mib(processes, with_shared=True),
-        "less pools and weights": mib(processes),
-        "launcher": mib(processes[:1]),
-        "front end": mib([front_end]),
+        "PSS MiB": mib("pss", processes),
+        "anonymous MiB": mib("anonymous", processes),
+        "the launcher's": mib("anonymous", processes[:1]),
+        "the front end's": mib("anonymous", [front_end]),
     }
