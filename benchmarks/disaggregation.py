@@ -20,7 +20,7 @@ def interference(server):
     with ThreadPoolExecutor(STREAMS) as pool:
         futures = [pool.submit(server.complete, fresh_prompt(16), STREAM_TOKENS, stream) for stream in streams]
         wait_until(lambda: all(stream.arrivals for stream in streams))
-        began = time.perf_counter()
+        began = max(stream.arrivals[0] for stream in streams)
         while not prompts or (len(prompts) < 4 and not all(future.done() for future in futures)):
             prompts.append(server.complete(fresh_prompt(LONG_PROMPT), 1))
         end = min(time.perf_counter(), max(stream.arrivals[-1] for stream in streams))

@@ -154,7 +154,10 @@ def measure_round(server, selector, seconds):
     before, began = totals(server), time.monotonic()
     chunks = read_streams(selector, seconds)
     tokens, *cpu_s = (now - then for now, then in zip(totals(server), before, strict=True))
-    figures = {"tokens/s carried": tokens / (time.monotonic() - began), "tokens in 100 chunks": 100 * tokens / chunks}
+    figures = {
+        "tokens/s carried": tokens / (time.monotonic() - began),
+        "tokens in 100 chunks": 100 * tokens / max(chunks, 1),
+    }
     for name, used_s in zip(("controller", "front end", "first launcher"), cpu_s, strict=True):
         figures[f"{name}, tokens/s through a core"] = tokens / max(used_s, CLOCK_TICK_S)
     return figures
