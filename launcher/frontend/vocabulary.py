@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import tokenizers
 
@@ -58,7 +59,7 @@ class Vocabulary:
         return token_id
 
 
-def _bytes_of(tokenizer: tokenizers.Tokenizer, lead_ids: list[int], lead_length: int, token_id: int) -> bytes:
+def _bytes_of(tokenizer: Any, lead_ids: list[int], lead_length: int, token_id: int) -> bytes:
     spelling = tokenizer.id_to_token(token_id)
     if spelling is None:  # a model's vocabulary may be padded past its tokenizer's
         return b""
