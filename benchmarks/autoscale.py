@@ -1,10 +1,14 @@
-"""--autoscale against the best fixed split of 16 simulated devices. The time is virtual, and the controller is real."""
+"""--autoscale against the best fixed split of 16 simulated devices. The time is virtual, and the controller is real.
 
+It imports the tests' simulation, so run it as `python -m benchmarks.autoscale`.
+"""
+
+import argparse
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.simulation.loads import BETWEEN_TOKENS_S, FIRST_TOKEN_S, LONG_ANSWERS, LONG_PROMPTS, STEADY, phase, serve
 
-DEVICES, SEEDS = 16, (11, 12, 13)
+DEVICES, SEEDS = 16, (21, 22, 23)
 SHIFTS = [LONG_PROMPTS, LONG_ANSWERS]
 LOADS = {
     "phases of 300 s, 75% load": [phase(lengths, 300, 0.75) for lengths in SHIFTS * 2],
@@ -12,10 +16,11 @@ LOADS = {
     "phases of 300 s, 50% load": [phase(lengths, 300, 0.5) for lengths in SHIFTS * 2],
     "phases of 60 s, 75% load": [phase(lengths, 60, 0.75) for lengths in SHIFTS * 5],
 }
+QUICK_LOADS = {"a trial": [phase(lengths, 2, 0.75) for lengths in SHIFTS]}
 
 
 def run(load, seed, settings):
-    cluster, served = serve(LOADS[load], seed, **settings)
+    cluster, served = serve(load, seed, **settings)
     return served, len(cluster.requests), len(cluster.moves)
 
 
@@ -38,7 +43,6 @@ def compare(pool, load):
     starts = dict(zip(SEEDS, (8, 4, 12), strict=True))
     scaled = {seed: pool.submit(run, load, seed, split(starts[seed], autoscale=True)) for seed in SEEDS}
     mixed = pool.submit(run, load, SEEDS[0], {"data_parallel_size": DEVICES})
-    print(load)
     for seed in SEEDS:
         served, offered, moves = scaled[seed].result()
         most, prefill = max((future.result()[0], each) for (each, its), future in fixed.items() if its == seed)
@@ -50,9 +54,13 @@ def compare(pool, load):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a short trial; its figures mean nothing")
+    loads = QUICK_LOADS if parser.parse_args().quick else LOADS
     print(f"The bound: a first token within {FIRST_TOKEN_S:.1f} s, then one every {1000 * BETWEEN_TOKENS_S:.0f} ms.")
     with ProcessPoolExecutor() as pool:
-        for load in LOADS:
+        for name, load in loads.items():
+            print(name)
             compare(pool, load)
 
 
