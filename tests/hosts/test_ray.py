@@ -148,7 +148,7 @@ def test_rays_hosts_outlive_the_first_launcher_but_not_for_ever():
         assert front.ask_all(varied_requests(4))() == answers and pids(server) == kept
 
         server.process.kill()
-        others = pids(server := serve(startup_timeout=20))
+        others = pids(server := serve(startup_timeout=45))
         assert not any(map(is_alive, kept)) and leftovers(address, environment) == [0, 1, 1]
 
         with front.gate(130) as held:

@@ -18,6 +18,10 @@ def test_drafts_change_no_answer_and_leave_no_wrong_kv():
     assert all(seen[name] for name in ("kept draft", "rejected draft", "crash", "copy from prefill to decode"))
 
 
+def test_a_job_that_loses_its_leases_while_it_gives_way_is_still_owed_a_block():
+    assert simulate([1421])["gave a slot to a priority"] > 1
+
+
 def test_every_request_finishes_whatever_fails():
     seen = simulate(SEEDS)
     faults = ["crash", "hang", "abort", "poison", "nan", "restart", "scale", "failed copy", "stuck copy", "store hit"]

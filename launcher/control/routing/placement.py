@@ -77,6 +77,7 @@ class Placement:
             self._state.tally("replica", lease.replica.name)["preemptions"] += 1
             self._state.tally("tenant", journal.request.share.name)["preemptions"] += 1
             self.leases.trace(lease, "preempted")
+        self._note_blocks(journal)  # And again once its workers have let go, unless a fault takes its leases first.
         journal.releasing = journal.gives_way = True
         self.fairness.file(journal)
         self.advance(journal)
