@@ -210,13 +210,15 @@ class Supervisor:
     def _retire(self, replica: Replica) -> None:
         """Remove a stopped replica, or hand it to its new model, once no job needs its pool as a source.
 
-        Those jobs may be waiting for a replica that needs the same devices. After a deadline they give up their KV.
+        Those jobs may be waiting for a replica that needs the same devices, or for an update's next step, which in turn
+        waits for this replica to go. So after a deadline they give up their KV.
         """
         state = self._state
         wanted = (other.wanted for other in state.replicas.values() if other.wanted and other.node == replica.node)
-        is_late = state.now > replica.due + _DRAIN_DEADLINE_S
-        if replica.leases and is_late and any(plan.places & replica.plan.places for plan in wanted):
-            self._router.vacate(replica)
+        if replica.leases and state.now > replica.due + _DRAIN_DEADLINE_S:
+            is_in_the_way = state.is_updating or any(plan.places & replica.plan.places for plan in wanted)
+            if is_in_the_way:
+                self._router.vacate(replica)
         if replica.leases or replica.orphans or replica.alive or replica.manager.owes_survey:
             return
         if replica.wanted:
