@@ -27,7 +27,7 @@ _SLACK = 0.5  # Below this share they are too many, and no move to them is worth
 _LEAST_GAIN = 0.03  # of the cluster's capacity
 _LEAST_COST_S = 3.0  # of the whole cluster's time, however quick a move is: a leaving replica's cache is lost
 _ENOUGH_EVIDENCE = 4.0  # Over n requests, chance shows a gain of about 1/sqrt(n). This is twice that, squared.
-_FORGETTING_S = 15.0  # How fast a case fades once the load stops bearing it out.
+_FORGETTING_S = 60.0  # How fast a case fades once the load stops bearing it out.
 # A move counts as a reversal if it takes back the last one within _SOON_S plus the time of _SOON_MOVES moves.
 _SOON_S, _SOON_MOVES = 60.0, 10
 _MOST_REVERSALS = 5

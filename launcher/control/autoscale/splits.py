@@ -13,10 +13,10 @@ def strain(need: dict[str, float], split: Split) -> float:
     """How near its limit the cluster would be with this split, where 1 is the limit. The busier role decides.
 
     Prompts hardly wait until prefill is nearly full, whereas every stream slows as decode fills. So short of the limit,
-    decode is left more room: being 64% busy counts as 80% does for prefill.
+    decode is left more room: being half busy counts as 80% does for prefill.
     """
     decode = need["decode"] / split["decode"]
-    return max(need["prefill"] / split["prefill"], decode, math.sqrt(decode))
+    return max(need["prefill"] / split["prefill"], decode, math.pow(decode, 1 / 3))
 
 
 def count_devices(state: State, split: Split) -> int:
