@@ -1,10 +1,12 @@
 """Replaces one model with another, a replica at a time. To roll back is to do the same the other way.
 
 New requests go to the new model once half of the replicas have it, so about half are always in use. An answer ends
-on the model that began it, so the last old replica waits until the old model has no request left.
+on the model that began it, so the last old replica waits until the old model has no request left. If that replica goes
+with its host, another one returns to the old model for those requests.
 """
 
 import logging
+from collections.abc import Container
 from dataclasses import replace
 
 from launcher.control.effects import Effects
@@ -14,6 +16,7 @@ from launcher.control.supervision.supervisor import Supervisor
 from launcher.control.units import Phase, Replica
 from launcher.planning.plan import in_order
 from launcher.protocol.control import Expel
+from launcher.protocol.jobs import Failure
 from launcher.protocol.models import (
     DONE,
     FAILED,
@@ -62,6 +65,7 @@ class Rollout:
             self._check()
             self._step()
         self._forget_unused()
+        self._fail_jobs_outside(state.models)
         self._tell_hosts()
 
     def describe(self) -> UpdateStatus | None:
@@ -83,7 +87,7 @@ class Rollout:
             what = "Not every host had it" if update.state == FETCHING else "The next replica was not replaced"
             state.fail_update(f"{what} within --startup-timeout ({state.config.startup_timeout:g} s).")
         if self._update.error:
-            self._set(state=ROLLING_BACK)
+            self._set(state=ROLLING_BACK, due=self._next_due())
             self._effects.note("rolling_back", "cluster", f"the update has failed. {self._update.error}", logging.ERROR)
         elif update.state == FETCHING and self._may_roll():
             self._set(state=ROLLING, due=self._next_due())
@@ -108,12 +112,14 @@ class Rollout:
         if len(remaining) <= max(ready, 1) and state.serving != target:
             state.serving = target
             self._placement.advance_all()
-        if not remaining:
-            if not state.is_changing:
+        if remaining:
+            self._replace(remaining[0], target, is_last=len(remaining) == 1)
+        elif self._has_requests(source):
+            self._give_back(source)
+            if not state.is_changing and state.now > update.due:  # No host has come that could run it.
                 self._finish()
-        elif self._may_replace(remaining[0], is_last=len(remaining) == 1):
-            self._supervisor.change_model(remaining[0], target)
-            self._set(due=self._next_due())
+        elif not state.is_changing:
+            self._finish()
 
     def _in_turn(self, replicas: list[Replica]) -> list[Replica]:
         """The order of replacement. Replicas that do not serve go first.
@@ -126,13 +132,39 @@ class Rollout:
         left = {plan.name: sum(1 for later in plans[i:] if later.role == plan.role) for i, plan in enumerate(plans)}
         return sorted((by_name[name] for name in left), key=lambda each: (each.takes_requests, -left[each.name]))
 
-    def _may_replace(self, replica: Replica, *, is_last: bool) -> bool:
+    def _replace(self, replica: Replica, target: int, *, is_last: bool) -> None:
+        """A replica that serves waits for the others to be at rest. The last one waits for its model's requests too."""
+        if is_last and replica.phase is Phase.GIVEN_UP:
+            self._fail_jobs_outside({target})
+        elif is_last and self._has_requests(replica.wanted_model):
+            return
+        if not (replica.takes_requests and self._state.is_changing):
+            self._change_model(replica, target)
+
+    def _give_back(self, model: int) -> None:
+        """Give a replica to a model that has lost its last one, if a host that stays can run it."""
         state = self._state
-        if is_last and replica.phase is not Phase.GIVEN_UP:
-            has_requests = any(journal.job.model == replica.wanted_model for journal in state.journals.values())
-            if has_requests or state.awaited:
-                return False
-        return not (replica.takes_requests and state.is_changing)
+        hosts = {node for node, host in state.hosts.items() if model in host.models and not host.is_leaving}
+        able = [each for each in state.replicas.values() if each.node in hosts and each.phase is not Phase.GIVEN_UP]
+        if replicas := self._in_turn(able):
+            self._effects.log(f"{replicas[0].name} returns to the outgoing model, to finish its answers")
+            self._change_model(replicas[0], model)
+
+    def _change_model(self, replica: Replica, model: int) -> None:
+        self._supervisor.change_model(replica, model)
+        self._set(due=self._next_due())
+
+    def _has_requests(self, model: int) -> bool:
+        """A front end that has yet to submit its jobs again may have some."""
+        state = self._state
+        return bool(state.awaited) or any(journal.job.model == model for journal in state.journals.values())
+
+    def _fail_jobs_outside(self, models: Container[int]) -> None:
+        """Fail the waiting jobs of any other model, since only the model that began an answer may finish it."""
+        state = self._state
+        for journal in [each for each in (*state.finishing, *state.parked.values()) if each.job.model not in models]:
+            self._placement.conclude(journal, Failure(503, "The model that began this answer has no replica left."))
+            self._placement.advance(journal)
 
     def _finish(self) -> None:
         update = self._update

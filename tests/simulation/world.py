@@ -309,7 +309,7 @@ class World:
                 begin()
 
         def may_lose_model(failure):
-            return "has no replica left" in failure.reason and (self.seen["given up"] or self.seen["host"])
+            return "has no replica left" in failure.reason and self.seen["given up"]
 
         for client in clients:
             client.front_end, client.choices = front_end, clients

@@ -88,20 +88,10 @@ class Intake:
             for journal in state.journals.values():
                 self._placement.conclude(journal, Failure(503, f"No replica has been ready for {timeout_s:g} s."))
             self._placement.advance_all()
-        if state.is_assembled and (state.finishing or state.parked):
-            self._fail_strays()
         for request in take_overdue(state):
             for journal in list(request.jobs):
                 self._placement.conclude(journal, waited_too_long(state))
                 self._placement.advance(journal)
-
-    def _fail_strays(self) -> None:
-        """Fail the jobs whose model has no replica left, since no other model may finish their answers."""
-        state = self._state
-        models = {state.serving, *(replica.model for replica in state.replicas.values())}
-        for journal in [each for each in (*state.finishing, *state.parked.values()) if each.job.model not in models]:
-            self._placement.conclude(journal, Failure(503, "The model that began this answer has no replica left."))
-            self._placement.advance(journal)
 
     def _knows_all_jobs(self) -> bool:
         state = self._state

@@ -208,17 +208,9 @@ class Supervisor:
             self._probes.begin(replica)
 
     def _retire(self, replica: Replica) -> None:
-        """Remove a stopped replica, or hand it to its new model, once no job needs its pool as a source.
-
-        Those jobs may be waiting for a replica that needs the same devices, or for an update's next step, which in turn
-        waits for this replica to go. So after a deadline they give up their KV.
-        """
-        state = self._state
-        wanted = (other.wanted for other in state.replicas.values() if other.wanted and other.node == replica.node)
-        if replica.leases and state.now > replica.due + _DRAIN_DEADLINE_S:
-            is_in_the_way = state.is_updating or any(plan.places & replica.plan.places for plan in wanted)
-            if is_in_the_way:
-                self._router.vacate(replica)
+        """Remove a stopped replica, or hand it to its new model, once no job needs its pool as a source."""
+        if replica.leases and self._is_in_the_way(replica):
+            self._router.vacate(replica)
         if replica.leases or replica.orphans or replica.alive or replica.manager.owes_survey:
             return
         if replica.wanted:
@@ -226,6 +218,19 @@ class Supervisor:
         else:
             self._remove(replica)
             self._effects.note("left", replica.name, f"{replica.name} has left")
+
+    def _is_in_the_way(self, replica: Replica) -> bool:
+        """Whether the jobs in a stopped replica's pool must give up their KV.
+
+        They may be waiting for a replica that needs the same devices, or for an update's next step, which in turn waits
+        for this replica to go. They get some time first, unless an update has left their model no other replica.
+        """
+        state = self._state
+        is_late = state.now > replica.due + _DRAIN_DEADLINE_S
+        stayers = [each for each in state.replicas.values() if each.wanted and each.model == each.wanted_model]
+        if state.is_updating:
+            return is_late or all(each.model != replica.model for each in stayers)
+        return is_late and any(plan.node == replica.node and plan.places & replica.plan.places for plan in state.plans)
 
     def _hand_over(self, replica: Replica) -> None:
         """Move a stopped replica to its new model. It takes no request until it has passed a probe."""

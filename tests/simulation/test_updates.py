@@ -1,0 +1,40 @@
+"""An answer ends on the model that began it, also when a host takes that model's last replica away."""
+
+import pytest
+
+from launcher.control.units import Phase
+from launcher.protocol.control import HostLeaving
+from tests.simulation.test_giving_up import until
+from tests.simulation.test_takeover import replace_controller
+from tests.simulation.world import FIRST, MAX_LEN, World
+
+
+def lose(world):
+    world.lose(world.hosts["b"], for_good=True)
+
+
+def let_leave(world):
+    world.hosts["b"].is_leaving = True
+    world.post(FIRST, HostLeaving("b"))
+
+
+def lose_with_the_controller(world):
+    lose(world)
+    replace_controller(world)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("take_away", [lose, let_leave, lose_with_the_controller])
+def test_a_replica_returns_to_the_old_model_to_finish_its_answers(take_away, seed):
+    world = World(seed, nodes=["b"], data_parallel_size=2, max_num_seqs=1, num_gpu_blocks_override=60).start()
+    first, last = world.state.replicas.values()
+    assert (first.node, last.node) == ("", "b")
+    clients = [world.submit([1, 2, 3], MAX_LEN - 3) for _ in range(20)]
+    number = world.update()
+    until(world, lambda: first.model == number and first.phase is Phase.READY)
+    clients.append(world.submit([3, 2, 1], MAX_LEN - 3))
+    assert any(3 < len(each.tokens) < MAX_LEN and each.job.model != number for each in clients)
+    take_away(world)
+    until(world, world.is_at_rest)
+    assert all(len(each.tokens) == MAX_LEN for each in clients)
+    assert world.state.update.state == "done" and world.state.serving == number
