@@ -4,6 +4,7 @@ import heapq
 import itertools
 import json
 import logging
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ MAX_REQUEST_LINES = 20_000
 MAX_LINES_PER_READ = 10_000
 MAX_PROCESSES = 256
 MAX_CHARACTERS = 4096  # of a line
-_PACKED_LINES = 200
+_PACKED_LINES = 50
 
 Line = dict[str, Any]  # time, level, process, request and text; an event's has event and subject, and some a reply
 _FORMATTER = logging.Formatter()  # It appends a record's traceback to its message.
@@ -35,25 +36,25 @@ def line_of(record: logging.LogRecord) -> Line:
 
 
 class _PackedLines:
-    """At least the newest `most` lines, kept as a few long strings.
+    """At least the newest `most` lines, kept in compressed packs.
 
     As objects, they would lie scattered in the memory that large requests have freed, and each keep a page of it.
     """
 
     def __init__(self, most: int) -> None:
-        self._packs: deque[str] = deque(maxlen=most // _PACKED_LINES)
+        self._packs: deque[bytes] = deque(maxlen=most // _PACKED_LINES)
         self._newest: list[Line] = []
 
     def append(self, line: Line) -> None:
         self._newest.append(line)
         if len(self._newest) == _PACKED_LINES:
-            self._packs.append(json.dumps(self._newest))
+            self._packs.append(zlib.compress(json.dumps(self._newest).encode(), level=1))
             self._newest = []
 
     def __reversed__(self) -> Iterator[Line]:
         yield from reversed(self._newest)
         for pack in reversed(self._packs):
-            yield from reversed(json.loads(pack))
+            yield from reversed(json.loads(zlib.decompress(pack)))
 
 
 class Logbook(logging.Handler):
@@ -61,7 +62,7 @@ class Logbook(logging.Handler):
         super().__init__()
         self.cursor = 0  # the id of the newest line
         self._request_lines = _PackedLines(MAX_REQUEST_LINES)
-        self._lines: dict[str, deque[Line]] = {}  # by process, the one that has been silent longest first
+        self._lines: dict[str, _PackedLines] = {}  # by process, the one that has been silent longest first
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -78,8 +79,8 @@ class Logbook(logging.Handler):
         else:
             self._lines_of(line.get("subject") or line["process"]).append(line)
 
-    def _lines_of(self, process: str) -> deque[Line]:
-        lines = self._lines[process] = self._lines.pop(process, deque(maxlen=MAX_LINES))
+    def _lines_of(self, process: str) -> _PackedLines:
+        lines = self._lines[process] = self._lines.pop(process, None) or _PackedLines(MAX_LINES)
         if len(self._lines) > MAX_PROCESSES:
             del self._lines[next(iter(self._lines))]
         return lines

@@ -67,11 +67,11 @@ def test_lines_are_found_by_process_replica_and_request(book):
 
 def test_a_talkative_process_pushes_out_only_its_own_lines(book):
     log.info("last words", extra={"source": "quiet"})
-    for number in range(logbook.MAX_LINES + 1):
+    for number in range(2 * logbook.MAX_LINES):
         log.info("%d", number, extra={"source": "loud"})
     log.info("x" * 100_000, extra={"source": "long"})
     assert texts(book, "quiet") == ["last words"]
-    assert texts(book, "loud", limit=10_000)[0] == "1"
+    assert texts(book, "loud", limit=10_000)[0] == str(logbook.MAX_LINES)
     assert len(texts(book, "long")[0]) < logbook.MAX_CHARACTERS + 30
     for number in range(logbook.MAX_PROCESSES):
         log.info("hello", extra={"source": f"cache-mixed@{number}"})
@@ -249,8 +249,8 @@ def test_top_fills_its_screen_and_scrolls_to_every_process(width, height):
 def test_the_logbook_reads_request_lines_across_its_packs_and_forgets_the_oldest(monkeypatch):
     monkeypatch.setattr("launcher.log.logbook.MAX_REQUEST_LINES", 400)
     book = Logbook()
-    for number in range(1, 651):
+    for number in range(1, 631):
         extra = {"request": f"request-{number}", "reply": f"reply-{number}"}
         book.handle(logging.makeLogRecord({"msg": f"é \ud800 {number}", "levelname": "DEBUG"} | extra))
-    assert [line["id"] for line in book.read(None, None, 0, 1000)[0]] == [*range(201, 651)]
+    assert [line["id"] for line in book.read(None, None, 0, 1000)[0]] == [*range(201, 631)]
     assert [line["text"] for line in book.read(None, "reply-300", 0, 10)[0]] == ["é \ud800 300"]
