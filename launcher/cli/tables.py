@@ -31,7 +31,6 @@ def as_shown(text: str) -> str:
 def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
     requests, latency = snapshot["requests"], snapshot["latency"]
     counts = {name: count(value) for name, value in requests.items()}
-    counts["cached"] = percent(requests["cached_tokens"], requests["prompt_tokens"] or 1)
     waits = [
         f"{label} {duration(each['p50'])} (p99 {duration(each['p99'])})"
         for label, each in (("first token", latency["first_token_s"]), ("between tokens", latency["between_tokens_s"]))
@@ -40,9 +39,12 @@ def summary(snapshot: Json, width: int, most_lines: int) -> list[str]:
     texts = {
         "requests": "{running} running, {waiting} waiting; {finished} finished, {failed} failed, {cancelled} cancelled",
         "moves": "{hand_offs} handed off, {resumed} resumed, {preemptions} preempted",
-        "tokens": "{tokens_per_s}/s out, {prompt_tokens_per_s}/s in; {cached} of {prompt_tokens} prompt tokens cached",
+        "tokens": "{tokens_per_s}/s out, {prompt_tokens_per_s}/s in",
         "latency": ", ".join(waits) or f"no token in the last {latency['window_s']} s",
     }
+    if requests["prompt_tokens"]:
+        counts["cached"] = percent(requests["cached_tokens"], requests["prompt_tokens"])
+        texts["tokens"] += "; {cached} of {prompt_tokens} prompt tokens cached"
     if drafted := requests.get("draft_tokens"):
         counts["kept"] = percent(requests["kept_draft_tokens"], drafted)
         texts["drafts"] = "{kept_draft_tokens} of {draft_tokens} drafted tokens kept ({kept})"
