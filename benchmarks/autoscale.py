@@ -3,9 +3,9 @@
 It imports the tests' simulation, so run it as `python -m benchmarks.autoscale`.
 """
 
-import argparse
 from concurrent.futures import ProcessPoolExecutor
 
+from benchmarks.common import make_parser
 from tests.simulation.loads import BETWEEN_TOKENS_S, FIRST_TOKEN_S, LONG_ANSWERS, LONG_PROMPTS, STEADY, phase, serve
 
 DEVICES, SEEDS = 16, (21, 22, 23)
@@ -54,9 +54,7 @@ def compare(pool, load):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a short trial; its figures mean nothing")
-    loads = QUICK_LOADS if parser.parse_args().quick else LOADS
+    loads = QUICK_LOADS if make_parser(__doc__, model=None).parse_args().quick else LOADS
     print(f"The bound: a first token within {FIRST_TOKEN_S:.1f} s, then one every {1000 * BETWEEN_TOKENS_S:.0f} ms.")
     with ProcessPoolExecutor() as pool:
         for name, load in loads.items():

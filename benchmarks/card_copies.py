@@ -1,4 +1,4 @@
-"""Copies of scattered blocks on NVIDIA cards, as a share of one plain `cuMemcpy` of as many bytes. The goal is 80%."""
+"""Copies of scattered blocks on NVIDIA cards, as a share of one plain `cuMemcpy` of as many bytes."""
 
 from functools import partial
 

@@ -125,7 +125,7 @@ class Step:
     drafts: bool = False  # Then every row needs logits, and not only each sequence's last.
 
     def batch(self, vocab_size: int) -> Batch:
-        width = -(-(self.context + self.rows) // BLOCK_SIZE)
+        width = math.ceil((self.context + self.rows) / BLOCK_SIZE)
         tables = 1 + np.arange(self.sequences * width, dtype=np.int32).reshape(self.sequences, width)
         tables[:, : self.shared // BLOCK_SIZE] = tables[0, : self.shared // BLOCK_SIZE]
         starts = self.rows * np.arange(self.sequences + 1, dtype=np.int32)

@@ -17,17 +17,17 @@ from statistics import median
 
 import psutil
 from chart import Panel, draw_chart
-from common import MODEL, Paddock, Server, cpu_name, fresh_prompt, model_folder
+from common import MODEL, Paddock, Server, cpu_name, fresh_prompt, model_folder, spread
 
 from launcher.cli.bench.workloads import WORKLOADS
 
 OURS = "Paddock"
-# Flags, tokens of KV, and the workloads that they may suit. One slot finds a shared prefix in its own KV every time,
+# Slots, tokens of KV, and the workloads that they may suit. One slot finds a shared prefix in its own KV every time,
 # whereas eight decode together, so `shared` is tried both ways.
 LLAMA_LAYOUTS = [
-    ("-np 1", 4096, ["single", "prefill", "shared"]),
-    ("-np 8", 16384, ["shared"]),
-    ("-np 32", 16384, ["batch"]),
+    (1, 4096, ["single", "prefill", "shared"]),
+    (8, 16384, ["shared"]),
+    (32, 16384, ["batch"]),
 ]
 VLLM_KV_GIB = 1
 MEASURES = {
@@ -84,7 +84,7 @@ def list_entries(arguments, kv_bytes_per_token):
     for command in arguments.llama:
         for slots, tokens, suited in LLAMA_LAYOUTS:
             if workloads := [name for name in chosen if name in suited]:
-                flags, kv_bytes = f"{slots} -c {tokens} --cache-ram 0", tokens * kv_bytes_per_token
+                flags, kv_bytes = f"-np {slots} -c {tokens} --cache-ram 0", tokens * kv_bytes_per_token
                 entries.append(Entry("llama.cpp", f"{command} {flags}", workloads, kv_bytes))
     os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(VLLM_KV_GIB)
     return entries + [Entry("vLLM", command, chosen, VLLM_KV_GIB << 30) for command in arguments.vllm]
@@ -101,7 +101,7 @@ def best_samples(samples):
 
 def describe(figures, ceiling):
     share = f", {median(figures) / ceiling:.0%}" if ceiling else ""
-    return f"{median(figures):,.1f} ({min(figures):,.1f} to {max(figures):,.1f}){share}"
+    return spread(figures, ",.1f") + share
 
 
 def print_table(results, ceilings):

@@ -1,5 +1,6 @@
 """The hand-off between hosts, over loopback: against a plain ZMQ CURVE stream, and as a share of a prompt's prefill."""
 
+import math
 import multiprocessing
 import os
 import secrets
@@ -26,7 +27,7 @@ from ipc.messages import PeerSettings
 
 PROMPT, BLOCK_SIZE = 2000, 64
 SHAPE = KVShape(30, 3, 0, 3, 128, "benchmark")  # SmolLM2-135M's
-BLOCKS = -(-PROMPT // BLOCK_SIZE)
+BLOCKS = math.ceil(PROMPT / BLOCK_SIZE)
 SIZE = BLOCKS * SHAPE.block_bytes(BLOCK_SIZE)
 FRAMES = SIZE // PIECE_BYTES
 

@@ -1,6 +1,7 @@
 """The built-in runner: the models of worker/models, on Paddle."""
 
 # ruff: noqa: E402
+import math
 import warnings
 
 warnings.filterwarnings("ignore", "No ccache found")  # Importing Paddle warns of a tool that only its JIT builds use.
@@ -84,7 +85,7 @@ class PaddleRunner(Stepper):
         self._caches = layer_caches(pool)
         self._blocks = self._caches[0].keys.shape[0]
         if self._recorder:
-            table_width = -(-self._context.max_model_len // self._context.block_size)
+            table_width = math.ceil(self._context.max_model_len / self._context.block_size)
             self._graphs = DecodeGraphs(self._recorder, self._prepare, self._graph_rows, table_width)
         elif isinstance(self._backend.ops, Repeatable):
             self._graphs = Repeater(self._backend.ops, self._prepare)

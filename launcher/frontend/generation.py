@@ -12,7 +12,7 @@ from launcher.frontend.journals import Journals
 from launcher.frontend.memory import Claim
 from launcher.frontend.model import ServedModel
 from launcher.frontend.replies import Reply
-from launcher.frontend.reply.choice import Choice, Delta, Usage
+from launcher.frontend.reply.choice import Delta, Usage, make_choices
 from launcher.frontend.spec import RequestSpec
 from launcher.frontend.traffic import Meter
 from launcher.protocol.jobs import Accepted, Failure, Output, Waypoint
@@ -58,7 +58,7 @@ class Generation:
         self.may_wait_s: float | None = None  # see `Accepted`
         self.has_begun = self.is_superseded = False
         self._journals = journals
-        self._choices = [Choice(index, model.vocabulary, spec) for index in range(len(spec.jobs))]
+        self._choices = make_choices(model.vocabulary, spec)
         self._running = set(range(len(spec.jobs)))
         self._timeline = reply.timeline
         labels: dict[str, Any] = {

@@ -24,8 +24,9 @@ from launcher.monitor.processes import HostView
 from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, lay_out
 from launcher.protocol.control import Expel, Govern, Health, HostJoined, HostLeaving, HostLost, Record, Tick, Vacated
 from launcher.protocol.events import Answer, Event, Figures, LogLine, Query, Stage
-from launcher.protocol.front_ends import DRAINING, STARTING, Keys, Standing, StopCluster, hash_keys
+from launcher.protocol.front_ends import DRAINING, STARTING, Standing, StopCluster
 from launcher.protocol.hosts import RESET, RETRY, STOP, Dismiss, HostReport
+from launcher.protocol.keys import Keys, hash_keys
 from launcher.protocol.mail import Address, Envelope
 from launcher.protocol.models import FIRST_MODEL, AskUpdate, ModelSpec
 from launcher.protocol.names import CONTROLLER, FIRST_LAUNCHER

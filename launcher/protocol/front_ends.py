@@ -1,53 +1,15 @@
 """What a front end and its launchers say to each other."""
 
-import hashlib
-import os
-import secrets
-from collections.abc import Sequence
-from dataclasses import field, replace
 from typing import Any
 
 from ipc.codec import message
+from launcher.protocol.keys import Keys
 from launcher.protocol.models import FIRST_MODEL
-from launcher.protocol.tenants import Tenant
-from launcher.settings.tenants_file import NamedTenant
 
 STARTING = "The cluster is starting."
 AWAITS_HOST = "The cluster is waiting for a host to join."
 UPDATING = "An update is under way: try again when it has ended."
 DRAINING = "The cluster is draining, and takes no new request."
-
-
-@message
-class Keys:
-    """The hashes of the cluster's keys. The keys themselves never leave the first launcher."""
-
-    salt: bytes
-    api: list[bytes] = field(default_factory=list)
-    admin: bytes | None = None
-    tenants: list[Tenant] = field(default_factory=list)  # of each in `api`
-
-
-def hash_key(salt: bytes, key: bytes) -> bytes:
-    return hashlib.blake2b(key, key=salt, digest_size=32).digest()
-
-
-def hash_keys(api_keys: list[str], admin_key: str | None, named: Sequence[NamedTenant] = ()) -> Keys:
-    """Each of `api_keys` is a tenant of its own, unless a named one has it too."""
-    salt = secrets.token_bytes(16)
-    tenants = {os.fsencode(key): Tenant(f"key-{number}") for number, key in enumerate(api_keys, 1)}
-    for each in named:
-        tenant = Tenant(each.name, each.weight, each.max_concurrency, each.share_cache)
-        tenants |= dict.fromkeys(map(str.encode, each.keys), tenant)
-    has_rivals = len({tenant.name for tenant in tenants.values()}) > 1
-    admin = os.fsencode(admin_key or "")
-    is_admin = admin and admin not in tenants  # A chat client's key never gives control.
-    return Keys(
-        salt,
-        [hash_key(salt, key) for key in tenants],
-        hash_key(salt, admin) if is_admin else None,
-        [replace(tenant, has_rivals=has_rivals) for tenant in tenants.values()],
-    )
 
 
 @message

@@ -1,5 +1,7 @@
 """The loads and the latency bound by which a split of the devices is judged. All follow from the model's costs."""
 
+import math
+
 from tests.simulation.timed import SMOLLM2, Phase, TimedCluster
 
 LONG_PROMPTS, LONG_ANSWERS, STEADY = (2000, 100), (100, 600), (2000, 400)  # mean tokens in and out
@@ -7,7 +9,9 @@ _FULL_BATCH = 64
 
 
 def prefill_s(prompt, costs=SMOLLM2):
-    return costs.step_s * -(-prompt // 512) + prompt * (costs.prompt_token_s + costs.prompt_context_s * prompt / 2)
+    return costs.step_s * math.ceil(prompt / 512) + prompt * (
+        costs.prompt_token_s + costs.prompt_context_s * prompt / 2
+    )
 
 
 def decode_s(prompt, answer, costs=SMOLLM2):

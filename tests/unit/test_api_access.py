@@ -4,7 +4,7 @@ import pytest
 
 from launcher.frontend.errors import ApiError
 from launcher.frontend.http.access import Access
-from launcher.protocol.front_ends import hash_keys
+from launcher.protocol.keys import hash_keys
 
 REMOTE, OWNER = "192.0.2.7", "the owner's token"
 

@@ -9,7 +9,7 @@ import pytest
 
 from ipc.sampling import Token
 from launcher.frontend.dialects.completions.formatters import ChatFormatter
-from launcher.frontend.reply.choice import Choice
+from launcher.frontend.reply.choice import make_choices
 from launcher.protocol.jobs import Output
 from tests.chats import BARE_TEMPLATE, TAGGED_TEMPLATE, TOOLS, add_up, calls_of, chat_spec
 from tests.served import served_model
@@ -46,7 +46,7 @@ def spec(model, **fields):
 
 
 def deltas_of(spec, tokens, reason):
-    choice = Choice(0, AnyTokens([*tokens, b""]), spec)
+    [choice] = make_choices(AnyTokens([*tokens, b""]), spec)
     for token_id in range(len(tokens) + 1):
         if delta := choice.add(Output(Token(token_id), reason if token_id == len(tokens) else None, 0)):
             yield delta

@@ -19,8 +19,9 @@ from launcher.frontend.http.listener import SharedListener
 from launcher.frontend.http.server import ApiServer
 from launcher.frontend.memory import MEMORY
 from launcher.frontend.service import Service
-from launcher.protocol.front_ends import Standing, hash_keys
+from launcher.protocol.front_ends import Standing
 from launcher.protocol.jobs import Accepted, Output
+from launcher.protocol.keys import hash_keys
 from tests.cluster.harness import DATA
 from tests.pictures import noise, question, saved
 from tests.served import served_model

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ipc.sampling import Sampling, Token
-from launcher.frontend.reply.choice import Choice
+from launcher.frontend.reply.choice import make_choices
 from launcher.frontend.reply.text import Detokenizer, StopFilter
 from launcher.frontend.spec import RequestSpec
 from launcher.frontend.vocabulary import Vocabulary
@@ -114,7 +114,8 @@ def test_stop_strings_however_the_text_is_cut():
 
 def answer(vocabulary, token_ids, stops, last_reason, *, streamed, min_tokens=0, **fields):
     jobs = [Job([1], Sampling(min_tokens=min_tokens), 100, [END])]
-    choice, deltas = Choice(0, vocabulary, RequestSpec(jobs, 1, stops, streamed, False, False, None, **fields)), []
+    [choice] = make_choices(vocabulary, RequestSpec(jobs, 1, stops, streamed, False, False, None, **fields))
+    deltas = []
     for count, token_id in enumerate(token_ids, 1):
         if delta := choice.add(Output(Token(token_id), last_reason if count == len(token_ids) else None, 0)):
             deltas.append(delta)

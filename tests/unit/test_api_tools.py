@@ -10,7 +10,7 @@ from ipc.errors import Refused
 from ipc.sampling import Token
 from launcher.frontend.dialects.completions.formatters import ChatFormatter
 from launcher.frontend.errors import ApiError
-from launcher.frontend.reply.choice import Choice
+from launcher.frontend.reply.choice import make_choices
 from launcher.frontend.reply.formats import FORMATS
 from launcher.frontend.reply.parts import Part
 from launcher.protocol.jobs import Output
@@ -231,7 +231,8 @@ def test_a_custom_tool_is_shown_and_forced_as_a_function_of_one_text(tagged):
 )
 def test_a_custom_tools_call_comes_back_as_its_text(choice, written, expected):
     spec = chat(TAGGED, tools=[custom("sh")], tool_choice=choice)
-    reading, text = Choice(0, TAGGED.vocabulary, spec), '<tool_call>\n{"name": "sh", "arguments": {"input": ' + written
+    [reading] = make_choices(TAGGED.vocabulary, spec)
+    text = '<tool_call>\n{"name": "sh", "arguments": {"input": ' + written
     for token_id in TAGGED.vocabulary.encode(text, add_special_tokens=False).ids:
         reading.add(Output(Token(token_id), None, 0))
     message = json.loads(ChatFormatter(TAGGED, spec).choice(reading.add(Output(Token(2), "stop", 0))))["message"]
@@ -259,7 +260,7 @@ def test_a_schema_leaves_room_for_thought_and_for_calls(tagged):
 
 def test_tags_are_seen_even_if_they_are_special_tokens(tagged):
     model, _ = tagged
-    choice = Choice(0, model.vocabulary, chat(model, tools=TOOLS))
+    [choice] = make_choices(model.vocabulary, chat(model, tools=TOOLS))
     for token_id in model.vocabulary.encode(THOUGHT + TIME, add_special_tokens=False).ids:
         choice.add(Output(Token(token_id), None, 0))
     delta = choice.add(Output(Token(2), "stop", 0))

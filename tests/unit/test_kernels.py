@@ -1,5 +1,6 @@
 """Every kernel version that this CPU runs, against Paddle's own ops and against itself."""
 
+import math
 import time
 from pathlib import Path
 
@@ -70,7 +71,7 @@ class Attention:
         self.norms = paddle.to_tensor(1 + normal(0, 2 * head_dim) / 4) if head_norms else None
         angles = 3 * normal(1, max(lengths), head_dim // 2)
         self.rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        blocks = len(lengths) * -(-max(lengths) // block_size)
+        blocks = len(lengths) * math.ceil(max(lengths) / block_size)
         self.tables = np.random.default_rng(0).permutation(blocks).astype(np.int32).reshape(len(lengths), -1)
         self.pool = np.full((2, blocks, geometry.kv_heads, block_size * head_dim), 0xFFFF, np.uint16)
         (self.cache,) = layer_caches(self.pool[None].view(np.uint8))

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from ipc.errors import Refused
 from ipc.sampling import Token
-from launcher.frontend.reply.choice import Choice
+from launcher.frontend.reply.choice import make_choices
 from launcher.model.files import content_digest, prepare_model
 from launcher.protocol.jobs import Output
 from launcher.settings.config import Config
@@ -54,7 +54,8 @@ def special(content, **flags):
 def answer(model, token_ids, spec=completion_spec, **fields):
     """The streamed text and finish reason, for tokens that run into `max_tokens`."""
     given = {"prompt": "a"} if spec is completion_spec else {"messages": [{"role": "user", "content": "a"}]}
-    choice, text = Choice(0, model.vocabulary, spec(model, json.dumps(given | {"stream": True} | fields).encode())), ""
+    [choice] = make_choices(model.vocabulary, spec(model, json.dumps(given | {"stream": True} | fields).encode()))
+    text = ""
     for count, token_id in enumerate(token_ids, 1):
         if piece := choice.add(Output(Token(token_id), "length" if count == len(token_ids) else None, 0)):
             text += piece.text

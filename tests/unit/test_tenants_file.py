@@ -3,7 +3,7 @@ import pytest
 from ipc.codec import encode
 from ipc.errors import Refused
 from launcher.frontend.http.access import Access
-from launcher.protocol.front_ends import hash_keys
+from launcher.protocol.keys import hash_keys
 from launcher.protocol.tenants import MAX_SALT_CHARACTERS, Tenant
 from launcher.settings.tenants_file import NamedTenant, read_tenants
 

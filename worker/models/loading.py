@@ -5,6 +5,7 @@ work for each thread.
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +82,7 @@ class _Writer:
         (outputs, inputs), count = matrices.shape, len(matrices.stack)
         size = partial(matrices.rows_bytes, matrix_bytes=self._ops.matrix_bytes)
         weights, orders = (part.reshape(count, -1) for part in np.split(memory, [count * size(outputs)]))
-        height = padded_outputs(-(-BAND_WEIGHTS // inputs))
+        height = padded_outputs(math.ceil(BAND_WEIGHTS / inputs))
         for index, pieces in enumerate(matrices.stack):
             write, whole = self._band_writer(matrices, index, orders[index]), [(each, each.rows()) for each in pieces]
             for first in range(0, outputs, height):

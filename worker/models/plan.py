@@ -117,8 +117,8 @@ def smallest_format(piece: Piece, bits: int, group: int, reordered: bool = False
 
     def with_groups_of(size: int) -> Quantized:
         if is_scattered:
-            groups = -(-total // group)
-            most = min((len(kept) + groups * (size - 1)) // size, groups * -(-group // size))
+            groups = math.ceil(total / group)
+            most = min((len(kept) + groups * (size - 1)) // size, groups * math.ceil(group / size))
             return Quantized(bits, size, most * size, True)
         return Quantized(bits, size, int((runs + -runs % size).sum()), reordered or bool((runs[:-1] % size).any()))
 

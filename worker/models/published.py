@@ -1,5 +1,6 @@
 """Reads a checkpoint's matrices, whether it holds them as floats or in a published quantized format."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ class PublishedTensors:
 
     @property
     def _group_count(self) -> int:
-        return -(-self._inputs // (self._scheme.group or self._inputs))
+        return math.ceil(self._inputs / (self._scheme.group or self._inputs))
 
     def _gptq(self, rows: Indices, inputs: range) -> tuple[NDArray[Any], Floats, NDArray[Any]]:
         bits, middle = self._scheme.bits, 1 << self._scheme.bits - 1
@@ -134,7 +135,7 @@ class PublishedTensors:
     def _shared(self, name: str, rows: Indices, *dtypes: str) -> NDArray[Any]:
         """`[rows, groups]` of a tensor that has one value for each block of the matrix."""
         height = self._scheme.scale_rows or self._outputs
-        return self._tensor(name, (-(-self._outputs // height), self._group_count), *dtypes)[rows // height]
+        return self._tensor(name, (math.ceil(self._outputs / height), self._group_count), *dtypes)[rows // height]
 
     def _finite(self, name: str, values: NDArray[Any]) -> Floats:
         if not np.isfinite(floats := widen(values)).all():
@@ -159,7 +160,7 @@ class PublishedTensors:
 
 
 def _words(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
+    return math.ceil(count * bits / 32)
 
 
 def _covering_words(inputs: range, bits: int) -> slice:

@@ -1,5 +1,6 @@
 """What a `config.json` describes, and how it divides among ranks. The launcher uses this, so it needs no Paddle."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -120,7 +121,7 @@ def split(whole: range, parts: int) -> list[range]:
 def mlp_part(width: int, rank: int, size: int) -> range:
     """A rank's part of an MLP's width. Each expert is divided so too, which keeps the ranks equally busy."""
     unit = _MLP_UNIT if width >= size * _MLP_UNIT else 1
-    units = split(range(-(-width // unit)), size)[rank]
+    units = split(range(math.ceil(width / unit)), size)[rank]
     return range(units.start * unit, min(units.stop * unit, width))
 
 

@@ -50,7 +50,7 @@ class FusedAttention(PagedWriter):
         breaks = np.flatnonzero((np.diff(sequences) != 0) | (np.diff(rows.positions) != 1)) + 1
         edges = np.concatenate([[0], breaks, [len(sequences)]])
         heights, lengths = np.diff(edges), rows.positions[edges[1:] - 1] + 1
-        tables, widths = rows.block_tables[sequences[edges[:-1]]], -(-lengths // size)
+        tables, widths = rows.block_tables[sequences[edges[:-1]]], (lengths + size - 1) // size
         calls = []
         for runs in _fill_calls(heights.tolist(), (widths * size).tolist()):
             row_starts, token_starts, block_starts = (_starts(each[runs]) for each in (heights, lengths, widths))

@@ -1,5 +1,6 @@
 """A made-up step of one layer, and what its KV write and attention must give, by numpy. This needs no Paddle."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ class AttentionCase:
         """Each chunk is one sequence's new positions. Its earlier ones are in scattered blocks; all else is NaN."""
         self._geometry, self.slides = geometry, slides
         heads, dim, random = geometry.query_heads + 2 * geometry.kv_heads, geometry.head_dim, np.random.default_rng(0)
-        width = -(-max(chunk.stop for chunk in chunks) // geometry.block_size)
+        width = math.ceil(max(chunk.stop for chunk in chunks) / geometry.block_size)
         tables = 1 + random.permutation(len(chunks) * width).astype(np.int32).reshape(-1, width)
         positions = np.concatenate(chunks).astype(np.int32)
         self.rows = Rows(positions, np.cumsum([0, *map(len, chunks)], dtype=np.int32), tables)

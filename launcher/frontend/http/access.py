@@ -6,7 +6,7 @@ from ipaddress import IPv6Address, ip_address
 from urllib.parse import urlsplit
 
 from launcher.frontend.errors import ApiError
-from launcher.protocol.front_ends import Keys, hash_key
+from launcher.protocol.keys import Keys, hash_key
 from launcher.protocol.tenants import Tenant
 from launcher.settings.tenants_file import ADMIN
 

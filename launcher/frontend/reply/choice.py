@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ipc.sampling import Token
 from launcher.frontend.reply.parser import ReplyParser
 from launcher.frontend.reply.parts import Part, joined
-from launcher.frontend.reply.text import Detokenizer, StopFilter, stops_of
+from launcher.frontend.reply.text import Detokenizer, StopFilter, Stops, stops_of
 from launcher.frontend.spec import RequestSpec
 from launcher.frontend.vocabulary import Vocabulary
 from launcher.protocol.jobs import Output
@@ -41,13 +41,8 @@ class Usage:
 
 
 class Choice:
-    def __init__(self, index: int, vocabulary: Vocabulary, spec: RequestSpec) -> None:
-        self._spec = spec
-        shown = vocabulary.special_ids
-        if spec.skip_special_tokens:
-            shown = shown.intersection(map(vocabulary.id_of, spec.reply.tags if spec.reply else ()))
-        self._detokenizer = Detokenizer(vocabulary, shown, drops_first_space=spec.drops_first_space)
-        self._stops = stops_of(vocabulary, tuple(spec.stops), shown)
+    def __init__(self, index: int, spec: RequestSpec, detokenizer: Detokenizer, stops: Stops) -> None:
+        self._spec, self._detokenizer, self._stops = spec, detokenizer, stops
         self._stop_filter = StopFilter(self._stops.strings, includes_stop=spec.includes_stop)
         self._min_tokens = spec.jobs[index].sampling.min_tokens
         self._parser = ReplyParser(spec.reply) if spec.reply else None
@@ -99,3 +94,15 @@ class Choice:
             self.reasoning_tokens = self.num_tokens
         if parser and (parser.ended or (parser.whole_calls and delta.finish_reason == "stop")):
             delta.finish_reason = "tool_calls"
+
+
+def make_choices(vocabulary: Vocabulary, spec: RequestSpec) -> list[Choice]:
+    """One for each of the request's jobs."""
+    shown = vocabulary.special_ids
+    if spec.skip_special_tokens:
+        shown = shown.intersection(map(vocabulary.id_of, spec.reply.tags if spec.reply else ()))
+    stops = stops_of(vocabulary, spec.stops, shown)
+    return [
+        Choice(index, spec, Detokenizer(vocabulary, shown, drops_first_space=spec.drops_first_space), stops)
+        for index in range(len(spec.jobs))
+    ]

@@ -2,10 +2,8 @@
 
 import codecs
 import re
-import weakref
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate
 
 from launcher.frontend.vocabulary import Vocabulary
@@ -67,17 +65,12 @@ class Stops:
         return text.encode(errors="ignore").decode() if self.stand_ins else text
 
 
-def stops_of(vocabulary: Vocabulary, strings: tuple[str, ...], shown: frozenset[int]) -> Stops:
-    """The cache holds the vocabulary weakly, or it would keep the tokenizer of each model that an update replaced."""
-    return _cached_stops(weakref.ref(vocabulary), strings, shown)
-
-
-@lru_cache(64)  # Each choice of a request asks for the same.
-def _cached_stops(reference: weakref.ref[Vocabulary], strings: tuple[str, ...], shown: frozenset[int]) -> Stops:
-    vocabulary = reference()
-    assert vocabulary is not None  # The caller holds it.
+def stops_of(vocabulary: Vocabulary, strings: Sequence[str], shown: frozenset[int]) -> Stops:
+    if not strings:
+        return Stops([], {})
     hidden = {vocabulary.bytes_of(each).decode(errors="replace"): each for each in vocabulary.special_ids - shown}
-    named = [text for text in hidden if text and any(text in string for string in strings)][:_SURROGATES]
+    together = "\n".join(strings)  # Some models have thousands of special tokens, so each is sought only once.
+    named = [text for text in hidden if text and text in together][:_SURROGATES]
     if not named:
         return Stops(list(strings), {})
     stand_ins = {hidden[text]: chr(0xD800 + rank) for rank, text in enumerate(named)}

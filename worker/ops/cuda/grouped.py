@@ -4,6 +4,7 @@ A slot is one row's visit to one expert, and a tile is the slots of one expert t
 dense matrix is a single expert, whose slots are the rows.
 """
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -105,14 +106,14 @@ class GroupedKernels:
         """The product of bfloat16 rows with one matrix, or `activation(gate(x)) * up(x)` with two."""
         first, last, form = matrices[0], matrices[-1], matrices[0].form
         launch, height = self._launch(form), routes.height if routes else tile_height(slots)
-        routes = routes or SlotRoutes(0, 0, 0, -(-slots // height), height, 1)
+        routes = routes or SlotRoutes(0, 0, 0, math.ceil(slots / height), height, 1)
         if first.scratch_bytes(slots):
             arguments = (form.inputs, form.columns, x, routes.per_row, routes.experts, first.order, scratch)
             launch("arrange", rows_grid(slots, form.columns), arguments)
             x, routes = scratch, routes._replace(per_row=1)
-        panels = -(-form.outputs // PANEL)
+        panels = math.ceil(form.outputs / PANEL)
         split = WARPS if routes.tile_count * panels < UNSPLIT_WARPS else 1
-        blocks = -(-panels * split // WARPS)
+        blocks = math.ceil(panels * split / WARPS)
         name = f"multiply_{'short' if height == SHORT else 'tall'}{'_gated' if len(matrices) > 1 else ''}"
         shape = (form.outputs, form.inputs, form.columns, form.size)
         rows = (x, slots, routes.per_row, routes.sorted_slots, routes.tiles)
@@ -123,7 +124,7 @@ class GroupedKernels:
         """Some rows of a quantized matrix, as bfloat16 `[outputs, inputs]`."""
         form = weights.form
         assert form.quantized and outputs.start % PANEL == 0
-        warps = -(-len(outputs) // PANEL) * form.quantized.groups
+        warps = math.ceil(len(outputs) / PANEL) * form.quantized.groups
         arguments = (outputs.start, outputs.stop, form.inputs, form.columns, weights.matrix, weights.order, out)
         self._launch(form)("widen_band", warps_grid(warps), arguments)
 

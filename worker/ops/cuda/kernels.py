@@ -1,5 +1,6 @@
 """The launches of the CUDA kernels, on raw addresses. This needs neither Paddle nor the driver."""
 
+import math
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -136,11 +137,11 @@ class Kernels:
         window = min(geometry.window, _NO_WINDOW) if slides else _NO_WINDOW
         self._launch("attend_parts", grid, (*paging, keys, values, queries, scratch, out, window))
         if parts > 1:
-            self._launch("merge_parts", warps_grid(-(-elements // 32)), (scratch, parts, out, elements))
+            self._launch("merge_parts", warps_grid(math.ceil(elements / 32)), (scratch, parts, out, elements))
 
 
 def _tiles_grid(sizes: Product) -> tuple[int, int, int]:
-    return -(-sizes.outputs // TILE), 1, 1
+    return math.ceil(sizes.outputs / TILE), 1, 1
 
 
 def _bundles(geometry: Geometry, rows: int, sequences: int) -> int:

@@ -1,5 +1,6 @@
 """A mixture of experts on raw addresses. Its launches depend on the number of rows alone. grouped.py has the terms."""
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
@@ -70,7 +71,7 @@ class MixtureKernels:
 
     def _route(self, mixture: Mixture, x: int, rows: int, norm: int, at: _Workspace) -> SlotRoutes:
         launch, count, chosen = self._load(self._program), mixture.expert_count, mixture.chosen
-        grid = -(-rows // ROUTER_TILE), -(-count // ROUTER_TILE), 1
+        grid = math.ceil(rows / ROUTER_TILE), math.ceil(count / ROUTER_TILE), 1
         launch("router_logits", grid, (rows, count, mixture.up.form.inputs, x, norm, mixture.router, at.logits))
         dividing = mixture.least_sum is not None, float_argument(mixture.least_sum or 0)
         arguments = (rows, count, chosen, at.logits, mixture.choice_bias, *dividing, at.experts, at.shares)

@@ -1,5 +1,6 @@
 """The CUDA sources as programs, which are compiled apart so that a worker pays only for those that its model needs."""
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -50,15 +51,15 @@ def float_constant(value: float) -> str:
 
 
 def warps_grid(warps: int, y: int = 1, z: int = 1) -> Grid:
-    return -(-warps // WARPS), y, z
+    return math.ceil(warps / WARPS), y, z
 
 
 def elements_grid(elements: int) -> Grid:
-    return warps_grid(-(-elements // (32 * THREAD_ELEMENTS)))
+    return warps_grid(math.ceil(elements / (32 * THREAD_ELEMENTS)))
 
 
 def rows_grid(rows: int, columns: int) -> Grid:
-    return rows, -(-columns // (32 * WARPS)), 1
+    return rows, math.ceil(columns / (32 * WARPS)), 1
 
 
 def float_argument(value: float) -> int:

@@ -1,5 +1,6 @@
 """The launches of sampling.cu, on raw addresses, and the layout of what it reads and writes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -76,7 +77,7 @@ class SamplingKernels:
         self._load(self._program)("sample", (min(rows, most_rows, MOST_BLOCKS), 1, 1), arguments)
 
     def fill_in(self, at: Buffers, tokens: int, count: int, first_token: int) -> None:
-        grid = -(-count // (32 * self._program.warps)), 1, 1
+        grid = math.ceil(count / (32 * self._program.warps)), 1, 1
         self._load(self._program)("fill_in", grid, (tokens, count, first_token, at.ids))
 
 

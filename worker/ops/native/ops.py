@@ -4,6 +4,7 @@ Ops are queued, and run together in `wait`. A matmul streams enough weights to p
 caches, so Python between the kernels would take several times as long as the same Python in one go.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -188,7 +189,7 @@ class NativeOps:
     def attend_all(self, qkv: Tensor, heads: int, rotation: Tensor | None, progress: Callable[[], None]) -> Tensor:
         """The decoder's two kernels, on a cache of their own. Each query poses as the last, so it sees all keys."""
         count, head_dim = qkv.shape[0], qkv.shape[1] // (3 * heads)
-        blocks = -(-count // TOWER_BLOCK_SIZE)
+        blocks = math.ceil(count / TOWER_BLOCK_SIZE)
         table, last = upload(np.arange(blocks, dtype=np.int32)[None]), upload(np.full(count, count - 1, np.int32))
         written = upload(np.arange(count, dtype=np.int32)), upload(np.array([0, count], np.int32)), table
         geometry = Geometry(heads, heads, head_dim, TOWER_BLOCK_SIZE, 0)

@@ -1,6 +1,7 @@
 """Puts a chat's images into its prompt. Every file's header is checked before any image is decoded."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -60,7 +61,7 @@ class Media:
             from launcher.frontend.prompt.media.fetch import Fetcher
 
             self._fetcher = Fetcher(allowed_domains)
-        threads = min(-(-usable_cores() // _CORES_PER_THREAD), _MAX_THREADS)
+        threads = min(math.ceil(usable_cores() / _CORES_PER_THREAD), _MAX_THREADS)
         self._reading = Turns("read-images")  # An image seen before never waits for another's decoding.
         self._decoding = Turns("decode-images", threads)
         self._pixel_cache = PixelCache()
