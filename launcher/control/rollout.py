@@ -108,8 +108,7 @@ class Rollout:
             return
         source, target = (update.old, update.new) if update.state == ROLLING else (update.new, update.old)
         remaining = self._in_turn([each for each in state.replicas.values() if each.wanted_model == source])
-        ready = sum(1 for each in state.replicas.values() if each.model == target and each.takes_requests)
-        if len(remaining) <= max(ready, 1) and state.serving != target:
+        if state.serving != target and self._is_time_to_switch(remaining, target):
             state.serving = target
             self._placement.advance_all()
         if remaining:
@@ -120,6 +119,19 @@ class Rollout:
                 self._finish()
         elif not state.is_changing:
             self._finish()
+
+    def _is_time_to_switch(self, remaining: list[Replica], target: int) -> bool:
+        """Whether new requests should go to the target, which they do once it has as many replicas as remain.
+
+        If only one replica is left to replace and no other can take over, they wait for it. It would never be idle
+        otherwise.
+        """
+        replicas = self._state.replicas.values()
+        others = [each for each in replicas if each.wanted and each.wanted_model == target]
+        ready = [each for each in others if each.model == target and each.takes_requests]
+        if len(remaining) == 1 and all(each.phase is Phase.GIVEN_UP for each in others):
+            return True
+        return sum(each.phase is not Phase.GIVEN_UP for each in remaining) <= len(ready)
 
     def _in_turn(self, replicas: list[Replica]) -> list[Replica]:
         """The order of replacement. Replicas that do not serve go first.

@@ -38,3 +38,13 @@ def test_a_replica_returns_to_the_old_model_to_finish_its_answers(take_away, see
     until(world, world.is_at_rest)
     assert all(len(each.tokens) == MAX_LEN for each in clients)
     assert world.state.update.state == "done" and world.state.serving == number
+
+
+@pytest.mark.parametrize("layout", [{"data_parallel_size": 2}, {"prefill": 1, "decode": 1}], ids=["mixed", "split"])
+def test_the_second_of_two_replicas_takes_new_requests_while_the_first_loads(layout):
+    world = World(0, nodes=[], **layout).start()
+    number = world.update()
+    until(world, lambda: world.state.serving == number)
+    assert any(each.model == number and each.takes_requests for each in world.state.replicas.values())
+    until(world, world.is_at_rest)
+    assert world.state.update.state == "done"

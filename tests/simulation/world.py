@@ -59,6 +59,7 @@ class Client:
         self.job, self.tokens, self.done = job, list(job.prompt), False
         self.alone_at_a_kill = 0
         self.refusal = None
+        self.was_cut_off = False  # with its front end's host, for long enough that an update may have ended
 
     def deliver(self, _index, event):
         assert not self.done, "an event was delivered after the last"
@@ -228,6 +229,9 @@ class World:
         host = self.hosts[node] = self.hosts.get(node) or Host(self, node)
         self.seen["host back with its processes"] += bool(host.processes)
         host.is_linked, host.is_leaving = True, False
+        for front_end in host.front_ends.values():
+            for client in front_end.clients:
+                client.was_cut_off = True
         host.down.append((LAUNCHER, Standing(None, model=self.health.model.number)))
         self.post(FIRST, host.offer)
 
@@ -309,7 +313,7 @@ class World:
                 begin()
 
         def may_lose_model(failure):
-            return "has no replica left" in failure.reason and self.seen["given up"]
+            return "has no replica left" in failure.reason and (self.seen["given up"] or clients[0].was_cut_off)
 
         for client in clients:
             client.front_end, client.choices = front_end, clients
@@ -362,7 +366,7 @@ class World:
         for process in self.watchdog.check(list(teams.values()), TICK_S):
             assert process.state == "hung", "a healthy process was blamed"
             host, process.excused = self.hosts[process.node], True
-            host.note_death(Death(process.name, "hung", [], process.suspect, reaped=False))
+            host.note_death(Death(process.name, "hung", [], process.suspect, reaped=False, is_hang=True))
             process.state = "hung" if process.name in self.unkillable else "killed"
         self.post(FIRST, Tick(self.now))
         if self.now % (1 if self.config.autoscale else 4) == 0:
