@@ -85,7 +85,7 @@ double stream(const floats *from, int64_t bytes, int prefetch) { /* It helps som
     floats sums[4] = {0};
     int64_t length = bytes / BYTES / 4;
     for (int64_t at = 0; at < length; at++)
-        for (int i = 0; i < 4; i++) {
+        _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++) {
             if (prefetch) __builtin_prefetch(from + i * length + at + 2048 / BYTES, 0, 2);
             sums[i] += from[i * length + at];
         }
