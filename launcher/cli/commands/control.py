@@ -13,6 +13,7 @@ from launcher.client.calls import ClusterError
 from launcher.log.console import printable
 
 CHANGE_TIMEOUT_S = 3600.0  # a last resort: the cluster has shorter deadlines of its own for each change
+Name = Annotated[str, typer.Argument(help="A device such as gpu:0 or gpu:0@HOST, a host, or a replica.")]
 
 
 def status(url: Url = DEFAULT_URL, as_json: JsonFlag = False) -> None:
@@ -56,6 +57,16 @@ def scale(
     """Change the number of replicas in a running cluster."""
     body = {"data_parallel_size": data_parallel_size, "prefill": prefill, "decode": decode}
     print_snapshot(call_cluster(url, "/scale", body, CHANGE_TIMEOUT_S))
+
+
+def drain(name: Name, url: Url = DEFAULT_URL) -> None:
+    """Take devices out of use. Their requests and replicas move to other devices."""
+    print_snapshot(call_cluster(url, "/drain", {"name": name}, CHANGE_TIMEOUT_S))
+
+
+def undrain(name: Name, url: Url = DEFAULT_URL) -> None:
+    """Let a cluster use drained devices again."""
+    print_snapshot(call_cluster(url, "/undrain", {"name": name}, CHANGE_TIMEOUT_S))
 
 
 def print_snapshot(snapshot: dict[str, Any], as_json: bool = False) -> None:

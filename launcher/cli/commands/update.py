@@ -1,8 +1,9 @@
-"""`paddock update`, `paddock drain` and `paddock undrain`."""
+"""`paddock update`."""
 
 import os
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,12 +11,12 @@ from typing import Annotated, Any
 import typer
 
 from launcher.cli.commands.common import DEFAULT_URL, READ_TIMEOUT_S, Url, call_cluster, leave
-from launcher.cli.commands.control import CHANGE_TIMEOUT_S, print_snapshot
 from launcher.cli.commands.settings import ConfigFile, with_settings_as_flags
 from launcher.client.calls import ClusterError
 from launcher.log.console import printable
 from launcher.settings.config import flag
 from launcher.settings.config_file import read_config_file
+from launcher.settings.speculation import read_speculative_config
 from launcher.settings.updates import LIVE_SETTINGS
 
 _LOOK_S = 0.2
@@ -26,7 +27,6 @@ _STAGES = {
     "rolling": "Replacing replicas: {replaced} of {replicas} serve the new model",
     "rolling_back": "The update has failed, so the old model is coming back",
 }
-Name = Annotated[str, typer.Argument(help="A device such as gpu:0 or gpu:0@HOST, a host, or a replica.")]
 
 
 @partial(with_settings_as_flags, only=LIVE_SETTINGS)
@@ -44,28 +44,33 @@ def update(
     """
     settings = read_config_file(config) if config else {}
     settings |= {name: value for name, value in (flags | {"model": model}).items() if value is not None}
-    for name in ("model", "chat_template"):  # The cluster has another working folder.
-        if name in settings and os.path.exists(settings[name]):
-            settings[name] = str(Path(settings[name]).absolute())
+    settings = with_absolute_paths(settings)
     try:
         ended = _follow(url, call_cluster(url, "/update", {"settings": settings}, READ_TIMEOUT_S))
     except KeyboardInterrupt:
         leave(1, "The update goes on without this command: `paddock status` shows how far it is.")
     if ended["state"] == "failed":
         leave(1, f"The update failed, and the old model is still serving. {ended['error']}")
+    if not ended["replicas"]:  # The cluster found the same model and settings, and began no roll-out.
+        print("Nothing has changed.")
+        return
     given = ", ".join(flag(name) for name in settings if name != "model" and name in LIVE_SETTINGS)
     with_flags = f", with {given} as given" if given else ""
-    print(f"Updated to {printable(ended['model'])}{with_flags}." if ended["replicas"] else "Nothing has changed.")
+    print(f"Updated to {printable(ended['model'])}{with_flags}.")
 
 
-def drain(name: Name, url: Url = DEFAULT_URL) -> None:
-    """Take devices out of use. Their requests and replicas move to other devices."""
-    print_snapshot(call_cluster(url, "/drain", {"name": name}, CHANGE_TIMEOUT_S))
+def with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """The cluster has another working folder."""
+    settings = settings | {name: _absolute(settings[name]) for name in settings.keys() & {"model", "chat_template"}}
+    with suppress(ValueError):  # The cluster judges the value, and knows `none`.
+        drafts = read_speculative_config(settings.get("speculative_config"))
+        if drafts and drafts.model:
+            settings["speculative_config"] = str(drafts.model_copy(update={"model": _absolute(drafts.model)}))
+    return settings
 
 
-def undrain(name: Name, url: Url = DEFAULT_URL) -> None:
-    """Let a cluster use drained devices again."""
-    print_snapshot(call_cluster(url, "/undrain", {"name": name}, CHANGE_TIMEOUT_S))
+def _absolute(name: str) -> str:
+    return str(Path(name).absolute()) if os.path.exists(name) else name
 
 
 def _follow(url: str, status: dict[str, Any]) -> dict[str, Any]:
