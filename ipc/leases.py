@@ -106,6 +106,8 @@ class Withdraw:
 
 @message
 class Progress:
+    """What a step has done for one lease, or that the worker has let go of it."""
+
     lease: int
     computed: int
     new_blocks: list[int]

@@ -28,7 +28,7 @@ from worker.window import Window
 
 log = logging.getLogger(__name__)
 _GRAMMAR_POLL_MS = 1
-_FINISH_OLDEST = np.empty(0, np.int32)  # what rank 0 tells the others in place of a plan
+_NO_PLAN = np.empty(0, np.int32)  # From rank 0, it tells the other ranks to finish their oldest step.
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Leader:
             for want in self._scheduler.ask_for_pixels():
                 self._launcher.send(want)
             if encoding := self._scheduler.next_to_encode():  # one at most, so that the open streams go on
-                self._replace_running(None)
+                self._finish_running()
                 self._encode(*encoding)
             if not (self._step() or encoding):
                 poller.poll(_GRAMMAR_POLL_MS if self._grammars.building else IDLE_POLL_MS)
@@ -88,7 +88,7 @@ class Leader:
             if isinstance(message, Ack):
                 self._window.acknowledge()
             elif isinstance(message, Survey):
-                self._replace_running(None)
+                self._finish_running()
                 self._launcher.send(self._window.begin_epoch(message.epoch, released + self._scheduler.let_go_of_all()))
                 released = []
             elif not isinstance(message, Attach):  # A new controller may repeat that.
@@ -119,9 +119,9 @@ class Leader:
         """Launch the next step, if it can be planned yet, and finish the one before. Returns whether there was one."""
         earlier = self._running
         chunks = self._scheduler.plan(earlier.chunks if earlier else []) if self._window.is_open else []
-        self._replace_running(self._launch(chunks) if chunks else None)
+        self._finish_running(later=self._launch(chunks) if chunks else None)
         if self._speculation or not self._stepper.overlaps:  # A draft follows from the real tokens.
-            self._replace_running(None)
+            self._finish_running()
         return bool(chunks or earlier)
 
     def _launch(self, chunks: list[Chunk]) -> _LaunchedStep:
@@ -132,12 +132,12 @@ class Leader:
         batch = unpack(self._group.broadcast(pack(chunks)))
         return _LaunchedStep(chunks, draws, self._stepper.launch(batch, draws), len(batch.tokens), began)
 
-    def _replace_running(self, later: _LaunchedStep | None) -> None:
-        """Make `later` the running step. First finish and report the one that was running, if there is one."""
+    def _finish_running(self, later: _LaunchedStep | None = None) -> None:
+        """Finish and report the running step, if there is one. `later`, launched behind it, takes its place."""
         step, self._running = self._running, later
         if not step:
             return
-        self._group.broadcast(_FINISH_OLDEST)
+        self._group.broadcast(_NO_PLAN)
         drawn = step.finish()
         self._group.barrier()  # Only now has every rank written the step's KV.
         now = time.perf_counter()
@@ -208,7 +208,8 @@ def follow(stepper: Stepper, group: SharedGroup) -> NoReturn:
     """The loop of every other rank: launch each step that rank 0 sends, and finish it when rank 0 says so."""
     running: deque[Finish] = deque()
     while True:
-        if len(plan := group.broadcast(_FINISH_OLDEST)):
+        plan = group.broadcast(_NO_PLAN)  # Only rank 0's argument counts.
+        if len(plan):
             running.append(stepper.launch(unpack(plan), None))
         else:
             running.popleft()()

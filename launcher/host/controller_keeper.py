@@ -73,5 +73,5 @@ class ControllerKeeper:
     def _on_end(self, service: Service, death: Death) -> None:
         self.last_death = death
         has_served = self.health and self.health.has_served
-        if not (has_served or death.cause.startswith(("was killed", "hung"))):  # It would fail again.
+        if not (has_served or death.signal or death.is_hang):  # It would fail again.
             self.failure = f"Start-up failed: the controller {death.cause}."

@@ -15,10 +15,10 @@ from launcher.host.controller_keeper import ControllerKeeper
 from launcher.host.host import Host
 from launcher.host.links.roster import Roster
 from launcher.host.ports import Ports
-from launcher.host.updates import Updates, has_changed_on_disk
+from launcher.host.updates import Updates
 from launcher.log.console import stage
 from launcher.log.forwarding import log_line
-from launcher.model.versions import LocalModel
+from launcher.model.versions import LocalModel, has_changed_on_disk
 from launcher.monitor.monitor import Monitor
 from launcher.monitor.processes import HostView
 from launcher.planning.plan import OWN_NODE, HostSpec, count_workers, lay_out

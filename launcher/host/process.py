@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ipc.child import FATAL_PREFIX, STACK_SIGNAL
@@ -126,7 +127,7 @@ class Process:
             if self._popen.returncode is None:
                 self.kill()
                 if self.name:
-                    on_lingering(Death(self.name, f"hung: {reason}", list(self._lines), self._pulse.suspect, False))
+                    on_lingering(replace(self._death(f"hung: {reason}"), is_hang=True, reaped=False))
 
         self.doomed, self._hang = True, reason
         os.kill(self.pid, STACK_SIGNAL)
@@ -143,14 +144,16 @@ class Process:
             self._loop.remove_reader(fd)
             os.close(fd)
         if self._hang:
-            cause = f"hung: {self._hang}"
-        elif status < 0:
+            return replace(self._death(f"hung: {self._hang}"), is_hang=True)
+        if status < 0:
             names = {each.value: each.name for each in signal.Signals}
-            cause = f"was killed by {names.get(-status, f'signal {-status}')}"
-        elif self._lines and self._lines[-1].startswith(FATAL_PREFIX):
-            cause = f"raised {self._lines.pop().removeprefix(FATAL_PREFIX).rstrip('.')}"
-        else:
-            cause = f"exited with status {status}"
+            return replace(self._death(f"was killed by {names.get(-status, f'signal {-status}')}"), signal=-status)
+        if self._lines and self._lines[-1].startswith(FATAL_PREFIX):
+            error = self._lines.pop().removeprefix(FATAL_PREFIX).rstrip(".")
+            return replace(self._death(f"raised {error}"), exception=error.partition(":")[0])
+        return self._death(f"exited with status {status}")
+
+    def _death(self, cause: str) -> Death:
         return Death(self.name or "spare", cause, list(self._lines), self._pulse.suspect)
 
     def _read_output(self) -> None:

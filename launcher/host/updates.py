@@ -5,12 +5,10 @@ import logging
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import anyio
 
 from ipc.errors import Refused
-from ipc.fingerprint import fingerprint
 from launcher.host.controller_keeper import ControllerKeeper
 from launcher.model.files import prepare_model
 from launcher.model.versions import describe_model
@@ -91,9 +89,3 @@ class Updates:
             self._own = replace(status, state=DONE)
         else:
             self._pending = spec
-
-
-def has_changed_on_disk(model: ModelSpec) -> bool:
-    """Whether the model's name leads to other weights by now. The hub is not asked."""
-    folder = Path(model.worker.model_path if model.settings["revision"] else model.settings["model"]).expanduser()
-    return fingerprint(folder) != model.worker.fingerprint

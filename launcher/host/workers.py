@@ -20,6 +20,7 @@ from launcher.settings.config import Config
 
 _SPARE_DELAY_S = 0.5  # Resumed requests get the cores before a new spare's imports do.
 _SPARE_RETRY_S = 5.0
+_MOST_DEAD = 256  # that a census names. Each update leaves the names of its old cache managers behind.
 
 
 @dataclass
@@ -157,7 +158,7 @@ class Workers:
         self._relay(process.name, data)
 
     def on_death(self, process: Process, death: Death, *, was_killed: bool) -> None:
-        if death.cause.startswith(f"raised {CaptureFailed.__name__}:"):
+        if death.exception == CaptureFailed.__name__:
             death = self._without_graphs(process, death)
         if process.name:
             if death.reaped:
@@ -188,6 +189,9 @@ class Workers:
     @contextmanager
     def _starting(self, names: list[str], start: int) -> Iterator[None]:
         """Running out of processes, memory or descriptors is a death like any other."""
+        dead = [name for name, state in self._states.items() if not state.is_alive]
+        for name in dead[:-_MOST_DEAD]:
+            del self._states[name]
         self._states |= {name: ProcessState(name, start) for name in names}
         try:
             yield

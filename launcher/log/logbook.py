@@ -80,7 +80,7 @@ class Logbook(logging.Handler):
             self._lines_of(line.get("subject") or line["process"]).append(line)
 
     def _lines_of(self, process: str) -> _PackedLines:
-        lines = self._lines[process] = self._lines.pop(process, None) or _PackedLines(MAX_LINES)
+        lines = self._lines[process] = self._lines.pop(process, _PackedLines(MAX_LINES))
         if len(self._lines) > MAX_PROCESSES:
             del self._lines[next(iter(self._lines))]
         return lines

@@ -1,11 +1,13 @@
 """Makes the `ModelSpec` of a model that the first host has found, and gets that same model on any host."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from cache_manager.keys import digest
 from ipc.codec import encode
 from ipc.errors import Refused
+from ipc.fingerprint import fingerprint
 from ipc.messages import WorkerSettings
 from ipc.version import VERSION
 from launcher.model.files import ModelFiles, content_digest, prepare_model, worker_settings
@@ -89,3 +91,9 @@ def _system_fingerprint(files: ModelFiles, texts: ModelTexts) -> str:
     sizes_and_times = [] if files.commit else [marks[1:3] for marks in files.fingerprint.values()]
     backend = [files.settings.device, files.weights, sizes_and_times, files.settings.quantization, texts.templates]
     return f"paddock-{VERSION}-{digest(encode(backend)).hex()[:8]}"
+
+
+def has_changed_on_disk(model: ModelSpec) -> bool:
+    """Whether the model's name leads to other weights by now. The hub is not asked."""
+    folder = Path(model.worker.model_path if model.settings["revision"] else model.settings["model"]).expanduser()
+    return fingerprint(folder) != model.worker.fingerprint

@@ -139,10 +139,13 @@ class Death:
     """A process has ended, or has been killed as hung and has yet to end."""
 
     name: str
-    cause: str  # such as "was killed by SIGKILL"
+    cause: str  # in words for the log, such as "was killed by SIGKILL". No decision reads them.
     last_lines: list[str] = field(default_factory=list)
     suspect: int = 0  # see `Pulse.suspect`
     reaped: bool = True
+    is_hang: bool = False
+    signal: int = 0  # that ended it, unless it hung
+    exception: str = ""  # the name of the class of one that ended it
     drops_graphs: bool = False  # It could not capture them, and its host starts workers without them from now on.
 
 

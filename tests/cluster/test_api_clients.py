@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from launcher import Cluster
-from launcher.frontend.http.intake import MAX_BODY_BYTES
+from launcher.frontend.http.bodies import MAX_BODY_BYTES
 from launcher.protocol.jobs import MAX_OPEN_JOBS
 from tests.cluster.harness import HTTP, TINY, wait_for
 

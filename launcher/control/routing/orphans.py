@@ -14,10 +14,11 @@ from launcher.control.routing.leases import Leases
 from launcher.control.state import State
 from launcher.control.units import Manager, Orphan, Phase, Replica
 
-MANAGERS_DEADLINE_S = 5.0  # for their surveys. Until then, no job can know whether it has an old lease.
-# for theirs. Without a wait, the first replica to answer would get every job that has no old lease.
+# A new controller waits this long for the cache managers' surveys, without which no job knows if it has an old lease.
+MANAGERS_DEADLINE_S = 5.0
+# And this long for the workers' surveys, or the first replica to answer would get every job that has no old lease.
 WORKERS_DEADLINE_S = 0.5
-CLAIMS_DEADLINE_S = 5.0
+CLAIMS_DEADLINE_S = 5.0  # for the front ends to submit their jobs again
 
 
 class Found(NamedTuple):

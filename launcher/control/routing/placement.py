@@ -109,7 +109,8 @@ class Placement:
 
     def _home_role(self, model: int) -> str | None:
         """Prefill replicas are homes only when no other replica is ready."""
-        return min(self.fleets[model].ready_roles, key=lambda role: role == "prefill", default=None)
+        ready = self.fleets[model].ready_roles
+        return next((role for role in ("mixed", "decode", "prefill") if role in ready), None)
 
     def _note_blocks(self, journal: Journal) -> None:
         """For a job that gives way: note the blocks that it is owed, and the keys that route it back to its KV."""

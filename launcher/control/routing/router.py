@@ -190,6 +190,6 @@ class Router:
             lease.journal.interrupted = True
             self._leases.trace(lease, "lost its worker")
         if going_on:
-            text = f"resumed {len(going_on)} request(s) that {replica.name} was running"
+            text = f"resuming {len(going_on)} request(s) that {replica.name} was running"
             self._effects.note("resumed", replica.name, text)
         return running

@@ -1,7 +1,7 @@
 """Stops a replica or a cache manager: records the cause, kills its processes, and decides whether it starts again."""
 
 import logging
-from collections.abc import Sequence
+import signal
 
 from ipc.messages import Usage
 from launcher.control.effects import Effects
@@ -28,22 +28,24 @@ class Stops:
                 self._seal(unit)
         if unit.phase not in (Phase.STOPPING, Phase.GIVEN_UP):  # So the rank that failed first is the one named.
             self._state.exits[death.name] = Exit(death.cause, self._state.now)
-            cause = f"{unit.describe(death.name)}{unit.node and f' on host {unit.node}'} {death.cause}"
+            where = f" on host {unit.node}" if unit.node else ""
+            cause = f"{unit.describe(death.name)}{where} {death.cause}"
             if death.drops_graphs:
                 text = f"{cause}; its host now serves without graphs, as with --no-use-cudagraph"
                 self._effects.note("no_graphs", death.name, text, logging.WARNING)
                 self.stop(unit, cause)
             else:
-                kind = "hung" if death.cause.startswith("hung") else "died"
-                self.fail(unit, cause, kind, death.name, death.last_lines)
+                self.fail(unit, cause, "hung" if death.is_hang else "died", death.name, death)
 
-    def fail(self, unit: Unit, cause: str, kind: str, subject: str, last_lines: Sequence[str] = ()) -> None:
+    def fail(self, unit: Unit, cause: str, kind: str, subject: str, death: Death | None = None) -> None:
         """Stop a unit for a fault, which `stopped` will take from its restart budget or put down to a job."""
+        last_lines = death.last_lines if death else []
         self._effects.note(kind, subject, cause, logging.ERROR, "".join(f"\n    | {line}" for line in last_lines))
         unit.failure = cause
         self._state.first_cause = self._state.first_cause or cause
         # A worker that is killed from outside says nothing of its model, until it has spent its budget.
-        if unit.serving_since is None and kind != "hung" and "was killed by SIGKILL" not in cause:
+        was_killed = death is not None and death.signal == signal.SIGKILL
+        if unit.serving_since is None and kind != "hung" and not was_killed:
             self._doubt_update(unit, cause)
         if kind == "hung" and unit.serving_since is not None:  # The time that it hung does not count as serving.
             unit.serving_since += self._state.config.hang_timeout

@@ -22,7 +22,7 @@ _TEXT_BYTES = 100  # for each byte, while it is tokenized and then as a token
 _ONE_PROMPT_BYTES = 512 << 10  # A longer one is tokenized only once it is known to fit the context.
 
 
-class Intake:
+class Bodies:
     """Small bodies are prepared at once. Medium and large ones have a thread each, and wait only for their own kind."""
 
     def __init__(self) -> None:

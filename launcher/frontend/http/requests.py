@@ -15,7 +15,7 @@ from launcher.frontend.dialects.tokenizer import detokenize
 from launcher.frontend.errors import ApiError
 from launcher.frontend.generation import Generation, held_bytes
 from launcher.frontend.http.answering import Answering
-from launcher.frontend.http.intake import Intake
+from launcher.frontend.http.bodies import Bodies
 from launcher.frontend.http.preparation import Preparation
 from launcher.frontend.http.request_id import reply_of
 from launcher.frontend.http.responses import AnswerResponse, json_response
@@ -34,7 +34,7 @@ class Requests:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._intake = Intake()
+        self._bodies = Bodies()
         self._grammars = GrammarChecker()
         self._preparations: set[Preparation] = set()
         self._open_answers: set[Answering] = set()
@@ -49,7 +49,7 @@ class Requests:
     async def count(self, dialect: type[CountExchange], request: Request) -> Response:
         model = self._admit(request)
         with self._preparing(request) as preparation:
-            (exchange, written), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
+            (exchange, written), lifted = await self._bodies.take_chat(preparation, partial(dialect.read, model))
             with exchange.in_own_terms():
                 if isinstance(written, Chat):
                     written = (await with_images(model, written, lifted, reply_of(request.scope).tenant)).tokens
@@ -58,13 +58,13 @@ class Requests:
     async def detokenize(self, request: Request) -> Response:
         model = self._admit(request)
         with self._preparing(request) as preparation:
-            body = await self._intake.take(preparation, partial(detokenize, model))
+            body = await self._bodies.take(preparation, partial(detokenize, model))
         return json_response(body)
 
     async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
         """Read and parse the body of a request that is not for the model."""
         with self._preparing(request) as preparation:
-            return await self._intake.take(preparation, parse)
+            return await self._bodies.take(preparation, parse)
 
     def close(self, reason: str) -> None:
         """Fail every open request with a 503."""
@@ -113,7 +113,7 @@ class Requests:
     async def _read_chat(
         self, dialect: type[ChatExchange], model: ServedModel, preparation: Preparation
     ) -> tuple[RequestSpec, Formatter]:
-        (exchange, chat), lifted = await self._intake.take_chat(preparation, partial(dialect.read, model))
+        (exchange, chat), lifted = await self._bodies.take_chat(preparation, partial(dialect.read, model))
         reply = reply_of(preparation.request.scope)
         exchange.log_omissions(reply.request_id)
 
@@ -127,7 +127,7 @@ class Requests:
         return spec, exchange.formatter(model, spec)
 
     async def _read_completion(self, model: ServedModel, preparation: Preparation) -> tuple[RequestSpec, Formatter]:
-        exchange, spec = await self._intake.take(preparation, partial(TextCompletion.read, model))
+        exchange, spec = await self._bodies.take(preparation, partial(TextCompletion.read, model))
         with exchange.in_own_terms():
             await self._check(preparation, spec)
         return spec, exchange.formatter(model, spec)
