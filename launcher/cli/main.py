@@ -16,7 +16,7 @@ from ipc.command import ALLOCATIONS_PER_COLLECTION
 from ipc.errors import Refused
 from ipc.version import VERSION
 from launcher.cli.commands.common import leave
-from launcher.cli.commands.hints import describe_second_value, describe_unknown
+from launcher.cli.hints import describe_second_value, describe_unknown
 from launcher.client.calls import ClusterError, StartFailed
 
 # Each command is the function of its name in a module of launcher/cli/commands. The help lists them in this order.

@@ -81,7 +81,7 @@ class Capacity:
         """Have the supervisor run these plans, and warn of a host that gets more workers than it has cores."""
         before = self._state.plans
         for node, workers in Counter(plan.node for plan in plans for _ in plan.devices).items():
-            cores, where = self._state.hosts[node].offer.inventory.threads, node and f" on {node}"
+            cores, where = self._state.hosts[node].offer.inventory.threads, f" on {node}" if node else ""
             if workers > cores and any(plan.node == node and plan not in before for plan in plans):
                 text = f"{workers} workers share {cores} core(s){where}, so each will be slower"
                 self._effects.log(text, logging.WARNING)

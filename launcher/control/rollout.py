@@ -1,7 +1,7 @@
 """Replaces one model with another, a replica at a time. To roll back is to do the same the other way.
 
-New requests go to the new model once half of the replicas have it, so about half are always in use. An answer ends
-on the model that began it, so the last old replica waits until the old model has no request left. If that replica goes
+New requests go to the new model about half-way, so about half of the replicas are always in use. An answer ends on
+the model that began it, so the last old replica waits until the old model has no request left. If that replica goes
 with its host, another one returns to the old model for those requests.
 """
 
@@ -56,7 +56,7 @@ class Rollout:
         elif update and fetched.number == update.new and update.state in (FETCHING, ROLLING):
             host = f"Host {node}" if node else "The first host"
             state.fail_update(f"{host} cannot get it. {fetched.error}")
-        elif fetched.number == state.serving:
+        elif fetched.number in (state.serving, state.next_model):
             self._effects.report(Expel(node, f"it cannot get the cluster's model. {fetched.error}"))
 
     def advance(self) -> None:
@@ -83,12 +83,16 @@ class Rollout:
         for replica in state.replicas.values():
             if replica.model == update.new and replica.phase is Phase.GIVEN_UP and replica.name not in update.given_up:
                 state.fail_update(f"{replica.name} did not start: {replica.failure}")
-        if state.now > update.due:
+        has_work = state.is_changing or any(each.wanted_model == update.old for each in state.replicas.values())
+        if state.now > update.due and (has_work or update.state == FETCHING):
             what = "Not every host had it" if update.state == FETCHING else "The next replica was not replaced"
             state.fail_update(f"{what} within --startup-timeout ({state.config.startup_timeout:g} s).")
         if self._update.error:
             self._set(state=ROLLING_BACK, due=self._next_due())
             self._effects.note("rolling_back", "cluster", f"the update has failed. {self._update.error}", logging.ERROR)
+            # A host that joined in mid-update may have failed to get the old model. It tries again, or is expelled.
+            for host in state.hosts.values():
+                host.told_to_keep = None
         elif update.state == FETCHING and self._may_roll():
             self._set(state=ROLLING, due=self._next_due())
 
@@ -113,11 +117,18 @@ class Rollout:
             self._placement.advance_all()
         if remaining:
             self._replace(remaining[0], target, is_last=len(remaining) == 1)
-        elif self._has_requests(source):
+        else:
+            self._wind_up(source)
+
+    def _wind_up(self, source: int) -> None:
+        """Every replica has been told to change. The source has jobs left only if its last replica was lost."""
+        state = self._state
+        is_late = state.now > self._update.due
+        jobs = [journal for journal in state.journals.values() if journal.job.model == source]
+        # A front end soon withdraws a request that has no token, and submits it for the new model.
+        if any(journal.has_output or is_late for journal in jobs):
             self._give_back(source)
-            if not state.is_changing and state.now > update.due:  # No host has come that could run it.
-                self._finish()
-        elif not state.is_changing:
+        if not state.is_changing and (is_late or not self._has_requests(source)):
             self._finish()
 
     def _is_time_to_switch(self, remaining: list[Replica], target: int) -> bool:
@@ -191,7 +202,9 @@ class Rollout:
         state = self._state
         if not state.is_updating and len(state.models) > 1:
             used = {state.serving, *(unit.model for unit in state.units)}
-            state.models = {number: model for number, model in state.models.items() if number in used}
+            for number in state.models.keys() - used:
+                del state.models[number]
+                self._placement.fleets.pop(number, None)
 
     def _tell_hosts(self) -> None:
         """Packed weights stay on a host while it has replicas, so that a roll-back needs no file."""

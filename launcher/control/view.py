@@ -55,7 +55,7 @@ def _workers(state: State, replica: Replica, running: int) -> list[Json]:
 
 def _process(state: State, name: str, unit: Unit) -> Json:
     ended = state.exits.get(name)
-    return {"name": name, **_unit(unit), "failure": unit.failure, "last_exit": ended and vars(ended)}
+    return {"name": name, **_unit(unit), "failure": unit.failure, "last_exit": vars(ended) if ended else None}
 
 
 def _unit(unit: Unit) -> Json:

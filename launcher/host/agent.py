@@ -44,7 +44,7 @@ class Agent:
         self._leave_by: float | None = None
 
     async def run(self, addresses_fd: int | None) -> None:
-        """Returns after a requested stop. Raises `Refused`. Each line on `addresses_fd` is a new first host's."""
+        """Returns after a requested stop. Raises `Refused`. `addresses_fd` gives each new first host's address."""
         if addresses_fd is not None:
             asyncio.get_running_loop().add_reader(addresses_fd, self._follow, addresses_fd)
         if ports := self._open_ports():  # A port that is taken is refused before any download.

@@ -15,6 +15,7 @@ from launcher.host.controller_keeper import ControllerKeeper
 from launcher.host.host import Host
 from launcher.host.links.roster import Roster
 from launcher.host.ports import Ports
+from launcher.host.services import start_deadline_s
 from launcher.host.updates import Updates
 from launcher.log.console import stage
 from launcher.log.forwarding import log_line
@@ -35,7 +36,6 @@ from launcher.settings.tenants_file import read_tenants
 from launcher.settings.updates import with_live_settings
 
 log = logging.getLogger(__name__)
-_CONTROLLER_START_S = 30.0
 _SPARE_DELAY_S = 3.0  # The first requests and the workers' spares get the cores before a spare controller does.
 _BRISK_TICK_S = 0.02  # while someone waits for a recovery or a stop
 
@@ -157,10 +157,11 @@ class FirstLauncher:
 
     def _find_failure(self) -> str | None:
         controller, front_ends, health = self._controller, self._host.front_ends, self._controller.health
-        if refusal := front_ends.unfit or (health and health.is_refusal and health.fatal):
-            raise Refused(refusal)
-        # A short --startup-timeout is meant for workers, so it leaves a controller the time for its imports.
-        deadline_s = max(self._config.startup_timeout, _CONTROLLER_START_S)
+        if front_ends.unfit:
+            raise Refused(front_ends.unfit)
+        if health and health.fatal and health.is_refusal:
+            raise Refused(health.fatal)
+        deadline_s = start_deadline_s(self._config)
         if controller.service.is_ready or not self.assembly.is_over:
             self._controlled_at = self._clock.now
         elif self._clock.now > self._controlled_at + deadline_s:

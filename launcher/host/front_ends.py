@@ -8,7 +8,7 @@ from ipc.codec import decode
 from ipc.errors import Refused
 from launcher.host.ports import Ports
 from launcher.host.processes import Processes
-from launcher.host.services import Service
+from launcher.host.services import Service, start_deadline_s
 from launcher.protocol.control import Death, FrontEndGone
 from launcher.protocol.events import LogLine
 from launcher.protocol.front_ends import (
@@ -111,11 +111,21 @@ class FrontEnds:
     def tick(self, elapsed_s: float) -> None:
         for service in self.services.values():
             service.tick(elapsed_s)
+            if self._models:  # Until then it has nothing to load.
+                self._limit_start(service, elapsed_s)
 
     def close(self, reason: str) -> None:
         for service in self.services.values():
             service.let_end()
             service.send(Close(reason))
+
+    def _limit_start(self, service: Service, elapsed_s: float) -> None:
+        deadline_s = start_deadline_s(self._config)
+        if service.add_loading_time(elapsed_s) > deadline_s:
+            reason = f"it had not loaded the tokenizer after {deadline_s:g} s"
+            service.end_hang(reason)
+            if not self.serving.is_set():
+                self.failure = f"Start-up failed: {service.name} hung: {reason}."
 
     def _tell_all(self, message: object) -> None:
         for service in self.services.values():
@@ -175,5 +185,5 @@ class FrontEnds:
     def _on_end(self, service: Service, death: Death) -> None:
         self._drained.discard(service.name)
         self._tell(CONTROLLER, FrontEndGone(service.name))
-        if not (self.serving.is_set() or death.cause.startswith(("was killed", "hung"))):  # It would fail again.
+        if not (self.serving.is_set() or death.signal or death.is_hang):  # It would fail again.
             self.failure = f"Start-up failed: {service.name} {death.cause}."

@@ -53,7 +53,6 @@ class Host:
     ) -> None:
         """`post` takes all that is for the first host. `on_change` is called when a process has started or ended."""
         self._post, self._on_change = post, on_change
-        self.inventory = inventory
         self.processes = Processes(config.hang_timeout, inventory.environment, self._on_printed)
         self.workers = Workers(
             config,

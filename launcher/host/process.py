@@ -108,7 +108,8 @@ class Process:
             self.progressed_at = time.monotonic()
         if work == self._work_seen:
             with suppress(OSError):  # Not every kernel keeps scheduler statistics.
-                stopped = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] in b"Tt"
+                after_name = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2]
+                stopped = after_name.startswith((b"T", b"t"))  # by a signal, or by a debugger
                 self._run_delay_s = int(Path(f"/proc/{self.pid}/schedstat").read_bytes().split()[1]) / 1e9
                 self._starved_s += 0 if earlier_s is None else self._run_delay_s - earlier_s
         self._work_seen, self._waits_seen = work, waits

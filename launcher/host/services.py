@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ipc.codec import decode, encode
 from launcher.host.process import Process
@@ -12,8 +13,15 @@ from launcher.protocol.events import Event, Figures
 from launcher.protocol.hosts import ServiceReport
 from launcher.protocol.mail import Envelope
 from launcher.protocol.names import on_node
+from launcher.settings.config import Config
 
 _RETRY_S = 1.0  # after a start that never became ready
+_LEAST_START_S = 30.0
+
+
+def start_deadline_s(config: Config) -> float:
+    """A short --startup-timeout is meant for workers, so it leaves a service the time for its imports."""
+    return max(config.startup_timeout, _LEAST_START_S)
 
 
 class Service:
@@ -42,6 +50,7 @@ class Service:
         self._last_exit: str | None = None
         self._exited_at = time.monotonic()
         self._wait_s = 0.0  # until the next process may be spawned
+        self._loading_s = 0.0
 
     @property
     def is_running(self) -> bool:
@@ -79,6 +88,17 @@ class Service:
         self._wait_s -= elapsed_s
         self._run()
 
+    def add_loading_time(self, elapsed_s: float) -> float:
+        """Returns how long the process has been loading, which the watchdog excuses, or 0 if it is not."""
+        process = self._process
+        is_loading = process and not (process.is_serving or process.doomed)
+        self._loading_s = self._loading_s + elapsed_s if is_loading else 0.0
+        return self._loading_s
+
+    def end_hang(self, reason: str) -> None:
+        if process := self._process:
+            process.end_hang(reason, partial(self.on_death, process, was_killed=True))
+
     def describe(self) -> ServiceReport:
         unready = "restarting" if self._restarts else "starting"
         state = "ready" if self.is_ready else unready
@@ -102,7 +122,7 @@ class Service:
         self._restarts += 1
         self._last_exit, self._exited_at = death.cause, time.monotonic()
         self._wait_s = 0 if was_ready else _RETRY_S
-        subject, kind = on_node(self.name, self._node), "hung" if death.cause.startswith("hung") else "died"
+        subject, kind = on_node(self.name, self._node), "hung" if death.is_hang else "died"
         details = "".join(f"\n    | {line}" for line in death.last_lines)
         self._report(Event(kind, subject, f"{subject} {death.cause}", logging.ERROR, details))
         self._report(Figures(0, {"service": {self.name.partition("-")[0]: {"restarts": 1}}}))
@@ -114,6 +134,7 @@ class Service:
             self._process, self._spare = self._spare or self._spawn(), None
             if self._process:
                 self._process.take_name(self.name)
+                self._loading_s = 0.0
                 self._on_start(self)
 
     def _spawn(self) -> Process | None:

@@ -131,8 +131,9 @@ class Workers:
             self._spares_wait_s = max(self._spares_wait_s, _SPARE_DELAY_S)
         elif self._spares_wait_s <= 0:
             self.keep_spares(self._spares_wanted)
-            for surplus in self._spares[self._spares_wanted :] if self._named else []:
-                surplus.kill()
+            if self._named:  # Until then, more spares are kept for the first workers.
+                for surplus in self._spares[self._spares_wanted :]:
+                    surplus.kill()
 
     def stop(self, *, flush: bool) -> None:
         """With `flush`, cache managers may first empty their queues to the store."""

@@ -99,7 +99,7 @@ class Logbook(logging.Handler):
             if request:
                 replies = (each for each in reversed(self._request_lines) if each.get("reply") == request)
                 request = next((each["request"] for each in replies), request)
-            queues = [] if request else [reversed(lines) for lines in self._lines.values()]
+            queues = [reversed(lines) for key, lines in self._lines.items() if not request and _may_concern(key, name)]
             if with_requests:
                 queues.append(reversed(self._request_lines))
             merged = heapq.merge(*queues, key=lambda line: -line["id"])
@@ -111,6 +111,11 @@ class Logbook(logging.Handler):
 
     def knows(self, name: str) -> bool:
         return any(_is_within(process, name) for process in list(self._lines))
+
+
+def _may_concern(key: str, name: str | None) -> bool:
+    """Whether the lines that are kept under this key are worth unpacking. The launcher has events under every key."""
+    return not name or name == LAUNCHER or _is_within(key, name) or _is_within(name, key)
 
 
 def _concerns(line: Line, name: str) -> bool:

@@ -72,7 +72,7 @@ def prepare_model(
     if max_model_len > longest:
         raise Refused(f"--max-model-len {max_model_len} is past the model's {longest} positions: lower it.")
     draft = DraftFiles(config, draft_revision, folder, vocab_size, weights=weights) if config.draft_model else None
-    found = {"max_model_len": max_model_len, "revision": commit, "draft": draft and draft.settings()}
+    found = {"max_model_len": max_model_len, "revision": commit, "draft": draft.settings() if draft else None}
     settings = config.model_copy(update=found)
     if spec:
         shapes = kv_shapes(config, spec)  # It refuses a number of ranks that the model cannot have.

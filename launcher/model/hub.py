@@ -1,6 +1,7 @@
 """Brings a hub model into the hub client's cache, all from one commit.
 
-A model that is cached never waits long for the hub, and never fails because of it.
+A model that is cached never fails because of the hub. It waits long only to download a commit that its branch has
+moved to.
 """
 
 import errno

@@ -63,7 +63,8 @@ def fetch_model(spec: ModelSpec, cluster: Config, own_copies: dict[str, str]) ->
     draft = spec.worker.speculation.draft if spec.worker.speculation else None
     if config.speculative_config and (own_draft := own_copies.get(config.draft_model or "")):
         wanted = config.speculative_config.model_copy(update={"model": own_draft})
-        config, draft = config.model_copy(update={"speculative_config": wanted}), draft and replace(draft, commit=None)
+        config = config.model_copy(update={"speculative_config": wanted})
+        draft = replace(draft, commit=None) if draft else None
     files = prepare_model(
         config.model_copy(update={"max_model_len": None}), draft_revision=draft.commit if draft else None
     )
@@ -78,7 +79,7 @@ def fetch_model(spec: ModelSpec, cluster: Config, own_copies: dict[str, str]) ->
 
 
 def with_own_files(settings: WorkerSettings, files: ModelFiles) -> WorkerSettings:
-    speculation = settings.speculation and replace(settings.speculation, draft=files.settings.draft)
+    speculation = replace(settings.speculation, draft=files.settings.draft) if settings.speculation else None
     return replace(settings, model_path=str(files.folder), fingerprint=files.fingerprint, speculation=speculation)
 
 

@@ -129,9 +129,9 @@ class Monitor:
             "state": state,
             **snapshot,
             "model": with_live_settings(self._config, model.settings if model else {}).model_names[0],
-            "weights": model and model.weights,
-            "quantization": model and model.quantization,
-            "update": update and vars(update),
+            "weights": model.weights if model else None,
+            "quantization": model.quantization if model else None,
+            "update": vars(update) if update else None,
             "tenants": describe_tenants(self.tenants, self._snapshots.view.get("tenants", {}), self._snapshots.totals),
             "events": list(self._events),
         }

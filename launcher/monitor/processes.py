@@ -29,7 +29,7 @@ class ProcessLists:
 
         def process(unit: Json) -> Json:
             ended = unit["last_exit"]
-            last_exit = ended and self._date(unit["name"], ended["cause"], ended["at"], now - ended["at"])
+            last_exit = self._date(unit["name"], ended["cause"], ended["at"], now - ended["at"]) if ended else None
             return with_host(unit) | _signs(reports.get((unit["node"], unit["name"]))) | {"last_exit": last_exit}
 
         services = [
@@ -37,6 +37,9 @@ class ProcessLists:
             for host in hosts
             for each in host.report.services
         ]
+        units = [*services, *view.get("cache_managers", []), *view.get("workers", [])]
+        for name in self._dated_exits.keys() - {each["name"] for each in units}:
+            del self._dated_exits[name]
         controller = next(each for each in services if each["name"] == CONTROLLER)
         return {
             "hosts": [_host(host) for host in hosts],
@@ -69,9 +72,9 @@ class ProcessLists:
 
 def _signs(report: ProcessReport | None) -> Json:
     return {
-        "pid": report and report.pid,
-        "uptime_s": report and round(report.uptime_s, 1),
-        "silent_s": report and round(report.silent_s, 1),
+        "pid": report.pid if report else None,
+        "uptime_s": round(report.uptime_s, 1) if report else None,
+        "silent_s": round(report.silent_s, 1) if report else None,
         **vars(report.vitals if report else Vitals()),
     }
 

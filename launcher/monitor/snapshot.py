@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from ipc.messages import TIERS
 from ipc.version import VERSION
@@ -23,7 +23,10 @@ _WORKER_COUNTS = ("computed_prompt_tokens", "generated_tokens")
 _SHOWN_COUNTS = (*_WORKER_COUNTS, "hand_offs", "resumed", "preemptions", "draft_tokens", "kept_draft_tokens")
 _USAGE_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
-Mark = tuple[float, dict[str, Counter[str]]]  # each replica's totals, at a reading of the monotonic clock
+
+class Mark(NamedTuple):
+    at: float  # on the monotonic clock
+    totals: dict[str, Counter[str]]  # by replica
 
 
 class Snapshots:
@@ -36,7 +39,7 @@ class Snapshots:
             kind: deque(maxlen=MOST_WAITS) for kind in ("first_token", "between_tokens")
         }
         self._began = time.monotonic()
-        self._marks: deque[Mark] = deque([(self._began, {})], maxlen=RATE_WINDOW_S + 1)
+        self._marks: deque[Mark] = deque([Mark(self._began, {})], maxlen=RATE_WINDOW_S + 1)
         self._lists = ProcessLists()
 
     @property
@@ -52,14 +55,14 @@ class Snapshots:
     def add_point(self) -> None:
         """Call it once a second."""
         before, replicas = self._marks[-1], self.totals.by_subject["replica"]
-        self._marks.append((time.monotonic(), {name: sums.copy() for name, sums in replicas.items()}))
-        pools, gaps = self._pools_by_tier(), self._waits_since("between_tokens", before[0])
+        self._marks.append(Mark(time.monotonic(), {name: sums.copy() for name, sums in replicas.items()}))
+        pools, gaps = self._pools_by_tier(), self._waits_since("between_tokens", before.at)
         self.history.append(
             {
                 "time": round(time.time(), 3),
                 **_rates(before, self._marks[-1], replicas),
                 **self.load,
-                "first_token_s": _quantile(self._waits_since("first_token", before[0]), 0.5),
+                "first_token_s": _quantile(self._waits_since("first_token", before.at), 0.5),
                 "between_tokens_s": _quantile(gaps, 0.5),
                 "longest_gap_s": _quantile(gaps, 1),
                 "fill": {tier: _share(each, "used_blocks", "cached_blocks") for tier, each in pools.items()},
@@ -141,11 +144,11 @@ class Snapshots:
 
 def _growth(first: Mark, last: Mark, replicas: Iterable[str], count: str) -> float:
     none = Counter[str]()
-    return sum(last[1].get(name, none)[count] - first[1].get(name, none)[count] for name in replicas)
+    return sum(last.totals.get(name, none)[count] - first.totals.get(name, none)[count] for name in replicas)
 
 
 def _rates(first: Mark, last: Mark, replicas: Iterable[str]) -> dict[str, float]:
-    seconds = last[0] - first[0] or 1
+    seconds = (last.at - first.at) or 1
     names = {"tokens_per_s": "generated_tokens", "prompt_tokens_per_s": "computed_prompt_tokens"}
     return {rate: round(_growth(first, last, replicas, count) / seconds, 1) for rate, count in names.items()}
 

@@ -87,3 +87,12 @@ def test_a_request_waits_at_the_port_while_no_front_end_runs(server):
         psutil.Process(each["pid"]).kill()
     wait_for(lambda: server.log.count("frontend-1 was killed by SIGKILL"), "the deaths")
     assert server.ask(prompt(20)) == expected
+
+
+@pytest.mark.heavy
+def test_a_front_end_that_never_finishes_loading_fails_the_start(tmp_path):
+    stall = "import sys, time\nif 'launcher.frontend' in sys.orig_argv:\n    time.sleep(600)\n"
+    (tmp_path / "sitecustomize.py").write_text(stall)
+    with Server(runner=HASH_RUNNER, wait=False, startup_timeout=30, env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert server.wait_exit() == 1
+        assert "Start-up failed: frontend-0 hung: it had not loaded the tokenizer after 30 s" in server.log

@@ -1,9 +1,11 @@
-"""An answer ends on the model that began it, also when a host takes that model's last replica away."""
+"""Updates that hosts come into or leave, and the moment at which new requests change their model."""
 
 import pytest
 
 from launcher.control.units import Phase
-from launcher.protocol.control import HostLeaving
+from launcher.protocol.control import Expel, HostLeaving
+from launcher.protocol.models import ModelFetched
+from launcher.protocol.names import LAUNCHER
 from tests.simulation.test_giving_up import until
 from tests.simulation.test_takeover import replace_controller
 from tests.simulation.world import FIRST, MAX_LEN, World
@@ -48,3 +50,34 @@ def test_the_second_of_two_replicas_takes_new_requests_while_the_first_loads(lay
     assert any(each.model == number and each.takes_requests for each in world.state.replicas.values())
     until(world, world.is_at_rest)
     assert world.state.update.state == "done"
+
+
+def test_a_host_that_has_only_the_new_model_cannot_hold_up_a_roll_back():
+    world = World(0, nodes=[], data_parallel_size=2, max_num_seqs=1, num_gpu_blocks_override=60).start()
+    clients = [world.submit([1, 2, 3], MAX_LEN - 3) for _ in range(60)]
+    number, expelled, hear = world.update(), [], world.hear
+    until(world, lambda: world.state.serving == number)
+    world.join("late")
+    host = world.hosts["late"]
+    host.models, fetch = {number}, host.fetch
+
+    def fetch_all_but_the_old():
+        if host.fetching[-1] == world.state.update.old:
+            host.post(LAUNCHER, ModelFetched(host.fetching.pop(), "its folder has been overwritten"))
+        else:
+            fetch()
+
+    def obey_expulsions(message):
+        if not isinstance(message, Expel):
+            hear(message)
+        elif not expelled:
+            expelled.append(message.node)
+            world.lose(host, for_good=True)
+
+    host.fetch, world.hear = fetch_all_but_the_old, obey_expulsions
+    until(world, lambda: any(each.node == "late" and each.takes_requests for each in world.state.replicas.values()))
+    assert world.state.update.state == "rolling" and not expelled
+    world.state.fail_update("a new replica has crashed")
+    until(world, world.is_at_rest)
+    assert expelled == ["late"] and world.state.update.state == "failed"
+    assert all(len(each.tokens) == MAX_LEN for each in clients)

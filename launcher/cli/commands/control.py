@@ -27,12 +27,18 @@ def stop(url: Url = DEFAULT_URL) -> None:
     """Let open requests finish, then stop a cluster."""
     call_cluster(url, "/stop", {}, READ_TIMEOUT_S)
     deadline = time.monotonic() + CHANGE_TIMEOUT_S
-    with suppress(ClusterError):
-        while call_cluster(url, "", None, READ_TIMEOUT_S)["state"] == "draining":
-            if time.monotonic() > deadline:
-                leave(1, f"The cluster at {url} is still draining.")
-            time.sleep(0.05)
+    while _is_draining(url):
+        if time.monotonic() > deadline:
+            leave(1, f"The cluster at {url} is still draining.")
+        time.sleep(0.05)
     print("Stopped.")
+
+
+def _is_draining(url: str) -> bool:
+    for _ in range(2):  # One call may fail only because the front end that took it has died.
+        with suppress(ClusterError):
+            return bool(call_cluster(url, "", None, READ_TIMEOUT_S)["state"] == "draining")
+    return False
 
 
 def restart(

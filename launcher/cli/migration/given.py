@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from launcher.cli.commands.hints import looks_like_model
+from launcher.cli.hints import looks_like_model
 from launcher.cli.migration.peers import SHORT_FLAGS, SWITCH
 from launcher.settings.config import REPEATABLE, SECRETS, Config, is_switch
 from launcher.settings.config_file import parse_config_file

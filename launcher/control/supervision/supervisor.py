@@ -55,7 +55,9 @@ class Supervisor:
 
     def change_model(self, replica: Replica, model: int) -> None:
         """Have the replica start again on the same devices, under that model's cache manager."""
-        replica.wanted_model, replica.stale = model, replica.phase is not Phase.GIVEN_UP
+        replica.wanted_model = model
+        differs = model != replica.model or replica.wanted != replica.plan
+        replica.stale = differs and replica.phase is not Phase.GIVEN_UP
         if replica.phase in STARTING and replica.model != model:
             self.stops.stop(replica, "its model is not wanted")
 

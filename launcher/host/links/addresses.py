@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
+from ipc.addresses import bracketed
 from ipc.errors import Refused
 from ipc.messages import PeerSettings
 
@@ -32,11 +33,12 @@ def split_address(text: str, what: str) -> tuple[str, int]:
 
 
 def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"{bracketed(host)}:{port}"
 
 
-def wildcard(like: str) -> str:
-    return "::" if ":" in like else "0.0.0.0"
+def wildcard(*hosts: str) -> str:
+    """The address that stands for every interface. It is IPv6's if any of the hosts is an IPv6 address."""
+    return "::" if any(":" in host for host in hosts) else "0.0.0.0"
 
 
 def peer_settings(protocol: str, own_ip: str, advertised: str | None, port: int, secret: bytes) -> PeerSettings:
@@ -45,5 +47,5 @@ def peer_settings(protocol: str, own_ip: str, advertised: str | None, port: int,
         raise Refused("--cache-transfer-protocol mooncake needs Paddock's `mooncake` extra on every host: install it.")
     if advertised:
         advertised = advertised.strip("[]")
-        return PeerSettings(protocol, wildcard(advertised + own_ip), advertised, port, secret)
+        return PeerSettings(protocol, wildcard(advertised, own_ip), advertised, port, secret)
     return PeerSettings(protocol, own_ip, own_ip, port, secret)

@@ -53,7 +53,8 @@ def check_offer(offer: Offer, config: Config, settings: WorkerSettings, content:
             f"Its weights have the digest {offer.content.hex()}, and the cluster's {content.hex()}: "
             "give both the same checkpoint."
         )
-    if (draft := settings.speculation and settings.speculation.draft) and offer.draft_content != draft.content:
+    draft = settings.speculation.draft if settings.speculation else None
+    if draft and offer.draft_content != draft.content:
         raise Refused(
             f"Its draft model has the digest {offer.draft_content.hex()}, and the cluster's {draft.content.hex()}: "
             "give both the same checkpoint."
