@@ -19,6 +19,10 @@ class Grants:
         self._pools[pools.replica], self._holders[pools.replica] = pools, {}
         self._drafts[pools.replica] = draft
 
+    def withdraw(self, replica: str) -> None:
+        for by_replica in (self._pools, self._drafts, self._holders):
+            by_replica.pop(replica, None)
+
     def claim(self, incarnation: int, claim: PoolClaim) -> Grant | ClaimRefused:
         pools = self._pools.get(claim.replica)
         if pools is None or not 0 <= claim.rank < len(pools.handles):
@@ -28,4 +32,4 @@ class Grants:
         return Grant(pools.handles[claim.rank], None if claim.rank else self._drafts[claim.replica])
 
     def leader(self, replica: str) -> int | None:
-        return self._holders[replica].get(0)
+        return self._holders.get(replica, {}).get(0)

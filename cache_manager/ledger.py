@@ -2,7 +2,8 @@
 
 A block is held by every lease that has it and every transfer that touches it, and is reused only when all have let
 go. Running leases grow before waiting ones are admitted. If a lease cannot grow, the last in `Precedence` is preempted,
-so some lease always goes on. A waiting lease has another preempted only if that one has more than its share.
+so some lease always goes on. A waiting lease has another preempted only if it is urgent, has a higher priority, or the
+other has more than its share.
 """
 
 import math

@@ -54,6 +54,8 @@ def test_a_pool_is_granted_to_one_live_worker():
     assert isinstance(grants.claim(8, claim), ClaimRefused)
     grants.offer(replace(pools, attempt=pools.attempt + 1))  # The launcher has reaped 7.
     assert grants.claim(8, claim) == Grant(Handle(1, 2, 3))
+    grants.withdraw("mixed-0")
+    assert isinstance(grants.claim(8, claim), ClaimRefused) and grants.leader("mixed-0") is None
 
 
 def test_keys_stay_as_stored_blocks_know_them():
