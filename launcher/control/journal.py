@@ -84,10 +84,11 @@ class Journal:
     # A job that has given way does not do so again until it has this many full blocks, which is one more than it had.
     blocks_owed: int = 0
     charged: int = 0  # Tokens before this position are not charged to its tenant again.
-    private: bool = False  # It finds only its own blocks, and leaves none behind.
+    private: bool = False  # It finds only its own blocks, and no other job can find them.
     keep_blocks: bool = True  # Whether the blocks that it computed stay cached once it has ended.
     may_borrow: bool = True  # It may still look for its prefix on another host.
     interrupted: bool = False  # It has lost its worker, and has not been placed since.
+    is_resubmitted: bool = False  # An earlier controller may have left blocks of it in the cache.
     cached_tokens: int = 0
     found: dict[str, int] = field(default_factory=dict)  # its prompt's tokens in each tier, before it was placed
     first_computed: int | None = None  # the earliest position from which it has been placed

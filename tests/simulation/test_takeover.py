@@ -2,6 +2,7 @@
 
 import pytest
 
+from ipc.sampling import Sampling
 from launcher.control.units import Phase
 from launcher.frontend.journals import CRASHES_TO_FAIL, Journals
 from launcher.protocol.control import Restart
@@ -75,3 +76,17 @@ def test_a_request_that_crashes_controllers_is_failed_and_its_neighbour_goes_on(
         journals.recall(Recall(epoch, poison))
     assert heard[-1].status == 500
     assert [each.prompts[0].entries[0].job_id for each in sent if isinstance(each, Submit)] == [other]
+
+
+def test_a_job_that_scores_its_prompt_does_not_skip_blocks_whose_scores_were_lost():
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 3, "num_gpu_blocks_override": 60}
+    world = World(0, nodes=[], data_parallel_size=1, **sizes).start()
+    scoring = world.submit(world.random.choices(range(5), k=36), 1, sampling=Sampling(score_prompt=True))
+    until(world, lambda: world.computed[scoring.id] > 2 * BLOCK_SIZE)
+    urgent = world.submit([1, 2, 3], 30, priority=-1)
+    until(world, lambda: len(urgent.tokens) > 5)
+    before = world.computed[scoring.id]
+    assert not scoring.done
+    replace_controller(world)
+    until(world, world.is_at_rest)
+    assert world.computed[scoring.id] == before + 36

@@ -282,9 +282,9 @@ class World:
         return self.submit_choices(1, prompt, max_tokens, end_tokens, front_end, **terms)[0]
 
     def submit_choices(self, n, prompt, max_tokens=3, end_tokens=(), front_end=None, **terms):
-        """`terms` are its tenant and priority. Each choice has a client of its own."""
+        """`terms` are more fields of its job, such as the tenant. Each choice has a client of its own."""
         front_end = front_end or self.hosts[""].front_ends["frontend-0"]
-        job = Job(prompt, Sampling(), max_tokens, list(end_tokens), model=front_end.model, **terms)
+        job = replace(Job(prompt, Sampling(), max_tokens, list(end_tokens), model=front_end.model), **terms)
         job = replace(job, cache_salt=job.tenant.salt(""))
         clients, is_accepted = [Client(job.for_choice(choice)) for choice in range(n)], False
 

@@ -129,7 +129,7 @@ class Intake:
                     self._state.new_id(), front_end, entry.job_id, job, job.prompt + entry.output, request
                 )
                 journal.strikes, journal.convictions = notes.strikes, notes.convictions
-                journal.cached_tokens = notes.cached_tokens
+                journal.cached_tokens, journal.is_resubmitted = notes.cached_tokens, submit.was_accepted
                 if entry.output:
                     journal.note_earlier_progress()
                     journal.charged, request.has_begun = len(journal.tokens) - 1, True
@@ -141,6 +141,8 @@ class Intake:
         journal.private = model.config.enable_prefix_caching is False or job.sampling.score_prompt
         journal.keep_blocks = not journal.private
         own = [b"%d" % journal.job_id] if journal.private else []
+        if job.sampling.score_prompt and journal.is_resubmitted and not journal.has_output:
+            own.append(b"%d" % state.epoch)  # The scores of its earlier blocks were lost with the last controller.
         journal.root = digest(model.sizing.model_identity, job.cache_salt.encode(), *own)
         if journal.private or len(state.replicas) == 1:
             return
