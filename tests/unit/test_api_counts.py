@@ -71,6 +71,21 @@ def test_a_reply_counts_once_by_how_it_ended(caplog, data, submit, sent, route, 
     assert line.message.isprintable() and "PRIVATE" not in line.message
 
 
+def test_a_trailer_without_end_is_refused():
+    async def run():
+        async with serving(answer_at_once) as server, client(server) as (reader, writer):
+            writer.write(f"{CHUNKED}1\r\n{{\r\n0\r\n".encode())
+            await wait_for_request(server)
+            writer.write(b"A: b\r\n" * (connection.MAX_HEAD_BYTES // 6 + 1))
+            return await asyncio.wait_for(reader.readuntil(b"too large."), 30)
+
+    async def wait_for_request(server):
+        while not server._state.tasks:
+            await asyncio.sleep(0.001)
+
+    assert asyncio.run(run()).startswith(b"HTTP/1.1 400 ")
+
+
 def test_a_client_that_leaves_is_no_failure_of_the_server():
     async def run():
         async with serving(stall) as server:

@@ -20,7 +20,7 @@ MAX_HEAD_BYTES = 64 << 10
 
 class Connection(HttpToolsProtocol):
     _head_timer: Timer | None = None  # set while a request's head is awaited
-    _head_bytes = 0
+    _framing_bytes = 0  # received since a head or a piece of a body last ended. The parser holds them all.
     _answering: RequestResponseCycle | None = None
     _plain_head = b""  # of a request that offered an upgrade, without the offer
 
@@ -46,11 +46,10 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        self._framing_bytes += len(data)
         self._parse(data)
-        if self._head_timer:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response("The request's head is too large.")
+        if self._framing_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's head or trailer is too large.")
 
     def _parse(self, data: bytes) -> None:
         """Decline any upgrade, such as to h2c.
@@ -79,11 +78,17 @@ class Connection(HttpToolsProtocol):
         self.transport.write(head + msg.encode())
         self.transport.close()
 
+    def on_body(self, body: bytes) -> None:
+        self._framing_bytes = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
+        self._framing_bytes = 0
         if not self._plain_head:
             super().on_message_complete()
 
     def on_headers_complete(self) -> None:
+        self._framing_bytes = 0
         if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
             start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
             lines = [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
@@ -120,7 +125,6 @@ class Connection(HttpToolsProtocol):
             self._answering.message_event.set()
 
     def _await_head(self) -> None:
-        self._head_bytes = 0
         self._head_timer = Timer(HEAD_DEADLINE_S, self.transport.close)
 
     def _stop_awaiting_head(self) -> None:

@@ -22,7 +22,7 @@ from launcher.frontend.http.access import Access
 from launcher.frontend.http.origins import with_origins
 from launcher.frontend.http.request_id import reply_of, with_request_ids
 from launcher.frontend.http.requests import Requests
-from launcher.frontend.http.responses import ErrorResponse, json_response
+from launcher.frontend.http.responses import AnswerResponse, ErrorResponse, json_response
 from launcher.frontend.service import Service
 from launcher.frontend.spec import check_model_name
 from launcher.protocol.tenants import Tenant
@@ -105,11 +105,13 @@ def endpoint(path: str, check: Check | None, handler: Handler) -> Handler:
         try:
             if check and (tenant := check(request.headers, request.client.host if request.client else "")):
                 reply_of(request.scope).tenant = tenant
-            return await handler(request)
+            response = await handler(request)
         except (ApiError, Refused) as error:
             drop_frames(error)
+            response = ErrorResponse(error if isinstance(error, ApiError) else ApiError(400, str(error)))
+        if not isinstance(response, AnswerResponse):  # That one keeps the body until its first token.
             request.scope["state"].pop("body", None)  # The state is in a cycle, and would keep it until a collection.
-            return ErrorResponse(error if isinstance(error, ApiError) else ApiError(400, str(error)))
+        return response
 
     return respond
 
