@@ -17,6 +17,7 @@ from worker.draft_model import ModelDrafter
 from worker.embedding_cache import MAX_CACHED_EMBEDDING_BYTES
 from worker.grammar import Grammars
 from worker.loop import Leader, follow
+from worker.models.fields import section
 from worker.ngram import NgramDrafter
 from worker.runner import Encoder, Group, Runner, RunnerContext
 from worker.scheduler import MAX_HELD_PICTURES, Scheduler
@@ -110,7 +111,7 @@ def main(child: Child) -> None:
     free_before = free_bytes(task.device)
     runner = load(runner_class, child, task, group)
     settings = task.settings
-    vocab_size = (settings.config | settings.config.get("text_config", {}))["vocab_size"]
+    vocab_size = (settings.config | section(settings.config, "text_config"))["vocab_size"]
     stepper = runner if isinstance(runner, Stepper) else HostSampling(runner, vocab_size)
     wanted, words = speculation_in_effect(task, stepper)
     draft_runner = load_draft_model(wanted.draft, child, task) if wanted and wanted.draft else None
@@ -138,7 +139,7 @@ def main(child: Child) -> None:
     if task.rank:
         follow(stepper, group)
     scheduler = Scheduler(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
-    grammars = Grammars(Path(settings.model_path, "tokenizer.json"), vocab_size)
+    grammars = Grammars(Path(settings.model_path), vocab_size)
     limits = settings.block_size, settings.max_num_batched_tokens
     speculation = Speculation(drafter, wanted.most_tokens, *limits) if wanted else None
     window = Window(settings.block_size, wanted.most_tokens if wanted else 0)

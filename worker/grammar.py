@@ -1,4 +1,8 @@
-"""Gives each sequence that has a grammar its matcher, built from the journal in a thread, so that no step waits."""
+"""Gives each sequence that has a grammar its matcher, built from the journal in a thread, so that no step waits.
+
+A build has no deadline of its own. The front end has already compiled the grammar within one, and llguidance limits the
+work for each token.
+"""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -14,8 +18,8 @@ _KEPT_GRAMMARS = 16
 
 
 class Grammars:
-    def __init__(self, tokenizer_file: Path, vocab_size: int) -> None:
-        self._tokenizer_file, self._vocab_size = tokenizer_file, vocab_size
+    def __init__(self, model_folder: Path, vocab_size: int) -> None:
+        self._model_folder, self._vocab_size = model_folder, vocab_size
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._compile = lru_cache(_KEPT_GRAMMARS)(lambda grammar: self._compiler.compile(grammar))
         self.building: dict[int, Future[Matcher]] = {}  # by lease
@@ -38,7 +42,7 @@ class Grammars:
 
     @cached_property
     def _compiler(self) -> Compiler:
-        return Compiler(read_tokenizer(self._tokenizer_file.parent, self._vocab_size), self._vocab_size)
+        return Compiler(read_tokenizer(self._model_folder, self._vocab_size), self._vocab_size)
 
     def _build(self, place: Place) -> Matcher:
         matcher: Matcher = self._compile(place.sampling.grammar).copy()

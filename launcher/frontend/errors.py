@@ -17,7 +17,8 @@ class ApiError(Exception):
     def rename(self, names: Mapping[str, str]) -> None:
         """Give other names to the field that it blames, and to those that its message quotes."""
         self.args = (_QUOTED_NAME.sub(lambda found: names.get(found[0], found[0]), str(self)),)
-        self.param = self.param and names.get(self.param, self.param)
+        if self.param:
+            self.param = names.get(self.param, self.param)
 
 
 class ContextOverflow(ApiError):

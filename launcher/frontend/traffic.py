@@ -112,11 +112,11 @@ class Meter:
         TRAFFIC.tenants[self._tenant]["refused"] += 1
 
     def end(self, usage: Usage, error_status: int | None) -> None:
-        """Call it once. A status below 500 is the client's own doing: it left, or asked for what cannot be."""
+        """Call it once. A request is cancelled if its client left or asked for what cannot be, and otherwise fails."""
         now = time.monotonic()
         outcome = "finished"
         if error_status is not None:
-            outcome = "cancelled" if error_status < 500 else "failed"
+            outcome = "failed" if error_status >= 500 or error_status == 429 else "cancelled"
         TRAFFIC.outcomes[outcome] += 1
         TRAFFIC.tenants[self._tenant][outcome] += 1
         if self._replica:  # Otherwise no replica is known to have computed its prompt.

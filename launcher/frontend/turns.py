@@ -88,6 +88,7 @@ class Turns:
 
 
 def _on_thread(work: Callable[[], T], turn: _Turn) -> tuple[T] | BaseException:
+    """Returns the work's error, or else its result, which is in a tuple to tell the two apart."""
     _this_thread.turn = turn
     try:
         return (work(),)

@@ -159,7 +159,7 @@ def test_with_one_replica_new_requests_wait_for_a_repointed_link(server, folder)
     control(server, "scale", data_parallel_size=1).raise_for_status()
     update(server, model=str(folder / "current"))("done")
     old = server.ask_all(REQUESTS)()
-    (folder / "next").symlink_to(make_model(folder / "third", test_weights=2))
+    (folder / "next").symlink_to(make_model(folder / "third", test_weights=2, text_config=None))
     (folder / "next").replace(folder / "current")
     assert "paddock update" in control(server, "restart").json()["warning"]
     with server.gate(110) as held:

@@ -33,7 +33,7 @@ def place(lease, tokens, grammar):
 
 
 def placed(*places):
-    scheduler, grammars = Scheduler(16, 4, 512), Grammars(FILE, VOCAB_SIZE)
+    scheduler, grammars = Scheduler(16, 4, 512), Grammars(FILE.parent, VOCAB_SIZE)
     for each in places:
         scheduler.handle(each)
         if each.sampling.grammar:

@@ -87,8 +87,9 @@ class Fairness:
         journal = lease.journal
         if lease.count > journal.charged:
             of_prompt = max(min(lease.count, len(journal.job.prompt)) - journal.charged, 0)
+            of_answer = lease.count - journal.charged - of_prompt
             share = journal.request.share
-            share.service += (lease.count - journal.charged - of_prompt * (1 - _PROMPT_TOKEN)) / share.weight
+            share.service += (of_answer + of_prompt * _PROMPT_TOKEN) / share.weight
             journal.charged = lease.count
         if 0 < journal.blocks_owed <= lease.count // self._block_size:
             journal.blocks_owed, self._queue.has_changed = 0, True

@@ -39,7 +39,9 @@ def reply_of(scope: Mapping[str, Any]) -> Reply:
 
 def end_with_error(reply: Reply, error: ApiError) -> None:
     """Count and log the reply. A 400 is logged without its message, which may quote the prompt."""
-    fault = f"{error.code or 'invalid_request'}{f' in {error.param}' if error.param else ''}"
+    fault = error.code or "invalid_request"
+    if error.param:
+        fault += f" in {error.param}"
     reply.cause = printable(fault if error.status == 400 else str(error), _CAUSE_CHARACTERS)
     REPLIES.end(reply, error.status)
 

@@ -79,7 +79,7 @@ class Views:
         query = _query(LogsQuery, request)
         if query.request and not query.requests:
             raise invalid("requests", "it leaves out the very lines that 'request' asks for, so give only one of them")
-        request_id = query.request and clean_id(query.request.encode())
+        request_id = clean_id(query.request.encode()) if query.request else None
         found = await self._service.query("logs", **query.model_dump() | {"request": request_id})
         if "known" in found:
             names = ", ".join(found["known"])
