@@ -22,10 +22,6 @@ def test_a_job_that_loses_its_leases_while_it_gives_way_is_still_owed_a_block():
     assert simulate([1421])["gave a slot to a priority"] > 1
 
 
-def test_an_update_ends_although_the_host_of_the_last_old_replicas_leaves():
-    assert simulate([1626])["update rolling_back"]
-
-
 def test_every_request_finishes_whatever_fails():
     seen = simulate(SEEDS)
     faults = ["crash", "hang", "abort", "poison", "nan", "restart", "scale", "failed copy", "stuck copy", "store hit"]

@@ -35,11 +35,14 @@ def test_a_replica_returns_to_the_old_model_to_finish_its_answers(take_away, see
     number = world.update()
     until(world, lambda: first.model == number and first.phase is Phase.READY)
     clients.append(world.submit([3, 2, 1], MAX_LEN - 3))
+    until(world, lambda: len(clients[-1].tokens) > 4)  # So the replica that returns has an answer of its own to give up.
     assert any(3 < len(each.tokens) < MAX_LEN and each.job.model != number for each in clients)
+    began = world.now
     take_away(world)
     until(world, world.is_at_rest)
     assert all(len(each.tokens) == MAX_LEN for each in clients)
     assert world.state.update.state == "done" and world.state.serving == number
+    assert world.now < began + world.config.startup_timeout, "it went on only after a deadline"
 
 
 @pytest.mark.parametrize("layout", [{"data_parallel_size": 2}, {"prefill": 1, "decode": 1}], ids=["mixed", "split"])

@@ -113,6 +113,7 @@ def test_a_helper_that_dies_or_hangs_is_replaced_unseen(monkeypatch, caplog):
         for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP):
             [process] = helpers()
             process.suspend()  # so that the fault finds it holding a grammar
+            wait_for(lambda each=process: each.status() == psutil.STATUS_STOPPED, "the helper to stop")
             checking = asyncio.create_task(checker.check(grammar({"const": int(number)})))
             await asyncio.sleep(0)
             process.send_signal(number)
