@@ -2,7 +2,6 @@
 
 import pytest
 
-from launcher.control.units import Phase
 from launcher.protocol.control import Expel, HostLeaving
 from launcher.protocol.models import ModelFetched
 from launcher.protocol.names import LAUNCHER
@@ -33,9 +32,8 @@ def test_a_replica_returns_to_the_old_model_to_finish_its_answers(take_away, see
     assert (first.node, last.node) == ("", "b")
     clients = [world.submit([1, 2, 3], MAX_LEN - 3) for _ in range(20)]
     number = world.update()
-    until(world, lambda: first.model == number and first.phase is Phase.READY)
-    clients.append(world.submit([3, 2, 1], MAX_LEN - 3))
-    until(world, lambda: len(clients[-1].tokens) > 4)  # So the replica that returns has an answer of its own to give up.
+    # The replica that is to return has an answer of the new model to give up.
+    until(world, lambda: any(each.job.model == number and len(each.tokens) > 4 for each in clients))
     assert any(3 < len(each.tokens) < MAX_LEN and each.job.model != number for each in clients)
     began = world.now
     take_away(world)
