@@ -137,7 +137,7 @@ def _conclude(footprint: Footprint, fits: bool | None) -> str:
     if any(card.size_bytes is None for card in cards) and all(footprint.fits(card) is not False for card in cards):
         card, host = max(map(footprint.needed_bytes, cards)), footprint.needed_bytes(footprint.host)
         if fits is None:
-            return f"The plan fits if each card has at least {readable(card)}."
+            return f"The plan fits if each card has at least {readable(card)}, plus a step's working memory."
         return (
             f"The plan does not fit this host. It takes one with {readable(host)} free and cards of {readable(card)}."
         )

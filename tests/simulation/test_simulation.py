@@ -8,9 +8,19 @@ from launcher.control.routing.orphans import Orphans
 from launcher.control.routing.placement import Placement
 from launcher.control.supervision.supervisor import Supervisor
 from launcher.frontend.journals import Journals
+from tests.simulation import test_takeover
 from tests.simulation.world import simulate
 
 SEEDS = range(50)
+
+
+def plant(monkeypatch, owner, method, right, wrong):
+    function = getattr(owner, method)
+    source = textwrap.dedent(inspect.getsource(function))
+    assert right in source
+    namespace = dict(function.__globals__)
+    exec(source.replace(right, wrong), namespace)
+    monkeypatch.setattr(owner, method, namespace[method])
 
 
 def test_drafts_change_no_answer_and_leave_no_wrong_kv():
@@ -50,7 +60,6 @@ def test_every_request_finishes_whatever_fails():
             "wrong KV",
         ),
         (Supervisor, "_has_devices", "busy.isdisjoint(replica.wanted.places)", "not replica.alive", "still open"),
-        (Orphans, "end_unclaimed", "[] if replica.writes_orphans else ", "", "writer"),
         (Orphans, "_usable_tokens", "found.orphan.computed)", "found.orphan.computed) + 1", "wrong KV"),
     ],
     ids=[
@@ -60,16 +69,17 @@ def test_every_request_finishes_whatever_fails():
         "block reused under a copy",
         "early hand-off",
         "busy card",
-        "old lease ended under its worker",
         "old lease trusted too far",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, right, wrong, caught_as):
-    function = getattr(owner, method)
-    source = textwrap.dedent(inspect.getsource(function))
-    assert right in source
-    namespace = dict(function.__globals__)
-    exec(source.replace(right, wrong), namespace)
-    monkeypatch.setattr(owner, method, namespace[method])
+    plant(monkeypatch, owner, method, right, wrong)
     with pytest.raises(AssertionError, match=rf"seed \d+: .*({caught_as})"):
         simulate(SEEDS)
+
+
+def test_an_old_lease_that_is_ended_under_its_worker_is_caught(monkeypatch):
+    """Few seeds have so late a worker, so this one is planted in a story."""
+    plant(monkeypatch, Orphans, "end_unclaimed", "[] if replica.writes_orphans else ", "")
+    with pytest.raises(AssertionError, match="writer"):
+        test_takeover.test_an_unclaimed_lease_outlasts_the_step_that_writes_to_it()

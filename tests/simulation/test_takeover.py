@@ -33,6 +33,17 @@ def test_no_worker_restarts_and_at_most_a_block_of_each_request_is_computed_agai
             assert len(client.tokens) == 38 and world.computed[client.id] <= 37 + BLOCK_SIZE, seed
 
 
+def test_an_unclaimed_lease_outlasts_the_step_that_writes_to_it():
+    world = serving(1)
+    client = world.submit([1, 2, 3], 30)
+    until(world, lambda: len(client.tokens) > 10)
+    world.processes["mixed-0.0"].busy_until = world.now + 1.5
+    world.kill_controller()
+    world.cancel(client)
+    until(world, world.is_at_rest)
+    assert not world.processes["cache-mixed"].ledger.leases
+
+
 def test_a_worker_that_dies_while_the_controller_is_away_is_replaced_once():
     world = serving(1)
     client = world.submit([1, 2, 3], 30)
