@@ -128,7 +128,7 @@ class Process:
             if self._popen.returncode is None:
                 self.kill()
                 if self.name:
-                    on_lingering(replace(self._death(f"hung: {reason}"), is_hang=True, reaped=False))
+                    on_lingering(replace(self._death(f"hung: {reason}"), reaped=False))
 
         self.doomed, self._hang = True, reason
         os.kill(self.pid, STACK_SIGNAL)
@@ -145,7 +145,7 @@ class Process:
             self._loop.remove_reader(fd)
             os.close(fd)
         if self._hang:
-            return replace(self._death(f"hung: {self._hang}"), is_hang=True)
+            return self._death(f"hung: {self._hang}")
         if status < 0:
             names = {each.value: each.name for each in signal.Signals}
             return replace(self._death(f"was killed by {names.get(-status, f'signal {-status}')}"), signal=-status)
@@ -155,7 +155,7 @@ class Process:
         return self._death(f"exited with status {status}")
 
     def _death(self, cause: str) -> Death:
-        return Death(self.name or "spare", cause, list(self._lines), self._pulse.suspect)
+        return Death(self.name or "spare", cause, list(self._lines), self._pulse.suspect, is_hang=bool(self._hang))
 
     def _read_output(self) -> None:
         with suppress(BlockingIOError):

@@ -10,7 +10,7 @@ from launcher.frontend.dialects.completions.formatters import CompletionFormatte
 from launcher.frontend.http import connection
 from launcher.frontend.replies import REPLIES, Replies, Reply
 from launcher.protocol.jobs import QUEUE_FULL, Accepted, Failure
-from tests.unit.test_api_requests import COMPLETIONS, answer_at_once, client, request, serving
+from tests.unit.test_api_requests import COMPLETIONS, answer_at_once, client, request, serving, until
 
 NAMED = "X-Request-Id: mine\r\n"
 WHOLE, STREAM = (request(COMPLETIONS, {"prompt": "a", "stream": stream}, NAMED) for stream in (False, True))
@@ -75,13 +75,9 @@ def test_a_trailer_without_end_is_refused():
     async def run():
         async with serving(answer_at_once) as server, client(server) as (reader, writer):
             writer.write(f"{CHUNKED}1\r\n{{\r\n0\r\n".encode())
-            await wait_for_request(server)
+            await until(lambda: server._state.tasks)
             writer.write(b"A: b\r\n" * (connection.MAX_HEAD_BYTES // 6 + 1))
             return await asyncio.wait_for(reader.readuntil(b"too large."), 30)
-
-    async def wait_for_request(server):
-        while not server._state.tasks:
-            await asyncio.sleep(0.001)
 
     assert asyncio.run(run()).startswith(b"HTTP/1.1 400 ")
 

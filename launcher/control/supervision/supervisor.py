@@ -229,8 +229,8 @@ class Supervisor:
         """
         state = self._state
         is_late = state.now > replica.due + _DRAIN_DEADLINE_S
-        stayers = [each for each in state.replicas.values() if each.wanted and each.model == each.wanted_model]
         if state.is_updating:
+            stayers = (each for each in state.replicas.values() if each.wanted and each.model == each.wanted_model)
             return is_late or all(each.model != replica.model for each in stayers)
         return is_late and any(plan.node == replica.node and plan.places & replica.plan.places for plan in state.plans)
 
